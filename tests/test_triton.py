@@ -1,11 +1,13 @@
 """What the shared oracles cannot show of the Triton kernel. They reach it through the `path` fixture."""
 
 import json
+import math
 import sys
 
 import pytest
 import torch
 from helpers import (
+    RECORDINGS,
     assert_agree,
     give_gradients,
     parameters,
@@ -65,6 +67,42 @@ def test_every_kind_of_variant_compiles_to_128_bit_accesses(capability, tmp_path
     ):
         assert wide == needed, formats
         assert not approximate, formats
+
+
+def bits(tensor):
+    """With one pattern for every NaN: processors differ in which they produce."""
+    canonical = torch.where(tensor.isnan(), math.nan, tensor) if tensor.is_floating_point() else tensor
+    return canonical.reshape(-1).view(torch.uint8)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="recorded in the interpreter, which fuses no multiply-adds")
+@pytest.mark.parametrize(
+    "case",
+    torch.load(RECORDINGS / "triton" / "0.1.0.pt", weights_only=True),
+    ids=lambda case: f"{case['class']}-{case['dtype']}-{case['options']}",
+)
+def test_gives_the_bits_of_the_kernel_that_ran_on_an_h100(case):
+    generator = torch.Generator().manual_seed(1)
+
+    def values(size, dtype):
+        return (torch.randint(-(2**15), 2**15, (size,), generator=generator) / 2**14).to(dtype)
+
+    params = [torch.nn.Parameter(values(len(param), case["dtype"])) for param in case["params"]]
+    params[0].data[:3] = torch.tensor([0.0, -0.0, math.inf])
+    optimizer = getattr(adamite, case["class"])(params, lr=0.01, backend="triton", **case["options"])
+    for _ in range(3):
+        for param in params:
+            param.grad_dtype = case["grad_dtype"]
+            param.grad = values(len(param), case["grad_dtype"])
+        params[0].grad[3] = 0
+        if "max_grad_norm" not in case["options"]:
+            params[0].grad[4:6] = torch.tensor([math.nan, math.inf])
+        optimizer.step()
+
+    assert paths_taken(optimizer) == {"triton"}
+    for param, expected, state in zip(params, case["params"], case["state"].values()):
+        assert bits(param.detach()).equal(bits(expected))
+        assert [key for key, x in state.items() if not bits(optimizer.state[param][key]).equal(bits(x))] == []
 
 
 def test_one_launch_for_each_combination_of_dtypes(monkeypatch):
