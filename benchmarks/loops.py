@@ -23,7 +23,7 @@ CONTENDERS = {
 
 
 def some_have_gradients(shared, choices, size, chosen, build):
-    """`shared` tensors always have gradients, and so do those choices of `size` tensors that `chosen` yields."""
+    """`shared` tensors always have gradients. Of `choices` sets of `size` more, `chosen` says which do."""
     workload = Workload([SHAPE] * (shared + choices * size))
 
     def setup():

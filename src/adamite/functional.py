@@ -9,12 +9,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
-from adamite.kernels import plan, step, traced
-from adamite.kernels.batch import Batch, Options, Part, check_flags
+from adamite import _torch, engine
+from adamite.kernels.batch import Batch, Options
 from adamite.maths.algorithms import ADAM, NADAM, RADAM, SPARSE_ADAM
 from adamite.maths.coefficients import Hyperparameters
+from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, MU_PRODUCT, SLOTS, STEP, StateOptions
 
 __all__ = ["adam", "adamw", "nadam", "radam", "sparse_adam"]
 
@@ -49,10 +49,13 @@ def adam(
     Gradients are divided by `grad_scale`, and nothing changes if `found_inf` is not zero.
     """
     _update(
-        _batch(params, grads, exp_avgs, exp_avg_sqs, state_steps, max_exp_avg_sqs if amsgrad else None),
-        Options(ADAM, amsgrad, foreach, fused, capturable, differentiable),
+        params,
+        grads,
+        _columns(state_steps, exp_avgs, exp_avg_sqs, max_exp_avg_sqs if amsgrad else None),
+        Options(StateOptions(ADAM, amsgrad), foreach, fused, capturable, differentiable),
         Hyperparameters(lr, beta1, beta2, eps, weight_decay, 0.0, decoupled_weight_decay, maximize),
-        step.Safeguards(grad_scale=grad_scale, found_inf=found_inf),
+        grad_scale,
+        found_inf,
     )
 
 
@@ -81,10 +84,13 @@ def adamw(
 ) -> None:
     """One step of [`AdamW`][adamite.AdamW]: `adam` with `decoupled_weight_decay=True`."""
     _update(
-        _batch(params, grads, exp_avgs, exp_avg_sqs, state_steps, max_exp_avg_sqs if amsgrad else None),
-        Options(ADAM, amsgrad, foreach, fused, capturable, differentiable),
+        params,
+        grads,
+        _columns(state_steps, exp_avgs, exp_avg_sqs, max_exp_avg_sqs if amsgrad else None),
+        Options(StateOptions(ADAM, amsgrad), foreach, fused, capturable, differentiable),
         Hyperparameters(lr, beta1, beta2, eps, weight_decay, 0.0, True, maximize),
-        step.Safeguards(grad_scale=grad_scale, found_inf=found_inf),
+        grad_scale,
+        found_inf,
     )
 
 
@@ -111,8 +117,10 @@ def nadam(
 ) -> None:
     """One step of [`NAdam`][adamite.NAdam]. Advances the one-element `state_steps` and `mu_products`."""
     _update(
-        _batch(params, grads, exp_avgs, exp_avg_sqs, state_steps, mu_products=mu_products),
-        Options(NADAM, foreach=foreach, capturable=capturable, differentiable=differentiable),
+        params,
+        grads,
+        _columns(state_steps, exp_avgs, exp_avg_sqs) | {MU_PRODUCT.key: mu_products},
+        Options(StateOptions(NADAM), foreach=foreach, capturable=capturable, differentiable=differentiable),
         Hyperparameters(
             lr, beta1, beta2, eps, weight_decay, momentum_decay, decoupled_weight_decay, maximize
         ),
@@ -140,13 +148,15 @@ def radam(
 ) -> None:
     """One step of [`RAdam`][adamite.RAdam]. Advances the one-element `state_steps`."""
     _update(
-        _batch(params, grads, exp_avgs, exp_avg_sqs, state_steps),
-        Options(RADAM, foreach=foreach, capturable=capturable, differentiable=differentiable),
+        params,
+        grads,
+        _columns(state_steps, exp_avgs, exp_avg_sqs),
+        Options(StateOptions(RADAM), foreach=foreach, capturable=capturable, differentiable=differentiable),
         Hyperparameters(lr, beta1, beta2, eps, weight_decay, 0.0, decoupled_weight_decay, maximize),
     )
 
 
-@_disable_dynamo
+@_torch.outside_dynamo
 def sparse_adam(
     params: list[Tensor],
     grads: list[Tensor],
@@ -166,52 +176,58 @@ def sparse_adam(
     """
     finished = [torch.tensor(float(count) - 1, dtype=torch.float64, device="cpu") for count in state_steps]
     _update(
-        _batch(params, grads, exp_avgs, exp_avg_sqs, finished),
-        Options(SPARSE_ADAM, sparse="lazy"),
+        params,
+        grads,
+        _columns(finished, exp_avgs, exp_avg_sqs),
+        Options(StateOptions(SPARSE_ADAM, sparse="lazy")),
         Hyperparameters(lr, beta1, beta2, eps, maximize=maximize),
     )
 
 
-def _batch(
-    params: Sequence[Tensor],
-    grads: Sequence[Tensor],
+def _columns(
+    steps: Sequence[Tensor],
     exp_avgs: Sequence[Tensor],
     exp_avg_sqs: Sequence[Tensor],
-    state_steps: Sequence[Tensor],
-    max_exp_avg_sqs: Sequence[Tensor] | None = None,
-    mu_products: Sequence[Tensor] | None = None,
-) -> Batch:
-    counters = {"state_steps": state_steps, "mu_products": mu_products}
-    arrays = {"params": params, "grads": grads, "exp_avgs": exp_avgs, "exp_avg_sqs": exp_avg_sqs}
-    columns = {**arrays, "max_exp_avg_sqs": max_exp_avg_sqs, **counters}
-    for name, column in columns.items():
-        if column is None:
-            continue
-        if len(column) != len(params):
-            raise ValueError(f"`{name}` has {len(column)} entries, but `params` has {len(params)}")
-        if not all(isinstance(item, Tensor) for item in column):
-            wanted = "singleton tensors, which this call advances" if name in counters else "tensors"
-            raise RuntimeError(f"`{name}` argument must contain a list of {wanted}")
-    # torch only iterates over these, so a stacked tensor serves there as a list.
-    p, g, m, v, v_max, steps, products = [[] if x is None else list(x) for x in columns.values()]
-    return Batch(p, g, m, v, v_max, steps, products, (), range(len(p)))
+    maxima: Sequence[Tensor] | None = None,
+) -> dict[str, Sequence[Tensor]]:
+    columns = {EXP_AVG.key: exp_avgs, EXP_AVG_SQ.key: exp_avg_sqs, STEP.key: steps}
+    if maxima is not None:
+        columns[MAX_EXP_AVG_SQ.key] = maxima
+    return columns
 
 
 def _update(
-    batch: Batch, options: Options, hyper: Hyperparameters, safeguards: step.Safeguards = step.NO_SAFEGUARDS
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    columns: dict[str, Sequence[Tensor]],
+    options: Options,
+    hyper: Hyperparameters,
+    grad_scale: Tensor | None = None,
+    found_inf: Tensor | None = None,
 ) -> None:
-    check_flags(options)
-    hyper = hyper.plain()
-    if not batch.params:
+    """`columns` has a list for each slot. As in torch, a stacked tensor serves as a list."""
+    count = len(params)
+    for key, column in (("param", params), ("grad", grads), *columns.items()):
+        if len(column) != count:
+            raise ValueError(f"`{_argument(key)}` has {len(column)} entries, but `params` has {count}")
+        for item in column:
+            if not isinstance(item, Tensor):
+                is_counter = key in SLOTS and SLOTS[key].is_counter
+                wanted = "singleton tensors, which this call advances" if is_counter else "tensors"
+                raise RuntimeError(f"`{_argument(key)}` argument must contain a list of {wanted}")
+    engine.check_options(options)
+    settings = engine.settings(options, hyper)
+    if not count:
         return
-    if torch.compiler.is_dynamo_compiling():
-        traced.apply([Part(batch, options, hyper)], safeguards)
+
+    states = [dict(zip(columns, tensors)) for tensors in zip(*columns.values())]
+    batch = Batch(list(params), list(grads), states, range(count), [0] * count, {0: settings})
+    if grad_scale is None and found_inf is None:
+        engine.update(batch)
     else:
-        _update_eagerly(batch, options, hyper, safeguards)
+        engine.update(batch, engine.Safeguards(grad_scale=grad_scale, found_inf=found_inf))
 
 
-@_disable_dynamo
-def _update_eagerly(
-    batch: Batch, options: Options, hyper: Hyperparameters, safeguards: step.Safeguards
-) -> None:
-    step.apply([plan.cache_for(id(batch.params[0])).prepare(batch, options, hyper)], safeguards)
+def _argument(key: str) -> str:
+    """The name of the argument that lists these tensors."""
+    return "state_steps" if key == STEP.key else f"{key}s"

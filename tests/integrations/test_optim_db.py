@@ -6,8 +6,7 @@ import re
 import hypothesis
 import pytest
 import torch
-from helpers import assert_agree, parameters, params_of, through_a_file, train
-from test_sparse import ROWS, train_rows
+from helpers import ROWS, assert_agree, parameters, params_of, through_a_file, train, train_rows
 from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_db
 
 import adamite

@@ -1,11 +1,21 @@
 """The `Nadam` of timm 0.4."""
 
+from collections.abc import Iterable
+
 from torch.optim.optimizer import ParamsT
 
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.nadam import NAdam
+from adamite.optimizers.schema import Schema
 
 __all__ = ["Nadam"]
+
+
+class _TimmSchema(Schema):
+    def rename_settings(self, groups: Iterable[Group]) -> None:
+        for group in groups:
+            if "schedule_decay" in group:
+                group["momentum_decay"] = group.pop("schedule_decay")
 
 
 class Nadam(NAdam):
@@ -13,6 +23,8 @@ class Nadam(NAdam):
 
     Groups and checkpoints hold it under torch's name.
     """
+
+    _schema_type = _TimmSchema
 
     def __init__(
         self,
@@ -27,14 +39,5 @@ class Nadam(NAdam):
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
-            _rename(param_group)
+            self._schema.rename_settings([param_group])
         super().add_param_group(param_group)
-
-    def _rename_settings(self) -> None:
-        for group in self.param_groups:
-            _rename(group)
-
-
-def _rename(group: Group) -> None:
-    if "schedule_decay" in group:
-        group["momentum_decay"] = group.pop("schedule_decay")

@@ -1,5 +1,5 @@
-"""The functional layer: lists of tensors in, a path chosen for each, updated in place.
+"""The paths: each updates tensors that the engine has checked, with coefficients that it has worked out.
 
-A step has two phases. `PlanCache.prepare` checks one batch and writes nothing; `step.apply`
-then runs any number of prepared batches.
+`single_tensor`, `foreach`, `torch_fused`, `cpu` and `triton` are the kernels. `kernel` and `batch`
+say what they are given. The other modules are parts that several of them share.
 """

@@ -1,50 +1,40 @@
-"""What the kernels are given."""
+"""What a step is made of: tensors, and the settings of their groups."""
 
-from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import repeat
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from adamite.maths.coefficients import Algorithm, Hyperparameters, Scalar
-from adamite.maths.rule import Variables
-from adamite.maths.storage import Formats
+from adamite.maths.coefficients import Clock, Coefficients, Hyperparameters, Scalar
+from adamite.maths.slots import StateOptions
+from adamite.maths.storage import PARAM, Formats
 
-Addresses: TypeAlias = "array[int]"
+State: TypeAlias = dict[str, Any]
 
 
 class Options(NamedTuple):
-    """The choices that stay the same from step to step, and so can shape a plan."""
+    """The choices that usually stay the same from step to step, and so can shape a plan."""
 
-    algorithm: Algorithm
-    amsgrad: bool = False
+    state: StateOptions
     foreach: bool | None = None
     fused: bool | None = None
     capturable: bool = False
     differentiable: bool = False
     backend: str | None = None
-    master_weights: bool = False
-    stochastic_rounding: bool = False
-    state_dtype: torch.dtype | None = None
-    sparse: str | None = None
+    max_grad_norm: float | None = None
+    skip_nonfinite: bool = False
     # A row listed twice in a sparse gradient gets one update with the "sum" or "mean", or "each" in turn.
     duplicates: str = "sum"
-    skip_nonfinite: bool = False
+    # Whether a hyperparameter other than `lr` is a tensor, and whether `Settings.own_update` is given.
+    has_tensor_settings: bool = False
+    has_own_update: bool = False
 
     @property
     def counters_on_device(self) -> bool:
         """Whether the device may decide to skip a step, or replay one, without telling the host."""
         return bool(self.capturable or self.fused or (self.backend and self.skip_nonfinite))
-
-
-class Verdict(NamedTuple):
-    """What is known only once all gradients have been seen."""
-
-    scale: Scalar = 1.0
-    skip: bool | Tensor = False
 
 
 class Shard(NamedTuple):
@@ -59,98 +49,115 @@ WHOLE = Shard()
 
 
 class Entry(NamedTuple):
-    """One parameter, with its gradient and state."""
+    """One parameter with its gradient and its array slots."""
 
     param: Tensor
     grad: Tensor
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
-    max_exp_avg_sq: Tensor | None
-    step: Tensor
-    mu_product: Tensor | None
-    master: Tensor | None
-    # The parameter's index in its optimizer: it names it in errors and seeds its random bits.
-    position: int
-    shard: Shard
+    arrays: dict[str, Tensor]
+    position: int = 0
+    shard: Shard = WHOLE
 
-    def variables(self) -> Variables:
-        return Variables(self.param, self.exp_avg, self.exp_avg_sq, self.max_exp_avg_sq)
+    def stored(self) -> dict[str, Tensor]:
+        return {PARAM: self.param, **self.arrays}
 
-    def arrays(self) -> dict[str, Tensor]:
-        """The tensors that have a value for each element or row, by field name."""
-        return {name: t for name in ARRAY_FIELDS if (t := getattr(self, name)) is not None}
+    def tensors(self) -> dict[str, Tensor]:
+        return {PARAM: self.param, "grad": self.grad, **self.arrays}
 
-    def counters(self) -> dict[str, Tensor]:
-        return {"step": self.step} | ({} if self.mu_product is None else {"mu_product": self.mu_product})
-
-    def formats(self, options: Options) -> Formats:
-        param, moments = real_dtype(self.param.dtype), real_dtype(self.exp_avg.dtype)
-        master = self.master is not None
-        unbiased_moments = options.stochastic_rounding or options.state_dtype is not None
-        return Formats(
-            param,
-            real_dtype(self.grad.dtype),
-            moments,
-            amsgrad=self.max_exp_avg_sq is not None,
-            master=master,
-            stochastic_param=options.stochastic_rounding and param == torch.bfloat16 and not master,
-            stochastic_moments=unbiased_moments and moments == torch.bfloat16,
-            rowwise=self.exp_avg_sq.dim() < self.param.dim(),
-        )
+    def viewed(self, view: Callable[[Tensor], Tensor]) -> "Entry":
+        arrays = {key: view(array) for key, array in self.arrays.items()}
+        return Entry(view(self.param), view(self.grad), arrays, self.position, self.shard)
 
 
-ARRAY_FIELDS = ("param", "grad", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "master")
+class Tick(NamedTuple):
+    """A clock after the coming update, and that update's coefficients."""
+
+    clock: Clock
+    k: Coefficients
+
+
+class Ticks(NamedTuple):
+    """The ticks of a batch. Parameter `i` takes `distinct[rows[i]]`.
+
+    On the host a tick holds floats, and serves the parameters of a group that have made as many steps.
+    On the device it holds float64 tensors, with an element for each parameter that takes it.
+    """
+
+    distinct: list[Tick]
+    rows: Sequence[int]
+    on_device: bool = False
+
+
+class Settings(NamedTuple):
+    """All that a group says about a step. `engine.settings` makes one from what a user wrote."""
+
+    options: Options
+    hyper: Hyperparameters
+    # Whether any hyperparameter is a tensor. The others are floats.
+    has_tensors: bool = False
+    # Called in place of the rule, for each parameter in turn.
+    own_update: Callable[[Entry, Formats, Tick], None] | None = None
+
+
+class Verdict(NamedTuple):
+    """What is known only once all gradients have been seen."""
+
+    scale: Scalar = 1.0
+    skip: bool | Tensor = False
 
 
 @dataclass
 class Batch:
-    """Entries as parallel lists, which a step can check without a Python loop. Unused ones are empty."""
+    """The parameters that a step updates, as parallel lists, which can be checked without a Python loop."""
 
     params: Sequence[Tensor]
     grads: Sequence[Tensor]
-    exp_avgs: Sequence[Tensor]
-    exp_avg_sqs: Sequence[Tensor]
-    max_exp_avg_sqs: Sequence[Tensor]
-    steps: Sequence[Tensor]
-    mu_products: Sequence[Tensor]
-    masters: Sequence[Tensor | None]
+    states: Sequence[State]
+    # Each parameter's index in its optimizer, which names it in errors and seeds its random bits.
     positions: Sequence[int]
+    # Each parameter's group. The members of a group stand together, and `settings` has just these groups.
+    groups: Sequence[int]
+    settings: Mapping[int, Settings]
+    # The engine fills in these two. `shards` stays empty if no parameter is distributed.
     shards: Sequence[Shard] = ()
-    # Filled in by the plan, which has to read them anyway.
-    grad_addresses: "Addresses | None" = None
+    grad_addresses: Sequence[int] = ()
 
-    def entries(self) -> list[Entry]:
-        *required, shards = self.columns()
-        columns = [column or repeat(None, len(self.params)) for column in required]
-        return [Entry(*row) for row in zip(*columns, shards or [WHOLE] * len(self.params))]
+    def entry(self, index: int, keys: Iterable[str]) -> Entry:
+        state = self.states[index]
+        arrays = {key: state[key] for key in keys}
+        shard = self.shards[index] if self.shards else WHOLE
+        return Entry(self.params[index], self.grads[index], arrays, self.positions[index], shard)
 
-    def select(self, indices: list[int]) -> "Batch":
+    def entries(self, formats: Formats) -> list[Entry]:
+        keys = [key for key, _ in formats.state]
+        return [self.entry(index, keys) for index in range(len(self.params))]
+
+    def settings_of(self, index: int) -> Settings:
+        return self.settings[self.groups[index]]
+
+    def select(self, indices: Sequence[int]) -> "Batch":
         if len(indices) == len(self.params):
             return self
-        columns: list[Any] = [column and [column[i] for i in indices] for column in self.columns()]
-        selected = Batch(*columns)
-        if self.grad_addresses is not None:
-            selected.grad_addresses = array("q", map(self.grad_addresses.__getitem__, indices))
-        return selected
 
-    def written_arrays(self) -> list[Tensor]:
-        masters = [master for master in self.masters if master is not None] if self.masters else ()
-        return [*self.params, *self.exp_avgs, *self.exp_avg_sqs, *self.max_exp_avg_sqs, *masters]
+        def pick(column: Sequence[Any]) -> Sequence[Any]:
+            return column and [column[index] for index in indices]
 
-    def written(self) -> list[Tensor]:
-        return [*self.written_arrays(), *self.steps, *self.mu_products]
+        groups = pick(self.groups)
+        return Batch(
+            pick(self.params),
+            pick(self.grads),
+            pick(self.states),
+            pick(self.positions),
+            groups,
+            {group: self.settings[group] for group in dict.fromkeys(groups)},
+            pick(self.shards),
+            pick(self.grad_addresses),
+        )
 
-    def columns(self) -> list[Sequence[Any]]:
-        arrays = [self.params, self.grads, self.exp_avgs, self.exp_avg_sqs, self.max_exp_avg_sqs]
-        return [*arrays, self.steps, self.mu_products, self.masters, self.positions, self.shards]
-
-
-class Part(NamedTuple):
-    """A batch with all that is needed to update it."""
-
-    batch: Batch
-    options: Options
-    hyper: Hyperparameters
+    def by_group(self) -> list["Batch"]:
+        members: dict[int, list[int]] = {}
+        for index, group in enumerate(self.groups):
+            members.setdefault(group, []).append(index)
+        return [self.select(indices) for indices in members.values()]
 
 
 class ParameterError(RuntimeError):
@@ -164,35 +171,12 @@ class ParameterError(RuntimeError):
         return f"parameter {self.position}: {self.problem}"
 
 
-_REAL_DTYPES = {
-    torch.complex32: torch.float16,
-    torch.complex64: torch.float32,
-    torch.complex128: torch.float64,
-}
-SUPPORTED_DTYPES = {torch.bfloat16, *_REAL_DTYPES, *_REAL_DTYPES.values()}
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
 
 
-def real_dtype(dtype: torch.dtype) -> torch.dtype:
-    return _REAL_DTYPES.get(dtype, dtype)
-
-
-def check_flags(options: Options) -> None:
-    """Refuse options that ask for two different paths."""
-    if options.fused and options.differentiable:
-        raise RuntimeError("`fused` does not support `differentiable`")
-    if options.fused and options.foreach:
-        raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
-    if options.foreach and options.differentiable:
-        raise RuntimeError("`foreach=True` does not support `differentiable`: foreach ops work in place")
-    if options.backend and (options.foreach or options.differentiable or options.fused is False):
-        raise RuntimeError(
-            f"backend={options.backend!r} is a fused kernel, so it cannot be combined with "
-            "foreach=True, fused=False or differentiable=True"
-        )
-    if options.differentiable and (
-        options.master_weights or options.stochastic_rounding or options.state_dtype
-    ):
-        raise RuntimeError(
-            "`master_weights`, `stochastic_rounding` and `state_dtype` work on bit patterns, "
-            "so they do not support `differentiable`"
-        )
+def scalar_for(device: torch.device, value: Scalar, dtype: torch.dtype) -> Scalar:
+    """A scalar that tensors on `device` can be combined with. One on the CPU already is."""
+    if not isinstance(value, Tensor):
+        return value
+    return value.to(value.device if value.is_cpu else device, dtype)

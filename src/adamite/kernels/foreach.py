@@ -1,99 +1,88 @@
-"""`torch._foreach_*` over buckets of bounded size, for entries of one device and format."""
+"""foreach ops over buckets of bounded size, for parameters of one device and format."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from adamite.kernels import counters, in_place, single_tensor, staging
-from adamite.kernels.batch import Batch, Entry, Options, Verdict
-from adamite.kernels.counters import Tick
-from adamite.kernels.kernel import Kernel, Run
-from adamite.maths.coefficients import Coefficients, Hyperparameters, Scalar
+from adamite import _torch
+from adamite.kernels import in_place, load_store, single_tensor
+from adamite.kernels.batch import Batch, Entry, Tick, Ticks, Verdict, scalar_for
+from adamite.kernels.kernel import Kernel, Member, Run
+from adamite.maths.coefficients import Clock, Coefficients, Scalar
 from adamite.maths.rule import Variables
 
 
 class Foreach(Kernel):
-    def __init__(self, entries: list[Entry], options: Options) -> None:
-        super().__init__(entries, options)
-        self.formats = entries[0].formats(options)
-        self.wide = all(staging.is_wide(entry, self.formats) for entry in entries)
-        self.box_dtype = in_place.box_dtype(entries[0], self.formats)
-        self.on_device = counters.stay_on_device(entries[0], options)
+    def __init__(self, members: Sequence[Member], batch: Batch) -> None:
+        self._formats = members[0].formats
+        self._is_wide = load_store.is_wide(self._formats) and not any(map(Tensor.is_complex, batch.params))
 
-    def prepare(self, batch: Batch, hyper: Hyperparameters) -> Run:
-        entries = batch.entries()
-        if self.on_device:
-            return partial(self._run_on_device, batch, hyper)
-        return partial(self._run, entries, counters.ticks_on_host(entries, self.options.algorithm, hyper))
+    def prepare(self, batch: Batch, ticks: Ticks) -> Run:
+        return partial(self._run_on_device if ticks.on_device else self._run, batch, ticks)
 
     @torch.no_grad()
-    def _run(self, entries: list[Entry], ticks: list[Tick], verdict: Verdict) -> None:
-        if verdict.skip:
-            return
-        in_step: dict[Tick, list[Entry]] = defaultdict(list)
-        for entry, tick in zip(entries, ticks):
-            in_step[tick].append(entry)
-        for (clock, k), members in in_step.items():
-            k = in_place.fold_root_scale(single_tensor.on_host(k, verdict, members[0], self.formats))
-            k = in_place.boxed(k, self.box_dtype)
-            for bucket in buckets(members):
-                self._update(in_place.FOREACH, k, bucket, [clock.step] * len(bucket))
-            for entry in members:
-                counters.write_clock(entry, clock)
+    def _run(self, batch: Batch, ticks: Ticks, verdict: Verdict) -> None:
+        param, compute = batch.params[0], self._formats.compute
+        in_step: dict[int, list[Entry]] = defaultdict(list)
+        for entry, row in zip(batch.entries(self._formats), ticks.rows):
+            in_step[row].append(entry)
+        for row, entries in in_step.items():
+            clock, k = ticks.distinct[row]
+            k = in_place.fold_root_scale(in_place.with_verdict(k, verdict, param, compute))
+            operands = in_place.with_tensor_scalars(k, compute) if param.is_cpu else k
+            for bucket in load_store.buckets(entries):
+                pieces = [piece for _, piece in bucket]
+                self._update(_HOST_SCALAR_OPS, operands, pieces, [Tick(clock, k)] * len(pieces))
 
     @torch.no_grad()
-    def _run_on_device(self, batch: Batch, hyper: Hyperparameters, verdict: Verdict) -> None:
-        entries = batch.entries()
-        if isinstance(verdict.skip, Tensor) or isinstance(hyper.weight_decay, Tensor):
-            # Both need a `where`, which has no foreach form.
-            for entry in entries:
-                single_tensor.update_on_device(entry, self.formats, self.options, hyper, verdict)
-            return
-        stacked = counters.StackedCounters(batch, self.options.algorithm, hyper)
-        clock, k = stacked.tick
-        k = k._replace(scale=k.scale * verdict.scale)
-        cast = [counters.scalar_for(entries[0].param.device, x, self.formats.compute) for x in k]
-        row_of = {entry.position: row for row, entry in enumerate(entries)}
-        for bucket in buckets(entries):
-            rows = [row_of[piece.position] for piece in bucket]
-            k = Coefficients(*[_PerTensor.pick(x, rows) for x in cast])
-            self._update(_DEVICE_SCALARS, k, bucket, _PerTensor.pick(clock.step, rows))
-        stacked.write(skip=False)
+    def _run_on_device(self, batch: Batch, ticks: Ticks, verdict: Verdict) -> None:
+        formats, device = self._formats, batch.params[0].device
+        for group, (clock, k) in zip(batch.by_group(), ticks.distinct):
+            entries, settings = group.entries(formats), group.settings_of(0)
+            if isinstance(verdict.skip, Tensor) or isinstance(settings.hyper.weight_decay, Tensor):
+                # Both need a `where`, which has no foreach form.
+                for row, entry in enumerate(entries):
+                    tick = _own_tick(clock, k, row)
+                    single_tensor.update_on_device(entry, formats, settings.options, tick, verdict)
+                continue
+            scaled = k._replace(scale=k.scale * verdict.scale)
+            k = Coefficients(*[scalar_for(device, x, formats.compute) for x in scaled])
+            for bucket in load_store.buckets(entries):
+                rows, pieces = zip(*bucket)
+                operands = Coefficients(*[_PerTensor.pick(x, rows) for x in k])
+                self._update(_DEVICE_SCALAR_OPS, operands, pieces, (_own_tick(clock, k, row) for row in rows))
 
-    def _update(self, ops: Any, k: Coefficients, bucket: list[Entry], steps: list[Scalar]) -> None:
+    def _update(self, ops: Any, k: Coefficients, pieces: Sequence[Entry], ticks: Iterable[Tick]) -> None:
         copies = _DeferredCopies()
-        if self.wide:
-            loaded = [(piece.variables(), piece.grad) for piece in bucket]
+        if self._is_wide:
+            loaded = [(load_store.variables(piece.stored()), piece.grad) for piece in pieces]
         else:
-            loaded = [staging.load(piece, self.formats, copies.add) for piece in bucket]
+            loaded = [load_store.load(piece, self._formats, copies.add) for piece in pieces]
             copies.flush()
         rows, grads = zip(*loaded)
         p, m, v, v_max = zip(*rows)
-        in_place.update_(ops, k, Variables(p, m, v, v_max if self.formats.amsgrad else None), grads)
-        if not self.wide:
-            for piece, variables, step in zip(bucket, rows, steps):
-                staging.store(piece, self.formats, variables, step, copies.add)
+        in_place.update_(ops, k, Variables(p, m, v, None if v_max[0] is None else v_max), grads)
+        if not self._is_wide:
+            for piece, tick, variables in zip(pieces, ticks, rows):
+                load_store.store(piece, self._formats, tick, variables, copies.add)
             copies.flush()
 
 
-def buckets(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
-    """Pieces of the entries, gathered into lists that stay within the piece limit."""
-    bucket: list[Entry] = []
-    filled = 0
-    for entry in entries:
-        for piece in staging.pieces(entry):
-            size = piece.param.numel()
-            if bucket and filled + size > staging.piece_limit(piece.param):
-                yield bucket
-                bucket, filled = [], 0
-            bucket.append(piece)
-            filled += size
-    yield bucket
+def _is_stacked(value: Scalar) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 0
+
+
+def _own_tick(clock: Clock, k: Coefficients, row: int) -> Tick:
+    """One parameter's share of a tick on the device."""
+
+    def own(values: Iterable[Any]) -> list[Scalar]:
+        return [x[row] if _is_stacked(x) else x for x in values]
+
+    return Tick(Clock(*own(clock)), Coefficients(*own(k)))
 
 
 class _DeferredCopies:
@@ -108,7 +97,7 @@ class _DeferredCopies:
     def flush(self) -> None:
         for pairs in self._pairs.values():
             targets, sources = zip(*pairs)
-            torch._foreach_copy_(targets, sources)
+            _torch.foreach.copy_(targets, sources)
         self._pairs.clear()
 
 
@@ -116,39 +105,43 @@ class _PerTensor(list[Tensor]):
     """A coefficient that has its own 0-d tensor for each member of a bucket."""
 
     @classmethod
-    def pick(cls, coefficient: Scalar, rows: list[int]) -> Any:
-        stacked = isinstance(coefficient, Tensor) and coefficient.dim()
-        return cls(coefficient[row] for row in rows) if stacked else coefficient  # type: ignore[index]
+    def pick(cls, coefficient: Any, rows: Sequence[int]) -> Any:
+        return cls(coefficient[row] for row in rows) if _is_stacked(coefficient) else coefficient
 
     def __neg__(self) -> "_PerTensor":
-        return _PerTensor(torch._foreach_neg(self))
+        return _PerTensor(_torch.foreach.neg(self))
 
 
-def _each(coefficient: Any, xs: list[Tensor]) -> Any:
+def _each(coefficient: Any, xs: Sequence[Tensor]) -> Any:
     return [coefficient] * len(xs) if isinstance(coefficient, Tensor) else coefficient
 
 
-def _gated_mul_(xs: list[Tensor], factor: Any) -> None:
-    factors = torch.stack(_each(factor, xs))
-    torch._foreach_clamp_max_(xs, torch.where(factors == 0, factors, torch.inf).unbind())
-    torch._foreach_mul_(xs, factor)
+class _DeviceScalarOps(_torch.Foreach):
+    """The ops for coefficients on the device, which `value=` and scalar weights would read back."""
+
+    def add_(self, xs: Sequence[Tensor], term: Any) -> None:
+        _torch.foreach.add_(xs, _each(term, xs))
+
+    def lerp_(self, xs: Sequence[Tensor], ys: Sequence[Tensor], weight: Any) -> None:
+        _torch.foreach.lerp_(xs, ys, _each(weight, xs))
+
+    def addcmul_(self, *operands: Sequence[Tensor], value: Any) -> None:
+        self._add_scaled(_torch.foreach.addcmul_, value, *operands)
+
+    def addcdiv_(self, *operands: Sequence[Tensor], value: Any) -> None:
+        self._add_scaled(_torch.foreach.addcdiv_, value, *operands)
+
+    def gated_mul_(self, xs: Sequence[Tensor], factor: Any) -> None:
+        factors = torch.stack(_each(factor, xs))
+        self.clamp_max_(xs, torch.where(factors == 0, factors, torch.inf).unbind())
+        self.mul_(xs, factor)
+
+    def _add_scaled(self, op: Any, value: Any, *operands: Sequence[Tensor]) -> None:
+        xs, ys, zs = operands
+        if isinstance(value, float):
+            op(xs, ys, zs, value=value)
+        else:
+            op(xs, self.mul(ys, value), zs)
 
 
-def _add_scaled_(op: Any, xs: list[Tensor], ys: list[Tensor], zs: list[Tensor], value: Any) -> None:
-    if isinstance(value, float):
-        op(xs, ys, zs, value=value)
-    else:
-        op(xs, torch._foreach_mul(ys, value), zs)
-
-
-# Given a tensor, `value=` and scalar weights would read it back.
-_DEVICE_SCALARS = SimpleNamespace(
-    **vars(in_place.FOREACH)
-    | {
-        "add_": lambda xs, term: torch._foreach_add_(xs, _each(term, xs)),
-        "lerp_": lambda xs, ys, weight: torch._foreach_lerp_(xs, ys, _each(weight, xs)),
-        "addcmul_": partial(_add_scaled_, torch._foreach_addcmul_),
-        "addcdiv_": partial(_add_scaled_, torch._foreach_addcdiv_),
-        "gated_mul_": _gated_mul_,
-    }
-)
+_HOST_SCALAR_OPS, _DEVICE_SCALAR_OPS = in_place.ForeachOps(), _DeviceScalarOps()

@@ -1,16 +1,16 @@
 """The rule as a sequence of in-place ops, which spares eager tensors most of its temporaries."""
 
-from types import SimpleNamespace
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from adamite.kernels.batch import Entry
+from adamite import _torch
+from adamite.kernels.batch import Entry, Verdict
 from adamite.kernels.memory import PLAIN_TYPES
 from adamite.maths.coefficients import Coefficients, Scalar
 from adamite.maths.rule import Variables
-from adamite.maths.storage import Formats
 
 
 def update_(ops: Any, k: Coefficients, variables: Variables, g: Any) -> None:
@@ -43,6 +43,14 @@ def _differs(coefficient: Any, neutral: int) -> bool:
     return not isinstance(coefficient, float) or coefficient != neutral
 
 
+def with_verdict(k: Coefficients, verdict: Verdict, param: Tensor, compute: torch.dtype) -> Coefficients:
+    """Join the verdict's scale to coefficients on the host, without waiting for a device."""
+    scale = verdict.scale
+    if isinstance(scale, Tensor) and not scale.is_cpu and not param.is_cpu:
+        return k._replace(scale=k.scale * scale.to(param.device, compute))
+    return k._replace(scale=k.scale * float(scale))
+
+
 def fold_root_scale(k: Coefficients) -> Coefficients:
     """Divide through by a host-side root scale, which saves a pass over the denominator."""
     c = k.root_scale
@@ -51,40 +59,33 @@ def fold_root_scale(k: Coefficients) -> Coefficients:
     return k._replace(momentum=k.momentum / c, gradient=k.gradient / c, offset=k.offset / c, root_scale=1.0)
 
 
-def box_dtype(entry: Entry, formats: Formats) -> torch.dtype | None:
-    """The dtype in which `boxed` scalars help this entry, if they do."""
-    plain = all(type(x) in PLAIN_TYPES for x in entry.arrays().values())
-    return formats.compute if plain and entry.param.is_cpu else None
+def wants_tensor_scalars(entry: Entry) -> bool:
+    """A CPU op would convert a float anew for each tensor, which takes longer than a small op itself."""
+    tensors = entry.param, entry.grad, *entry.arrays.values()
+    return entry.param.is_cpu and PLAIN_TYPES.issuperset(map(type, tensors))
 
 
-def boxed(k: Coefficients, dtype: torch.dtype | None) -> Coefficients:
-    """With tensors for the scalars that are an op's whole operand.
-
-    A CPU op would convert a float anew for each tensor, which takes longer than a small op itself.
-    """
-    if dtype is None:
-        return k
+def with_tensor_scalars(k: Coefficients, dtype: torch.dtype) -> Coefficients:
+    """With CPU tensors for the scalars that are an op's whole operand."""
     names = ("beta2", "offset", "keep") if _differs(k.keep, 1) else ("beta2", "offset")
     return k._replace(**{name: torch.tensor(getattr(k, name), dtype=dtype, device="cpu") for name in names})
 
 
-def _foreach_add_(xs: list[Tensor], term: Scalar) -> None:
-    if isinstance(term, Tensor):
-        torch._foreach_add_(xs, term, alpha=1)  # Without `alpha`, torch would make a float of it again.
-    else:
-        torch._foreach_add_(xs, term)
+class OneTensorOps:
+    mul, mul_, add, add_, sqrt = Tensor.mul, Tensor.mul_, Tensor.add, Tensor.add_, Tensor.sqrt
+    lerp_, addcmul_, addcdiv_, clamp_min_ = Tensor.lerp_, Tensor.addcmul_, Tensor.addcdiv_, Tensor.clamp_min_
+
+    @staticmethod
+    def gated_mul_(x: Tensor, factor: float) -> None:
+        x.mul_(factor) if factor else x.zero_()
 
 
-_OP_NAMES = ("mul", "mul_", "add", "lerp_", "addcmul_", "addcdiv_", "clamp_min_", "sqrt")
+class ForeachOps(_torch.Foreach):
+    def add_(self, xs: Sequence[Tensor], term: Scalar) -> None:
+        if isinstance(term, Tensor):
+            _torch.foreach.add_(xs, term, alpha=1)  # Without `alpha`, torch would make a float of it again.
+        else:
+            _torch.foreach.add_(xs, term)
 
-ONE_TENSOR = SimpleNamespace(
-    **{name: getattr(Tensor, name) for name in _OP_NAMES},
-    add_=Tensor.add_,
-    gated_mul_=lambda x, factor: x.mul_(factor) if factor else x.zero_(),
-)
-
-FOREACH = SimpleNamespace(
-    **{name: getattr(torch, f"_foreach_{name}") for name in _OP_NAMES},
-    add_=_foreach_add_,
-    gated_mul_=lambda xs, factor: torch._foreach_mul_(xs, factor) if factor else torch._foreach_zero_(xs),
-)
+    def gated_mul_(self, xs: Sequence[Tensor], factor: float) -> None:
+        self.mul_(xs, factor) if factor else self.zero_(xs)

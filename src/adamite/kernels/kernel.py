@@ -1,31 +1,43 @@
 """What every path has in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from adamite.kernels import norms
-from adamite.kernels.batch import Batch, Entry, Options, Verdict
-from adamite.maths.coefficients import Hyperparameters
+from adamite.kernels.batch import Batch, Ticks, Verdict
+from adamite.maths.storage import Formats
 
 Run: TypeAlias = Callable[[Verdict], None]
 
 
-class Kernel(ABC):
-    """Updates batches that look like the `entries` it was built for.
+class Member(NamedTuple):
+    """What a kernel is told about a parameter before any step."""
 
-    A kernel is cached between steps, so it must keep no tensor it is given.
+    formats: Formats
+    # Its `tables.address_row`, if it goes to a kernel that works on raw memory.
+    addresses: bytes = b""
+
+
+class Kernel(ABC):
+    """Updates batches that are just like the one it was built for, apart from their gradients' addresses.
+
+    A kernel is kept between steps, so it must hold on to no tensor. It is built anew whenever other
+    parameters have gradients, so building it must cost much less than a step.
     """
 
-    def __init__(self, entries: list[Entry], options: Options) -> None:
-        self.options = options
+    @abstractmethod
+    def __init__(self, members: Sequence[Member], batch: Batch) -> None: ...
 
     @abstractmethod
-    def prepare(self, batch: Batch, hyper: Hyperparameters) -> Run:
-        """Do all that can fail, writing nothing, and return the function that writes."""
+    def prepare(self, batch: Batch, ticks: Ticks) -> Run:
+        """Do all that can be refused, writing nothing, and return the function that writes.
 
-    def gradient_norms(self, batch: Batch) -> list[Tensor]:
-        """The L2 norm of each gradient or, where all have the same spread, of all together."""
-        return norms.of_each(batch.grads)
+        That function is called after the counters have been advanced. With ticks on the host, it is
+        not called at all for a skipped step.
+        """
+
+    def gradient_norm(self, batch: Batch) -> Tensor | None:
+        """The L2 norm of all the gradients together, if the kernel has a faster way than tensor ops."""
+        return None

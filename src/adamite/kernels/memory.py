@@ -1,21 +1,28 @@
-"""Where tensors lie in memory, and whether they collide."""
+"""Where a tensor's elements lie in memory."""
 
 import ctypes
 import mmap
 import sys
-from bisect import bisect_right
-from typing import TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from adamite.kernels.batch import Addresses
+from adamite import _torch
 
 PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 
-# The first byte of a tensor, and the one past its last.
-Span: TypeAlias = tuple[int, int]
+
+class Span(NamedTuple):
+    """The first byte of a tensor, and the one past its last."""
+
+    start: int
+    end: int
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
 
 
 def span(tensor: Tensor) -> Span | None:
@@ -31,15 +38,15 @@ def span(tensor: Tensor) -> Span | None:
     else:
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
         length = (last + 1) * tensor.itemsize
-    if not start and length and (tensor._is_zerotensor() or torch._is_functional_tensor(tensor)):
+    if not start and length and _torch.is_virtual(tensor):
         return None
-    return start, start + length
+    return Span(start, start + length)
 
 
 def is_freed(tensor: Tensor, where: Span) -> bool:
     """Whether the storage was shrunk from under the tensor, as offloading does."""
     storage = tensor.untyped_storage()
-    return where[1] > where[0] and where[1] > storage.data_ptr() + storage.nbytes()
+    return where.end > where.start and where.end > storage.data_ptr() + storage.nbytes()
 
 
 def memory_order(tensor: Tensor) -> list[int]:
@@ -89,49 +96,15 @@ def overlaps_itself(tensor: Tensor) -> bool:
     return len(np.unique(offsets)) < len(offsets)
 
 
-class Footprint:
-    """The memory that a batch writes."""
-
-    def __init__(self, spans: list[Span]) -> None:
-        # Address zero is included, so a null pointer always collides. The last span ends searches.
-        top = np.iinfo(np.int64).max
-        bounds = np.array([*spans, (0, 1), (top, top)], np.int64)
-        self._order = np.argsort(bounds[:, 0], kind="stable")
-        self._starts, self._ends = bounds[self._order].T.copy()
-        self._reach = np.maximum.accumulate(self._ends)
-        self._as_lists = self._starts.tolist(), self._reach.tolist()
-
-    def shared(self) -> list[int]:
-        """The indices of the spans that overlap another."""
-        crowded = np.zeros(len(self._order), bool)
-        crowded[1:] = self._starts[1:] < self._reach[:-1]
-        crowded[:-1] |= self._ends[:-1] > self._starts[1:]
-        return list(self._order[crowded])
-
-    def touches(self, starts: Addresses, lengths: Addresses) -> bool:
-        """Whether any of these other spans overlaps the footprint."""
-        if len(starts) > 64:
-            nearest = self._starts[self._reach.searchsorted(np.asarray(starts), "right")]
-            return bool(np.count_nonzero(nearest < np.add(starts, lengths)))
-        # For so few, calling NumPy costs more than the search.
-        own_starts, reach = self._as_lists
-        for start, length in zip(starts, lengths):
-            if own_starts[bisect_right(reach, start)] < start + length:
-                return True
-        return False
-
-    def touched_by(self, other: Span) -> list[int]:
-        return list(self._order[(self._starts < other[1]) & (self._ends > other[0])])
-
-
 _HUGE_PAGE = 2 << 20
 
 
 def prefer_huge_pages(tensor: Tensor) -> None:
     """Ask Linux to back untouched CPU memory with huge pages: fewer faults now, fewer TLB misses later."""
-    where = span(tensor) if sys.platform == "linux" and tensor.is_cpu else None
+    worth_asking = tensor.nbytes >= _HUGE_PAGE and tensor.is_cpu and sys.platform == "linux"
+    where = span(tensor) if worth_asking else None
     if where is not None:
-        first, last = -(-where[0] // _HUGE_PAGE) * _HUGE_PAGE, where[1] // _HUGE_PAGE * _HUGE_PAGE
+        first, last = -(-where.start // _HUGE_PAGE) * _HUGE_PAGE, where.end // _HUGE_PAGE * _HUGE_PAGE
         if first < last:
             madvise = ctypes.CDLL(None).madvise
             madvise(ctypes.c_void_p(first), ctypes.c_size_t(last - first), mmap.MADV_HUGEPAGE)

@@ -1,79 +1,85 @@
 """torch's own fused Adam operators, for `fused=True` on accelerators.
 
-They walk raw memory without comparing layouts, so entries reach them only through our routing.
+They walk raw memory without comparing layouts, so parameters reach them only through our routing.
+They work out their own coefficients, from counters that already count this step.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from adamite.kernels import foreach
-from adamite.kernels.batch import Batch, Entry, Options, Verdict
-from adamite.kernels.kernel import Kernel, Run
+from adamite import _torch
+from adamite.kernels import load_store
+from adamite.kernels.batch import Batch, Entry, Options, Ticks, Verdict
+from adamite.kernels.kernel import Kernel, Member, Run
 from adamite.maths.algorithms import ADAM
-from adamite.maths.coefficients import Hyperparameters
+from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, STEP
+from adamite.maths.storage import Formats
 
 DEVICES = {"cuda", "mps", "xpu"}
 
 
-def can_express(entry: Entry, options: Options) -> bool:
-    formats = entry.formats(options)
+def can_express(entry: Entry, step: Tensor, formats: Formats, options: Options) -> bool:
     return (
-        options.algorithm == ADAM
-        and formats.param == formats.grad == formats.moments
-        and not (formats.master or formats.stochastic or entry.param.is_complex())
-        and entry.step.dtype == torch.float32
-        and entry.step.device == entry.param.device
+        options.state.algorithm == ADAM
+        and formats.is_plain
+        and set(formats.stored.values()) == {formats.grad}
+        and not entry.param.is_complex()
+        and step.dtype == torch.float32
+        and step.device == entry.param.device
     )
 
 
 class TorchFused(Kernel):
-    def __init__(self, entries: list[Entry], options: Options) -> None:
-        super().__init__(entries, options)
-        self._tensor_ops = foreach.Foreach(entries, options)
+    def __init__(self, members: Sequence[Member], batch: Batch) -> None:
+        self._formats = members[0].formats
+        self._amsgrad = MAX_EXP_AVG_SQ.key in self._formats.stored
 
-    def prepare(self, batch: Batch, hyper: Hyperparameters) -> Run:
-        if any(isinstance(x, Tensor) for x in hyper[1:]):  # The operator takes only `lr` as a tensor.
-            return self._tensor_ops.prepare(batch, hyper)
+    def prepare(self, batch: Batch, ticks: Ticks) -> Run:
+        return partial(self._run, [(group, self._operator(group)) for group in batch.by_group()])
+
+    def _operator(self, group: Batch) -> Any:
+        hyper = group.settings_of(0).hyper
         lr = hyper.lr
         if isinstance(lr, Tensor):
-            lr = float(lr) if lr.is_cpu else lr.to(batch.params[0].device, torch.float32).reshape(())
-        operator = partial(
-            torch._fused_adamw_ if hyper.decoupled_weight_decay else torch._fused_adam_,
+            lr = float(lr) if lr.is_cpu else lr.to(group.params[0].device, torch.float32).reshape(())
+        return partial(
+            _torch.fused_adam(hyper.decoupled_weight_decay),
             lr=lr,
             beta1=hyper.beta1,
             beta2=hyper.beta2,
             eps=hyper.eps,
             weight_decay=hyper.weight_decay,
-            amsgrad=self.options.amsgrad,
+            amsgrad=self._amsgrad,
             maximize=hyper.maximize,
         )
-        return partial(self._run, operator, batch)
 
     @torch.no_grad()
-    def _run(self, operator: Any, batch: Batch, verdict: Verdict) -> None:
-        device, steps = batch.params[0].device, list(batch.steps)
-        if isinstance(verdict.skip, Tensor):
-            found_inf = verdict.skip.to(device, torch.float32)
-            torch._foreach_add_(steps, [(1 - found_inf).view(step.shape) for step in steps[:1]] * len(steps))
-            operator = partial(operator, found_inf=found_inf)
-        else:
-            torch._foreach_add_(steps, 1)
+    def _run(self, groups: list[tuple[Batch, Any]], verdict: Verdict) -> None:
+        for group, operator in groups:
+            if isinstance(verdict.skip, Tensor):
+                operator = partial(operator, found_inf=verdict.skip.to(group.params[0].device, torch.float32))
+            steps = [state[STEP.key] for state in group.states]
+            if isinstance(verdict.scale, Tensor):
+                self._run_scaled(operator, group, steps, verdict.scale)
+            else:
+                operator(group.params, group.grads, *self._moments(group.states), steps)
 
-        if not isinstance(verdict.scale, Tensor):
-            operator(
-                batch.params, batch.grads, batch.exp_avgs, batch.exp_avg_sqs, batch.max_exp_avg_sqs, steps
-            )
-            return
-        # The operator writes unscaled gradients back, so it gets copies, a bucket at a time.
-        dtype, factor = batch.params[0].dtype, verdict.scale
+    def _run_scaled(self, operator: Any, group: Batch, steps: list[Tensor], factor: Tensor) -> None:
+        """The operator writes unscaled gradients back, so it gets copies, a bucket at a time."""
+        device, dtype = group.params[0].device, group.params[0].dtype
         if dtype.itemsize == 2:  # Scaling the copies would round them.
             operator = partial(operator, grad_scale=factor.reciprocal().to(device, torch.float32))
             factor = torch.ones_like(factor)
-        for bucket in foreach.buckets(batch.entries()):
-            params, grads, exp_avgs, exp_avg_sqs, maxima, counts, *_ = zip(*bucket)
-            maxima = maxima if self.options.amsgrad else ()
-            copies = torch._foreach_mul(grads, factor.to(device, dtype))
-            operator(params, copies, exp_avgs, exp_avg_sqs, maxima, counts)
+        for bucket in load_store.buckets(group.entries(self._formats)):
+            rows, pieces = zip(*bucket)
+            copies = _torch.foreach.mul([piece.grad for piece in pieces], factor.to(device, dtype))
+            moments = self._moments([piece.arrays for piece in pieces])
+            operator([piece.param for piece in pieces], copies, *moments, [steps[row] for row in rows])
+
+    def _moments(self, states: Sequence[dict[str, Tensor]]) -> list[list[Tensor]]:
+        first, second = ([state[slot.key] for state in states] for slot in (EXP_AVG, EXP_AVG_SQ))
+        return [first, second, [state[MAX_EXP_AVG_SQ.key] for state in states] if self._amsgrad else []]

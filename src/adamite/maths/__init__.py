@@ -1,1 +1,1 @@
-"""Coefficients, the update rule and rounding. Nothing here knows of optimizers, devices or state."""
+"""Algorithms, the update rule, and the state tensors with their formats. No optimizer, no device."""

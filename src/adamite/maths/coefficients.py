@@ -7,7 +7,7 @@ capture, `torch.compile` and `differentiable=True` need tensors.
 from collections.abc import Callable
 from decimal import Decimal
 from numbers import Real
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -45,10 +45,14 @@ class Hyperparameters(NamedTuple):
     decoupled_weight_decay: bool = False
     maximize: bool = False
 
-    def plain(self) -> "Hyperparameters":
-        """With each number, however it was written, as a float or a one-element tensor."""
-        numbers = map(as_scalar, self._fields[:-2], self[:-2])
-        return Hyperparameters._make([*numbers, bool(self.decoupled_weight_decay), bool(self.maximize)])
+    def converted(self, convert: Callable[[str, Any], Scalar]) -> "Hyperparameters":
+        """With `convert(name, value)` for each number, and a bool for each switch."""
+        named = zip(self._fields, self)
+        return Hyperparameters._make([convert(name, x) if name in NUMBERS else bool(x) for name, x in named])
+
+
+NUMBERS = tuple(name for name, kind in Hyperparameters.__annotations__.items() if kind is not bool)
+SWITCHES = tuple(name for name in Hyperparameters._fields if name not in NUMBERS)
 
 
 class Clock(NamedTuple):
@@ -97,8 +101,10 @@ def coefficients(algorithm: Algorithm, clock: Clock, h: Hyperparameters) -> Coef
     scale = -1.0 if h.maximize else 1.0
     l2 = 0.0 if h.decoupled_weight_decay else h.weight_decay
     keep = 1 - h.lr * h.weight_decay if h.decoupled_weight_decay else 1.0
-    size = algorithm.step_size(clock, h)
-    return Coefficients(scale, l2, h.beta1, 1 - h.beta1, h.beta2, 1 - h.beta2, keep, *size)
+    momentum, root_scale, offset, gradient = algorithm.step_size(clock, h)
+    return Coefficients(
+        scale, l2, h.beta1, 1 - h.beta1, h.beta2, 1 - h.beta2, keep, momentum, root_scale, offset, gradient
+    )
 
 
 def select(condition: bool | Tensor, if_true: Scalar, if_false: Scalar) -> Scalar:

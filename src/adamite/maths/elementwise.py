@@ -1,7 +1,7 @@
 """The few operations, beyond Python's operators, that the rule and the storage formats are written in.
 
 They are written against `xp`, an `Elementwise` namespace, so that the same lines compute with
-tensors and emit the vector instructions of the CPU kernel.
+tensors, emit the vector instructions of the CPU kernel and write the source of the Triton kernel.
 """
 
 from typing import Any, Protocol, TypeAlias
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from adamite.maths.coefficients import Scalar, select
 
-# A tensor, or a vector register of the kernel being generated.
+# A tensor, or a variable of the kernel being generated.
 Value: TypeAlias = Any
 
 

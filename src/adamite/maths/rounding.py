@@ -25,16 +25,16 @@ def to_nearest_bfloat16(xp: Elementwise, x: Value) -> Value:
     return to_bfloat16(xp, x, odd + 0x7FFF)
 
 
-def split(xp: Elementwise, x: Value) -> tuple[Value, Value]:
-    """A bfloat16 and a signed 16-bit remainder that together are exactly float32 `x`.
+def remainder(xp: Elementwise, x: Value) -> Value:
+    """The signed 16 bits that, with `x` rounded to bfloat16 by `TIES_AWAY`, are exactly float32 `x`.
 
-    Ties go away from zero, because a remainder can be −2¹⁵ but not +2¹⁵.
+    Ties have to go away from zero, because a remainder can be −2¹⁵ but not +2¹⁵.
     """
-    return to_bfloat16(xp, x, TIES_AWAY), xp.cast(xp.bitcast(x, torch.int32), torch.int16)
+    return xp.cast(xp.bitcast(x, torch.int32), torch.int16)
 
 
 def join(xp: Elementwise, weight: Value, remainder: Value) -> Value:
-    """Undo `split`, dropping a remainder left over from before the weight was overwritten.
+    """The float32 weight. A remainder left over from before the weight was overwritten is dropped.
 
     Beside most weights any remainder rounds back. Beside a zero or an infinity it may not.
     """

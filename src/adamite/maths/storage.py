@@ -1,15 +1,47 @@
-"""How weights and moments are stored: load wide, update, round once on store."""
+"""How weights and state are stored: load wide, update, round once on store.
 
+`stored` always maps `PARAM` and the key of each array slot to its value as it lies in memory.
+"""
+
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from adamite.maths import rounding
+from adamite.maths import rounding, rule
+from adamite.maths.coefficients import Coefficients
 from adamite.maths.elementwise import Elementwise, Value
 from adamite.maths.rule import Variables
+from adamite.maths.slots import (
+    EXP_AVG,
+    EXP_AVG_SQ,
+    MASTER_COPY,
+    MASTER_REMAINDER,
+    MAX_EXP_AVG_SQ,
+    SLOTS,
+    Shape,
+    StateOptions,
+)
 
-# Beside a bfloat16 weight lies the half that rounding dropped; beside a float16 one, a full copy.
-MASTER_DTYPES = {torch.bfloat16: torch.int16, torch.float16: torch.float32}
+PARAM = "param"
+# Where each variable of the rule is stored.
+VARIABLE_KEYS = Variables(p=PARAM, m=EXP_AVG.key, v=EXP_AVG_SQ.key, v_max=MAX_EXP_AVG_SQ.key)
+
+# Where a stochastic rounding takes its 16 random bits. Each is unbiased if its own bits are uniform, so
+# they may overlap. v and its maximum share theirs, which keeps the maximum the larger.
+_RANDOM_SHIFTS = Variables(p=0, m=8, v=16, v_max=16)
+
+_REAL_DTYPES = {
+    torch.complex32: torch.float16,
+    torch.complex64: torch.float32,
+    torch.complex128: torch.float64,
+}
+SUPPORTED_DTYPES = {torch.bfloat16, *_REAL_DTYPES, *_REAL_DTYPES.values()}
+
+
+def real_dtype(dtype: torch.dtype) -> torch.dtype:
+    return _REAL_DTYPES.get(dtype, dtype)
 
 
 class Formats(NamedTuple):
@@ -17,54 +49,94 @@ class Formats(NamedTuple):
 
     param: torch.dtype
     grad: torch.dtype
-    moments: torch.dtype
-    amsgrad: bool = False
-    master: bool = False
-    stochastic_param: bool = False
-    stochastic_moments: bool = False
-    rowwise: bool = False
+    # The key and dtype of each array slot.
+    state: tuple[tuple[str, torch.dtype], ...]
+    # The keys of the variables that are rounded stochastically.
+    stochastic: tuple[str, ...] = ()
+    # The keys of the slots that have one value for each row.
+    rowwise: tuple[str, ...] = ()
 
     @property
     def compute(self) -> torch.dtype:
         return torch.float64 if self.param == torch.float64 else torch.float32
 
     @property
-    def stochastic(self) -> bool:
-        return self.stochastic_param or self.stochastic_moments
+    def stored(self) -> dict[str, torch.dtype]:
+        """The dtype of each array that a step writes."""
+        return {PARAM: self.param, **dict(self.state)}
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether loading and storing are no more than casts of the rule's variables."""
+        return not self.stochastic and all([key in VARIABLE_KEYS for key, _ in self.state])  # noqa: C419
 
 
-def load_weight(xp: Elementwise, formats: Formats, weight: Value, master: Value) -> Value:
-    if not formats.master:
-        return xp.cast(weight, formats.compute)
-    if formats.param == torch.bfloat16:
-        return rounding.join(xp, weight, master)
-    # Compared as bits, since a compiler may drop a round trip through float16.
-    rounded = xp.bitcast(xp.cast(master, torch.float16), torch.int16)
-    return xp.where(rounded == xp.bitcast(weight, torch.int16), master, xp.cast(weight, torch.float32))
+def formats_of(param: Tensor, grad: Tensor, arrays: Mapping[str, Tensor], options: StateOptions) -> Formats:
+    state = tuple([(key, real_dtype(array.dtype)) for key, array in arrays.items()])
+    stochastic, rowwise = [], []
+    if options.stochastic_rounding and param.dtype == torch.bfloat16 and MASTER_REMAINDER.key not in arrays:
+        stochastic.append(PARAM)
+    if options.stochastic_rounding or options.state_dtype is not None:
+        stochastic += [key for key, dtype in state if dtype == torch.bfloat16 and key in VARIABLE_KEYS]
+    if options.sparse == "rowwise":
+        by_rows = [key for key in arrays if SLOTS[key].shape is Shape.LIKE_PARAM_OR_ROWS]
+        rowwise = [key for key in by_rows if arrays[key].dim() < param.dim()]
+    return Formats(real_dtype(param.dtype), real_dtype(grad.dtype), state, tuple(stochastic), tuple(rowwise))
 
 
-def load(xp: Elementwise, formats: Formats, stored: Variables, master: Value) -> Variables:
-    moments = [None if x is None else xp.cast(x, formats.compute) for x in stored[1:]]
-    return Variables(load_weight(xp, formats, stored.p, master), *moments)
+def load_weight(xp: Elementwise, stored: Mapping[str, Value], compute: torch.dtype) -> Value:
+    weight = stored[PARAM]
+    if MASTER_REMAINDER.key in stored:
+        return rounding.join(xp, weight, stored[MASTER_REMAINDER.key])
+    if MASTER_COPY.key in stored:
+        master = stored[MASTER_COPY.key]
+        # Compared as bits, since a compiler may drop a round trip through float16.
+        rounded = xp.bitcast(xp.cast(master, torch.float16), torch.int16)
+        return xp.where(rounded == xp.bitcast(weight, torch.int16), master, xp.cast(weight, compute))
+    return xp.cast(weight, compute)
 
 
-def store(xp: Elementwise, formats: Formats, wide: Variables, bits: Value) -> tuple[Variables, Value]:
-    """The values to write and the new master, given `rounding.random_bits` if any are needed."""
+def load(xp: Elementwise, formats: Formats, stored: Mapping[str, Value]) -> Variables:
+    def moment(key: str) -> Value:
+        return xp.cast(stored[key], formats.compute) if key in stored else None
 
-    def stochastically(x: Value, shift: int) -> Value:
-        # Each rounding is unbiased if its own 16 bits are uniform; they need not be disjoint.
-        nudge = xp.cast((bits >> shift) & 0xFFFF, torch.int32)
-        return rounding.to_bfloat16(xp, xp.cast(x, torch.float32), nudge)
+    keys, weight = VARIABLE_KEYS, load_weight(xp, stored, formats.compute)
+    return Variables(weight, moment(keys.m), moment(keys.v), moment(keys.v_max))
 
-    def moment(x: Value, shift: int) -> Value:
-        if x is None:
-            return None
-        return stochastically(x, shift) if formats.stochastic_moments else xp.cast(x, formats.moments)
 
-    if formats.master and formats.param == torch.bfloat16:
-        weight, master = rounding.split(xp, wide.p)
-    else:
-        weight = stochastically(wide.p, 0) if formats.stochastic_param else xp.cast(wide.p, formats.param)
-        master = wide.p if formats.master else None
-    # v and its maximum share their bits, which keeps the maximum the larger.
-    return Variables(weight, moment(wide.m, 8), moment(wide.v, 16), moment(wide.v_max, 16)), master
+def store(
+    xp: Elementwise,
+    formats: Formats,
+    k: Coefficients,
+    stored: Mapping[str, Value],
+    new: Variables,
+    bits: Value,
+) -> dict[str, Value]:
+    """What replaces `stored`. `bits` are `rounding.random_bits`, if `formats` needs any."""
+    dtypes, values = formats.stored, {}
+    for key, value, shift in zip(VARIABLE_KEYS, new, _RANDOM_SHIFTS):
+        if key in formats.stochastic:
+            nudge = xp.cast((bits >> shift) & 0xFFFF, torch.int32)
+            values[key] = rounding.to_bfloat16(xp, xp.cast(value, torch.float32), nudge)
+        elif key == PARAM and MASTER_REMAINDER.key in stored:
+            values[key] = rounding.to_bfloat16(xp, value, rounding.TIES_AWAY)
+        elif key in stored:
+            values[key] = xp.cast(value, dtypes[key])
+    for key, dtype in formats.state:
+        if (update := SLOTS[key].update) is not None:
+            values[key] = xp.cast(update(xp, k, stored[key], new.p), dtype)
+    return values
+
+
+def step(
+    xp: Elementwise,
+    formats: Formats,
+    k: Coefficients,
+    stored: Mapping[str, Value],
+    grad: Value,
+    bits: Value,
+    square: Value = None,
+) -> dict[str, Value]:
+    """A whole update, from stored values to stored values. This is the body of every compiled kernel."""
+    new = rule.update(xp, k, load(xp, formats, stored), xp.cast(grad, formats.compute), square)
+    return store(xp, formats, k, stored, new, bits)

@@ -1,165 +1,83 @@
-"""Checking what users write in constructors, groups and checkpoints, and storing it as plain values."""
+"""The table of options, from which constructors, groups, pickles and loads all follow."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from enum import Enum, auto
 from functools import partial
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from adamite.maths.coefficients import Scalar, as_scalar
+from adamite.optimizers import values
+from adamite.optimizers.values import Check, choice, flag, number, optional_flag
 
 Group: TypeAlias = dict[str, Any]
 
-# Options that shape the state. torch.distributed.checkpoint demands every key of the live
-# optimizer from a file, so these are group keys only while they are on.
-STATE_OPTIONS = ("master_weights", "stochastic_rounding", "state_dtype", "sparse")
-# torch's options that choose a path and leave the result alone.
-PATH_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
-# Options that look at all gradients at once.
-GLOBAL_OPTIONS = ("max_grad_norm", "skip_nonfinite")
+
+class Saved(Enum):
+    """Whether a state dict has an option, and whose value holds after a load."""
+
+    # The file's value holds.
+    ALWAYS = auto()
+    # Saved because torch saves it. It only chooses a path, so the live value holds.
+    BUT_NOT_LOADED = auto()
+    # For options that shape the state. The live value holds if it is on, and otherwise the file's.
+    # torch.distributed.checkpoint demands every key of the live groups from a file, so one that is
+    # off must not be a key.
+    WHILE_ON = auto()
+    # Kept beside the groups, and in pickles.
+    NEVER = auto()
 
 
-def number(name: str, value: Any, *, label: str = "", low: float = 0.0, below: float = math.inf) -> Scalar:
-    scalar = as_scalar(name, value)
-    actual = scalar.item() if isinstance(scalar, Tensor) else scalar
-    if not (math.isfinite(actual) and low <= actual < below):
-        bounds = f" in [{low:g}, {below:g})" if low > -math.inf else ""
-        raise ValueError(
-            f"Invalid {label or f'{name} value'}: {value} ({name} must be a finite number{bounds})"
-        )
-    return scalar
+REQUIRED: Any = object()
 
 
-def positive(name: str, value: Any, *, label: str = "") -> Scalar:
-    scalar = number(name, value, label=label)
-    if scalar == 0:
-        raise ValueError(f"Invalid {label or f'{name} value'}: {value} ({name} must be positive)")
-    return scalar
+class Option(NamedTuple):
+    """One row of the table. The engine takes each option under its own name.
+
+    Attributes:
+        check: For values in a constructor, a new group or a checkpoint.
+        default: What it means when a group or a checkpoint lacks the key.
+        saved: For a class whose namesake in torch lacks the key, only `WHILE_ON` is saved.
+        per_group: False for an option that looks at all gradients at once.
+        in_every_class: Otherwise a class has it only if its namesake in torch does.
+        check_saved: A milder check for checkpoints, if it needs one.
+    """
+
+    check: Check
+    default: Any = REQUIRED
+    saved: Saved = Saved.ALWAYS
+    per_group: bool = True
+    in_every_class: bool = False
+    check_saved: Check | None = None
 
 
-def betas(name: str, value: Any) -> tuple[Scalar, Scalar]:
-    if isinstance(value, str):
-        raise TypeError(f"betas must be a pair of numbers, but is the string {value!r}")
-    try:
-        if isinstance(value, set | frozenset | Mapping):
-            raise TypeError
-        pair = list(value)
-    except TypeError:
-        raise TypeError(f"betas must be a pair of numbers, not {value!r}") from None
-    if len(pair) != 2:
-        raise ValueError(f"betas must be a pair of numbers, but has {len(pair)}: {value!r}")
-    first, second = (
-        number(f"betas[{i}]", beta, label=f"beta parameter at index {i}", below=1.0)
-        for i, beta in enumerate(pair)
-    )
-    return first, second
+_rate = partial(number, label="learning rate")
+_own = partial(Option, in_every_class=True)
 
-
-def flag(name: str, value: Any) -> bool:
-    if isinstance(value, str):  # "false" would count as true.
-        raise TypeError(f"{name} must be True or False, but is the string {value!r}")
-    if value is not None and not (isinstance(value, int | np.integer | np.bool_) and value in (0, 1)):
-        raise TypeError(f"{name} must be True or False, not {value!r}")
-    return bool(value)
-
-
-def _optional_flag(name: str, value: Any) -> bool | None:
-    return None if value is None else flag(name, value)
-
-
-def _choice(name: str, value: Any, *, among: tuple[str, ...]) -> str | None:
-    if value is None or value is False:
-        return None
-    if value not in among:
-        raise ValueError(f"{name} must be {', '.join(map(repr, among))} or None, not {value!r}")
-    return str(value)
-
-
-def _state_dtype(name: str, value: Any) -> torch.dtype | None:
-    for dtype in (torch.float32, torch.bfloat16):
-        if value in (dtype, str(dtype), str(dtype).removeprefix("torch.")):
-            return dtype
-    if value is not None:
-        raise ValueError(f"{name} must be torch.float32, torch.bfloat16 or None, not {value!r}")
-    return None
-
-
-def _max_grad_norm(name: str, value: Any) -> float | None:
-    if value is None:
-        return None
-    limit = float(as_scalar(name, value))
-    if not limit > 0:
-        raise ValueError(
-            f"Invalid max_grad_norm value: {value} (it must be positive; None turns clipping off)"
-        )
-    return limit
-
-
-Check: TypeAlias = Callable[[str, Any], Any]
-
-CHECKS: dict[str, Check] = {
-    "lr": partial(number, label="learning rate"),
-    "betas": betas,
-    "eps": partial(number, label="epsilon value"),
-    "weight_decay": number,
-    "momentum_decay": number,
-    "amsgrad": flag,
-    "maximize": flag,
-    "decoupled_weight_decay": flag,
-    "foreach": _optional_flag,
-    "fused": _optional_flag,
-    "capturable": flag,
-    "differentiable": flag,
-    "master_weights": flag,
-    "stochastic_rounding": flag,
-    "state_dtype": _state_dtype,
-    "sparse": partial(_choice, among=("lazy", "rowwise")),
-    "backend": partial(_choice, among=("triton",)),
-    "max_grad_norm": _max_grad_norm,
-    "skip_nonfinite": flag,
+OPTIONS = {
+    # A schedule may have left these two just below zero: OneCycleLR does.
+    "lr": Option(_rate, check_saved=partial(_rate, low=-math.inf)),
+    "weight_decay": Option(number, check_saved=partial(number, low=-math.inf)),
+    "betas": Option(values.betas),
+    "eps": Option(partial(number, label="epsilon value")),
+    "momentum_decay": Option(number),
+    "amsgrad": Option(flag, False),
+    "maximize": Option(flag, False),
+    "decoupled_weight_decay": Option(flag, False),
+    "foreach": Option(optional_flag, None, Saved.BUT_NOT_LOADED),
+    "capturable": Option(flag, False, Saved.BUT_NOT_LOADED),
+    "differentiable": Option(flag, False, Saved.BUT_NOT_LOADED),
+    "master_weights": _own(flag, False, Saved.WHILE_ON),
+    "stochastic_rounding": _own(flag, False, Saved.WHILE_ON),
+    "state_dtype": _own(values.state_dtype, None, Saved.WHILE_ON),
+    "sparse": _own(partial(choice, among=("lazy", "rowwise")), None, Saved.WHILE_ON),
+    "backend": _own(partial(choice, among=("triton",)), None, Saved.NEVER),
+    "fused": _own(optional_flag, None, Saved.BUT_NOT_LOADED),
+    "max_grad_norm": _own(values.max_grad_norm, None, Saved.NEVER, per_group=False),
+    "skip_nonfinite": _own(flag, False, Saved.NEVER, per_group=False),
 }
-
-# A schedule may have left these just below zero: OneCycleLR does.
-SAVED_CHECKS = CHECKS | {
-    "lr": partial(number, label="learning rate", low=-math.inf),
-    "weight_decay": partial(number, low=-math.inf),
-}
-
-
-def checked(values: Mapping[str, Any], checks: Mapping[str, Check] = CHECKS) -> Group:
-    """`values` with the keys that have a check made plain. Other keys are the user's own."""
-    return {key: checks[key](key, value) if key in checks else value for key, value in values.items()}
-
-
-def without_numpy(group: Group) -> Group:
-    """A schedule written with NumPy leaves values in a group that `torch.load` would refuse."""
-
-    def plain(value: Any, is_setting: bool) -> Any:
-        if type(value) in (tuple, list):
-            return type(value)(plain(item, is_setting) for item in value)
-        convert = isinstance(value, np.generic) or (is_setting and isinstance(value, np.ndarray))
-        return value.tolist() if convert else value
-
-    return {key: plain(value, key in CHECKS) for key, value in group.items()}
-
-
-def refuse_global_options(group: Group, chosen: Mapping[str, Any]) -> None:
-    """`chosen` holds the constructor's values, which a group can neither set nor opt out of."""
-    for key in GLOBAL_OPTIONS:
-        if key in group and (group[key] or chosen[key]):
-            raise ValueError(
-                f"{key} looks at all gradients together, so it is not a group option: "
-                "give it to the constructor"
-            )
-
-
-def drop_unused_options(group: Group) -> None:
-    for key in STATE_OPTIONS:
-        if not group.get(key, True):
-            del group[key]
 
 
 class OwnOptions(TypedDict, total=False):
@@ -185,3 +103,39 @@ class OwnOptions(TypedDict, total=False):
     max_grad_norm: float | None
     skip_nonfinite: bool
     backend: Literal["triton"] | None
+
+
+IN_EVERY_CLASS = {key: option.default for key, option in OPTIONS.items() if option.in_every_class}
+SAVED_WHILE_ON = tuple(key for key, option in OPTIONS.items() if option.saved is Saved.WHILE_ON)
+NOT_LOADED = tuple(
+    key for key, option in OPTIONS.items() if option.saved in (Saved.BUT_NOT_LOADED, Saved.NEVER)
+)
+NOT_PER_GROUP = tuple(key for key, option in OPTIONS.items() if not option.per_group)
+
+
+def unsaved_defaults(group_keys: tuple[str, ...]) -> Group:
+    """The options that live beside the groups of a class with these keys."""
+    return {key: value for key, value in IN_EVERY_CLASS.items() if key not in (*group_keys, *SAVED_WHILE_ON)}
+
+
+def checked(given: Mapping[str, Any], checks: Mapping[str, Check]) -> Group:
+    """`given` with the keys that have a check made plain. Other keys are the user's own."""
+    return {key: checks[key](key, value) if key in checks else value for key, value in given.items()}
+
+
+def without_numpy(group: Group) -> Group:
+    """A schedule written with NumPy leaves values in a group that `torch.load` would refuse."""
+
+    def plain(value: Any, is_option: bool) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(plain(item, is_option) for item in value)
+        convert = isinstance(value, np.generic) or (is_option and isinstance(value, np.ndarray))
+        return value.tolist() if convert else value
+
+    return {key: plain(value, key in OPTIONS) for key, value in group.items()}
+
+
+def drop_unused_options(group: Group) -> None:
+    for key in SAVED_WHILE_ON:
+        if not group.get(key, True):
+            del group[key]

@@ -3,24 +3,25 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Collection, Hashable, Mapping, Set
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from adamite.kernels import memory, shards
-from adamite.kernels.batch import Options, check_flags
-from adamite.maths.coefficients import as_scalar
-from adamite.maths.storage import MASTER_DTYPES
+from adamite import engine
+from adamite.engine import shards
+from adamite.kernels import memory
+from adamite.kernels.batch import Options, State
+from adamite.maths import slots
+from adamite.maths.coefficients import NUMBERS, as_scalar
+from adamite.maths.slots import EXP_AVG, MU_PRODUCT, SLOTS, Slot
 from adamite.optimizers import arguments, migration
 from adamite.optimizers import state as states
 from adamite.optimizers.arguments import Group
-from adamite.optimizers.state import State
-
-if TYPE_CHECKING:
-    from adamite.optimizers.base import AdamFamily
+from adamite.optimizers.schema import Schema, describe
 
 
 class Loaded(NamedTuple):
@@ -33,7 +34,10 @@ class Loaded(NamedTuple):
     warnings: list[str]
 
 
-def read(optimizer: "AdamFamily", state_dict: Mapping[str, Any]) -> Loaded:
+def read(
+    state_dict: Mapping[str, Any], optimizer: Optimizer, schema: Schema, adopted: Set[tuple[int, str]]
+) -> Loaded:
+    """`adopted` is what the optimizer's last load left in `Loaded.adopted`."""
     for key in ("state", "param_groups"):
         if key not in state_dict:
             raise ValueError(f"loaded state dict has no {key!r} entry; its keys are {list(state_dict)}")
@@ -46,24 +50,26 @@ def read(optimizer: "AdamFamily", state_dict: Mapping[str, Any]) -> Loaded:
     position, matches = 0, _match(optimizer.param_groups, state_dict["param_groups"])
     for index, (live, (saved, keys)) in enumerate(zip(optimizer.param_groups, matches)):
         try:
-            group = _read_group(optimizer, index, saved, loaded)
+            group = _read_group(optimizer, schema, adopted, index, saved, loaded)
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"cannot load parameter group {index}: {error}") from None
         loaded.groups.append(group)
-        options = optimizer._options(group)
+        options = schema.options(group)
         for param, saved_key in zip(live["params"], keys):
             _, saved_state = unclaimed.pop(str(saved_key), (None, None))
             try:
                 if saved_state is not None:
-                    loaded.state[param] = _read_state(optimizer, param, saved_state, options)
+                    loaded.state[param] = _read_state(
+                        schema, param, saved_state, optimizer.state.get(param, {}), options
+                    )
             except (TypeError, ValueError) as error:
                 raise ValueError(
-                    f"cannot load the state of {optimizer._describe(position)}: {error}"
+                    f"cannot load the state of {describe(optimizer.param_groups, position)}: {error}"
                 ) from None
             position += 1
 
     for key, value in unclaimed.values():
-        if isinstance(value, Mapping) and "exp_avg" in value:
+        if isinstance(value, Mapping) and EXP_AVG.key in value:
             raise ValueError(f"loaded state dict has moments under the key {key!r}, which no group lists")
         loaded.state[key] = copy.deepcopy(value)
     _keep_live_tensors(optimizer.param_groups, loaded)
@@ -109,20 +115,27 @@ def _match(live: list[Group], saved: list[Group]) -> list[tuple[Group, list[Hash
     return [(group, group["params"]) for group in saved]
 
 
-def _read_group(optimizer: "AdamFamily", index: int, saved: Group, loaded: Loaded) -> Group:
-    live, keys = optimizer.param_groups[index], optimizer._group_keys
-    _check_algorithm(saved, live, keys, type(optimizer).__name__)
+def _read_group(
+    optimizer: Optimizer,
+    schema: Schema,
+    adopted: Set[tuple[int, str]],
+    index: int,
+    saved: Group,
+    loaded: Loaded,
+) -> Group:
+    live, keys = optimizer.param_groups[index], schema.group_keys
+    _check_algorithm(saved, live, keys, schema.name)
     group = migration.migrate_group({key: _copied(value) for key, value in saved.items()}, keys)
     if missing := [key for key in keys if key not in group]:
-        raise ValueError(f"it has no {missing[0]!r} entry, so {type(optimizer).__name__} did not save it")
-    group = arguments.checked(group, optimizer._checks(arguments.SAVED_CHECKS))
+        raise ValueError(f"it has no {missing[0]!r} entry, so {schema.name} did not save it")
+    group = arguments.checked(group, schema.checks(for_checkpoint=True))
 
     group["params"] = live["params"]
     if "param_names" in live:
         group.setdefault("param_names", live["param_names"])
-    kept = [*arguments.PATH_OPTIONS, *arguments.GLOBAL_OPTIONS, "backend"]
-    for key in arguments.STATE_OPTIONS:
-        if (key in live or key in optimizer.defaults) and (index, key) not in optimizer._adopted:
+    kept = list(arguments.NOT_LOADED)
+    for key in arguments.SAVED_WHILE_ON:
+        if (key in live or key in optimizer.defaults) and (index, key) not in adopted:
             kept.append(key)
         elif group.get(key):
             loaded.adopted.add((index, key))
@@ -132,7 +145,7 @@ def _read_group(optimizer: "AdamFamily", index: int, saved: Group, loaded: Loade
     arguments.drop_unused_options(group)
 
     kinds = {live.get("decoupled_weight_decay"), saved.get("decoupled_weight_decay")}
-    group |= optimizer._fixed_settings
+    group |= schema.fixed
     decoupled = group.get("decoupled_weight_decay")
     if group.get("weight_decay") and decoupled is not None and (not decoupled) in kinds:
         old, new = ("L2", "decoupled") if decoupled else ("decoupled", "L2")
@@ -140,7 +153,7 @@ def _read_group(optimizer: "AdamFamily", index: int, saved: Group, loaded: Loade
             f"loading changes the weight decay of parameter group {index} from {old} to {new} "
             f"(decoupled_weight_decay={decoupled}): the checkpoint and the optimizer disagree"
         )
-    check_flags(optimizer._options(group))
+    engine.check_options(schema.options(group))
     return group
 
 
@@ -175,32 +188,33 @@ def _check_algorithm(saved: Group, live: Group, keys: tuple[str, ...], name: str
     raise ValueError(f"it was saved by {owner}, not by {name}")
 
 
-def _read_state(optimizer: "AdamFamily", param: Tensor, saved: Any, options: Options) -> State:
+def _read_state(schema: Schema, param: Tensor, saved: Any, owned: State, options: Options) -> State:
     if not isinstance(saved, Mapping):
         raise ValueError(f"it is a {type(saved).__name__}, not a dict")
     state = migration.migrate_state(saved, param, options)
-    required = states.required_keys(options)
-    if "mu_product" in state and "mu_product" not in required:
-        raise ValueError(f"it has NAdam's 'mu_product', which {type(optimizer).__name__} does not use")
-    if state and (missing := [key for key in required if key not in state]):
+    wanted = slots.present(param.dtype, options.state)
+    if MU_PRODUCT.key in state and MU_PRODUCT not in wanted:
+        raise ValueError(f"it has NAdam's {MU_PRODUCT.key!r}, which {schema.name} does not use")
+    if state and (missing := [slot.key for slot in wanted if slot.in_torch and slot.key not in state]):
         raise ValueError(f"it has no {missing[0]!r} entry, only {list(state)}")
 
-    owned, master_key = optimizer.state.get(param, {}), states.master_key(param, options)
     new = {}
     for key, value in state.items():
-        if key in states.COUNTER_KEYS:
-            new[key] = _read_counter(key, value, param, options, owned.get(key))
-        elif key in states.MOMENT_KEYS:
-            dtype = states.moment_dtype(param, options)
-            new[key] = _read_array(key, _as_tensor(key, value), dtype, param, options, owned.get(key))
-        elif key == master_key:
-            # One that torch's loader has cast to the parameter's dtype is noise, or adds nothing.
-            value, dtype = _as_tensor(key, value), MASTER_DTYPES[param.dtype]
-            if value.dtype != param.dtype and value.is_floating_point() == dtype.is_floating_point:
-                new[key] = _read_array(key, value, dtype, param, options, owned.get(key))
-        elif key not in states.MASTER_KEYS.values():
+        slot = SLOTS.get(key)
+        if slot is None:
             new[key] = value if value is owned.get(key) else _copied(value, param.device)
-    return optimizer._finish_state(new, param)
+        elif slot.is_counter:
+            new[key] = _read_counter(key, value, param, options, owned.get(key))
+        elif slot.in_torch or slot in wanted:
+            value = _as_tensor(key, value)
+            if slot.in_torch or not _was_cast_by_torch(value, slot.dtype(param.dtype, options.state), param):
+                new[key] = _read_array(slot, value, param, options, owned.get(key))
+    return schema.finish_state(new, param)
+
+
+def _was_cast_by_torch(value: Tensor, dtype: torch.dtype, param: Tensor) -> bool:
+    """A master that torch's loader has cast to the parameter's dtype is noise, or adds nothing."""
+    return value.dtype == param.dtype != dtype or value.is_floating_point() != dtype.is_floating_point
 
 
 def _as_tensor(key: str, value: Any) -> Tensor:
@@ -231,12 +245,9 @@ def _read_counter(key: str, value: Any, param: Tensor, options: Options, owned: 
     return states.counter(value.detach() if isinstance(value, Tensor) else value, param, options)
 
 
-def _read_array(
-    key: str, value: Tensor, dtype: torch.dtype, param: Tensor, options: Options, owned: Any
-) -> Tensor:
-    if value.shape != param.shape and not (
-        key.endswith("_sq") and states.is_per_row(param, key, value, options)
-    ):
+def _read_array(slot: Slot, value: Tensor, param: Tensor, options: Options, owned: Any) -> Tensor:
+    key, dtype = slot.key, slot.dtype(param.dtype, options.state)
+    if not states.has_right_shape(slot, value, param, options):
         hint = "; row-wise state needs sparse='rowwise'" if value.shape == param.shape[:1] else ""
         raise ValueError(
             f"{key} has shape {tuple(value.shape)}, but the parameter has {tuple(param.shape)}{hint}"
@@ -267,7 +278,7 @@ def _keep_live_tensors(live_groups: list[Group], loaded: Loaded) -> None:
         return live if value == float(saved) else torch.full_like(live, float(saved))
 
     for live, group in zip(live_groups, loaded.groups):
-        for key in live.keys() & {"lr", "eps", "weight_decay", "momentum_decay"} & group.keys():
+        for key in live.keys() & group.keys() & arguments.OPTIONS.keys() & set(NUMBERS):
             group[key] = kept(live[key], group[key])
         if "betas" in live:
             group["betas"] = tuple(map(kept, live["betas"], group["betas"]))

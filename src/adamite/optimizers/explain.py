@@ -2,19 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from adamite.kernels import memory, routing, shards
-from adamite.kernels.batch import WHOLE, Entry, Options, ParameterError
+from adamite.engine import routing, shards
+from adamite.kernels import memory
+from adamite.kernels.batch import Entry, Options, ParameterError
+from adamite.maths import slots
+from adamite.maths.storage import formats_of
 from adamite.optimizers import state as states
-from adamite.optimizers.base import AdamFamily
+from adamite.optimizers.base import AdamFamily, internals
 
 _HEADINGS = ("group", "path", "reason", "dtype", "device", "tensors", "elements", "state bytes", "parameters")
-_NUMERIC = slice(5, 8)
+_NUMERIC = ("tensors", "elements", "state bytes")
 _NAMES_SHOWN = 3
 
 
@@ -49,11 +52,10 @@ def explain(optimizer: torch.optim.Optimizer) -> str:
     lines = [_HEADINGS, *((*key, *_totals(rows), _names(rows)) for key, rows in alike.items())]
     lines.append(("total", "", "", "", "", *_totals([row for rows in alike.values() for row in rows]), ""))
     widths = [max(map(len, column)) for column in zip(*lines)]
-    numeric = range(len(widths))[_NUMERIC]
     return "\n".join(
         "  ".join(
-            cell.rjust(width) if column in numeric else cell.ljust(width)
-            for column, (cell, width) in enumerate(zip(line, widths))
+            cell.rjust(width) if heading in _NUMERIC else cell.ljust(width)
+            for heading, cell, width in zip(_HEADINGS, line, widths)
         ).rstrip()
         for line in lines
     )
@@ -68,18 +70,13 @@ def _names(rows: list[_Row]) -> str:
 
 
 def _rows(optimizer: AdamFamily) -> Iterator[tuple[tuple[str, ...], _Row]]:
-    taken: dict[int, tuple[Options, routing.Route]] = {}
-    for cache in optimizer._stepper.caches.values():
-        for plan in reversed(cache.plans):
-            taken |= {position: (plan.options, route) for position, route in zip(plan.positions, plan.routes)}
-
+    schema, stepper, _ = internals(optimizer)
     position = 0
     for number, group in enumerate(optimizer.param_groups):
-        options, names = optimizer._options(group), group.get("param_names", ())
+        options, names = schema.options(group), group.get("param_names", ())
         for index, param in enumerate(group["params"]):
             state, local = optimizer.state.get(param, {}), shards.local(param)
-            options_then, route = taken.get(position, (None, None))
-            if state and route and options_then and options_then[1:] == options[1:]:
+            if state and (route := stepper.plan.last_route(position, options)):
                 path, reason = route.path.value, route.reason
             else:
                 path, reason = _forecast(param, options)
@@ -97,15 +94,17 @@ def _forecast(param: Tensor, options: Options) -> tuple[str, str]:
         return "none", "does not require a gradient"
     weight = shards.local(param.detach())
     grad = weight if param.grad is None else shards.local(param.grad)
-    # Left unwritten, so that its pages are never allocated.
-    dtype = states.moment_dtype(param, options)
-    moment: Any = weight if dtype == weight.dtype else torch.empty_like(weight, dtype=dtype)
-    master = weight if states.master_key(param, options) else None
-    entry = Entry(
-        weight, grad, moment, moment, None, states.counter(0, param, options), None, master, 0, WHOLE
-    )
+    arrays, counters = {}, {}
+    for slot in slots.present(param.dtype, options.state):
+        if slot.is_counter:
+            counters[slot.key] = states.counter(0, param, options)
+        else:
+            # Left unwritten, so that its pages are never allocated.
+            dtype = slot.dtype(param.dtype, options.state)
+            arrays[slot.key] = weight if dtype == weight.dtype else torch.empty_like(weight, dtype=dtype)
+    entry, formats = Entry(weight, grad, arrays), formats_of(weight, grad, arrays, options.state)
     try:
-        path, reason = routing.choose(entry, options, addressable=memory.span(weight) is not None)
+        path, reason = routing.choose(entry, counters, formats, options, memory.span(weight) is not None)
     except ParameterError as error:
         return "none", error.problem
     return path.value, reason

@@ -8,21 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from adamite.kernels.batch import Options
+from adamite.kernels.batch import Options, State
+from adamite.maths.slots import MU_PRODUCT, SLOTS
 from adamite.optimizers import state as states
-from adamite.optimizers.arguments import Group
-from adamite.optimizers.state import State
-
-# What a release meant by not yet having the key.
-_ABSENT_MEANS = {
-    "amsgrad": False,
-    "maximize": False,
-    "foreach": None,
-    "capturable": False,
-    "differentiable": False,
-    "fused": None,
-    "decoupled_weight_decay": False,
-}
+from adamite.optimizers.arguments import OPTIONS, REQUIRED, Group
 
 
 def migrate_group(saved: Mapping[str, Any], keys: tuple[str, ...]) -> Group:
@@ -33,9 +22,9 @@ def migrate_group(saved: Mapping[str, Any], keys: tuple[str, ...]) -> Group:
     if is_original_radam(group):
         del group["buffer"]
         group["decoupled_weight_decay"] = True
-    for key in keys:
-        if key in _ABSENT_MEANS:
-            group.setdefault(key, _ABSENT_MEANS[key])
+    for key in keys:  # An older release did not have all of them yet.
+        if key in OPTIONS and OPTIONS[key].default is not REQUIRED:
+            group.setdefault(key, OPTIONS[key].default)
     return group
 
 
@@ -46,9 +35,10 @@ def is_original_radam(group: Mapping[str, Any]) -> bool:
 
 
 def migrate_state(saved: Mapping[str, Any], param: Tensor, options: Options) -> State:
-    state = {"mu_product" if key == "m_schedule" else key: value for key, value in saved.items()}  # timm's.
-    for key in states.COUNTER_KEYS:
-        value = state.get(key)
+    state = {MU_PRODUCT.key if key == "m_schedule" else key: value for key, value in saved.items()}  # timm's.
+    for key, value in state.items():
+        if key not in SLOTS or not SLOTS[key].is_counter:
+            continue
         # Plain numbers up to torch 1.11; shape (1,) for capturable and fused steps up to 2.0.
         if isinstance(value, int | float) or (isinstance(value, Tensor) and value.shape == (1,)):
             state[key] = states.counter(value, param, options)

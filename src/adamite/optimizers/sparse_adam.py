@@ -1,18 +1,32 @@
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
-from adamite.kernels.batch import Options
+from adamite import _torch
+from adamite.kernels.batch import Options, State
 from adamite.maths.algorithms import SPARSE_ADAM
-from adamite.optimizers import arguments, stepping
-from adamite.optimizers.arguments import Check, Group
+from adamite.maths.slots import STEP
+from adamite.optimizers import values
 from adamite.optimizers.base import AdamFamily
-from adamite.optimizers.state import State
+from adamite.optimizers.schema import Schema, describe
+from adamite.optimizers.values import Check
+
+
+class _SparseSchema(Schema):
+    def checks(self, for_checkpoint: bool = False) -> dict[str, Check]:
+        return super().checks(for_checkpoint) | {"eps": partial(values.positive, label="epsilon value")}
+
+    def make_options(self, written: Sequence[Any]) -> Options:
+        options = super().make_options(written)
+        return options._replace(state=options.state._replace(sparse=options.state.sparse or "lazy"))
+
+    def finish_state(self, state: State, param: Tensor) -> State:
+        """torch's class counts in integers, and its checkpoints have them."""
+        return state | {STEP.key: int(state[STEP.key])} if STEP.key in state else state
 
 
 class SparseAdam(AdamFamily, torch.optim.SparseAdam):
@@ -29,8 +43,7 @@ class SparseAdam(AdamFamily, torch.optim.SparseAdam):
     _algorithm = SPARSE_ADAM
     _group_keys = ("lr", "betas", "eps", "maximize")
     _can_step_in_backward = False
-    # The tensors that stood in for the integer counts during the last step.
-    _counters: Mapping[Tensor, Tensor] = {}
+    _schema_type = _SparseSchema
 
     def __init__(
         self,
@@ -43,51 +56,27 @@ class SparseAdam(AdamFamily, torch.optim.SparseAdam):
         AdamFamily.__init__(self, params, {"lr": lr, "betas": betas, "eps": eps, "maximize": maximize}, {})
         for position, param in enumerate(param for group in self.param_groups for param in group["params"]):
             if param.layout != torch.strided:
-                raise ValueError(f"{self._describe(position)}: SparseAdam requires dense parameter tensors")
+                raise ValueError(
+                    f"{describe(self.param_groups, position)}: SparseAdam requires dense parameter tensors"
+                )
             if param.is_complex():
                 raise ValueError(
-                    f"{self._describe(position)}: SparseAdam does not support complex parameters"
+                    f"{describe(self.param_groups, position)}: SparseAdam does not support complex parameters"
                 )
 
-    def _checks(self, checks: Mapping[str, Check] = arguments.CHECKS) -> dict[str, Check]:
-        return super()._checks(checks) | {"eps": partial(arguments.positive, label="epsilon value")}
-
-    def _options(self, group: Group) -> Options:
-        options = super()._options(group)
-        return options._replace(sparse=options.sparse or "lazy")
-
-    def _finish_state(self, state: State, param: Tensor) -> State:
-        """torch's class counts in integers, and its checkpoints have them."""
-        return state | {"step": int(state["step"])} if "step" in state else state
-
-    @_disable_dynamo
+    @_torch.outside_dynamo
     def _update_parameters(self) -> None:
+        """The step turns each integer count into a tensor, and this turns it back."""
         counts: dict[Tensor, int] = {}
-        for selection in stepping.selections(self.param_groups):
-            for param, grad, position in zip(selection.params, selection.grads, selection.positions):
-                if not grad.is_sparse:
-                    raise RuntimeError(
-                        f"{self._describe(position)}: SparseAdam does not support dense gradients, "
-                        "please consider Adam with sparse='lazy' instead"
-                    )
-                counts[param] = counts.get(param, int(self.state.get(param, {}).get("step", 0))) + 1
-        with self._counting_in_tensors(counts):
-            self._stepper.run(self)
-            self._counters = {param: self.state[param]["step"] for param in counts}
+        for position, param in enumerate(param for group in self.param_groups for param in group["params"]):
+            if param.grad is None:
+                continue
+            if not param.grad.is_sparse:
+                raise RuntimeError(
+                    f"{describe(self.param_groups, position)}: SparseAdam does not support dense gradients, "
+                    "please consider Adam with sparse='lazy' instead"
+                )
+            counts[param] = counts.get(param, int(self.state.get(param, {}).get(STEP.key, 0))) + 1
+        super()._update_parameters()
         for param, count in counts.items():
-            self.state[param]["step"] = count
-
-    @contextmanager
-    def _counting_in_tensors(self, params: Iterable[Tensor]) -> Iterator[None]:
-        """Lend the state the last step's counters. New ones would have the step planned again."""
-        lent = []
-        for param in params:
-            state, counter = self.state.get(param, {}), self._counters.get(param)
-            if type(state.get("step")) is int and counter is not None and not counter.is_inference():
-                lent.append((state, state["step"]))
-                state["step"] = counter.fill_(state["step"])
-        try:
-            yield
-        finally:
-            for state, count in lent:
-                state["step"] = count
+            self.state[param][STEP.key] = count

@@ -1,42 +1,92 @@
-"""What a parameter's state holds, and bringing it in line with the parameter."""
+"""Allocating a parameter's state, and bringing it in line with the parameter. The slots say what it holds."""
 
-from collections.abc import Mapping, Sequence
-from itertools import compress, count, islice, repeat
-from operator import is_, itemgetter
-from typing import Any, TypeAlias
+from collections.abc import Mapping, MutableMapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from adamite.kernels import memory, shards
-from adamite.kernels.batch import Batch, Options, ParameterError
+from adamite.engine import shards
+from adamite.kernels import memory
+from adamite.kernels.batch import Options, ParameterError, State
+from adamite.maths import slots, storage
 from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.storage import MASTER_DTYPES, Formats, load_weight
-
-State: TypeAlias = dict[str, Any]
-
-MOMENT_KEYS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-COUNTER_KEYS = ("step", "mu_product")
-MASTER_KEYS = {torch.bfloat16: "master_remainder", torch.float16: "master_copy"}
+from adamite.maths.slots import SLOTS, Slot
 
 
-def required_keys(options: Options) -> list[str]:
-    """In torch's order."""
-    product = ["mu_product"] if options.algorithm.momentum_schedule else []
-    return ["step", *product, *MOMENT_KEYS[: 3 if options.amsgrad else 2]]
+class Keeper:
+    """The engine's `StateKeeper` for an optimizer's `state`."""
+
+    def __init__(self, states: MutableMapping[Tensor, State]) -> None:
+        self._states = states
+
+    def mended(self, param: Tensor, state: State, options: Options, position: int) -> State:
+        if param.layout != torch.strided:
+            raise ParameterError(position, f"it has layout {param.layout}, but must be dense")
+        with torch.set_grad_enabled(options.differentiable):
+            return _conformed(param, state, options)
+
+    def keep(self, mended: Mapping[Tensor, State]) -> None:
+        for param, state in mended.items():
+            live = self._states.setdefault(param, state)
+            if live is not state:  # Users may hold on to the old dict.
+                replace_contents(live, state)
 
 
-def master_key(param: Tensor, options: Options) -> str | None:
-    return MASTER_KEYS.get(param.dtype) if options.master_weights else None
+def replace_contents(live: dict[str, Any], new: Mapping[str, Any]) -> None:
+    """In an order that loses nothing if Ctrl-C comes in between."""
+    live.update(new)
+    for key in live.keys() - new.keys():
+        del live[key]
 
 
-def moment_dtype(param: Tensor, options: Options) -> torch.dtype:
-    if param.is_complex():
-        return torch.promote_types(param.dtype, torch.complex64)
-    if options.state_dtype:
-        return options.state_dtype
-    # In float16, g² underflows for |g| below about 0.005, and eps with it.
-    return torch.float32 if param.dtype == torch.float16 or master_key(param, options) else param.dtype
+def _conformed(param: Tensor, state: State, options: Options) -> State:
+    """Each tensor that fits is kept. So is each that is beyond repair, for the engine to name its fault."""
+    wanted = slots.present(param.dtype, options.state)
+    new = {key: value for key, value in state.items() if _is_kept(SLOTS.get(key), value, param, options)}
+    is_first_step = not any(slot.in_torch and slot.key in new for slot in wanted)
+    has_rows = options.state.sparse and param.dim() > 1 and param.grad is not None and param.grad.is_sparse
+    for slot in wanted:
+        by_rows = bool(has_rows) and slot.may_be_rowwise(options.state)
+        if slot.key not in new:
+            if not (is_first_step or slot.can_start_late):
+                break
+            new[slot.key] = _first_value(slot, param, new, options, by_rows)
+        elif slot.is_counter:
+            new[slot.key] = _conformed_counter(new[slot.key], param, options)
+        elif _has_shape_for(slot, new[slot.key], param, options):
+            value = new[slot.key]
+            if by_rows and value.dim() > 1:
+                value = value.flatten(1).mean(1)
+            new[slot.key] = _conformed_array(value, param, slot.dtype(param.dtype, options.state))
+    return new
+
+
+def _is_kept(slot: Slot | None, value: Any, param: Tensor, options: Options) -> bool:
+    if slot is None or slot.in_torch:
+        return True
+    # torch's loader casts state to the parameter's dtype, which destroys a master.
+    intact = isinstance(value, Tensor) and value.dtype == slot.dtype(param.dtype, options.state)
+    return intact and bool(slot.is_present(param.dtype, options.state))
+
+
+def _first_value(slot: Slot, param: Tensor, state: State, options: Options, by_rows: bool = False) -> Tensor:
+    first = slot.first_value(param, state)
+    if slot.is_counter:
+        return counter(first, param, options)
+    dtype = slot.dtype(param.dtype, options.state)
+    if _has_shape_for(slot, first, param, options):
+        return laid_out_like(param, first, dtype)  # type: ignore[arg-type]
+    return _empty(param, dtype, by_rows).fill_(first if isinstance(first, float) else 0)
+
+
+def add_what_torch_expects(param: Tensor, state: State, options: Options) -> None:
+    """Start the slots of options that were switched on since the last step, so that a checkpoint is whole."""
+    for slot in slots.present(param.dtype, options.state):
+        if slot.key not in state:
+            if not (slot.can_start_late and slot.in_torch):
+                return
+            state[slot.key] = _first_value(slot, param, state, options)
 
 
 def counter(value: Any, param: Tensor, options: Options) -> Tensor:
@@ -46,73 +96,34 @@ def counter(value: Any, param: Tensor, options: Options) -> Tensor:
         dtype = torch.float32 if options.fused and not param.is_cpu else value.dtype
         return value.to(device, dtype, copy=True).reshape(())
     double = torch.get_default_dtype() == torch.float64 and not options.fused
-    return torch.tensor(float(value), dtype=torch.float64 if double else torch.float32, device=device)
+    return torch.full((), float(value), dtype=torch.float64 if double else torch.float32, device=device)
 
 
-def zeros(param: Tensor, dtype: torch.dtype, per_row: bool = False) -> Tensor:
-    if per_row:
-        return param.new_zeros(param.shape[:1], dtype=dtype)
+def _empty(param: Tensor, dtype: torch.dtype, by_rows: bool) -> Tensor:
+    if by_rows:
+        return param.new_empty(param.shape[:1], dtype=dtype)
     tensor = torch.empty_like(param, dtype=dtype)
     memory.prefer_huge_pages(tensor)
-    return tensor.zero_()
+    return tensor
 
 
 def laid_out_like(param: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
     """A copy of `value` with the parameter's device, strides and placements."""
     if shards.is_distributed(param) and not shards.is_distributed(value):
         value = shards.distribute_like(param, value)
-    return zeros(param, dtype, per_row=value.shape != param.shape).copy_(value)
+    return _empty(param, dtype, by_rows=value.shape != param.shape).copy_(value)
 
 
-def is_per_row(param: Tensor, key: str, value: Tensor, options: Options) -> bool:
-    return options.sparse == "rowwise" and key != "exp_avg" and value.shape == param.shape[:1]
-
-
-def conformed(param: Tensor, state: Mapping[str, Any], options: Options, position: int) -> State:
-    """The state that the coming update needs. `state` is left alone, and so is each tensor that fits."""
-    required, new = required_keys(options), dict(state)
-    dtype = moment_dtype(param, options)
-    if param.layout != torch.strided:
-        raise ParameterError(position, f"it has layout {param.layout}, but must be dense")
-    by_rows = (
-        options.sparse == "rowwise" and param.dim() > 1 and param.grad is not None and param.grad.is_sparse
+def has_right_shape(slot: Slot, value: Tensor, param: Tensor, options: Options) -> bool:
+    return value.shape == param.shape or (
+        slot.may_be_rowwise(options.state) and value.shape == param.shape[:1]
     )
 
-    if not any(key in state for key in required):
-        for key in required:
-            if key in COUNTER_KEYS:
-                new[key] = counter(key == "mu_product", param, options)
-            else:
-                new[key] = zeros(param, dtype, per_row=by_rows and key != "exp_avg")
-    start_maximum(new, options)
 
-    for key in required:
-        if key not in new:
-            raise ParameterError(position, f"its state has no {key!r}; clear the whole state to restart it")
-        if key in COUNTER_KEYS:
-            new[key] = _conformed_counter(new[key], param, options)
-        elif _has_shape_for(param, key, new[key], options):  # If not, the kernels say what is wrong.
-            if by_rows and key != "exp_avg" and new[key].dim() > 1:
-                new[key] = new[key].flatten(1).mean(1)
-            new[key] = _conformed_array(new[key], param, dtype)
-    _conform_master(new, param, options)
-    return new
-
-
-def start_maximum(state: State, options: Options) -> None:
-    """When amsgrad is switched on in mid-run, the maximum starts from today's second moment."""
-    if options.amsgrad and "max_exp_avg_sq" not in state and isinstance(state.get("exp_avg_sq"), Tensor):
-        state["max_exp_avg_sq"] = state["exp_avg_sq"].clone()
-
-
-def _has_shape_for(param: Tensor, key: str, value: Any, options: Options) -> bool:
-    if (
-        not isinstance(value, Tensor)
-        or value.layout != torch.strided
-        or value.is_complex() > param.is_complex()
-    ):
+def _has_shape_for(slot: Slot, value: Any, param: Tensor, options: Options) -> bool:
+    if not isinstance(value, Tensor) or value.layout != torch.strided:
         return False
-    return value.shape == param.shape or is_per_row(param, key, value, options)
+    return value.is_complex() <= param.is_complex() and has_right_shape(slot, value, param, options)
 
 
 def _is_frozen(tensor: Tensor) -> bool:
@@ -134,77 +145,14 @@ def _conformed_array(value: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor
     return value if fits else laid_out_like(param, value, dtype)
 
 
-def _conform_master(state: State, param: Tensor, options: Options) -> None:
-    wanted = master_key(param, options)
-    for key in MASTER_KEYS.values():
-        if key != wanted:
-            state.pop(key, None)
-    if wanted:
-        dtype, master = MASTER_DTYPES[param.dtype], state.get(wanted)
-        # torch's loader casts state to the parameter's dtype, which destroys a master. Zeros add nothing.
-        if not isinstance(master, Tensor) or master.dtype != dtype:
-            state[wanted] = zeros(param, dtype)
-        elif master.shape == param.shape:
-            state[wanted] = _conformed_array(master, param, dtype)
-
-
-class Finder:
-    """Finds many parameters' states without hashing them, which for a tensor is a call into Python.
-
-    States are created in group order, so a group's are usually one run of the dict.
-    """
-
-    def __init__(self) -> None:
-        self._start = 0
-
-    def states_of(self, params: Sequence[Tensor], state: Mapping[Tensor, Any]) -> list[Any]:
-        """None for a parameter that has no state."""
-        if len(state) >= len(params) > len(state) // 8 + 16:  # Otherwise skipping to the run costs more.
-            for _ in range(2):
-                run = self._start, self._start + len(params)
-                if run[1] <= len(state) and all(map(is_, islice(state, *run), params)):
-                    return list(islice(state.values(), *run))
-                self._start = next(compress(count(), map(is_, state, repeat(params[0]))), 0)
-        return list(map(state.get, params))
-
-
-_EXP_AVG, _EXP_AVG_SQ, _MAX_EXP_AVG_SQ, _STEP, _MU_PRODUCT = map(itemgetter, (*MOMENT_KEYS, *COUNTER_KEYS))
-
-
-def gather(
-    params: Sequence[Tensor],
-    grads: Sequence[Any],
-    states: Sequence[Any],
-    positions: Sequence[int],
-    options: Options,
-) -> Batch:
-    """Raises KeyError or TypeError where state is missing."""
-    masters = []
-    if options.master_weights:
-        keys = [MASTER_KEYS.get(param.dtype) for param in params]
-        masters = [None if key is None else state[key] for key, state in zip(keys, states)]
-    return Batch(
-        params,
-        grads,
-        list(map(_EXP_AVG, states)),
-        list(map(_EXP_AVG_SQ, states)),
-        list(map(_MAX_EXP_AVG_SQ, states)) if options.amsgrad else (),
-        list(map(_STEP, states)),
-        list(map(_MU_PRODUCT, states)) if options.algorithm.momentum_schedule else (),
-        masters,
-        positions,
-    )
-
-
-def master_value(param: Tensor, state: Mapping[str, Any], options: Options) -> Tensor:
+def master_value(param: Tensor, state: State, options: Options) -> Tensor:
     weight = param.detach()
-    if param.dtype not in MASTER_DTYPES:
+    if param.dtype not in (torch.bfloat16, torch.float16):
         return weight
-    master: Any = state.get(master_key(param, options) or "")
-    if master is None or master.dtype != MASTER_DTYPES[param.dtype]:
-        return weight.float()
-    formats = Formats(param.dtype, param.dtype, param.dtype, master=True)
+    stored = {storage.PARAM: shards.local(weight)}
+    for slot in slots.present(param.dtype, options.state):
+        if not slot.in_torch and _is_kept(slot, state.get(slot.key), param, options):
+            stored[slot.key] = shards.local(state[slot.key].to(param.device))
     wide = torch.empty_like(weight, dtype=torch.float32)
-    local_wide, local_weight, local_master = map(shards.local, (wide, weight, master.to(param.device)))
-    local_wide.copy_(load_weight(TENSOR_OPS, formats, local_weight, local_master))
+    shards.local(wide).copy_(storage.load_weight(TENSOR_OPS, stored, torch.float32))
     return wide

@@ -1,24 +1,22 @@
-"""One step of an optimizer: gather its groups into batches, prepare them all, then apply them."""
+"""The adapter from an optimizer to the engine: it makes a `Batch` of the groups and their state."""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from itertools import compress, repeat
+from operator import is_
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from adamite.kernels import step, traced
-from adamite.kernels.batch import Batch, Options, ParameterError, Part, check_flags
-from adamite.kernels.plan import PlanCache
-from adamite.maths.coefficients import Hyperparameters
-from adamite.optimizers import arguments, wrappers
-from adamite.optimizers import state as states
+from adamite import _torch, engine
+from adamite.engine import NO_SAFEGUARDS, Safeguards
+from adamite.kernels.batch import Batch, ParameterError, State
+from adamite.maths import slots
 from adamite.optimizers.arguments import Group
-from adamite.optimizers.state import State
-
-if TYPE_CHECKING:
-    from adamite.optimizers.base import AdamFamily
+from adamite.optimizers.schema import Schema, describe
+from adamite.optimizers.state import Keeper
 
 # A stray overflow is routine. This many in a row means that the run has stopped learning.
 _SKIPS_BEFORE_WARNING = 10
@@ -26,29 +24,48 @@ _SKIPS_BEFORE_WARNING = 10
 _STEPS_BETWEEN_LOOKS = 100
 
 
-class Selection(NamedTuple):
-    """Parameters of one group that have a gradient."""
+def whole_batch(optimizer: Optimizer, schema: Schema) -> Batch:
+    """Every parameter that has a gradient."""
+    params: list[Tensor] = []
+    numbers: list[int] = []
+    for number, group in enumerate(optimizer.param_groups):
+        params += group["params"]
+        numbers += [number] * len(group["params"])
+    return batch_of(optimizer, schema, params, range(len(params)), numbers)
 
-    cache_key: Hashable
-    group: Group
-    params: Sequence[Tensor]
-    grads: Sequence[Any]
-    positions: Sequence[int]
+
+def batch_of(
+    optimizer: Optimizer, schema: Schema, params: list[Tensor], positions: Sequence[int], numbers: list[int]
+) -> Batch:
+    """Those of `params` that have a gradient. `numbers` says which group each is in."""
+    grads: list[Any] = [param.grad for param in params]
+    states = states_of(optimizer, params)
+    if any(map(is_, grads, repeat(None))):
+        has_grad = [grad is not None for grad in grads]
+        params, grads = list(compress(params, has_grad)), list(compress(grads, has_grad))
+        states, numbers = list(compress(states, has_grad)), list(compress(numbers, has_grad))
+        positions = list(compress(positions, has_grad))
+    groups = optimizer.param_groups
+    settings = {number: schema.settings(groups[number]) for number in dict.fromkeys(numbers)}
+    return Batch(params, grads, states, positions, numbers, settings)
 
 
-def selections(groups: list[Group]) -> list[Selection]:
-    found, first = [], 0
-    for number, group in enumerate(groups):
-        params = group["params"]
-        positions: Sequence[int] = range(first, first + len(params))
-        first += len(params)
-        grads = [grad for param in params if (grad := param.grad) is not None]
-        if len(grads) < len(params):
-            positions = [position for position, param in zip(positions, params) if param.grad is not None]
-            params = [param for param in params if param.grad is not None]
-        if grads:
-            found.append(Selection(number, group, params, grads, positions))
-    return found
+def states_of(optimizer: Optimizer, params: Sequence[Tensor]) -> list[State]:
+    """An empty dict, which the optimizer does not keep, for a parameter that has no state."""
+    state = optimizer.state
+    # Hashing a tensor is a call into Python. States are created in group order, so it can usually be spared.
+    if len(state) == len(params) and all(map(is_, state, params)):
+        return list(state.values())
+    return list(map(state.get, params, repeat({})))
+
+
+def safeguards_of(optimizer: Optimizer, schema: Schema) -> Safeguards:
+    schema.refuse_in_groups(optimizer.param_groups)
+    limit, skip = schema.unsaved["max_grad_norm"], schema.unsaved["skip_nonfinite"]
+    grad_scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+    if limit is None and not skip and grad_scale is None and found_inf is None:
+        return NO_SAFEGUARDS
+    return Safeguards(limit, skip, grad_scale, found_inf)
 
 
 class Report:
@@ -58,7 +75,7 @@ class Report:
         self.grad_norm: Tensor | None = None
         self.skipped_steps = torch.zeros((), dtype=torch.int64, device="cpu")
 
-    def record(self, norm: Tensor, safeguards: step.Safeguards) -> None:
+    def record(self, norm: Tensor, safeguards: Safeguards) -> None:
         self.grad_norm = norm
         if safeguards.skip_nonfinite:
             if self.skipped_steps.device != norm.device:
@@ -70,8 +87,7 @@ class Stepper:
     """What an optimizer keeps between steps and can do without: none of it is pickled."""
 
     def __init__(self) -> None:
-        self.caches: dict[Hashable, PlanCache] = defaultdict(PlanCache)
-        self._finders: dict[Hashable, states.Finder] = defaultdict(states.Finder)
+        self.plan = engine.Plan()
         # Set by `step_in_backward`, which has made most of the step by the time it is called.
         self.before_step: Callable[[], None] | None = None
         self._skips_in_a_row = self._unwatched_steps = self._skips_at_last_look = 0
@@ -79,99 +95,61 @@ class Stepper:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Stepper, ()
 
-    def run(self, optimizer: "AdamFamily") -> None:
+    def step(self, optimizer: Optimizer, schema: Schema, report: Report) -> None:
         try:
             if self.before_step is not None:
                 self.before_step()
             if torch.cuda.is_initialized():
                 _check_capture(optimizer)
-            safeguards = _safeguards(optimizer)
-            norm = self.update(optimizer, selections(optimizer.param_groups), safeguards)
+            safeguards = safeguards_of(optimizer, schema)
+            norm = self.update(optimizer, whole_batch(optimizer, schema), safeguards)
         except Exception:
             # GradScaler removes these only after a step that returns, and would unscale a retry twice.
             if vars(optimizer).pop("found_inf", None) is not None:
                 vars(optimizer).pop("grad_scale", None)
             raise
         if norm is not None:
-            optimizer._report.record(norm, safeguards)
-            if safeguards.skip_nonfinite and not any(group["capturable"] for group in optimizer.param_groups):
-                self._warn_if_stuck(optimizer, norm)
+            report.record(norm, safeguards)
+            options = [schema.options(group) for group in optimizer.param_groups]
+            if safeguards.skip_nonfinite and not any(each.capturable for each in options):
+                on_device = not norm.is_cpu and all(each.counters_on_device for each in options)
+                self._warn_if_stuck(report, norm, on_device)
 
     def update(
-        self, optimizer: "AdamFamily", selected: Iterable[Selection], safeguards: step.Safeguards
+        self, optimizer: Optimizer, batch: Batch, safeguards: Safeguards = NO_SAFEGUARDS
     ) -> Tensor | None:
-        return step.apply(self.prepare(optimizer, selected, safeguards.need_norm), safeguards)
-
-    def prepare(
-        self, optimizer: "AdamFamily", selected: Iterable[Selection], need_norm: bool = False
-    ) -> list[step.Prepared]:
-        """Check and allocate for every selection. The optimizer gets the new state only if all pass."""
-        prepared = []
-        staged: dict[Tensor, State] = {}
         try:
-            for selection in selected:
-                options = optimizer._options(selection.group)
-                hyper = optimizer._hyperparameters(selection.group)
-                ready = self._reuse(optimizer, selection, options, hyper)
-                if ready is None:
-                    if need_norm:
-                        _refuse_hidden_shards(selection)
-                    ready = self._plan(optimizer, selection, options, hyper, staged)
-                prepared.append(ready)
+            return engine.update(batch, safeguards, self.plan, Keeper(optimizer.state))
         except ParameterError as error:
-            raise RuntimeError(f"{optimizer._describe(error.position)}: {error.problem}") from None
-        for param, state in staged.items():
-            live = optimizer.state.setdefault(param, {})  # Kept, since users may hold it.
-            live.clear()
-            live.update(state)
-        return prepared
+            raise _named(optimizer, error) from None
 
-    def _reuse(
-        self, optimizer: "AdamFamily", selection: Selection, options: Options, hyper: Hyperparameters
-    ) -> step.Prepared | None:
-        key, _, params, grads, positions = selection
+    def list_for_tracing(self, optimizer: Optimizer, schema: Schema, group: Group, *lists: list[Any]) -> None:
+        """Check one group and create its state as an eager step would, then fill `traced_step`'s lists."""
+        groups, count = optimizer.param_groups, len(group["params"])
+        number = next(number for number, other in enumerate(groups) if other is group)
+        first = sum(len(earlier["params"]) for earlier in groups[:number])
+        batch = batch_of(
+            optimizer, schema, list(group["params"]), range(first, first + count), [number] * count
+        )
         try:
-            batch = states.gather(
-                params, grads, self._finders[key].states_of(params, optimizer.state), positions, options
-            )
-            return self.caches[key].reuse(batch, options, hyper)
-        except (KeyError, TypeError, ParameterError):  # Planning mends the state, or says what is wrong.
-            return None
+            engine.check(batch, self.plan, Keeper(optimizer.state))
+        except ParameterError as error:
+            raise _named(optimizer, error) from None
 
-    def _plan(
-        self,
-        optimizer: "AdamFamily",
-        selection: Selection,
-        options: Options,
-        hyper: Hyperparameters,
-        staged: dict[Tensor, State],
-    ) -> step.Prepared:
-        key, _, params, grads, positions = selection
-        check_flags(options)
-        with torch.set_grad_enabled(options.differentiable):
-            for param, position in zip(params, positions):
-                if param not in staged:
-                    staged[param] = states.conformed(param, optimizer.state.get(param, {}), options, position)
-        batch = states.gather(params, grads, [staged[param] for param in params], positions, options)
-        return self.caches[key].plan(batch, options, hyper)
+        params, grads, positions, keys, tensors = lists
+        params += batch.params
+        grads += batch.grads
+        positions += batch.positions
+        for param in batch.params:
+            keys.append(tuple(slot.key for slot in slots.present(param.dtype, schema.options(group).state)))
+            tensors += [optimizer.state[param][key] for key in keys[-1]]
 
-    def fill_for_tracing(self, optimizer: "AdamFamily", group: Group, columns: Sequence[list[Any]]) -> None:
-        """Check one group and create its state as an eager step would, then list its tensors."""
-        for selection in selections(optimizer.param_groups):
-            if selection.group is group:
-                self.prepare(optimizer, [selection], _safeguards(optimizer).need_norm)
-                _, _, params, grads, positions = selection
-                current = [optimizer.state[param] for param in params]
-                batch = states.gather(params, grads, current, positions, optimizer._options(group))
-                for column, values in zip(columns, batch.columns()):
-                    column.extend(values)
-
-    def _warn_if_stuck(self, optimizer: "AdamFamily", norm: Tensor) -> None:
-        if not norm.is_cpu and all(optimizer._options(g).counters_on_device for g in optimizer.param_groups):
+    def _warn_if_stuck(self, report: Report, norm: Tensor, on_device: bool) -> None:
+        if on_device:
             self._unwatched_steps += 1
             if self._unwatched_steps % _STEPS_BETWEEN_LOOKS:
                 return
-            before, self._skips_at_last_look = self._skips_at_last_look, int(optimizer.skipped_steps)
+            before, self._skips_at_last_look = self._skips_at_last_look, int(report.skipped_steps)
             if norm.isfinite() or self._skips_at_last_look - before < _SKIPS_BEFORE_WARNING:
                 return
         else:
@@ -179,53 +157,43 @@ class Stepper:
             if self._skips_in_a_row != _SKIPS_BEFORE_WARNING:
                 return
         warnings.warn(
-            f"skip_nonfinite keeps skipping steps ({int(optimizer.skipped_steps)} so far): the gradients "
+            f"skip_nonfinite keeps skipping steps ({int(report.skipped_steps)} so far): the gradients "
             "hold NaN or infinity, and the model is not being trained",
             RuntimeWarning,
             stacklevel=6,
         )
 
 
-def traced_step(optimizer: "AdamFamily") -> None:
-    parts = []
+def traced_step(optimizer: _torch.Optimizer, schema: Schema, report: Report) -> None:
+    """The step as Dynamo traces it. It can be handed flat lists only, so the states are put together here."""
+    batch: Any = Batch([], [], [], [], [], {})
     with torch.no_grad():
-        for group in optimizer.param_groups:
-            columns: list[Any] = [[] for _ in range(9)]
-            optimizer._init_group(group, *columns)
-            if columns[0]:
-                options, hyper = optimizer._options(group), optimizer._hyperparameters(group)
-                parts.append(Part(Batch(*columns), options, hyper))
-        safeguards = _safeguards(optimizer)
-        norm = traced.apply(parts, safeguards)
+        for number, group in enumerate(optimizer.param_groups):
+            lists: tuple[list[Any], ...] = [], [], [], [], []
+            _torch.list_while_tracing(optimizer, group, *lists)
+            params, grads, positions, keys, tensors = lists
+            if params:
+                batch.params.extend(params)
+                batch.grads.extend(grads)
+                batch.states.extend(slots.unflatten(keys, tensors))
+                batch.positions.extend(positions)
+                batch.groups.extend([number] * len(params))
+                batch.settings[number] = schema.settings(group)
+        safeguards = safeguards_of(optimizer, schema)
+        norm = engine.update(batch, safeguards)
         if norm is not None:
-            optimizer._report.record(norm, safeguards)
+            report.record(norm, safeguards)
 
 
-def _safeguards(optimizer: "AdamFamily") -> step.Safeguards:
-    for group in optimizer.param_groups:
-        arguments.refuse_global_options(group, optimizer._unsaved)
-    limit, skip = optimizer._unsaved["max_grad_norm"], optimizer._unsaved["skip_nonfinite"]
-    grad_scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
-    if limit is None and not skip and grad_scale is None and found_inf is None:
-        return step.NO_SAFEGUARDS
-    return step.Safeguards(limit, skip, grad_scale, found_inf)
+def _named(optimizer: Optimizer, error: ParameterError) -> RuntimeError:
+    return RuntimeError(f"{describe(optimizer.param_groups, error.position)}: {error.problem}")
 
 
-def _check_capture(optimizer: "AdamFamily") -> None:
+def _check_capture(optimizer: Optimizer) -> None:
     if torch.cuda.is_current_stream_capturing() and not all(
-        g.get("capturable") for g in optimizer.param_groups
+        group.get("capturable") for group in optimizer.param_groups
     ):
         raise RuntimeError(
             f"{type(optimizer).__name__}.step() is being captured in a CUDA graph, but a group's capturable "
             "is False: every replay would use this step's bias correction"
         )
-
-
-def _refuse_hidden_shards(selection: Selection) -> None:
-    for param, position in zip(selection.params, selection.positions):
-        if wrappers.is_fsdp1_shard(param):
-            raise ParameterError(
-                position,
-                "it is sharded by FullyShardedDataParallel, where max_grad_norm and skip_nonfinite would see "
-                "only this rank's gradients; use fully_shard",
-            )

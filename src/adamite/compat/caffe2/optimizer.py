@@ -1,23 +1,23 @@
 import warnings
-from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import groupby
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
+from adamite import _torch, engine
 from adamite.compat.caffe2 import policies, rules, settings
-from adamite.kernels import counters, sparse, step
-from adamite.kernels.batch import Entry, Options
+from adamite.kernels import sparse_rows
+from adamite.kernels.batch import Batch, Entry, Settings, State, Tick
 from adamite.maths.algorithms import radam_step_size, sparse_adam_step_size
-from adamite.maths.coefficients import Clock, Hyperparameters
-from adamite.optimizers import arguments, stepping
-from adamite.optimizers.arguments import Check, Group
+from adamite.maths.coefficients import Clock
+from adamite.maths.storage import Formats
+from adamite.optimizers import arguments, stepping, values
+from adamite.optimizers.arguments import Group
 from adamite.optimizers.base import AdamFamily
-from adamite.optimizers.state import State
-from adamite.optimizers.stepping import Selection
+from adamite.optimizers.schema import describe
 
 _UNADAPTED = (1.0, 0.0)
 _NOT_FOR_GROUPS = {"weight_decay", "engine", "iter_val", "amsgrad", "maximize"}
@@ -55,6 +55,7 @@ class AdamOptimizer(AdamFamily):
 
     _algorithm = rules.ADAPTIVE
     _group_keys = tuple(settings.CHECKS)
+    _schema_type = settings.Caffe2Schema
     _can_step_in_backward = False
 
     def __init__(
@@ -133,121 +134,82 @@ class AdamOptimizer(AdamFamily):
 
     def scale_learning_rate(self, scale: float) -> None:
         """Multiply the rate of every group, from the next step on."""
-        factor = float(arguments.number("scale", scale))
+        factor = float(values.number("scale", scale))
         for group in self.param_groups:
             group["lr"] = group["lr"] * factor
             group["adaption"] = (group["adaption"][0], group["adaption"][1] * factor)
 
-    def _checks(self, checks: Mapping[str, Check] = arguments.CHECKS) -> dict[str, Check]:
-        return super()._checks(checks) | settings.CHECKS
-
-    def _options(self, group: Group) -> Options:
-        options = super()._options(group)
-        return options._replace(
-            algorithm=group.get("algorithm", rules.ADAPTIVE),
-            sparse="rowwise" if group["rowWise"] else "lazy",
-            duplicates=group["sparse_dedup_aggregator"] or "each",
-        )
-
-    def _hyperparameters(self, group: Group) -> Hyperparameters:
-        """Caffe2 holds these in float32, which for β₂ = 0.999 shifts v by 1.3e-5."""
-        beta1, beta2, eps = (float(np.float32(x)) for x in (*group["betas"], group["eps"]))
-        return Hyperparameters(float(group["lr"]), beta1, beta2, eps)
-
-    @_disable_dynamo
-    def _rename_settings(self) -> None:
-        for group in self.param_groups:
-            renamed = settings.renamed(group, self.defaults)
-            group.clear()
-            group.update(renamed)
-
-    def _finish_state(self, state: State, param: Tensor) -> State:
-        if "last_seen" not in state:
-            return state
-        last_seen = torch.as_tensor(state["last_seen"], device=param.device)
-        if last_seen.shape != param.shape[:1] or last_seen.is_floating_point():
-            raise ValueError(f"last_seen must hold an integer for each of {len(param)} rows")
-        return state | {"last_seen": last_seen.long()}
-
-    @_disable_dynamo
-    @torch.no_grad()
+    @_torch.outside_dynamo
     def _update_parameters(self) -> None:
-        selected = {selection.cache_key: selection for selection in stepping.selections(self.param_groups)}
-        rates, parts = {}, []
-        for number, group in enumerate(self.param_groups):
-            if not group["frozen"]:
-                rates[number] = policies.rate(group, group["iteration"] + 1)
-                if number in selected:
-                    parts += [(number, part) for part in self._split(selected[number], rates[number])]
-        prepared = self._stepper.prepare(self, [part for _, part in parts])
-
+        """Each run of dense or of sparse gradients in a group is a group of its own to the engine."""
+        listed = [param for group in self.param_groups for param in group["params"]]
+        positions: list[int] = []
+        runs: list[int] = []
+        run_settings: dict[int, Settings] = {}
+        adapted: list[tuple[Group, rules.AdaptedRate]] = []
+        stop = 0
         for group in self.param_groups:
-            if group["legacy_quirks"]:
-                group["adaption"] = _UNADAPTED
-        for (number, part), ready in zip(parts, prepared):
-            group = self.param_groups[number]
-            if group["use_lr_adaption"]:
-                self._update_and_adapt(group, rates[number], part, ready)
-            elif group["use_smart_decay"] and part.grads[0].is_sparse:
-                for param, entry in zip(part.params, ready.local.entries()):
-                    decay = rules.SmartDecay(_last_seen(self.state[param], param), _bias_step(group))
-                    self._update_rows(part, entry, decay)
-            else:
-                step.apply([ready])
+            start, stop = stop, stop + len(group["params"])
+            if group["frozen"]:
+                continue
+            rate = policies.rate(group, group["iteration"] + 1)
+            factor, shift = _UNADAPTED if group["legacy_quirks"] else group["adaption"]
+            own = rules.AdaptedRate(
+                rate, factor, shift, float(group["lr_alpha"]), group["normalized_lr_adaption"]
+            )
+            adapted.append((group, own))
+            grads = {i: grad for i in range(start, stop) if (grad := listed[i].grad) is not None}
+            for position, grad in grads.items():
+                self._check_gradient(group, grad, position)
+            for is_sparse, members in groupby(grads, lambda position: grads[position].is_sparse):  # noqa: B023
+                positions += members
+                runs += [len(run_settings)] * (len(positions) - len(runs))
+                run_settings[len(run_settings)] = self._run_settings(group, is_sparse, rate, own, listed)
+
+        params = [listed[position] for position in positions]
+        gradients: list[Any] = [param.grad for param in params]
+        batch = Batch(params, gradients, stepping.states_of(self, params), positions, runs, run_settings)
+        self._stepper.update(self, batch)
+        for group, own in adapted:
+            group["adaption"] = own.factor, own.shift
         for group in self.param_groups:
             group["iteration"] += 1
 
-    def _split(self, selection: Selection, rate: float) -> Iterator[Selection]:
-        """Cut a group into parts that take one formula, each under settings that the kernels understand."""
-        group = selection.group
-        members: dict[Any, list[tuple[Tensor, Tensor, int]]] = {}
-        for param, grad, position in zip(selection.params, selection.grads, selection.positions):
-            self._check_gradient(group, grad, position)
-            # An adapted rate passes from each parameter to the next.
-            key = position if group["use_lr_adaption"] else grad.is_sparse
-            members.setdefault(key, []).append((param, grad, position))
+    def _run_settings(
+        self, group: Group, is_sparse: bool, rate: float, adapted: rules.AdaptedRate, params: list[Tensor]
+    ) -> Settings:
+        options, hyper = self._schema.options(group), self._schema.hyperparameters(group)
+        formula = radam_step_size if is_sparse and group["enableRAdam"] else sparse_adam_step_size
+        unit = formula(Clock(_bias_step(group)), hyper._replace(lr=1.0))
+        lr, own_update = unit.momentum * rate, None
+        if group["use_lr_adaption"]:
+            lr, own_update = unit.momentum, partial(adapted.update, options.duplicates)
+        elif group["use_smart_decay"] and is_sparse:
+            lr, own_update = rate, partial(self._decay_smartly, params, _bias_step(group), options.duplicates)
+        state = options.state._replace(algorithm=rules.ADAPTIVE if unit.root_scale else rules.MOMENTUM_ONLY)
+        options = options._replace(state=state, has_own_update=own_update is not None)
+        return engine.settings(options, hyper._replace(lr=lr))._replace(own_update=own_update)
 
-        for key, listed in members.items():
-            params, grads, positions = zip(*listed)
-            is_sparse = grads[0].is_sparse
-            formula = radam_step_size if is_sparse and group["enableRAdam"] else sparse_adam_step_size
-            unit = formula(Clock(_bias_step(group)), self._hyperparameters(group)._replace(lr=1.0))
-            correction = 1.0 if is_sparse and group["use_smart_decay"] else unit.momentum
-            derived = {
-                "lr": correction if group["use_lr_adaption"] else correction * rate,
-                "algorithm": rules.ADAPTIVE if unit.root_scale else rules.MOMENTUM_ONLY,
-            }
-            yield Selection((selection.cache_key, key), group | derived, params, grads, positions)
+    def _decay_smartly(
+        self, params: list[Tensor], t: int, duplicates: str, entry: Entry, formats: Formats, tick: Tick
+    ) -> None:
+        param = params[entry.position]
+        decay = rules.SmartDecay(_last_seen(self.state[param], param), t)
+        sparse_rows.update_rows(entry, formats, tick, duplicates, decay)
 
     def _check_gradient(self, group: Group, grad: Tensor, position: int) -> None:
         if not grad.is_sparse:
             if group["rowWise"]:
-                raise RuntimeError(f"{self._describe(position)}: rowWise needs sparse gradients")
+                raise RuntimeError(f"{describe(self.param_groups, position)}: rowWise needs sparse gradients")
             for key in ("enableRAdam", "use_smart_decay", "sparse_dedup_aggregator"):
                 if group[key]:
                     self._warn_once(f"{key} is ignored for dense gradients, as it is by Caffe2")
         elif grad.sparse_dim() != 1:
-            raise RuntimeError(f"{self._describe(position)}: its gradient must list rows; use to_sparse(1)")
+            raise RuntimeError(
+                f"{describe(self.param_groups, position)}: its gradient must list rows; use to_sparse(1)"
+            )
         elif (aggregator := group["sparse_dedup_aggregator"]) not in (None, "sum", "mean"):
             raise ValueError(f"sparse_dedup_aggregator must be 'sum', 'mean' or None, not {aggregator!r}")
-
-    def _update_and_adapt(self, group: Group, rate: float, part: Selection, ready: step.Prepared) -> None:
-        factor, shift = group["adaption"]
-        (entry,) = ready.local.entries()
-        adaption = rules.Adaption(rate * factor + shift)
-        self._update_rows(part, entry, adaption)
-        if group["normalized_lr_adaption"]:
-            group["adaption"] = (factor * (1 - float(group["lr_alpha"]) * adaption.cosine), shift)
-        else:
-            group["adaption"] = (factor, shift + float(group["lr_alpha"]) * adaption.agreement)
-
-    def _update_rows(self, part: Selection, entry: Entry, row_rule: sparse.RowRule) -> None:
-        options = self._options(part.group)
-        (tick,) = counters.ticks_on_host([entry], options.algorithm, self._hyperparameters(part.group))
-        if not entry.param.dim():
-            entry = entry._replace(**{name: x[None] for name, x in entry.arrays().items()})  # type: ignore[arg-type]
-        sparse.update_rows(entry, entry.formats(options), tick, options.duplicates, row_rule)
-        counters.write_clock(entry, tick.clock)
 
 
 def _last_seen(state: State, param: Tensor) -> Tensor:

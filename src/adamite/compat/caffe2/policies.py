@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from adamite.optimizers import arguments
+from adamite.optimizers import values
 
 Schedule: TypeAlias = Callable[[float, int], float]
 
@@ -33,7 +33,7 @@ class Keywords:
         inner._prefix, inner.used, inner.zeroed = self._prefix + prefix, self.used, self.zeroed
         return inner
 
-    def read(self, name: str, check: arguments.Check, default: Any = None) -> Any:
+    def read(self, name: str, check: values.Check, default: Any = None) -> Any:
         name = self._prefix + name
         if name in self._settings:
             self.used[name] = check(name, self._settings[name])
@@ -55,11 +55,11 @@ class Keywords:
 
 
 def _real(name: str, value: Any) -> float:
-    return float(arguments.number(name, value, low=-math.inf))
+    return float(values.number(name, value, low=-math.inf))
 
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:
-    number = float(arguments.number(name, value, low=least))
+    number = float(values.number(name, value, low=least))
     if not number.is_integer():
         raise ValueError(f"{name} must be a whole number, not {value}")
     return int(number)
@@ -104,7 +104,7 @@ def alter(keywords: Keywords) -> Schedule:
     active, inactive = keywords.count("active_period"), keywords.count("inactive_period")
     if not active + inactive:
         raise ValueError("active_period and inactive_period cannot both be 0")
-    lead = 0 if keywords.read("active_first", arguments.flag, True) else inactive
+    lead = 0 if keywords.read("active_first", values.flag, True) else inactive
     return lambda alpha, n: alpha if (n - lead) % (active + inactive) < active else 0.0
 
 
@@ -162,7 +162,7 @@ def cosine(keywords: Keywords) -> Schedule:
     """Despite their names, `min_lr` and `max_lr` multiply alpha."""
     low, high = keywords.real("min_lr", 0.1), keywords.real("max_lr", 0.5)
     period, shrink = keywords.count("period", 50, least=1), keywords.real("lr_shrink", 0.99)
-    growth = float(keywords.read("t_mult", arguments.positive, 1.0))
+    growth = float(keywords.read("t_mult", values.positive, 1.0))
 
     def rate(alpha: float, n: int) -> float:
         if growth == 1:

@@ -1,17 +1,25 @@
-"""The keys of an `AdamOptimizer` group, and their checks."""
+"""The keys of an `AdamOptimizer` group: their checks, and what they mean to the engine."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from adamite import _torch
 from adamite.compat.caffe2 import policies
-from adamite.optimizers import arguments
-from adamite.optimizers.arguments import Check, Group
+from adamite.kernels.batch import Options, State
+from adamite.maths.coefficients import Hyperparameters
+from adamite.optimizers import values
+from adamite.optimizers.arguments import Group
+from adamite.optimizers.schema import Schema
+from adamite.optimizers.state import replace_contents
+from adamite.optimizers.values import Check
 
-_any_number = partial(arguments.number, low=-math.inf)
+_any_number = partial(values.number, low=-math.inf)
 
 
 def _aggregator(name: str, value: Any) -> str | None:
@@ -22,7 +30,7 @@ def _aggregator(name: str, value: Any) -> str | None:
 
 
 def _betas(name: str, value: Any) -> Any:
-    pair = arguments.betas(name, value)
+    pair = values.betas(name, value)
     for label, beta in zip(("beta1", "beta2"), pair):
         if np.float32(beta) == 1:
             raise ValueError(f"{label} must be below 1 in float32, which is how Caffe2 holds it, not {beta}")
@@ -32,21 +40,21 @@ def _betas(name: str, value: Any) -> Any:
 CHECKS: dict[str, Check] = {
     "lr": lambda name, value: _any_number("alpha", value),
     "betas": _betas,
-    "eps": lambda name, value: arguments.number("epsilon", value),
+    "eps": lambda name, value: values.number("epsilon", value),
     "policy": policies.policy_name,
-    "use_lr_adaption": arguments.flag,
+    "use_lr_adaption": values.flag,
     "lr_alpha": _any_number,
-    "normalized_lr_adaption": arguments.flag,
+    "normalized_lr_adaption": values.flag,
     "sparse_dedup_aggregator": _aggregator,
-    "rowWise": arguments.flag,
-    "enableRAdam": arguments.flag,
-    "use_smart_decay": arguments.flag,
-    "legacy_quirks": arguments.flag,
+    "rowWise": values.flag,
+    "enableRAdam": values.flag,
+    "use_smart_decay": values.flag,
+    "legacy_quirks": values.flag,
     # Finished steps, the same in every group.
     "iteration": lambda name, value: policies.whole_number("iter_val", value),
     # Without the legacy quirks, the adapted rate is the policy's times the first, plus the second.
     "adaption": lambda name, value: tuple(map(float, value)),
-    "frozen": arguments.flag,
+    "frozen": values.flag,
 }
 
 
@@ -59,7 +67,7 @@ def renamed(group: Group, defaults: Mapping[str, Any]) -> Group:
     if "beta1" in group or "beta2" in group:
         inherited = group.get("betas") or defaults.get("betas", (None, None))
         group["betas"] = tuple(
-            arguments.number(name, group.pop(name), below=1.0) if name in group else beta
+            values.number(name, group.pop(name), below=1.0) if name in group else beta
             for name, beta in zip(("beta1", "beta2"), inherited)
         )
     return group
@@ -75,3 +83,31 @@ def check_together(group: Mapping[str, Any]) -> policies.Keywords:
     keywords = policies.Keywords(group)
     policies.POLICIES[group["policy"]](keywords)
     return keywords
+
+
+class Caffe2Schema(Schema):
+    def checks(self, for_checkpoint: bool = False) -> dict[str, Check]:
+        return super().checks(for_checkpoint) | CHECKS
+
+    def options(self, group: Group) -> Options:
+        options = super().options(group)
+        state = options.state._replace(sparse="rowwise" if group["rowWise"] else "lazy")
+        return options._replace(state=state, duplicates=group["sparse_dedup_aggregator"] or "each")
+
+    def hyperparameters(self, group: Group) -> Hyperparameters:
+        """Caffe2 holds these in float32, which for β₂ = 0.999 shifts v by 1.3e-5."""
+        beta1, beta2, eps = (float(np.float32(x)) for x in (*group["betas"], group["eps"]))
+        return Hyperparameters(float(group["lr"]), beta1, beta2, eps)
+
+    @_torch.outside_dynamo
+    def rename_settings(self, groups: Iterable[Group]) -> None:
+        for group in groups:
+            replace_contents(group, renamed(group, {}))
+
+    def finish_state(self, state: State, param: Tensor) -> State:
+        if "last_seen" not in state:
+            return state
+        last_seen = torch.as_tensor(state["last_seen"], device=param.device)
+        if last_seen.shape != param.shape[:1] or last_seen.is_floating_point():
+            raise ValueError(f"last_seen must hold an integer for each of {len(param)} rows")
+        return state | {"last_seen": last_seen.long()}

@@ -1,35 +1,32 @@
 """The emitters of `spans`, and a few raw accesses, as functions that numba code can call.
 
-A `variant` is `Formats` and `Terms` spelt as a string, which numba passes on as a compile-time constant.
+A `variant` is a string that names `Formats` and `Terms`. numba passes it on as a compile-time constant.
 """
 
-import ast
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from adamite.kernels.cpu import spans
-from adamite.kernels.table import Terms
+from adamite.kernels.cpu.jobs import Terms
 from adamite.maths.storage import Formats
 
-IS_X86 = spans.TARGET[0].startswith("x86_64")
+IS_X86 = spans.TARGET.triple.startswith("x86_64")
 
 _FLUSH_TO_ZERO_AND_DENORMALS_ARE_ZERO = 0x8040
 
 
+_variants: dict[str, tuple[Formats, Terms | None]] = {}
+
+
 def variant_of(formats: Formats, terms: Terms | None) -> str:
-    dtypes = [str(dtype).removeprefix("torch.") for dtype in formats[:3]]
-    return repr((dtypes, formats[3:], terms and tuple(terms)))
-
-
-def _parse(variant: str) -> tuple[Formats, Terms | None]:
-    dtypes, flags, terms = ast.literal_eval(variant)
-    return Formats._make([*(getattr(torch, name) for name in dtypes), *flags]), terms and Terms(*terms)
+    name = repr((formats, terms))
+    _variants[name] = formats, terms
+    return name
 
 
 def _emitter(result: Any, emit: Callable[..., Any]) -> Any:
@@ -41,7 +38,7 @@ def _emitter(result: Any, emit: Callable[..., Any]) -> Any:
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             value = emit(
-                builder, *_parse(variant.literal_value), *cgutils.unpack_tuple(builder, arguments[1])
+                builder, *_variants[variant.literal_value], *cgutils.unpack_tuple(builder, arguments[1])
             )
             return context.get_dummy_value() if value is None else value
 

@@ -1,28 +1,39 @@
-"""Importing numba, which is slow, at the first fused step and not before."""
+"""Importing numba, which is slow, and compiling loops: at the first fused step and not before."""
 
 import functools
 import importlib
+import threading
 import warnings
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import torch
 
 from adamite.kernels.cpu import threads
-from adamite.kernels.table import Terms
-from adamite.maths.coefficients import Hyperparameters
+from adamite.kernels.cpu.jobs import Terms
 from adamite.maths.storage import Formats
 
+Result = TypeVar("Result")
 
-def may_flush(hyper: Hyperparameters) -> bool:
-    """Flushing denormals can take about 3e-18 off √v, which must be small beside eps."""
-    return not isinstance(hyper.eps, torch.Tensor) and hyper.eps >= 1e-15
+
+def _uninterrupted(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call `function` anywhere but on the main thread, which is the only one that Ctrl-C reaches.
+
+    numba fills global registries while it is imported and at its first compile. Stopped half way, it
+    stays broken for the rest of the process.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return function(*arguments)
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 @functools.cache
 def _load() -> tuple[Any, str | None]:
     try:
         threads.entry_point()
-        return importlib.import_module("adamite.kernels.cpu.loops"), None
+        return _uninterrupted(importlib.import_module, "adamite.kernels.cpu.loops"), None
     except Exception as error:  # A mismatched NumPy or LLVM shows itself in many ways.
         return None, f"{type(error).__name__}: {error}"
 
@@ -30,8 +41,8 @@ def _load() -> tuple[Any, str | None]:
 @functools.cache
 def address(loop: str, formats: Formats, terms: Terms | None = None) -> int:
     """The address of a function in `loops`, compiled for these formats and terms."""
-    module = _load()[0]
-    return int(module.compiled(getattr(module, loop), formats, terms).address)
+    module, _ = _load()
+    return int(_uninterrupted(module.compiled, getattr(module, loop), formats, terms).address)
 
 
 @functools.cache
@@ -48,6 +59,6 @@ def obstacle(formats: Formats, required: bool) -> str | None:
             raise RuntimeError(f"fused=True cannot be honoured. {problem}")
         _warn_once(f"{problem}. Using tensor ops, which are slower.")
         return "numba could not be loaded"
-    if torch.float16 in formats[:3] and not module.CONVERTS_FLOAT16:
+    if not module.CONVERTS_FLOAT16 and torch.float16 in (formats.grad, *formats.stored.values()):
         return "this processor has no float16 conversion"
     return None

@@ -1,6 +1,6 @@
 """The outer loops, as C functions `(begin, end, job)` for torch's thread pool.
 
-`job` points at int64 words, which each loop names in its first lines.
+`job` points at the words of one of the tuples in `jobs`.
 """
 
 import functools
@@ -13,8 +13,7 @@ import numba
 from numba import types
 
 from adamite import maths
-from adamite.kernels import table
-from adamite.kernels.cpu.dense import CHUNK
+from adamite.kernels import tables
 from adamite.kernels.cpu.intrinsics import (
     IS_X86,
     accumulate,
@@ -30,12 +29,12 @@ from adamite.kernels.cpu.intrinsics import (
     variant_of,
     words_at,
 )
-from adamite.kernels.cpu.rows import EACH, MEAN
+from adamite.kernels.cpu.jobs import CHUNK, DUPLICATES, DenseJob, RowsJob, SquaresJob, Terms
 from adamite.kernels.cpu.spans import TARGET
-from adamite.kernels.table import ADDRESS_COLUMNS, SCALE, SKIP, Terms
+from adamite.kernels.tables import SCALE, SKIP
 from adamite.maths.storage import Formats
 
-CONVERTS_FLOAT16 = "+f16c" in TARGET[2] if IS_X86 else TARGET[0].startswith(("aarch64", "arm64"))
+CONVERTS_FLOAT16 = "+f16c" in TARGET.features if IS_X86 else TARGET.triple.startswith(("aarch64", "arm64"))
 
 # Clipping a huge gradient takes a factor that is itself denormal, and must not be flushed.
 SMALLEST_SCALE = 1e-37
@@ -44,25 +43,50 @@ SMALLEST_SCALE = 1e-37
 ROWS_AHEAD = 4
 LISTINGS_AHEAD = 8
 
+COEFFICIENT_STRIDE = 8 * len(tables.COEFFICIENT_COLUMNS)
+MEAN, EACH = DUPLICATES["mean"], DUPLICATES["each"]
+
+# The index of each field in its job.
+DENSE = DenseJob._make(range(len(DenseJob._fields)))
+SQUARES = SquaresJob._make(range(len(SquaresJob._fields)))
+ROWS = RowsJob._make(range(len(RowsJob._fields)))
+
 Loop = Callable[[int, int, Any], None]
+
+
+def _tensor_at(element: int, bounds: Any, count: int) -> int:
+    """The first tensor that ends after `element`."""
+    low, high = 0, count
+    while low < high:
+        middle = (low + high) >> 1
+        if bounds[middle + 1] <= element:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+tensor_at = numba.njit(inline="always")(_tensor_at)
 
 
 def dense(variant: str) -> Loop:
     """Update chunks of the index space in which all tensors lie end to end."""
 
     def loop(begin: int, end: int, job: Any) -> None:
-        bounds, first_entry, grads, count = words_at(job[0]), words_at(job[1]), words_at(job[2]), job[3]
-        addresses, coefficients, coefficient_stride, flush = job[4], job[5], job[6], job[7]
-        mode = flush_denormals(flush != 0 and abs(doubles_at(coefficients)[SCALE]) > SMALLEST_SCALE)
-        start, stop, entry = begin * CHUNK, end * CHUNK, first_entry[begin]
-        while entry < count and bounds[entry] < stop:
-            base, limit = bounds[entry], bounds[entry + 1]
+        count, bounds, grads = job[DENSE.tensors], words_at(job[DENSE.bounds]), words_at(job[DENSE.grads])
+        coefficients, coefficient_rows = job[DENSE.coefficients], words_at(job[DENSE.coefficient_rows])
+        scale = doubles_at(coefficients)[SCALE]
+        mode = flush_denormals(job[DENSE.may_flush] != 0 and abs(scale) > SMALLEST_SCALE)
+        start, stop = begin * CHUNK, end * CHUNK
+        tensor = tensor_at(start, bounds, count)
+        while tensor < count and bounds[tensor] < stop:
+            base, limit = bounds[tensor], bounds[tensor + 1]
             first, last = (start if start > base else base) - base, (stop if stop < limit else limit) - base
-            scalars = coefficients + entry * coefficient_stride
+            scalars = coefficients + coefficient_rows[tensor] * COEFFICIENT_STRIDE
             if doubles_at(scalars)[SKIP] == 0:
-                row = addresses + entry * ADDRESS_COLUMNS * 8
-                update_elements(variant, (row, scalars, grads[entry], first, last))
-            entry += 1
+                addresses = job[DENSE.addresses] + tensor * job[DENSE.address_stride]
+                update_elements(variant, (addresses, scalars, grads[tensor], first, last))
+            tensor += 1
         restore_mode(mode)
 
     return loop
@@ -72,32 +96,37 @@ def squares(variant: str) -> Loop:
     """Sum the squared gradients of each chunk apart, so that threads cannot change the total."""
 
     def loop(begin: int, end: int, job: Any) -> None:
-        bounds, first_entry, grads, count = words_at(job[0]), words_at(job[1]), words_at(job[2]), job[3]
-        sums = doubles_at(job[4])
+        count, bounds = job[SQUARES.tensors], words_at(job[SQUARES.bounds])
+        grads, sums = words_at(job[SQUARES.grads]), doubles_at(job[SQUARES.sums])
         for chunk in range(begin, end):
-            start, stop, entry = chunk * CHUNK, (chunk + 1) * CHUNK, first_entry[chunk]
-            while entry < count and bounds[entry] < stop:
-                base, limit = bounds[entry], bounds[entry + 1]
-                first, last = (
-                    (start if start > base else base) - base,
-                    (stop if stop < limit else limit) - base,
-                )
-                sums[chunk] += sum_of_squares(variant, (grads[entry], first, last))
-                entry += 1
+            start, stop = chunk * CHUNK, (chunk + 1) * CHUNK
+            tensor = tensor_at(start, bounds, count)
+            while tensor < count and bounds[tensor] < stop:
+                base, limit = bounds[tensor], bounds[tensor + 1]
+                first = (start if start > base else base) - base
+                last = (stop if stop < limit else limit) - base
+                sums[chunk] += sum_of_squares(variant, (grads[tensor], first, last))
+                tensor += 1
 
     return loop
 
 
 def rows(variant: str) -> Loop:
-    """Update blocks of distinct rows of one table. `bounds` cuts the sorted listings at each new row."""
+    """Update blocks of distinct rows of one table."""
 
     def loop(begin: int, end: int, job: Any) -> None:
-        numbers, listings, bounds = words_at(job[0]), words_at(job[1]), words_at(job[2])
-        values, value_stride, scratch, scratch_stride = job[3], job[4], job[5], job[6]
-        addresses, coefficients, width, duplicates, flush = job[7], job[8], job[9], job[10], job[11]
-        count, block = job[12], job[13]
-        mode = flush_denormals(flush != 0 and abs(doubles_at(coefficients)[SCALE]) > SMALLEST_SCALE)
-        sums, stop = scratch + begin * scratch_stride, end * block if end * block < count else count
+        numbers, listings = words_at(job[ROWS.numbers]), words_at(job[ROWS.listings])
+        count, bounds, block = job[ROWS.rows], words_at(job[ROWS.bounds]), job[ROWS.rows_in_block]
+        values, value_stride, width = job[ROWS.values], job[ROWS.value_stride], job[ROWS.width]
+        addresses, coefficients, duplicates = (
+            job[ROWS.addresses],
+            job[ROWS.coefficients],
+            job[ROWS.duplicates],
+        )
+        scale = doubles_at(coefficients)[SCALE]
+        mode = flush_denormals(job[ROWS.may_flush] != 0 and abs(scale) > SMALLEST_SCALE)
+        sums = job[ROWS.scratch] + begin * job[ROWS.scratch_stride]
+        stop = end * block if end * block < count else count
         for row in range(begin * block, stop):
             if row + ROWS_AHEAD < stop:
                 prefetch_row(variant, (addresses, coefficients, numbers[bounds[row + ROWS_AHEAD]], width))
@@ -135,5 +164,5 @@ def compiled(make_loop: Callable[[str], Loop], formats: Formats, terms: Terms | 
 @functools.cache
 def _sources() -> bytes:
     folders = (Path(__file__).parent, Path(maths.__file__).parent)
-    files = [Path(table.__file__), *(file for folder in folders for file in sorted(folder.glob("*.py")))]
+    files = [Path(tables.__file__), *(file for folder in folders for file in sorted(folder.glob("*.py")))]
     return b"".join(file.read_bytes() for file in files)

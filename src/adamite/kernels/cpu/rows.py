@@ -1,72 +1,64 @@
 """The rows of one table that a sparse gradient lists. Time and scratch follow their number."""
 
 import math
-from array import array
-from functools import partial
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from adamite.kernels import sparse, staging, table
-from adamite.kernels.batch import Batch, Entry, Options, Verdict
-from adamite.kernels.cpu import loader, threads
-from adamite.kernels.kernel import Kernel, Run
-from adamite.kernels.table import address_of
-from adamite.maths.coefficients import Hyperparameters
+from adamite import _torch
+from adamite.kernels import load_store, sparse_rows, tables
+from adamite.kernels.batch import Batch, Ticks, Verdict
+from adamite.kernels.cpu import jobs, loader, threads
+from adamite.kernels.cpu.jobs import RowsJob, address_of
+from adamite.kernels.kernel import Kernel, Member, Run
 
 Integers: TypeAlias = NDArray[np.int64]
 
-SUM, MEAN, EACH = range(3)
-_DUPLICATES = {"sum": SUM, "mean": MEAN, "each": EACH}
 # Threads share out blocks of rows with about this many elements.
 _BLOCK_ELEMENTS = 8192
 
 
 class Rows(Kernel):
-    def __init__(self, entries: list[Entry], options: Options) -> None:
-        super().__init__(entries, options)
-        self._formats = entries[0].formats(options)
-        self._tables = table.CoefficientTables(entries, options)
-        self._addresses = table.address_table(entries)
+    def __init__(self, members: Sequence[Member], batch: Batch) -> None:
+        self._formats = members[0].formats
+        self._addresses = tables.address_table(members, batch)
 
-    def prepare(self, batch: Batch, hyper: Hyperparameters) -> Run:
-        (entry,) = batch.entries()
-        sparse.check_indices(entry, self._formats)
-        values = staging.as_real(entry.grad.detach()._values()).resolve_neg().contiguous()
-        listed = sparse.row_numbers(tuple(entry.grad._indices()), entry.param.shape).numpy()
-        numbers, listings = _sort(listed)
+    def prepare(self, batch: Batch, ticks: Ticks) -> Run:
+        (entry,) = batch.entries(self._formats)
+        sparse_rows.check_indices(entry, self._formats)
+        indices, values = _torch.sparse_parts(entry.grad.detach())
+        values = load_store.as_real(values).resolve_neg().contiguous()
+        numbers, listings = _sort(sparse_rows.row_numbers(tuple(indices), entry.param.shape).numpy())
         bounds = _bounds(numbers)
-        width = math.prod(values.shape[1:])
+        rows, width = len(bounds) - 1, math.prod(values.shape[1:])
+        blocks = math.ceil(rows / _rows_in_block(width)) if width else 0
         # A thread sums into the scratch row of its first block.
-        blocks = math.ceil((len(bounds) - 1) / _rows_in_block(width))
         scratch = values.new_empty((blocks, width), dtype=self._formats.compute)
-        advance, terms = self._tables.prepare(batch, hyper)
-        loop = loader.address("rows", self._formats, terms)
-        index = numbers, listings, bounds
-        return partial(self._run, loop, index, values, scratch, advance, loader.may_flush(hyper))
+        loop = loader.address("rows", self._formats, jobs.terms_of(ticks))
 
-    def _run(
-        self,
-        loop: int,
-        index: tuple[Integers, Integers, Integers],
-        values: torch.Tensor,
-        scratch: torch.Tensor,
-        advance: table.Advance,
-        flush: bool,
-        verdict: Verdict,
-    ) -> None:
-        coefficients = advance(verdict)
-        if coefficients is None or not values.numel():
-            return
-        width = scratch.shape[1]
-        job = array("q", map(address_of, index))
-        for tensor in (values, scratch):
-            job.extend((tensor.data_ptr(), width * tensor.itemsize))
-        job.extend((address_of(self._addresses), address_of(coefficients), width))
-        job.extend((_DUPLICATES[self.options.duplicates], flush, len(index[2]) - 1, _rows_in_block(width)))
-        threads.parallel_for(len(scratch), 1, loop, job.buffer_info()[0])
+        def run(verdict: Verdict) -> None:
+            coefficients = jobs.coefficient_table(ticks, verdict)
+            job = RowsJob(
+                numbers=address_of(numbers),
+                listings=address_of(listings),
+                rows=rows,
+                bounds=address_of(bounds),
+                rows_in_block=_rows_in_block(width),
+                width=width,
+                values=address_of(values),
+                value_stride=width * values.itemsize,
+                scratch=address_of(scratch),
+                scratch_stride=width * scratch.itemsize,
+                addresses=address_of(self._addresses),
+                coefficients=address_of(coefficients),
+                duplicates=jobs.DUPLICATES[batch.settings_of(0).options.duplicates],
+                may_flush=jobs.may_flush(batch),
+            )
+            threads.parallel_for(blocks, 1, loop, job)
+
+        return run
 
 
 def _rows_in_block(width: int) -> int:

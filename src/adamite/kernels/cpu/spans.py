@@ -5,27 +5,34 @@ Arguments other than `formats` are LLVM values: addresses and indices are int64.
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
 from numba.core import cgutils
 from numba.core.registry import cpu_target
 
-from adamite.kernels import table
+from adamite.kernels import tables
+from adamite.kernels.cpu.jobs import Terms
 from adamite.kernels.cpu.lanes import INDEX, Lanes, PairedOps, VectorOps
-from adamite.kernels.table import Terms
 from adamite.maths import rounding, rule, storage
 from adamite.maths.coefficients import Coefficients
-from adamite.maths.rule import Variables
-from adamite.maths.storage import MASTER_DTYPES, Formats
+from adamite.maths.storage import Formats
 
-# The target triple, processor name and features that numba compiles for.
-TARGET: tuple[str, str, str] = cpu_target.target_context.codegen().magic_tuple()
+
+class Target(NamedTuple):
+    """What numba compiles for."""
+
+    triple: str
+    processor: str
+    features: str
+
+
+TARGET = Target(*cpu_target.target_context.codegen().magic_tuple())
 
 WIDTH = 16
 # A register holds twice as many pairs of bfloat16. With narrower registers, 32 lanes would spill.
-PAIRED_WIDTH = 32 if "+avx512bw" in TARGET[2] else 16
+PAIRED_WIDTH = 32 if "+avx512bw" in TARGET.features else 16
 PREFETCH_BYTES = 1024
 CACHE_LINE = 64
 
@@ -119,31 +126,25 @@ class Update:
     ) -> None:
         self.builder, self.formats, self.terms, self.grad = builder, formats, terms, grad
         # Read before the loops, whose stores could alias the tables for all LLVM knows.
-        self.row = _read_row(builder, addresses, INDEX, table.ADDRESS_COLUMNS)
-        self.scalars = _read_row(builder, coefficients, ir.DoubleType(), table.COEFFICIENT_COLUMNS)
-
-        self.dtypes = {table.PARAM: formats.param, table.EXP_AVG: formats.moments}
-        self.second_moments = [table.EXP_AVG_SQ] + ([table.MAX_EXP_AVG_SQ] if formats.amsgrad else [])
-        if not formats.rowwise:
-            self.dtypes |= dict.fromkeys(self.second_moments, formats.moments)
-        if formats.master:
-            self.dtypes[table.MASTER] = MASTER_DTYPES[formats.param]
+        self.row = _read_row(builder, addresses, INDEX, tables.address_columns(formats))
+        self.scalars = _read_row(builder, coefficients, ir.DoubleType(), tables.COEFFICIENT_COLUMNS)
+        self.per_element = {key: dtype for key, dtype in formats.stored.items() if key not in formats.rowwise}
+        self.per_row = {key: formats.stored[key] for key in formats.rowwise}
 
     def elements(self, start: Any, stop: Any) -> None:
         def body(xp: VectorOps, index: Any) -> None:
             prefetch(xp, self.grad, index, self.formats.grad)
-            for column, dtype in self.dtypes.items():
-                prefetch(xp, self.row[column], index, dtype)
+            for key, dtype in self.per_element.items():
+                prefetch(xp, self.row[key], index, dtype)
             self._store(xp, index, self._updated(xp, index, {}, None))
 
-        paired = {self.formats.grad, *self.dtypes.values()} == {torch.bfloat16} and sys.byteorder == "little"
-        sweep(self.builder, start, stop, body, paired)
+        only_bfloat16 = {self.formats.grad, *self.per_element.values()} == {torch.bfloat16}
+        sweep(self.builder, start, stop, body, paired=only_bfloat16 and sys.byteorder == "little")
 
     def prefetch_row(self, number: Any, width: Any) -> None:
-        per_row = self.second_moments if self.formats.rowwise else []
-        for column, dtype in (self.dtypes | dict.fromkeys(per_row, self.formats.moments)).items():
-            length = self.builder.mul(INDEX(1) if column in per_row else width, INDEX(dtype.itemsize))
-            start = self.builder.add(self.row[column], self.builder.mul(number, length))
+        for key, dtype in self.formats.stored.items():
+            length = self.builder.mul(INDEX(1) if key in self.per_row else width, INDEX(dtype.itemsize))
+            start = self.builder.add(self.row[key], self.builder.mul(number, length))
             prefetch_span(self.builder, start, length)
 
     def one_row(self, number: Any, width: Any) -> None:
@@ -156,54 +157,45 @@ class Update:
             return
 
         def square(xp: VectorOps, index: Any) -> Lanes:
-            k, stored = self._coefficients(xp), self._load(xp, index)
-            p = storage.load_weight(xp, formats, stored[table.PARAM], stored.get(table.MASTER))
-            g = rule.effective_gradient(xp, k, p, self._gradient(xp, index))
-            result: Lanes = rule.weighted_square(k, g)
+            k, p = self._coefficients(xp), storage.load_weight(xp, self._load(xp, index), formats.compute)
+            g = xp.cast(xp.load(self.grad, index, formats.grad), formats.compute)
+            result: Lanes = rule.weighted_square(k, rule.effective_gradient(xp, k, p, g))
             return result
 
         mean = builder.fdiv(total(builder, start, stop, square), builder.sitofp(width, ir.DoubleType()))
-        old = {
-            c: scalar.lane(scalar.load(self.row[c], number, formats.moments), 0) for c in self.second_moments
-        }
+        old = {key: scalar.load(self.row[key], number, dtype) for key, dtype in self.per_row.items()}
 
-        def updated(xp: VectorOps, index: Any) -> dict[int, Lanes]:
-            shared = {column: xp.splat(value, formats.moments) for column, value in old.items()}
+        def updated(xp: VectorOps, index: Any) -> dict[str, Lanes]:
+            shared = {key: xp.splat(scalar.lane(value, 0), value.dtype) for key, value in old.items()}
             return self._updated(xp, index, shared, xp.cast(xp.splat(mean, torch.float64), formats.compute))
 
         # Every element computes the same second moment; the first one's rounding is kept.
         first = updated(scalar, start)
-        for column in self.second_moments:
-            scalar.store(self.row[column], number, first[column])
+        for key in self.per_row:
+            scalar.store(self.row[key], number, first[key])
         sweep(builder, start, stop, lambda xp, index: self._store(xp, index, updated(xp, index)))
 
-    def _updated(self, xp: VectorOps, index: Any, shared: dict[int, Lanes], square: Any) -> dict[int, Lanes]:
-        columns = (table.PARAM, table.EXP_AVG, table.EXP_AVG_SQ, table.MAX_EXP_AVG_SQ)
-        stored = self._load(xp, index) | shared
-        old = storage.load(xp, self.formats, Variables(*map(stored.get, columns)), stored.get(table.MASTER))
-        new = rule.update(xp, self._coefficients(xp), old, self._gradient(xp, index), square)
+    def _updated(self, xp: VectorOps, index: Any, shared: dict[str, Lanes], square: Any) -> dict[str, Lanes]:
+        stored, grad = self._load(xp, index) | shared, xp.load(self.grad, index, self.formats.grad)
         bits = self._random_bits(xp, index) if self.formats.stochastic else None
-        values, master = storage.store(xp, self.formats, new, bits)
-        return dict(zip(columns, values)) | {table.MASTER: master}
+        return storage.step(xp, self.formats, self._coefficients(xp), stored, grad, bits, square)
 
-    def _load(self, xp: VectorOps, index: Any) -> dict[int, Lanes]:
-        return {column: xp.load(self.row[column], index, dtype) for column, dtype in self.dtypes.items()}
+    def _load(self, xp: VectorOps, index: Any) -> dict[str, Lanes]:
+        return {key: xp.load(self.row[key], index, dtype) for key, dtype in self.per_element.items()}
 
-    def _store(self, xp: VectorOps, index: Any, values: dict[int, Lanes]) -> None:
-        for column in self.dtypes:
-            xp.store(self.row[column], index, values[column])
-
-    def _gradient(self, xp: VectorOps, index: Any) -> Lanes:
-        return xp.cast(xp.load(self.grad, index, self.formats.grad), self.formats.compute)
+    def _store(self, xp: VectorOps, index: Any, values: dict[str, Lanes]) -> None:
+        for key in self.per_element:
+            xp.store(self.row[key], index, values[key])
 
     def _coefficients(self, xp: VectorOps) -> Coefficients:
-        wide = [xp.splat(x, torch.float64) for x in self.scalars[: table.STEP]]
-        k = {name: xp.cast(x, self.formats.compute) for name, x in zip(Coefficients._fields, wide)}
+        wide = {name: xp.splat(self.scalars[name], torch.float64) for name in Coefficients._fields}
+        k = {name: xp.cast(x, self.formats.compute) for name, x in wide.items()}
         if self.terms is None:
             return Coefficients._make(k.values())
         for name in ("l2", "gradient", "root_scale"):
             k[name].nonzero = True
-        # The rule folds Python floats away as it runs. Of β₁ it then needs only which side of ½ it is on.
+        # A coefficient that is a Python float is worked into the code as the rule runs. So an absent term
+        # costs nothing, and β₁, which is only compared with ½, can be any number above that.
         known = {name: 0.0 for name, present in self.terms._asdict().items() if not present} | {"beta1": 1.0}
         return Coefficients._make({**k, **known}.values())
 
@@ -211,12 +203,11 @@ class Update:
         def word(x: Any) -> Lanes:
             return xp.splat(self.builder.trunc(x, ir.IntType(32)), torch.int32)
 
-        step = self.builder.fptosi(self.scalars[table.STEP], INDEX)
-        first = word(self.builder.add(self.row[table.FIRST_ELEMENT], index))
-        elements = first + xp.offsets()
-        return rounding.random_bits(xp, word(step), word(self.row[table.POSITION]), elements)
+        step = self.builder.fptosi(self.scalars["step"], INDEX)
+        elements = word(self.builder.add(self.row["first_element"], index)) + xp.offsets()
+        return rounding.random_bits(xp, word(step), word(self.row["position"]), elements)
 
 
-def _read_row(builder: Any, address: Any, element: Any, count: int) -> list[Any]:
+def _read_row(builder: Any, address: Any, element: Any, columns: tuple[str, ...]) -> dict[str, Any]:
     first = builder.inttoptr(address, element.as_pointer())
-    return [builder.load(builder.gep(first, [INDEX(column)])) for column in range(count)]
+    return {name: builder.load(builder.gep(first, [INDEX(column)])) for column, name in enumerate(columns)}

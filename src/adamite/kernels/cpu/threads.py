@@ -7,6 +7,8 @@ import ctypes
 import functools
 import os
 import sys
+from array import array
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +37,10 @@ def entry_point() -> Any:
     return function
 
 
-def parallel_for(count: int, grain: int, function: int, context: int) -> None:
-    """Call the C function `function(begin, end, context)` over `range(count)`, `grain` or more at a time."""
+def parallel_for(count: int, grain: int, loop: int, job: Sequence[int]) -> None:
+    """Call the C function `loop(begin, end, job)` over `range(count)`, `grain` or more at a time."""
+    words = array("q", job)
+    address, _ = words.buffer_info()
     # OpenMP's workers do not survive a fork, and waiting for them would hang the child.
-    if entry_point()(0, count, max(count, 1) if _forked else grain, function, context):
+    if count and entry_point()(0, count, count if _forked else grain, loop, address):
         raise RuntimeError("torch_parallel_for failed")

@@ -1,0 +1,189 @@
+"""Every private name of torch that Adamite uses. `tests/structure/test_private_torch.py` watches each.
+
+The names in the first section only buy speed. If a release of torch drops one, Adamite runs slower.
+"""
+
+import functools
+import gc
+import importlib
+import traceback
+from collections.abc import Callable, Iterable, Sequence, Set
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.nn.parallel import DistributedDataParallel
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+# Speed
+
+
+def _optional(module: str, name: str, fallback: Any) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError):
+        return fallback
+
+
+_TensorGuards = _optional("torch._C._dynamo.guards", "TensorGuards", None)
+
+
+def guard(*tensors: Tensor) -> Callable[..., bool]:
+    """A function that says whether other tensors look like these. It keeps no reference to them.
+
+    It compares type, dtype, device, shape, strides and dispatch keys, which include lazy negation and
+    any active dispatch mode. It also says no to a tensor that is listed twice.
+    """
+    if _TensorGuards is None:
+        return lambda *others: False  # Every step then checks every tensor from the start.
+    check: Callable[..., bool] = _TensorGuards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+    return check
+
+
+# `torch.compiler.disable` imports Dynamo at once, which takes over a second. This one waits for a call.
+_disable_dynamo = _optional("torch._compile", "_disable_dynamo", torch.compiler.disable)
+
+
+def outside_dynamo(function: Function) -> Function:
+    """A version of `function` that `torch.compile` calls and does not trace."""
+    disabled: Function = _disable_dynamo(function)
+    return disabled
+
+
+# Whether Dynamo would try to trace the next Python call. If not, `outside_dynamo` need not be paid for.
+dynamo_is_watching: Callable[[], object] = _optional(
+    "torch._C._dynamo.eval_frame", "get_eval_frame_callback", lambda: True
+)
+
+foreach_devices: Callable[[], Sequence[str]] = _optional(
+    "torch.utils._foreach_utils", "_get_foreach_kernels_supported_devices", lambda: ("cuda", "xpu")
+)
+
+_global_pre_hooks = _optional("torch.optim.optimizer", "_global_optimizer_pre_hooks", True)
+_global_post_hooks = _optional("torch.optim.optimizer", "_global_optimizer_post_hooks", True)
+_profiler = torch.autograd.profiler
+if not hasattr(_profiler, "_is_profiler_enabled"):
+    _profiler = SimpleNamespace(_is_profiler_enabled=True)  # type: ignore[assignment]
+
+
+def _wrap_step(func: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's wrapper of `step`, entered only if there is a hook to call or a profiler to tell.
+
+    Opening its profiler range takes as long as updating a small model.
+    """
+    observed = torch.optim.Optimizer.profile_hook_step(func)
+
+    @functools.wraps(func)
+    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+        watched = getattr(self, "_optimizer_step_pre_hooks", True) or _global_pre_hooks
+        watched = watched or getattr(self, "_optimizer_step_post_hooks", True) or _global_post_hooks
+        if not is_dynamo_compiling():
+            self._opt_called = True
+            watched = watched or _profiler._is_profiler_enabled
+        return (observed if watched else func)(self, *args, **kwargs)
+
+    # Without this mark a scheduler adds a wrapper that Dynamo refuses to trace, only to set `_opt_called`.
+    vars(step)["_wrapped_by_lr_sched"] = True
+    return step
+
+
+# Optimizers
+
+
+class Optimizer(torch.optim.Optimizer):
+    """torch's base class, with the methods that torch looks for by a private name."""
+
+    profile_hook_step = staticmethod(_wrap_step)
+
+    def _list_for_tracing(self, group: dict[str, Any], *lists: list[Any]) -> None:
+        """Fill the empty `lists` from the real group. See `list_while_tracing`."""
+        raise NotImplementedError
+
+    def _init_group(self, group: dict[str, Any], *lists: list[Any]) -> Any:
+        self._opt_called = True
+        self._list_for_tracing(group, *lists)
+
+
+def list_while_tracing(optimizer: Optimizer, group: dict[str, Any], *lists: list[Any]) -> None:
+    """Have Dynamo run `_list_for_tracing` for real, once, and trace on with what it put in `lists`."""
+    optimizer._init_group(group, *lists)
+
+
+def load_pre_hooks(optimizer: Optimizer) -> Iterable[Callable[..., Any]]:
+    return optimizer._optimizer_load_state_dict_pre_hooks.values()
+
+
+def load_post_hooks(optimizer: Optimizer) -> Iterable[Callable[..., Any]]:
+    return optimizer._optimizer_load_state_dict_post_hooks.values()
+
+
+def set_unscales_in_step(optimizer: Optimizer, unscales: bool) -> None:
+    """If so, GradScaler leaves the gradients alone and gives the optimizer `grad_scale` and `found_inf`."""
+    if unscales:
+        vars(optimizer)["_step_supports_amp_scaling"] = True
+    else:
+        vars(optimizer).pop("_step_supports_amp_scaling", None)
+
+
+# Tensors and operators
+
+
+class Foreach:
+    """The foreach ops: `Foreach().add_` is `torch._foreach_add_`."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, f"_foreach_{name}")
+
+
+foreach = Foreach()
+
+
+def fused_adam(decoupled_weight_decay: bool) -> Callable[..., None]:
+    return torch._fused_adamw_ if decoupled_weight_decay else torch._fused_adam_
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values. The public methods refuse a tensor that may list an index twice."""
+    return tensor._indices(), tensor._values()
+
+
+def version(tensor: Tensor) -> int:
+    """A number that rises whenever the tensor is written."""
+    return tensor._version
+
+
+def is_virtual(tensor: Tensor) -> bool:
+    """Whether a tensor with a null address is sound, because it never had memory of its own."""
+    return tensor._is_zerotensor() or torch._is_functional_tensor(tensor)
+
+
+def dispatch_mode_is_active() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+# Distributed wrappers under which a gradient is not yet, or not all, on this rank
+
+
+def is_fsdp1_shard(param: Tensor) -> bool:
+    return bool(getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False))
+
+
+def averaged_after_backward(params: Set[Tensor]) -> bool:
+    """Whether DistributedDataParallel or FullyShardedDataParallel manages any of `params`."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    # DDP leaves no mark on the parameters that it manages, so its instances have to be looked for.
+    wrappers = [found for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)]
+    return any(map(is_fsdp1_shard, params)) or any(not params.isdisjoint(w.parameters()) for w in wrappers)
+
+
+def called_by_zero() -> bool:
+    """ZeroRedundancyOptimizer tells the optimizer that it builds nothing about itself."""
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return "torch.distributed.optim.zero_redundancy_optimizer" in callers

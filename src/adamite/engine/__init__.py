@@ -1,0 +1,17 @@
+"""The one way to make a step. `update` takes tensors and settings, and never an optimizer."""
+
+from adamite.engine.checks import check_options, settings
+from adamite.engine.plan import Plan, StateKeeper
+from adamite.engine.safeguards import NO_SAFEGUARDS, Safeguards
+from adamite.engine.step import check, update
+
+__all__ = [
+    "NO_SAFEGUARDS",
+    "Plan",
+    "Safeguards",
+    "StateKeeper",
+    "check",
+    "check_options",
+    "settings",
+    "update",
+]

@@ -1,0 +1,180 @@
+"""Faults that no path can work around. They are found before anything is written."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from adamite import _torch
+from adamite.kernels import memory
+from adamite.kernels.batch import Entry, Options, ParameterError, Settings
+from adamite.maths.coefficients import NUMBERS, Hyperparameters, as_scalar
+from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, SLOTS, STEP, Shape
+from adamite.maths.storage import PARAM, SUPPORTED_DTYPES, VARIABLE_KEYS
+
+_ROLES = {PARAM: "it", "grad": "its gradient"}
+_PLAIN_SETTINGS = {float, bool}
+# Up to this, lr·weight_decay and lr over any bias correction still fit in a float32.
+_LARGEST_RATE = 1e19
+
+
+def settings(options: Options, hyper: Hyperparameters) -> Settings:
+    """A group's settings for one step. Schedulers and users write numbers of any type into `hyper`."""
+    has_tensors = False
+    if not _PLAIN_SETTINGS.issuperset(map(type, hyper)):
+        hyper = hyper.converted(as_scalar)
+        tensors = [name for name in NUMBERS if isinstance(getattr(hyper, name), Tensor)]
+        has_tensors = len(tensors) > 0
+        if has_tensors and tensors != ["lr"]:
+            options = options._replace(has_tensor_settings=True)
+    if not is_dynamo_compiling():  # A comparison would make Dynamo guard on the value.
+        check_rates(hyper)
+    return Settings(options, hyper, has_tensors)
+
+
+def check_rates(hyper: Hyperparameters) -> None:
+    """A kernel would make every weight infinite, and tensor ops would raise with the state half written."""
+    for name, value in (("lr", hyper.lr), ("weight_decay", hyper.weight_decay)):
+        if type(value) is float and abs(value) > _LARGEST_RATE:
+            raise ValueError(f"{name} is {value:g}; beyond {_LARGEST_RATE:g} a step can overflow float32")
+
+
+def check_options(options: Options) -> None:
+    """Refuse options that ask for two different paths."""
+    if options.fused and options.differentiable:
+        raise RuntimeError("`fused` does not support `differentiable`")
+    if options.fused and options.foreach:
+        raise RuntimeError("`fused` and `foreach` cannot be `True` together.")
+    if options.foreach and options.differentiable:
+        raise RuntimeError("`foreach=True` does not support `differentiable`: foreach ops work in place")
+    if options.backend and (options.foreach or options.differentiable or options.fused is False):
+        raise RuntimeError(
+            f"backend={options.backend!r} is a fused kernel, so it cannot be combined with "
+            "foreach=True, fused=False or differentiable=True"
+        )
+    state = options.state
+    if options.differentiable and (state.master_weights or state.stochastic_rounding or state.state_dtype):
+        raise RuntimeError(
+            "`master_weights`, `stochastic_rounding` and `state_dtype` work on bit patterns, "
+            "so they do not support `differentiable`"
+        )
+
+
+def check_entry(
+    entry: Entry, counters: Mapping[str, Tensor], options: Options
+) -> dict[str, memory.Span | None]:
+    """Raise if the entry cannot be updated. Returns the spans that it had to measure, by key."""
+    check_options(options)
+    problem = _param_problem(entry, options) or _layout_problem(entry, options)
+    if problem := problem or _counter_problem(entry, counters, options):
+        raise ParameterError(entry.position, problem)
+
+    spans: dict[str, memory.Span | None] = {}
+    owners: dict[int, str] = {}
+    for key, tensor in (entry.tensors() | dict(counters)).items():
+        problem = None if key in counters else _array_problem(key, tensor, entry, options)
+        if not problem:
+            span = spans[key] = memory.span(tensor)
+            problem = _memory_problem(key, tensor, span)
+        if (
+            not problem
+            and key != "grad"
+            and span
+            and span.length
+            and owners.setdefault(span.start, key) != key
+        ):
+            problem = f"shares memory with its {owners[span.start]}"
+        if problem:
+            raise ParameterError(entry.position, f"{_ROLES.get(key, f'its {key}')} {problem}")
+    return spans
+
+
+def _param_problem(entry: Entry, options: Options) -> str | None:
+    if (options.max_grad_norm or options.skip_nonfinite) and _torch.is_fsdp1_shard(entry.param):
+        return (
+            "it is sharded by FullyShardedDataParallel, where max_grad_norm and skip_nonfinite would see "
+            "only this rank's gradients; use fully_shard"
+        )
+    if options.differentiable and entry.param.is_leaf and entry.param.requires_grad:
+        return "differentiable=True cannot write to a leaf Variable that requires grad; pass a clone()"
+    return None
+
+
+def _layout_problem(entry: Entry, options: Options) -> str | None:
+    layout = getattr(entry.grad, "layout", torch.strided)
+    if layout == torch.strided:
+        return None
+    if not options.state.sparse:
+        return (
+            f"{options.state.algorithm.name} does not support sparse gradients by default; give the "
+            "optimizer or this group sparse='lazy' to update only the rows in the gradient"
+        )
+    if layout != torch.sparse_coo:
+        return f"its gradient has layout {layout}, and only torch.sparse_coo is supported"
+    if options.capturable or options.differentiable:
+        return "a sparse gradient cannot be used with capturable=True or differentiable=True"
+    if options.state.sparse == "rowwise" and entry.param.is_complex():
+        return "sparse='rowwise' does not support complex parameters"
+    return None
+
+
+def _counter_problem(entry: Entry, counters: Mapping[str, Tensor], options: Options) -> str | None:
+    for key, counter in counters.items():
+        if not isinstance(counter, Tensor) or counter.numel() != 1:
+            return f"its {key} must be a tensor with one element, not {counter!r}"
+        if options.capturable and counter.device != entry.param.device:
+            return f"capturable=True needs its {key} on {entry.param.device}, not on {counter.device}"
+    if counters[STEP.key].requires_grad:
+        return "`requires_grad` is not supported for `step`"
+    return None
+
+
+def _array_problem(key: str, tensor: Tensor, entry: Entry, options: Options) -> str | None:
+    param = entry.param
+    if not isinstance(tensor, Tensor):
+        return f"is a {type(tensor).__name__}, not a tensor"
+    if key != "grad" and tensor.layout != torch.strided:
+        return f"has layout {tensor.layout}, but must be dense"
+    if problem := _dtype_problem(key, tensor.dtype, entry, options):
+        return problem
+    if key == PARAM:
+        return None
+    if tensor.device != param.device:
+        return f"is on {tensor.device}, but the parameter is on {param.device}"
+
+    slot, shape = SLOTS.get(key), tensor.shape
+    if slot and slot is not EXP_AVG_SQ and slot.shape is Shape.LIKE_PARAM_OR_ROWS:
+        if shape != (wanted := entry.arrays[EXP_AVG_SQ.key].shape):
+            return f"has shape {tuple(shape)}, but {EXP_AVG_SQ.key} has {tuple(wanted)}"
+    elif shape != param.shape and not (
+        slot and slot.may_be_rowwise(options.state) and shape == param.shape[:1]
+    ):
+        return f"has shape {tuple(shape)}, but the parameter has {tuple(param.shape)}"
+    return None
+
+
+def _dtype_problem(key: str, dtype: torch.dtype, entry: Entry, options: Options) -> str | None:
+    """The variables of the rule may have any float type, since `functional` is given them ready made."""
+    if key != "grad" and key not in VARIABLE_KEYS:
+        wanted = SLOTS[key].dtype(entry.param.dtype, options.state)
+        return None if dtype == wanted else f"has dtype {dtype}, but must be {wanted}"
+    if dtype not in SUPPORTED_DTYPES:
+        return f"has dtype {dtype}, but must be float64, float32, bfloat16, float16 or complex"
+    if dtype.is_complex != entry.param.dtype.is_complex:
+        return f"has dtype {dtype}, but the parameter has {entry.param.dtype}"
+    if key in entry.arrays and dtype != (first := entry.arrays[EXP_AVG.key].dtype):
+        return f"has dtype {dtype}, but {EXP_AVG.key} has {first}"
+    return None
+
+
+def _memory_problem(key: str, tensor: Tensor, span: memory.Span | None) -> str | None:
+    if span and memory.is_freed(tensor, span):
+        return "has had its storage freed"
+    if key == "grad":
+        return None
+    if memory.overlaps_itself(tensor):
+        return "overlaps itself: several elements share one memory location, so clone() it first"
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        return "was created in inference mode, so it cannot be updated outside it"
+    return None

@@ -1,0 +1,109 @@
+"""A step under `torch.compile`, where tensors have no addresses to check or to plan with.
+
+On the CPU the graph calls the eager step as one operator. A compiler has nothing to add to the fused
+kernel: its own loops take the tensors one by one, and work out each one's coefficients again.
+Elsewhere the compiler is given the pure rule.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from adamite.engine import checks
+from adamite.engine.clocks import DeviceClocks
+from adamite.engine.lineup import Job, Task
+from adamite.engine.safeguards import NO_SAFEGUARDS, Safeguards
+from adamite.kernels.batch import Batch, Options, Settings, widest_float
+from adamite.kernels.kernel import Member
+from adamite.kernels.memory import PLAIN_TYPES
+from adamite.kernels.single_tensor import SingleTensor
+from adamite.maths.coefficients import NUMBERS, SWITCHES, Hyperparameters, Scalar
+from adamite.maths.slots import SLOTS, unflatten
+from adamite.maths.storage import formats_of
+
+OPERATOR = "adamite::step"
+
+torch.library.define(
+    OPERATOR,
+    "(Tensor(a!)[] params, Tensor(b!)[] state, Tensor[] grads, Tensor numbers, int outline, "
+    "float? max_grad_norm, bool skip_nonfinite, Tensor? grad_scale, Tensor? found_inf) -> Tensor",
+)
+torch.library.register_fake(OPERATOR, lambda params, state, grads, numbers, *_: numbers.new_empty(()))
+
+
+def with_tensor_settings(batch: Batch) -> Batch:
+    """A product is one of the few uses of a number that does not compile a graph for each of its values."""
+    settings = {}
+    for param, group in zip(batch.params, batch.groups):
+        if group not in settings:
+            one = torch.ones((), dtype=widest_float(param.device), device=param.device)
+            hyper = batch.settings[group].hyper.converted(partial(_times, one))
+            settings[group] = Settings(batch.settings[group].options, hyper, has_tensors=True)
+    return Batch(batch.params, batch.grads, batch.states, batch.positions, batch.groups, settings)
+
+
+def _times(one: Tensor, name: str, value: Scalar) -> Tensor:
+    return one * (value.reshape(()) if isinstance(value, Tensor) else value)
+
+
+def is_one_operator(batch: Batch) -> bool:
+    # Inductor cannot hand complex tensors to an operator that writes them.
+    plain = [p.is_cpu and type(p) in PLAIN_TYPES and not p.is_complex() for p in batch.params]
+    fused = [_asks_for_fused(settings.options) for settings in batch.settings.values()]
+    return len(plain) > 0 and all(plain) and all(fused)
+
+
+def _asks_for_fused(options: Options) -> bool:
+    by_default = options.fused is None and options.foreach is None and not options.differentiable
+    return bool(options.fused or by_default)
+
+
+def call_operator(batch: Batch, safeguards: Safeguards) -> Tensor | None:
+    from adamite.engine import outlines  # It imports Dynamo, which takes over a second.
+
+    numbers, groups = [], []
+    for group, settings in batch.settings.items():
+        numbers += [getattr(settings.hyper, name) for name in NUMBERS]
+        switches = tuple([getattr(settings.hyper, name) for name in SWITCHES])
+        # Dynamo reports every group as capturable, which would only slow the counters down here.
+        groups.append((group, settings.options._replace(capturable=False), switches))
+    keys = tuple([tuple(state.keys()) for state in batch.states])
+    norm: Tensor = torch.ops.adamite.step(
+        list(batch.params),
+        [tensor for state in batch.states for tensor in state.values()],
+        list(batch.grads),
+        torch.stack(numbers),
+        outlines.file(tuple(batch.positions), tuple(batch.groups), keys, tuple(groups)),
+        safeguards.max_grad_norm,
+        safeguards.skip_nonfinite,
+        safeguards.grad_scale,
+        safeguards.found_inf if isinstance(safeguards.found_inf, Tensor) else None,
+    )
+    return norm if safeguards.need_norm else None
+
+
+def unpack(
+    params: list[Tensor], state: list[Tensor], grads: list[Tensor], numbers: Tensor, number: int, *rest: Any
+) -> tuple[Batch, Safeguards]:
+    """What `call_operator` was given, from the operator's arguments."""
+    from adamite.engine import outlines
+
+    outline, settings = outlines.FILED[number], {}
+    for (group, options, switches), row in zip(outline.settings, numbers.view(-1, len(NUMBERS)).tolist()):
+        hyper = Hyperparameters(**dict(zip(NUMBERS + SWITCHES, (*row, *switches))))
+        settings[group] = checks.settings(options, hyper)
+    safeguards = Safeguards(*rest)
+    batch = Batch(params, grads, unflatten(outline.keys, state), outline.positions, outline.groups, settings)
+    return batch, safeguards if safeguards.are_on else NO_SAFEGUARDS
+
+
+def traced_jobs(batch: Batch) -> list[Job]:
+    """Every parameter through the single-tensor kernel, with nothing read back."""
+    members = []
+    for index, state in enumerate(batch.states):
+        entry = batch.entry(index, [key for key in state if not SLOTS[key].is_counter])
+        options = batch.settings_of(index).options
+        members.append(Member(formats_of(entry.param, entry.grad, entry.arrays, options.state)))
+    return [Task(SingleTensor(members, batch), DeviceClocks(), None).prepare(batch)] if members else []

@@ -1,0 +1,48 @@
+"""Finding spans of memory that collide. Parameters that share memory have to be updated in order."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers: TypeAlias = NDArray[np.int64]
+
+# Up to this many spans are looked up one by one in less time than it takes to call NumPy.
+_FEW = 32
+
+
+class Footprint:
+    """Spans that are not empty, each given as its first byte and the one past its last."""
+
+    def __init__(self, starts: Integers, ends: Integers) -> None:
+        self._given = starts, ends
+        # The extra start, beyond all memory, is what a search finds when it runs off the end.
+        self._starts, self._ends = np.sort(np.append(starts, np.iinfo(np.int64).max)), np.sort(ends)
+        self._as_lists: tuple[list[int], list[int]] | None = None
+
+    def count_overlaps(self, starts: Integers, ends: Integers) -> Integers:
+        """How many of the footprint's spans each of these others overlaps."""
+        return self._starts.searchsorted(ends, "left") - self._ends.searchsorted(starts, "right")
+
+    def shared(self) -> list[int]:
+        """The indices of the footprint's own spans that overlap another."""
+        if not np.count_nonzero(self._ends > self._starts[1:]):
+            return []
+        indices: list[int] = np.flatnonzero(self.count_overlaps(*self._given) > 1).tolist()
+        return indices
+
+    def touches(self, starts: Sequence[int], lengths: Sequence[int]) -> bool:
+        """Whether any of these other spans overlaps the footprint."""
+        if len(starts) > _FEW:
+            others = np.array(starts, np.int64)
+            nearest = self._starts[self._ends.searchsorted(others, "right")]
+            return bool(np.count_nonzero(nearest < others + lengths))
+        if self._as_lists is None:
+            self._as_lists = self._starts.tolist(), self._ends.tolist()
+        own_starts, own_ends = self._as_lists
+        for start, length in zip(starts, lengths):
+            if own_starts[bisect_right(own_ends, start)] < start + length:
+                return True
+        return False

@@ -1,0 +1,71 @@
+"""What depends on all gradients together: clipping, skipping, and GradScaler's unscaling."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from adamite.engine import norm as norms
+from adamite.engine import shards
+from adamite.engine.lineup import Job
+from adamite.kernels.batch import WHOLE, Batch, Verdict
+
+
+class Safeguards(NamedTuple):
+    max_grad_norm: float | None = None
+    skip_nonfinite: bool = False
+    # GradScaler's two values. `found_inf` is the integer 0 when it saw no gradient.
+    grad_scale: Tensor | None = None
+    found_inf: Tensor | int | None = None
+
+    @property
+    def need_norm(self) -> bool:
+        return self.max_grad_norm is not None or self.skip_nonfinite
+
+    @property
+    def are_on(self) -> bool:
+        return self.need_norm or self.grad_scale is not None or self.found_inf is not None
+
+
+NO_SAFEGUARDS = Safeguards()
+GO_AHEAD = Verdict()
+
+
+@torch.no_grad()
+def judge(batch: Batch, jobs: Sequence[Job], safeguards: Safeguards) -> tuple[Verdict, Tensor | None]:
+    """The verdict, and the norm of the unscaled gradients if it was needed."""
+    scale: float | Tensor = 1.0
+    skip: bool | Tensor = False
+    if isinstance(safeguards.found_inf, Tensor):
+        skip = safeguards.found_inf.reshape(()) != 0
+    if safeguards.grad_scale is not None:
+        scale = safeguards.grad_scale.reshape(()).reciprocal()
+    if not safeguards.need_norm:
+        return Verdict(scale, skip), None
+
+    norm = _gradient_norm(batch, jobs) * scale
+    if safeguards.max_grad_norm is not None and safeguards.max_grad_norm < math.inf:
+        # The margin of 1e-6 is `clip_grad_norm_`'s.
+        scale = (safeguards.max_grad_norm / (norm + 1e-6)).clamp(max=1.0) * scale
+    if safeguards.skip_nonfinite:
+        skip = ~norm.isfinite() | skip
+    return Verdict(scale, skip), norm
+
+
+def _gradient_norm(batch: Batch, jobs: Sequence[Job]) -> Tensor:
+    # Keyed in parameter order, so that all ranks make their collective calls in the same order.
+    parts: dict[Any, list[Tensor]] = {shard.spread: [] for shard in batch.shards or [WHOLE]}
+    counted = set()
+    for job in jobs:
+        places = job.batch.shards or [WHOLE] * len(job.batch.params)
+        if (together := job.kernel.gradient_norm(job.batch)) is not None:
+            parts[places[0].spread].append(together)
+            continue
+        for param, shard, norm in zip(job.batch.params, places, norms.of_each(job.batch.grads)):
+            if id(param) not in counted:  # A parameter may be listed twice.
+                counted.add(id(param))
+                parts[shard.spread].append(norm)
+    totals = [shards.norm_across(spread, norms.combined(found)) for spread, found in parts.items() if found]
+    return norms.combined(totals) if totals else torch.zeros((), dtype=torch.float64, device="cpu")

@@ -1,0 +1,113 @@
+"""DTensors. The update is elementwise, so every path works on the local shards."""
+
+import math
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from adamite.engine import norm as norms
+from adamite.kernels.batch import WHOLE, Batch, Options, ParameterError, Shard, State
+from adamite.kernels.memory import PLAIN_TYPES
+from adamite.maths import slots
+
+
+def is_distributed(tensor: object) -> bool:
+    # Importing the module takes most of a second, and no DTensor can exist until someone has.
+    return type(tensor).__name__ == "DTensor" and "torch.distributed.tensor" in sys.modules
+
+
+def localize(batch: Batch) -> Batch:
+    """With this rank's part of each DTensor. A state that does not fit its parameter is left empty."""
+    if PLAIN_TYPES.issuperset(map(type, batch.params)) or not any(map(is_distributed, batch.params)):
+        return batch
+    params, grads, states = list(batch.params), list(batch.grads), list(batch.states)
+    shards = [WHOLE] * len(params)
+    param: Any
+    for index, (param, position) in enumerate(zip(batch.params, batch.positions)):
+        if is_distributed(param):
+            options = batch.settings_of(index).options
+            with torch.set_grad_enabled(options.differentiable):
+                grads[index] = _local_grad(param, grads[index], position)
+                params[index], shards[index] = param.to_local(), _locate(param)
+            try:
+                states[index] = local_state(param, states[index], options, position)
+            except ParameterError:  # The plan then has it mended, or asks again and raises.
+                states[index] = {}
+    return Batch(params, grads, states, batch.positions, batch.groups, batch.settings, shards)
+
+
+def _local_grad(param: Any, grad: Any, position: int) -> Tensor:
+    placements = param.placements
+    if any(placement.is_partial() for placement in placements):
+        raise ParameterError(position, f"a DTensor with placements {placements} cannot be optimized")
+    _check_mesh("grad", grad, param, position)
+    return local(grad if grad.placements == placements else grad.redistribute(placements=placements))
+
+
+def local_state(param: Any, state: State, options: Options, position: int) -> State:
+    if not is_distributed(param):
+        return state
+    found = {}
+    with torch.set_grad_enabled(options.differentiable):
+        for slot in slots.present(param.dtype, options.state):
+            if slot.key in state:
+                value = state[slot.key]
+                found[slot.key] = value if slot.is_counter else _local_array(slot.key, value, param, position)
+    return found
+
+
+def _local_array(key: str, array: Any, param: Any, position: int) -> Tensor:
+    _check_mesh(key, array, param, position)
+    if array.placements != param.placements:
+        problem = f"its {key} has placements {array.placements}, but the parameter has {param.placements}"
+        raise ParameterError(position, problem)
+    return local(array)
+
+
+def _check_mesh(key: str, tensor: Any, param: Any, position: int) -> None:
+    if not is_distributed(tensor) or tensor.device_mesh != param.device_mesh:
+        raise ParameterError(position, f"its {key} is not a DTensor on the parameter's mesh")
+
+
+def distributed_arrays(batch: Batch) -> list[Tensor]:
+    """The DTensors that a step writes. Each has a version counter apart from its local shard's."""
+    arrays = (value for state in batch.states for key, value in state.items() if key in slots.SLOTS)
+    return list(filter(is_distributed, (*batch.params, *arrays)))
+
+
+def _locate(param: Any) -> Shard:
+    """Numbers elements as the whole tensor does when it is cut along its first axis, as FSDP2 cuts it."""
+    mesh = param.device_mesh
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:  # This rank holds none of it.
+        return WHOLE
+    first_element, spread = 0, []
+    for mesh_dim, placement in enumerate(param.placements):
+        if not placement.is_replicate():
+            rows = -(-param.shape[placement.dim] // mesh.size(mesh_dim))
+            first_element += coordinate[mesh_dim] * rows * math.prod(param.shape[placement.dim + 1 :])
+            spread.append((mesh, mesh_dim))
+    return Shard(first_element, tuple(spread))
+
+
+def norm_across(spread: tuple[tuple[Any, int], ...], norm: Tensor) -> Tensor:
+    """The norm over all ranks in `spread`, the same to the bit on each of them."""
+    for mesh, mesh_dim in spread:
+        gathered = [torch.empty_like(norm) for _ in range(mesh.size(mesh_dim))]
+        torch.distributed.all_gather(gathered, norm, group=mesh.get_group(mesh_dim))
+        norm = norms.combined(gathered)
+    return norm
+
+
+def distribute_like(param: Any, whole: Tensor) -> Tensor:
+    """This rank's part of a tensor that every rank holds in full."""
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, param.device_mesh, param.placements, src_data_rank=None)
+
+
+def local(tensor: Any) -> Tensor:
+    part: Tensor = tensor.to_local() if is_distributed(tensor) else tensor
+    return part

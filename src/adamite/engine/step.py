@@ -1,0 +1,84 @@
+"""Assembling a step: first all that can be refused, then the norm if it is needed, then the writes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.compiler import is_dynamo_compiling
+
+from adamite import _torch
+from adamite.engine import compiled, shards
+from adamite.engine.lineup import Job
+from adamite.engine.plan import Plan, SharedPlan, StateKeeper
+from adamite.engine.safeguards import GO_AHEAD, NO_SAFEGUARDS, Safeguards, judge
+from adamite.kernels.batch import Batch
+
+_SHARED_PLAN = SharedPlan()
+
+
+def update(
+    batch: Batch,
+    safeguards: Safeguards = NO_SAFEGUARDS,
+    plan: Plan = _SHARED_PLAN,
+    keeper: StateKeeper | None = None,
+) -> Tensor | None:
+    """Make one step on every parameter of `batch`, in place. A refused step writes nothing.
+
+    Args:
+        batch: The parameters, gradients, state and settings.
+        safeguards: What clips, unscales or skips the step.
+        plan: What earlier calls found out about these tensors. It saves time, and never changes a result.
+        keeper: Supplies state that is missing or no longer fits. Without one, such state is refused.
+
+    Returns:
+        The norm of the unscaled gradients, if the safeguards needed it.
+
+    Raises:
+        ParameterError: If a parameter's tensors cannot be updated.
+    """
+    if is_dynamo_compiling():
+        batch = compiled.with_tensor_settings(batch)
+        if compiled.is_one_operator(batch):
+            return compiled.call_operator(batch, safeguards)
+        batch = shards.localize(batch)
+        jobs = compiled.traced_jobs(batch)
+    elif _torch.dynamo_is_watching():  # It has given up on this frame, but would trace the calls below.
+        return _update_outside_dynamo(batch, safeguards, plan, keeper)
+    else:
+        batch, jobs, written = _prepare(batch, plan, keeper)
+        # A write through a raw pointer or a local shard would otherwise be hidden from autograd.
+        increment_version(written)
+
+    verdict, norm = (GO_AHEAD, None) if safeguards is NO_SAFEGUARDS else judge(batch, jobs, safeguards)
+    for _, clocks, part, ticks, run in jobs:
+        if ticks.on_device or not verdict.skip:
+            clocks.advance(part, ticks, verdict.skip)
+            run(verdict)
+    return norm
+
+
+_update_outside_dynamo = _torch.outside_dynamo(update)
+
+
+def check(batch: Batch, plan: Plan, keeper: StateKeeper) -> None:
+    """All of `update` that comes before the writes: the refusals, and the keeper's new state."""
+    _prepare(batch, plan, keeper)
+
+
+def _prepare(batch: Batch, plan: Plan, keeper: StateKeeper | None) -> tuple[Batch, list[Job], list[Tensor]]:
+    if not batch.params:
+        return batch, [], []
+    lineup, local, written, mended = plan.line_up(batch, keeper)
+    jobs = [task.prepare(local) for task in lineup.tasks]
+    if mended and keeper is not None:
+        keeper.keep(mended)
+    return local, jobs, written
+
+
+def _run_operator(*arguments: Any) -> Tensor:
+    norm = update(*compiled.unpack(*arguments))
+    return torch.zeros((), dtype=torch.float64, device="cpu") if norm is None else norm
+
+
+torch.library.impl(compiled.OPERATOR, "cpu", _run_operator)

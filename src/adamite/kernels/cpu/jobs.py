@@ -1,0 +1,117 @@
+"""What the kernels in Python and the compiled loops agree on.
+
+A loop is handed a job: an array of int64, in the order of one of the tuples below. A field that
+stands for an array holds its address.
+"""
+
+from array import array
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from adamite.kernels import tables
+from adamite.kernels.batch import Batch, Ticks, Verdict
+
+# Threads share out the elements of dense tensors in chunks of this many.
+CHUNK = 4096
+
+# What to do with a sparse row that is listed twice.
+DUPLICATES = {"sum": 0, "mean": 1, "each": 2}
+
+
+class DenseJob(NamedTuple):
+    """The tensors lie end to end in one index space. Tensor `i` runs from `bounds[i]` to `bounds[i + 1]`."""
+
+    tensors: int
+    bounds: int
+    grads: int
+    addresses: int
+    address_stride: int
+    coefficients: int
+    # Which row of coefficients each tensor takes.
+    coefficient_rows: int
+    may_flush: int
+
+
+class SquaresJob(NamedTuple):
+    tensors: int
+    bounds: int
+    grads: int
+    # A float64 for each chunk.
+    sums: int
+
+
+class RowsJob(NamedTuple):
+    # The gradient's row numbers, sorted, and the place at which it listed each.
+    numbers: int
+    listings: int
+    # How many distinct rows there are, and where the run of each starts in `numbers`.
+    rows: int
+    bounds: int
+    rows_in_block: int
+    width: int
+    values: int
+    value_stride: int
+    scratch: int
+    scratch_stride: int
+    addresses: int
+    coefficients: int
+    duplicates: int
+    may_flush: int
+
+
+class Terms(NamedTuple):
+    """Which of the rule's optional terms a step has.
+
+    The loop has a faster variant for each such pair. It serves steps with β₁ > ½ that are past RAdam's
+    warm-up, and in which all parameters have the same terms. Other steps take a general variant.
+    """
+
+    l2: bool
+    gradient: bool
+
+
+def terms_of(ticks: Ticks) -> Terms | None:
+    """None if the step needs the general variant."""
+    if ticks.on_device:
+        return None
+    found = set()
+    k: Any
+    for _, k in ticks.distinct:
+        l2, gradient = k.l2, k.gradient
+        # The margins keep all this true of the coefficients once they are float32.
+        vanishing = (l2 and abs(l2) < 1e-30) or (gradient and abs(gradient) < 1e-30)
+        if vanishing or not (k.beta1 > 0.51 and k.root_scale > 1e-30):
+            return None
+        found.add((l2 != 0, gradient != 0))
+    return _TERMS[found.pop()] if len(found) == 1 else None
+
+
+_TERMS = {(l2, gradient): Terms(l2, gradient) for l2 in (False, True) for gradient in (False, True)}
+
+
+def may_flush(batch: Batch) -> bool:
+    """Flushing denormals can take about 3e-18 off √v, which must be small beside eps."""
+    for settings in batch.settings.values():
+        eps = settings.hyper.eps
+        if type(eps) is not float or eps < 1e-15:
+            return False
+    return True
+
+
+def coefficient_table(ticks: Ticks, verdict: Verdict) -> "array[float] | Tensor":
+    if ticks.on_device:
+        return tables.device_coefficients(ticks, verdict)
+    table = tables.host_coefficients(ticks)
+    if isinstance(verdict.scale, Tensor):
+        np.asarray(table)[tables.SCALE :: len(tables.COEFFICIENT_COLUMNS)] *= float(verdict.scale)
+    return table
+
+
+def address_of(values: "array[Any] | NDArray[Any] | Tensor") -> int:
+    if isinstance(values, array):
+        address, _ = values.buffer_info()
+        return address
+    return values.data_ptr() if isinstance(values, Tensor) else values.ctypes.data

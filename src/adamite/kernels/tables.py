@@ -1,0 +1,75 @@
+"""The tables that the compiled kernels read: a row of addresses for each parameter, and the coefficients."""
+
+from array import array
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from adamite.kernels.batch import Batch, Entry, Tick, Ticks, Verdict, scalar_for
+from adamite.kernels.kernel import Member
+from adamite.maths.coefficients import Coefficients
+from adamite.maths.storage import Formats
+
+# A row of the address table, in int64, has these columns and then the address of each stored array.
+# Gradients move from step to step, so their addresses are passed beside the table.
+_PLACE_COLUMNS = ("size", "position", "first_element")
+SIZE, POSITION, FIRST_ELEMENT = range(len(_PLACE_COLUMNS))
+FIRST_ADDRESS = len(_PLACE_COLUMNS)
+
+# The columns of the coefficient table, in float64.
+COEFFICIENT_COLUMNS = (*Coefficients._fields, "step", "skip")
+SCALE, STEP, SKIP = map(COEFFICIENT_COLUMNS.index, ("scale", "step", "skip"))
+
+
+def address_columns(formats: Formats) -> tuple[str, ...]:
+    return *_PLACE_COLUMNS, *formats.stored
+
+
+def address_row(entry: Entry) -> bytes:
+    """The position and first element are left at zero, for `address_table` to fill in."""
+    row = [0] * FIRST_ADDRESS
+    row[SIZE] = entry.param.numel() * (2 if entry.param.is_complex() else 1)
+    row += map(Tensor.data_ptr, entry.stored().values())
+    return array("q", row).tobytes()
+
+
+def address_table(members: Sequence[Member], batch: Batch) -> NDArray[np.int64]:
+    rows = bytearray().join(map(attrgetter("addresses"), members))
+    table = np.frombuffer(rows, np.int64).reshape(len(members), -1)
+    table[:, POSITION] = batch.positions
+    if batch.shards:
+        table[:, FIRST_ELEMENT] = [shard.first_element for shard in batch.shards]
+    return table
+
+
+def host_coefficients(ticks: Ticks) -> "array[float]":
+    """A row for each distinct tick, flat."""
+    values: list[Any] = []
+    for clock, k in ticks.distinct:
+        values += k
+        values += (clock.step, 0.0)
+    return array("d", values)
+
+
+@torch.no_grad()
+def device_coefficients(ticks: Ticks, verdict: Verdict) -> Tensor:
+    """A row for each parameter, flat, with the verdict in it."""
+    groups = [_stacked_rows(tick, verdict) for tick in ticks.distinct]
+    return (torch.cat(groups) if len(groups) > 1 else groups[0]).view(-1)
+
+
+def _stacked_rows(tick: Tick, verdict: Verdict) -> Tensor:
+    step: Any = tick.clock.step
+    row = (*tick.k._replace(scale=tick.k.scale * verdict.scale), step, verdict.skip)
+    zero = torch.zeros_like(step)
+    return torch.stack([zero + scalar_for(step.device, x, step.dtype) for x in row], dim=1)
+
+
+def coefficient_rows(ticks: Ticks) -> Sequence[int]:
+    """Which row of the coefficient table each parameter takes."""
+    return range(len(ticks.rows)) if ticks.on_device else ticks.rows

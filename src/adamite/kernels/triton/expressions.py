@@ -1,0 +1,91 @@
+"""`Elementwise` for Triton: running the rule on these objects writes the kernel's source."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from adamite.maths import rounding
+from adamite.maths.elementwise import upper_half
+
+TYPES = {
+    torch.float64: "tl.float64",
+    torch.float32: "tl.float32",
+    torch.float16: "tl.float16",
+    # bfloat16 travels as its bits, so that all its roundings are the integer ones of `maths.rounding`.
+    torch.bfloat16: "tl.uint16",
+    # Unsigned, so that it wraps and shifts in zeros, as the CPU kernel's does.
+    torch.int32: "tl.uint32",
+    torch.int16: "tl.int16",
+}
+
+
+def _operator(symbol: str, result: torch.dtype | None = None) -> Callable[["Expression", Any], Any]:
+    return lambda x, y: x.xp.assign(f"{x} {symbol} {y}", result or x.dtype)
+
+
+class Expression:
+    """A variable of the function being written. A Python number beside it takes its type."""
+
+    def __init__(self, xp: "SourceOps", name: str, dtype: torch.dtype) -> None:
+        self.xp, self.name, self.dtype = xp, name, dtype
+
+    def __str__(self) -> str:
+        return self.name
+
+    __add__, __sub__, __mul__ = _operator("+"), _operator("-"), _operator("*")
+    __and__, __or__, __xor__ = _operator("&"), _operator("|"), _operator("^")
+    __lshift__, __rshift__ = _operator("<<"), _operator(">>")
+    __eq__ = _operator("==", torch.bool)
+    __ne__ = _operator("!=", torch.bool)
+    __gt__ = _operator(">", torch.bool)
+
+    def __neg__(self) -> "Expression":
+        return self.xp.assign(f"-{self}", self.dtype)
+
+    def __truediv__(self, other: "Expression") -> "Expression":
+        # In float32, Triton's plain division is approximate.
+        text = f"tl.div_rn({self}, {other})" if self.dtype == torch.float32 else f"{self} / {other}"
+        return self.xp.assign(text, self.dtype)
+
+
+class SourceOps:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    def assign(self, text: str, dtype: torch.dtype) -> Expression:
+        name = f"x{len(self.lines)}"
+        self.lines.append(f"{name} = {text}")
+        return Expression(self, name, dtype)
+
+    def where(self, condition: Expression, if_true: Expression, if_false: Any) -> Expression:
+        return self.assign(f"tl.where({condition}, {if_true}, {if_false})", if_true.dtype)
+
+    def sqrt(self, x: Expression) -> Expression:
+        # In float32, Triton's plain root is approximate.
+        return self.assign(f"tl.sqrt_rn({x})" if x.dtype == torch.float32 else f"tl.sqrt({x})", x.dtype)
+
+    def maximum(self, x: Expression, y: Expression) -> Expression:
+        return self.where((x > y) | (x != x), x, y)
+
+    def gate(self, coefficient: Expression, x: Expression) -> Expression:
+        return self.where(coefficient != 0, x, 0.0)
+
+    def low32(self, x: Expression) -> Expression:
+        return x
+
+    def upper_half(self, bits: Expression, x: Expression) -> Any:
+        return upper_half(self, bits, x)
+
+    def bitcast(self, x: Expression, dtype: torch.dtype) -> Expression:
+        return self.assign(f"{x}.to({TYPES[dtype]}, bitcast=True)", dtype)
+
+    def cast(self, x: Expression, dtype: torch.dtype) -> Any:
+        if x.dtype == dtype:
+            return x
+        if x.dtype == torch.bfloat16:
+            bits = self.assign(f"{x}.to({TYPES[torch.int32]})", torch.int32)
+            return self.cast(self.bitcast(bits << 16, torch.float32), dtype)
+        if dtype == torch.bfloat16:
+            return rounding.to_nearest_bfloat16(self, self.cast(x, torch.float32))
+        return self.assign(f"{x}.to({TYPES[dtype]})", dtype)

@@ -1,0 +1,89 @@
+"""Checking one value that a user wrote, and making it plain. Each check takes the value's name first."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from adamite.maths.coefficients import Scalar, as_scalar
+
+Check: TypeAlias = Callable[[str, Any], Any]
+
+
+def number(name: str, value: Any, *, label: str = "", low: float = 0.0, below: float = math.inf) -> Scalar:
+    scalar = as_scalar(name, value)
+    actual = scalar.item() if isinstance(scalar, Tensor) else scalar
+    if not (math.isfinite(actual) and low <= actual < below):
+        bounds = f" in [{low:g}, {below:g})" if low > -math.inf else ""
+        raise ValueError(
+            f"Invalid {label or f'{name} value'}: {value} ({name} must be a finite number{bounds})"
+        )
+    return scalar
+
+
+def positive(name: str, value: Any, *, label: str = "") -> Scalar:
+    scalar = number(name, value, label=label)
+    if scalar == 0:
+        raise ValueError(f"Invalid {label or f'{name} value'}: {value} ({name} must be positive)")
+    return scalar
+
+
+def betas(name: str, value: Any) -> tuple[Scalar, Scalar]:
+    if isinstance(value, str):
+        raise TypeError(f"betas must be a pair of numbers, but is the string {value!r}")
+    try:
+        if isinstance(value, set | frozenset | Mapping):
+            raise TypeError
+        pair = list(value)
+    except TypeError:
+        raise TypeError(f"betas must be a pair of numbers, not {value!r}") from None
+    if len(pair) != 2:
+        raise ValueError(f"betas must be a pair of numbers, but has {len(pair)}: {value!r}")
+    first, second = (
+        number(f"betas[{i}]", beta, label=f"beta parameter at index {i}", below=1.0)
+        for i, beta in enumerate(pair)
+    )
+    return first, second
+
+
+def flag(name: str, value: Any) -> bool:
+    if isinstance(value, str):  # "false" would count as true.
+        raise TypeError(f"{name} must be True or False, but is the string {value!r}")
+    if value is not None and not (isinstance(value, int | np.integer | np.bool_) and value in (0, 1)):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def optional_flag(name: str, value: Any) -> bool | None:
+    return None if value is None else flag(name, value)
+
+
+def choice(name: str, value: Any, *, among: tuple[str, ...]) -> str | None:
+    if value is None or value is False:
+        return None
+    if value not in among:
+        raise ValueError(f"{name} must be {', '.join(map(repr, among))} or None, not {value!r}")
+    return str(value)
+
+
+def state_dtype(name: str, value: Any) -> torch.dtype | None:
+    for dtype in (torch.float32, torch.bfloat16):
+        if value in (dtype, str(dtype), str(dtype).removeprefix("torch.")):
+            return dtype
+    if value is not None:
+        raise ValueError(f"{name} must be torch.float32, torch.bfloat16 or None, not {value!r}")
+    return None
+
+
+def max_grad_norm(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    limit = float(as_scalar(name, value))
+    if not limit > 0:
+        raise ValueError(
+            f"Invalid max_grad_norm value: {value} (it must be positive; None turns clipping off)"
+        )
+    return limit

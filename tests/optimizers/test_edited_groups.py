@@ -1,0 +1,80 @@
+"""Whatever a schedule has written into a group, the step is torch's and the checkpoint loads."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    ROWS,
+    assert_agree,
+    assert_same_bits,
+    parameters,
+    params_of,
+    reference,
+    through_a_file,
+    train,
+    train_rows,
+)
+
+import adamite
+
+
+@pytest.mark.parametrize("algorithm", ["NAdam", "RAdam"])
+def test_amsgrad_means_nothing_to_a_class_without_it(algorithm):
+    params = parameters()
+    theirs, ours = reference(algorithm, params), getattr(adamite, algorithm)(params)
+    for optimizer in (ours, theirs):
+        optimizer.param_groups[0]["amsgrad"] = True
+        train(train(optimizer, 4), 4, scale=0.01)
+    assert_agree(ours, theirs)
+    resumed = getattr(adamite, algorithm)(params)
+    resumed.load_state_dict(ours.state_dict())
+    assert_same_bits(resumed, ours)
+
+
+def test_weight_decay_means_nothing_to_sparse_adam():
+    ours, plain = (adamite.SparseAdam(parameters([(ROWS, 3)])) for _ in range(2))
+    ours.param_groups[0]["weight_decay"] = 0.5
+    assert_same_bits(train_rows(ours, 3), train_rows(plain, 3))
+    plain.load_state_dict(ours.state_dict())
+    assert plain.param_groups[0]["weight_decay"] == 0.5
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        {"betas": [np.float64(0.5), np.float32(0.75)]},
+        {"betas": np.array([0.5, 0.75])},
+        {"lr": np.array(0.25)},
+        {"weight_decay": -1e-9},
+    ],
+    ids=str,
+)
+def test_its_own_checkpoint_loads(written):
+    ours, resumed = adamite.AdamW(parameters()), adamite.AdamW(parameters())
+    ours.param_groups[0].update(written)
+    resumed.load_state_dict(through_a_file(ours.state_dict()))
+    assert_same_bits(train(resumed, 2), train(ours, 2))
+
+
+@pytest.mark.parametrize("make", [lambda: torch.tensor(1), torch.inference_mode()(lambda: torch.tensor(1.0))])
+def test_a_rate_that_cannot_be_refilled_is_replaced(make):
+    ours = adamite.Adam(parameters(), lr=make())
+    ours.load_state_dict(adamite.Adam(parameters(), lr=0.25).state_dict())
+    assert ours.param_groups[0]["lr"] == 0.25
+
+
+@pytest.mark.parametrize("key", ["state", "params", "param_names"])
+def test_none_for_a_list_is_named(key):
+    ours = adamite.Adam(parameters())
+    saved = ours.state_dict()
+    (saved if key == "state" else saved["param_groups"][0])[key] = None
+    with pytest.raises(ValueError, match=f"'{key}'.* is None"):
+        ours.load_state_dict(saved)
+
+
+def test_a_users_own_state_follows_its_parameter():
+    saved = train(adamite.Adam(parameters()), 1).state_dict()
+    saved["state"][0]["average"] = torch.ones(5, 7)
+    ours = adamite.Adam(parameters(device="meta"))
+    ours.load_state_dict(saved)
+    assert ours.state[params_of(ours)[0]]["average"].is_meta

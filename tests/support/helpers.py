@@ -1,0 +1,171 @@
+"""Paths, parameters and gradients that the tests share."""
+
+import copy
+import io
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path as FilePath
+from typing import NamedTuple
+
+import torch
+
+import adamite
+
+ROOT = FilePath(__file__).parents[2]
+RECORDINGS = ROOT / "tests" / "recordings"
+SHAPES = [(5, 7), (33,), (2, 3, 4)]
+ROWS = 12
+FLOAT_DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+
+
+class Path(NamedTuple):
+    name: str
+    arguments: dict
+    device: str = "cpu"
+
+    @property
+    def is_cuda(self):
+        return self.device == "cuda"
+
+    def params(self, shapes=SHAPES, dtype=torch.float32):
+        return parameters(shapes, dtype, self.device)
+
+    def optimizer(self, algorithm, params, **settings):
+        return getattr(adamite, algorithm)(params, **self.arguments | settings)
+
+
+FUSED = Path("fused", {})
+PATHS = [
+    FUSED,
+    Path("foreach", {"foreach": True}),
+    Path("single", {"foreach": False}),
+    Path("fused-capturable", {"capturable": True}),
+    Path("foreach-capturable", {"foreach": True, "capturable": True}),
+    Path("single-capturable", {"foreach": False, "capturable": True}),
+    Path("torch-fused", {"fused": True}),
+    Path("cuda-default", {}, "cuda"),
+    Path("cuda-single", {"foreach": False}, "cuda"),
+    Path("cuda-capturable", {"capturable": True}, "cuda"),
+    Path("cuda-fused", {"fused": True}, "cuda"),
+    Path("cuda-triton", {"backend": "triton"}, "cuda"),
+    Path("cuda-triton-capturable", {"backend": "triton", "capturable": True}, "cuda"),
+]
+if sys.platform == "linux" and not torch.cuda.is_available():  # Triton exists only for Linux.
+    PATHS.append(Path("triton", {"backend": "triton"}))
+
+
+def draw(shape, dtype, seed):
+    """Values that depend only on the seed, and are the same in each dtype as far as it can hold them."""
+    generator = torch.Generator().manual_seed(seed)
+    base = torch.complex64 if dtype.is_complex else torch.float32
+    return torch.randn(shape, generator=generator, dtype=base).to(dtype)
+
+
+def parameters(shapes=SHAPES, dtype=torch.float32, device="cpu"):
+    return [torch.nn.Parameter(draw(shape, dtype, seed).to(device)) for seed, shape in enumerate(shapes)]
+
+
+def params_of(optimizer):
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def give_gradients(params, step, scale=1.0):
+    for index, param in enumerate(params):
+        param.grad = (draw(param.shape, param.dtype, 1000 * (step + 1) + index) * scale).to(param.device)
+
+
+def train(optimizer, steps, first=0, scale=1.0):
+    for step in range(first, first + steps):
+        give_gradients(params_of(optimizer), step, scale)
+        optimizer.step()
+    return optimizer
+
+
+def row_gradient(param, rows, seed=0):
+    values = draw((len(rows), *param.shape[1:]), param.dtype, 100 + seed)
+    indices = torch.tensor([rows], dtype=torch.int64)
+    return torch.sparse_coo_tensor(indices, values, param.shape, check_invariants=False).to(param.device)
+
+
+def train_rows(optimizer, steps, first=0):
+    for step in range(first, first + steps):
+        for param in params_of(optimizer):
+            param.grad = row_gradient(param, [step % ROWS, 3, 7, 3, (5 * step) % ROWS], step)
+        optimizer.step()
+    return optimizer
+
+
+def reference(algorithm, params, **settings):
+    """torch's single-tensor optimizer on CPU copies of `params`."""
+    copies = [torch.nn.Parameter(param.detach().cpu().contiguous().clone()) for param in params]
+    return getattr(torch.optim, algorithm)(copies, foreach=False, **settings)
+
+
+def snapshot(optimizer):
+    """Everything that a step or a load can change."""
+    saved = copy.deepcopy(optimizer.state_dict())
+    return {"params": [param.detach().clone() for param in params_of(optimizer)], **saved}
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
+
+
+def assert_unchanged(optimizer, before):
+    now = snapshot(optimizer)
+    assert repr(now["param_groups"]) == repr(before["param_groups"])
+    assert_identical([now["params"], now["state"]], [before["params"], before["state"]])
+
+
+def _values(optimizer):
+    params = params_of(optimizer)
+    return {"params": params, "state": [dict(optimizer.state.get(param, {})) for param in params]}
+
+
+def assert_same_bits(optimizer, other):
+    assert_identical(_values(optimizer), _values(other))
+
+
+def assert_agree(optimizer, other, **tolerance):
+    """Parameters and state, to torch's default tolerance for their dtype."""
+    torch.testing.assert_close(_values(optimizer), _values(other), check_device=False, **tolerance)
+
+
+def through_a_file(saved):
+    file = io.BytesIO()
+    torch.save(saved, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def paths_taken(optimizer):
+    rows = adamite.explain(optimizer).splitlines()[1:-1]
+    return {row.split(maxsplit=1)[1].split("  ")[0] for row in rows}
+
+
+def python_command(*arguments):
+    return [sys.executable, *map(str, arguments)]
+
+
+def environment(**changes):
+    search = os.pathsep.join([str(FilePath(adamite.__file__).parent.parent), str(FilePath(__file__).parent)])
+    return {**os.environ, "PYTHONPATH": search, **{key: str(value) for key, value in changes.items()}}
+
+
+def run_python(*arguments, **variables):
+    """Run a new interpreter, and return what it printed."""
+    result = subprocess.run(
+        python_command(*arguments),
+        env=environment(**variables),
+        capture_output=True,
+        encoding="utf-8",
+        timeout=600,
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-5000:]
+    return result.stdout
+
+
+def run_code(code, **variables):
+    return run_python("-c", textwrap.dedent(code), **variables)
