@@ -1,6 +1,7 @@
 """The memory floor: a loop that reads four arrays, writes three, and computes almost nothing."""
 
-import numpy as np
+from array import array
+
 import torch
 
 
@@ -37,8 +38,7 @@ def cpu_loop(optimizer, workload):
             first += job[row + 4]
 
     params = workload.params
-    job = np.zeros(2 + 5 * len(params), np.int64)
-    job[0] = len(params)
+    job = array("q", [len(params), 0])
     words = sum(param.nbytes // 8 for param in params)
 
     def setup():
@@ -46,6 +46,8 @@ def cpu_loop(optimizer, workload):
         arrays = [
             (p, p.grad, optimizer.state[p]["exp_avg"], optimizer.state[p]["exp_avg_sq"]) for p in params
         ]
-        job[2:] = [word for row in arrays for word in (*(x.data_ptr() for x in row), row[0].nbytes // 8)]
+        job[2:] = array(
+            "q", [word for row in arrays for word in (*(x.data_ptr() for x in row), row[0].nbytes // 8)]
+        )
 
-    return setup, lambda: threads.parallel_for(words, 16384, loop.address, job.ctypes.data)
+    return setup, lambda: threads.parallel_for(words, 16384, loop.address, job)
