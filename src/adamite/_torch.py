@@ -32,18 +32,15 @@ def _optional(module: str, name: str, fallback: Any) -> Any:
 _TensorGuards = _optional("torch._C._dynamo.guards", "TensorGuards", None)
 
 
-def guard(*tensors: Tensor) -> Callable[..., bool]:
-    """A function that says whether other tensors look like these. It keeps no reference to them.
+def guard(*tensors: Tensor) -> object:
+    """What the tensors look like. It keeps no reference to them."""
+    return _TensorGuards and _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
-    It compares type, dtype, device, shape, strides and dispatch keys, which include lazy negation and
-    any active dispatch mode. It also says no to a tensor that is listed twice.
-    """
-    if _TensorGuards is None:
-        return lambda *others: False  # Every step then checks every tensor from the start.
-    check: Callable[..., bool] = _TensorGuards(
-        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-    ).check
-    return check
+
+# `guard_holds(guard, *others)` compares type, dtype, device, shape, strides and dispatch keys, which
+# include lazy negation and any active dispatch mode. It also says no to a tensor that is listed twice.
+# If it never holds, every step checks every tensor from the start.
+guard_holds: Callable[..., bool] = _TensorGuards.check if _TensorGuards else lambda guard, *others: False
 
 
 # `torch.compiler.disable` imports Dynamo at once, which takes over a second. This one waits for a call.

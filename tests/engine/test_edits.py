@@ -18,7 +18,7 @@ from helpers import (
 )
 
 import adamite
-from adamite.engine import lineup
+from adamite.engine import sighting
 
 
 def replace_data(optimizer, param):
@@ -103,10 +103,10 @@ EDITS = [
 EDITS += [reset_step, prune, drop_state, clear_state, swap_params, empty_group, swap_tensors]
 
 
-@pytest.fixture(params=["one by one", "by snapshot"])
+@pytest.fixture(params=["one by one", "by stretch"])
 def either_check(request, monkeypatch):
     """Long lists of tensors are checked in another way than short ones."""
-    monkeypatch.setattr(lineup, "_SHORTEST_RUN", 1 if request.param == "by snapshot" else 1000)
+    monkeypatch.setattr(sighting, "_SHORTEST_STRETCH", 1 if request.param == "by stretch" else 1000)
 
 
 @pytest.mark.parametrize("edit", EDITS)

@@ -1,6 +1,6 @@
 """Faults that no path can work around. They are found before anything is written."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -64,41 +64,50 @@ def check_options(options: Options) -> None:
 def check_entry(
     entry: Entry, counters: Mapping[str, Tensor], options: Options
 ) -> dict[str, memory.Span | None]:
-    """Raise if the entry cannot be updated. Returns the spans that it had to measure, by key."""
+    """Raise if tensors that look like these cannot be updated. Returns their spans, by key."""
     check_options(options)
-    problem = _param_problem(entry, options) or _layout_problem(entry, options)
-    if problem := problem or _counter_problem(entry, counters, options):
+    if problem := _layout_problem(entry, options) or _counter_problem(entry, counters, options):
         raise ParameterError(entry.position, problem)
-
-    spans: dict[str, memory.Span | None] = {}
-    owners: dict[int, str] = {}
+    spans = {}
     for key, tensor in (entry.tensors() | dict(counters)).items():
         problem = None if key in counters else _array_problem(key, tensor, entry, options)
-        if not problem:
-            span = spans[key] = memory.span(tensor)
-            problem = _memory_problem(key, tensor, span)
-        if (
-            not problem
-            and key != "grad"
-            and span
-            and span.length
-            and owners.setdefault(span.start, key) != key
-        ):
-            problem = f"shares memory with its {owners[span.start]}"
+        if not problem and key != "grad":
+            problem = _writing_problem(tensor)
         if problem:
-            raise ParameterError(entry.position, f"{_ROLES.get(key, f'its {key}')} {problem}")
+            raise _error(entry.position, key, problem)
+        spans[key] = memory.span(tensor)
     return spans
 
 
-def _param_problem(entry: Entry, options: Options) -> str | None:
-    if (options.max_grad_norm or options.skip_nonfinite) and _torch.is_fsdp1_shard(entry.param):
-        return (
+def check_param(param: Tensor, options: Options, position: int) -> None:
+    """What can be wrong with one parameter and right with another that looks the same."""
+    if (options.max_grad_norm or options.skip_nonfinite) and _torch.is_fsdp1_shard(param):
+        raise ParameterError(
+            position,
             "it is sharded by FullyShardedDataParallel, where max_grad_norm and skip_nonfinite would see "
-            "only this rank's gradients; use fully_shard"
+            "only this rank's gradients; use fully_shard",
         )
-    if options.differentiable and entry.param.is_leaf and entry.param.requires_grad:
-        return "differentiable=True cannot write to a leaf Variable that requires grad; pass a clone()"
-    return None
+    if options.differentiable and param.is_leaf and param.requires_grad:
+        raise ParameterError(
+            position, "differentiable=True cannot write to a leaf Variable that requires grad; pass a clone()"
+        )
+
+
+def check_memory(
+    keys: Sequence[str], tensors: Sequence[Tensor], starts: Sequence[int], ends: Sequence[int], position: int
+) -> None:
+    """Raise unless each tensor still has its memory, and starts at an address of its own."""
+    owners: dict[int, str] = {}
+    for key, tensor, start, end in zip(keys, tensors, starts, ends):
+        if start < end:
+            if memory.is_freed(tensor, end):
+                raise _error(position, key, "has had its storage freed")
+            if owners.setdefault(start, key) != key:
+                raise _error(position, key, f"shares memory with its {owners[start]}")
+
+
+def _error(position: int, key: str, problem: str) -> ParameterError:
+    return ParameterError(position, f"{_ROLES.get(key, f'its {key}')} {problem}")
 
 
 def _layout_problem(entry: Entry, options: Options) -> str | None:
@@ -168,11 +177,7 @@ def _dtype_problem(key: str, dtype: torch.dtype, entry: Entry, options: Options)
     return None
 
 
-def _memory_problem(key: str, tensor: Tensor, span: memory.Span | None) -> str | None:
-    if span and memory.is_freed(tensor, span):
-        return "has had its storage freed"
-    if key == "grad":
-        return None
+def _writing_problem(tensor: Tensor) -> str | None:
     if memory.overlaps_itself(tensor):
         return "overlaps itself: several elements share one memory location, so clone() it first"
     if tensor.is_inference() and not torch.is_inference_mode_enabled():

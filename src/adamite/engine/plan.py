@@ -1,23 +1,28 @@
 """What the engine remembers between steps, so that it need not check and route everything again.
 
-A plan has a `Record` for each parameter and a `Lineup` for the parameters that last stepped together.
+A plan has a `Record` for each parameter and a `Lineup` for parameters that have stepped together.
 It holds addresses and never tensors, so it keeps no released memory alive.
 """
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from adamite.engine import routing, shards
-from adamite.engine.lineup import Lineup, outline_of
-from adamite.engine.record import Record, Sighting
+from adamite.engine.lineup import Lineup
+from adamite.engine.record import Look, Record
+from adamite.engine.sighting import Sighting, stretches_of
 from adamite.kernels.batch import Batch, Options, State
 from adamite.kernels.memory import PLAIN_TYPES
 from adamite.maths.slots import EXP_AVG
+
+# Lineups are quick to make again. All are dropped once they list this many times as many parameters as
+# there are records, which keeps a plan's size in proportion to the model's.
+_LINEUPS_FOR_EACH_RECORD = 4
 
 
 class StateKeeper(Protocol):
@@ -28,74 +33,67 @@ class StateKeeper(Protocol):
         """Called with the mended states once the whole step has passed its checks."""
 
 
-class LinedUp(NamedTuple):
-    lineup: Lineup
-    # The batch as kernels take it: with local shards, mended states and the gradients' addresses.
-    batch: Batch
-    # The arrays that the step will write.
-    written: list[Tensor]
-    mended: dict[Tensor, State]
-
-
 class Plan:
     """The plan of one optimizer, which knows a parameter by its position."""
 
     def __init__(self) -> None:
         self._records: dict[int, Record] = {}
-        # The lineup that each record last stood in.
-        self._lineups: dict[int, Lineup] = {}
+        # By first and last key: a lineup, and all that it depends on apart from the tensors themselves.
+        self._lineups: dict[tuple[int, int], tuple[Lineup, object]] = {}
+        self._lined_up = 0
+        self._overlapping: set[int] = set()
 
-    def line_up(self, given: Batch, keeper: StateKeeper | None) -> LinedUp:
-        """Check every tensor of a batch that is not empty, and share the parameters out among kernels."""
+    def line_up(
+        self, given: Batch, keeper: StateKeeper | None, mended: dict[Tensor, State]
+    ) -> tuple[Lineup, Batch, list[Tensor]]:
+        """Check every tensor of a batch that is not empty, and share the parameters out among kernels.
+
+        Returns the lineup, the batch as kernels take it, and the arrays that the step will write.
+        States that the keeper has made anew are put in `mended`.
+        """
         batch = shards.localize(given)
         keys = self._keys(batch)
-        outline = outline_of(keys, batch)
-        lineup = self._lineups.get(keys[0])
-        seen = Sighting(len(keys))
-        if lineup is not None and lineup.outline == outline:
-            records: Sequence[Record | None] = lineup.records
-            lineup.look_at(batch, seen)
+        options = [settings.options for settings in batch.settings.values()]
+        outline = keys, batch.positions, batch.groups, batch.shards, options
+        lineup, known_outline = self._lineups.get((keys[0], keys[-1]), (None, None))
+        records: Sequence[Any]
+        if lineup is not None and known_outline == outline:
+            records = lineup.records
+            stretches = lineup.stretches = lineup.stretches or stretches_of(records, batch)
         else:
             lineup, records = None, list(map(self._records.get, keys))
-            seen.compare(records, batch, range(len(keys)))
+            stretches = stretches_of(records, batch)
 
-        mended: dict[Tensor, State] = {}
+        seen = Sighting(len(keys))
+        for stretch in stretches:
+            stretch.compare(batch, seen)
         if seen.changed:
             lineup, records, batch = None, list(records), replace(batch, states=list(batch.states))
+            looks: dict[Hashable, Look] = {}
             for index in seen.changed:
-                records[index] = record = self._record_anew(given, batch, index, keeper, mended)
-                self._remember(keys[index], record, batch.states[index])
-                seen.note(record, batch, index)
+                _mend(given, batch, index, keeper, mended)
+                look = _look_of(batch, index, looks, records[index])
+                records[index] = Record(look, batch, index)
+                self._remember(keys[index], records[index], batch.states[index])
+                seen.note(look, batch, index)
         batch.grad_addresses = seen.grad_addresses
 
-        if lineup is not None and lineup.is_clear_of(batch.grad_addresses):
-            lineup.expect_again(batch)
-        else:
-            lineup = Lineup(outline, records, batch)  # type: ignore[arg-type]
-            self._retire_lineups(keys)
-            self._lineups.update(dict.fromkeys(keys, lineup))
+        if lineup is None or not lineup.is_clear_of(seen.grad_addresses):
+            lineup = Lineup(records, batch, None if seen.changed else stretches)
+            self._keep(keys, lineup, outline)
         if batch.shards:
             seen.written += shards.distributed_arrays(given)
-        return LinedUp(lineup, batch, seen.written, mended)
+        return lineup, batch, seen.written
 
     def last_route(self, position: int, options: Options) -> routing.Route | None:
         """How a parameter was last updated, if that was under these options."""
-        record, lineup = self._records.get(position), self._lineups.get(position)
-        if record is None or not record.was_made_for(options):
+        record = self._records.get(position)
+        if record is None or not record.look.was_made_for(options):
             return None
-        return routing.OVERLAPPING if lineup is not None and record in lineup.rerouted else record.route
-
-    def _record_anew(
-        self, given: Batch, batch: Batch, index: int, keeper: StateKeeper | None, mended: dict[Tensor, State]
-    ) -> Record:
-        param, state = given.params[index], given.states[index]
-        options, position = batch.settings_of(index).options, batch.positions[index]
-        if keeper is not None:
-            # A parameter may be listed twice, and must not get two new states.
-            state = mended[param] = keeper.mended(param, mended.get(param, state), options, position)
-        assert isinstance(batch.states, list)
-        batch.states[index] = shards.local_state(param, state, options, position)
-        return Record(batch, index)
+        is_rerouted = (
+            position in self._overlapping and record.look.route.path is not routing.Path.SINGLE_TENSOR
+        )
+        return routing.OVERLAPPING if is_rerouted else record.look.route
 
     def _keys(self, batch: Batch) -> Sequence[int]:
         return batch.positions
@@ -103,11 +101,41 @@ class Plan:
     def _remember(self, key: int, record: Record, state: State) -> None:
         self._records[key] = record
 
-    def _retire_lineups(self, keys: Sequence[int]) -> None:
-        """A record stands in one lineup at most, which keeps a plan's size in proportion to the model's."""
-        for lineup in set(map(self._lineups.get, keys)):
-            for key in () if lineup is None else lineup.outline.keys:
-                self._lineups.pop(key, None)
+    def _keep(self, keys: Sequence[int], lineup: Lineup, outline: object) -> None:
+        replaced, _ = self._lineups.pop((keys[0], keys[-1]), (None, None))
+        self._lined_up -= len(replaced.records) if replaced else 0
+        self._trim()
+        self._lineups[keys[0], keys[-1]] = lineup, outline
+        self._lined_up += len(keys)
+        if self._overlapping:
+            self._overlapping.difference_update(keys)
+        self._overlapping.update(keys[index] for index in lineup.overlapping)
+
+    def _trim(self) -> None:
+        if self._lined_up > _LINEUPS_FOR_EACH_RECORD * len(self._records):
+            self._lineups, self._lined_up = {}, 0
+
+
+def _mend(
+    given: Batch, local: Batch, index: int, keeper: StateKeeper | None, mended: dict[Tensor, State]
+) -> None:
+    """Put the state that a changed parameter needs into `local`."""
+    param, state = given.params[index], given.states[index]
+    options, position = local.settings_of(index).options, local.positions[index]
+    if keeper is not None:
+        # A parameter may be listed twice, and must not get two new states.
+        state = mended[param] = keeper.mended(param, mended.get(param, state), options, position)
+    assert isinstance(local.states, list)
+    local.states[index] = shards.local_state(param, state, options, position)
+
+
+def _look_of(batch: Batch, index: int, looks: dict[Hashable, Look], old: Record | None) -> Look:
+    """Most layers of a model look like an earlier one, and a tensor that has moved looks as it did."""
+    param = batch.params[index]
+    kind = param.shape, param.dtype
+    look = looks.get(kind) if old is None else looks.get(kind, old.look)
+    looks[kind] = look if look is not None and look.fits(batch, index) else Look(batch, index)
+    return looks[kind]
 
 
 class SharedPlan(Plan):
@@ -135,6 +163,7 @@ class SharedPlan(Plan):
             self._watchers[key] = weakref.ref(storage, partial(self._forget, key))
 
     def _forget(self, key: int, watcher: object) -> None:
-        self._retire_lineups([key])
         self._records.pop(key, None)
         self._watchers.pop(key, None)
+        self._overlapping.discard(key)
+        self._trim()

@@ -1,44 +1,32 @@
-"""Checking and routing one parameter, and proving on later steps that nothing about it has changed."""
+"""What is found out about one parameter, its gradient and its state. None of them is held on to."""
 
 import functools
 from array import array
-from collections.abc import Hashable, Iterable, Sequence
-from itertools import compress
-from operator import itemgetter
+from collections.abc import Hashable
+from itertools import chain, compress
+from operator import add, itemgetter
 
 from torch import Tensor
 
 from adamite import _torch
 from adamite.engine import checks, clocks, routing
+from adamite.engine.routing import Path
 from adamite.kernels import tables
 from adamite.kernels.batch import Batch, Options, ParameterError
 from adamite.kernels.kernel import Member
 from adamite.maths import slots
-from adamite.maths.storage import PARAM, formats_of
+from adamite.maths.storage import formats_of
 
-_address = Tensor.data_ptr
+# No real dtype needs its elements aligned to more bytes than this.
+_ALIGNMENT = 8
 
 
-class Record:
-    """All that was found out about one parameter, its gradient and its state. It holds none of them."""
+class Look:
+    """All that follows from the tensors' types, shapes and strides, and from the options.
 
-    __slots__ = (
-        "addresses",
-        "array_count",
-        "cells",
-        "cohort",
-        "counters_stay_on_device",
-        "grad_itemsize",
-        "grad_length",
-        "has_address",
-        "keys",
-        "looks_the_same",
-        "member",
-        "options",
-        "pick",
-        "route",
-        "spans",
-    )
+    This is the slow part of a record, so parameters that look alike share it. Tensors are listed in one
+    order throughout: the parameter, the arrays, the counters.
+    """
 
     def __init__(self, batch: Batch, index: int) -> None:
         """Raises ParameterError if the parameter cannot be updated."""
@@ -56,30 +44,37 @@ class Record:
         spans = checks.check_entry(entry, counters, options)
         grad_span = spans.pop("grad")
 
-        formats = formats_of(entry.param, entry.grad, entry.arrays, options.state)
+        self.formats = formats = formats_of(entry.param, entry.grad, entry.arrays, options.state)
         addressable = all(spans.values()) and (bool(grad_span) or entry.grad.is_sparse)
         self.route = routing.choose(entry, counters, formats, options, addressable)
+        self.by_address = self.route.path in routing.COMPILED_PATHS
         self.counters_stay_on_device = clocks.stay_on_device(counters[slots.STEP.key], options)
-        by_address = self.route.path in routing.COMPILED_PATHS
-        self.member = Member(formats, tables.address_row(entry) if by_address else b"")
-        self.cells = clocks.cells(counters) if by_address and not self.counters_stay_on_device else None
         kinds = [(counter.dtype, counter.device) for counter in counters.values()]
-        self.cohort = _cohort(
-            self.route.path, entry.param.device, formats, self.counters_stay_on_device, *kinds
-        )
+        traits = () if self.route.path is Path.SINGLE_TENSOR else (entry.param.device, formats, *kinds)
+        self.cohort = cohort(self.route.path, self.counters_stay_on_device, *traits)
 
-        # From here on the tensors are always listed in one order: the parameter, the arrays, the counters.
         self.keys, self.array_count = (*array_keys, *counters), 1 + len(array_keys)
         self.pick = itemgetter(*self.keys)
-        self.looks_the_same = _torch.guard(entry.grad, entry.param, *self.pick(state))
-        written = [spans[key] for key in (PARAM, *self.keys)]
-        self.has_address = None if all(written) else [span is not None for span in written]
-        self.addresses = [span.start for span in written if span]
-        self.spans = array(
-            "q", [bound for span in written if span and span.length for bound in span]
-        ).tobytes()
-        self.grad_length = grad_span.length if grad_span else 0
-        self.grad_itemsize = entry.grad.itemsize
+        self.guard = _torch.guard(entry.grad, entry.param, *self.pick(state))
+        self.has_address = None if all(spans.values()) else [span is not None for span in spans.values()]
+        # These two are for the tensors that have an address.
+        self.located_keys = [key for key, span in spans.items() if span]
+        self.lengths = [span.length for span in spans.values() if span]
+        self.grad_length, self.grad_itemsize = grad_span.length if grad_span else 0, entry.grad.itemsize
+        # Dense, not empty, and in a flat address space.
+        self.is_ordinary = self.has_address is None and self.grad_length > 0
+        # A misaligned tensor may have been kept off a path that others of its look can take.
+        self._can_be_shared = self.is_ordinary and _are_aligned(entry.grad, entry.param, *self.pick(state))
+
+    def fits(self, batch: Batch, index: int) -> bool:
+        """Whether another parameter, or the same one in other memory, can have this look."""
+        if not self._can_be_shared or self.options != batch.settings_of(index).options:
+            return False
+        try:
+            tensors = batch.grads[index], batch.params[index], *self.pick(batch.states[index])
+        except KeyError:
+            return False
+        return _torch.guard_holds(self.guard, *tensors) and _are_aligned(*tensors)
 
     def was_made_for(self, options: Options) -> bool:
         """Leaves out what follows from a group's hyperparameters or from a subclass's step."""
@@ -90,95 +85,44 @@ class Record:
         )
 
 
+def _are_aligned(*tensors: Tensor) -> bool:
+    return not any([tensor.data_ptr() % _ALIGNMENT for tensor in tensors])  # noqa: C419
+
+
 @functools.cache
-def _cohort(*traits: Hashable) -> object:
+def cohort(*traits: Hashable) -> object:
     """One token for all parameters that can share a kernel. It is quicker to compare than their traits."""
     return object()
 
 
-class Sighting:
-    """What one step finds when it compares a batch with the records."""
+class Record:
+    """A look, and where the tensors of one parameter that has it lie."""
 
-    __slots__ = ("changed", "grad_addresses", "written")
+    __slots__ = ("addresses", "cells", "cohort", "look", "member", "spans")
 
-    def __init__(self, count: int) -> None:
-        # The indices of the parameters that need a new record.
-        self.changed: list[int] = []
-        self.written: list[Tensor] = []
-        # Gradients are allocated anew on most steps, so they alone may move. Zero stands for no memory.
-        self.grad_addresses = [0] * count
+    def __init__(self, look: Look, batch: Batch, index: int) -> None:
+        """Raises ParameterError if the parameter cannot be updated."""
+        param, position = batch.params[index], batch.positions[index]
+        tensors = param, *look.pick(batch.states[index])
+        located = tensors if look.has_address is None else tuple(compress(tensors, look.has_address))
+        starts = [*map(Tensor.data_ptr, located)]
+        ends = [*map(add, starts, look.lengths)]
+        checks.check_param(param, look.options, position)
+        checks.check_memory(look.located_keys, located, starts, ends, position)
+        if look.grad_length:
+            grad = batch.grads[index]
+            start = grad.data_ptr()
+            checks.check_memory(["grad"], [grad], [start], [start + look.grad_length], position)
 
-    def compare(self, records: Sequence[Record | None], batch: Batch, indices: Iterable[int]) -> None:
-        params, grads, states, groups, settings = (
-            batch.params,
-            batch.grads,
-            batch.states,
-            batch.groups,
-            batch.settings,
+        self.look, self.addresses = look, starts
+        # The first byte and the one past the last of each tensor that is not empty, as int64.
+        self.spans = array("q", chain(*compress(zip(starts, ends), look.lengths))).tobytes()
+        # The kernel for sparse rows takes one table.
+        self.cohort = object() if look.route.path is Path.FUSED_ROWS else look.cohort
+        arrays = look.array_count
+        self.member = Member(
+            look.formats, tables.address_row(param, starts[:arrays]) if look.by_address else b""
         )
-        for index in indices:
-            record, grad = records[index], grads[index]
-            if record is not None and record.options == settings[groups[index]].options:
-                try:
-                    tensors = params[index], *record.pick(states[index])
-                except KeyError:
-                    tensors = ()
-                if tensors and record.looks_the_same(grad, *tensors):
-                    located = tensors if record.has_address is None else compress(tensors, record.has_address)
-                    if [*map(_address, located)] == record.addresses and self._locate(record, grad, index):
-                        self.written += tensors[: record.array_count]
-                        continue
-            self.changed.append(index)
-
-    def note(self, record: Record, batch: Batch, index: int) -> None:
-        """Take in a parameter whose record has just been made."""
-        self._locate(record, batch.grads[index], index)
-        self.written += (batch.params[index], *record.pick(batch.states[index]))[: record.array_count]
-
-    def _locate(self, record: Record, grad: Tensor, index: int) -> bool:
-        """False if the gradient's storage has been freed. Its address is then only its offset."""
-        if not record.grad_length:
-            return True
-        address = self.grad_addresses[index] = _address(grad)
-        return address != grad.storage_offset() * record.grad_itemsize
-
-
-class Snapshot:
-    """Neighbouring records with the same slots, which it compares in a few loops that run in C.
-
-    That takes half the time of `Sighting.compare`, and on small parameters comparing is most of a step.
-    """
-
-    def __init__(self, records: Sequence[Record], batch: Batch, run: slice) -> None:
-        self._run, self._getters = run, [itemgetter(key) for key in records[0].keys]
-        self._array_count = records[0].array_count * len(records)
-        self._grad_itemsize = max(record.grad_itemsize for record in records)
-        tensors = self._tensors(batch)
-        self._looks_the_same = _torch.guard(*batch.grads[run], *tensors)
-        self._addresses = [*map(_address, tensors)]
-
-    @staticmethod
-    def can_hold(record: Record) -> bool:
-        return record.has_address is None and record.grad_length > 0
-
-    def _tensors(self, batch: Batch) -> list[Tensor]:
-        tensors, states = [*batch.params[self._run]], batch.states[self._run]
-        for getter in self._getters:
-            tensors += map(getter, states)
-        return tensors
-
-    def holds(self, batch: Batch, seen: Sighting) -> bool:
-        """If so, the parameters are entered in `seen`. If not, some of them may still be unchanged."""
-        try:
-            grads, tensors = batch.grads[self._run], self._tensors(batch)
-        except KeyError:
-            return False
-        if not self._looks_the_same(*grads, *tensors) or [*map(_address, tensors)] != self._addresses:
-            return False
-        addresses = [*map(_address, grads)]
-        # A gradient in freed storage has only its offset for an address.
-        if min(addresses) <= max(map(Tensor.storage_offset, grads)) * self._grad_itemsize:
-            return False
-        seen.grad_addresses[self._run] = addresses
-        seen.written += tensors[: self._array_count]
-        return True
+        self.cells = None
+        if look.by_address and not look.counters_stay_on_device:
+            self.cells = clocks.cells(dict(zip(look.located_keys[arrays:], tensors[arrays:])))

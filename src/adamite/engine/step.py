@@ -12,7 +12,7 @@ from adamite.engine import compiled, shards
 from adamite.engine.lineup import Job
 from adamite.engine.plan import Plan, SharedPlan, StateKeeper
 from adamite.engine.safeguards import GO_AHEAD, NO_SAFEGUARDS, Safeguards, judge
-from adamite.kernels.batch import Batch
+from adamite.kernels.batch import Batch, State
 
 _SHARED_PLAN = SharedPlan()
 
@@ -69,7 +69,8 @@ def check(batch: Batch, plan: Plan, keeper: StateKeeper) -> None:
 def _prepare(batch: Batch, plan: Plan, keeper: StateKeeper | None) -> tuple[Batch, list[Job], list[Tensor]]:
     if not batch.params:
         return batch, [], []
-    lineup, local, written, mended = plan.line_up(batch, keeper)
+    mended: dict[Tensor, State] = {}
+    lineup, local, written = plan.line_up(batch, keeper, mended)
     jobs = [task.prepare(local) for task in lineup.tasks]
     if mended and keeper is not None:
         keeper.keep(mended)

@@ -43,10 +43,10 @@ def span(tensor: Tensor) -> Span | None:
     return Span(start, start + length)
 
 
-def is_freed(tensor: Tensor, where: Span) -> bool:
-    """Whether the storage was shrunk from under the tensor, as offloading does."""
+def is_freed(tensor: Tensor, end: int) -> bool:
+    """Whether the storage was shrunk from under a tensor that reaches to `end`, as offloading does."""
     storage = tensor.untyped_storage()
-    return where.end > where.start and where.end > storage.data_ptr() + storage.nbytes()
+    return end > storage.data_ptr() + storage.nbytes()
 
 
 def memory_order(tensor: Tensor) -> list[int]:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from adamite.kernels.batch import Batch, Entry, Tick, Ticks, Verdict, scalar_for
+from adamite.kernels.batch import Batch, Tick, Ticks, Verdict, scalar_for
 from adamite.kernels.kernel import Member
 from adamite.maths.coefficients import Coefficients
 from adamite.maths.storage import Formats
@@ -30,12 +30,11 @@ def address_columns(formats: Formats) -> tuple[str, ...]:
     return *_PLACE_COLUMNS, *formats.stored
 
 
-def address_row(entry: Entry) -> bytes:
+def address_row(param: Tensor, stored: Sequence[int]) -> bytes:
     """The position and first element are left at zero, for `address_table` to fill in."""
     row = [0] * FIRST_ADDRESS
-    row[SIZE] = entry.param.numel() * (2 if entry.param.is_complex() else 1)
-    row += map(Tensor.data_ptr, entry.stored().values())
-    return array("q", row).tobytes()
+    row[SIZE] = param.numel() * (2 if param.is_complex() else 1)
+    return array("q", [*row, *stored]).tobytes()
 
 
 def address_table(members: Sequence[Member], batch: Batch) -> NDArray[np.int64]:

@@ -1,0 +1,141 @@
+"""Proving on every step that tensors are as their records say. On small parameters this is most of a step."""
+
+from collections.abc import Iterable, Sequence
+from itertools import chain, compress, groupby
+from operator import itemgetter
+from typing import Any
+
+from torch import Tensor
+
+from adamite import _torch
+from adamite.engine.record import Look, Record
+from adamite.kernels.batch import Batch
+
+_address = Tensor.data_ptr
+
+# A stretch is short enough that its second look at a tensor finds it in the processor's cache, and that
+# one changed tensor sends few others the slow way.
+_LONGEST_STRETCH = 48
+_SHORTEST_STRETCH = 3
+
+# No storage is this many bytes long, so an address beyond it cannot be a mere offset.
+_BEYOND_ANY_OFFSET = 1 << 42
+_WIDEST_ITEM = 16
+
+
+class Sighting:
+    """What one step finds when it compares a batch with the records."""
+
+    __slots__ = ("changed", "grad_addresses", "written")
+
+    def __init__(self, count: int) -> None:
+        # The indices of the parameters that need a new record.
+        self.changed: list[int] = []
+        self.written: list[Tensor] = []
+        # Gradients are allocated anew on most steps, so they alone may move. Zero stands for no memory.
+        self.grad_addresses = [0] * count
+
+    def compare(self, records: Iterable[Record | None], batch: Batch, start: int) -> None:
+        """One at a time, with the parameters from `start` on."""
+        for index, record in enumerate(records, start):
+            if record is not None:
+                look, grad = record.look, batch.grads[index]
+                try:
+                    tensors = batch.params[index], *look.pick(batch.states[index])
+                except KeyError:
+                    tensors = ()
+                if tensors and _torch.guard_holds(look.guard, grad, *tensors):
+                    located = tensors if look.has_address is None else compress(tensors, look.has_address)
+                    if [*map(_address, located)] == record.addresses and self._locate(look, grad, index):
+                        self.written += tensors[: look.array_count]
+                        continue
+            self.changed.append(index)
+
+    def note(self, look: Look, batch: Batch, index: int) -> None:
+        """Take in a parameter whose record has just been made."""
+        self._locate(look, batch.grads[index], index)
+        self.written += (batch.params[index], *look.pick(batch.states[index]))[: look.array_count]
+
+    def _locate(self, look: Look, grad: Tensor, index: int) -> bool:
+        """False if the gradient's storage has been freed. Its address is then only its offset."""
+        if not look.grad_length:
+            return True
+        address = self.grad_addresses[index] = _address(grad)
+        return address > _BEYOND_ANY_OFFSET or address != grad.storage_offset() * look.grad_itemsize
+
+
+class Stretch:
+    """The records of neighbouring parameters, from `start` on. None stands for a parameter without one."""
+
+    def __init__(self, records: Sequence[Record | None], start: int) -> None:
+        self._records, self._start = records, start
+
+    def compare(self, batch: Batch, seen: Sighting) -> None:
+        seen.compare(self._records, batch, self._start)
+
+
+class UniformStretch(Stretch):
+    """Ordinary records with the same slots. It compares them in half the time, by loops that run in C."""
+
+    def __init__(self, records: Sequence[Record], start: int) -> None:
+        super().__init__(records, start)
+        look = records[0].look
+        self._where = slice(start, start + len(records))
+        self._getters, self._array_count = [*map(itemgetter, look.keys)], look.array_count * len(records)
+        self._guards = [record.look.guard for record in records]
+        self._addresses = [*chain(*zip(*[record.addresses for record in records]))]
+        self._guard_of_all: object = None
+        self._has_held = False
+
+    def compare(self, batch: Batch, seen: Sighting) -> None:
+        if not self._holds(batch, seen):
+            super().compare(batch, seen)
+
+    def _holds(self, batch: Batch, seen: Sighting) -> bool:
+        where = self._where
+        grads, tensors, states = batch.grads[where], [*batch.params[where]], batch.states[where]
+        try:
+            for getter in self._getters:
+                tensors += map(getter, states)
+        except KeyError:
+            return False
+        if not self._look_the_same(grads, tensors) or [*map(_address, tensors)] != self._addresses:
+            return False
+        addresses = [*map(_address, grads)]
+        lowest = min(addresses)
+        if lowest <= _BEYOND_ANY_OFFSET and lowest <= max(map(Tensor.storage_offset, grads)) * _WIDEST_ITEM:
+            return False
+        seen.grad_addresses[where] = addresses
+        seen.written += tensors[: self._array_count]
+        return True
+
+    def _look_the_same(self, grads: Sequence[Tensor], tensors: list[Tensor]) -> bool:
+        if self._guard_of_all is not None and _torch.guard_holds(self._guard_of_all, *grads, *tensors):
+            return True
+        count = len(grads)
+        columns = [tensors[start : start + count] for start in range(0, len(tensors), count)]
+        if not all(map(_torch.guard_holds, self._guards, grads, *columns)):
+            return False
+        # One guard for all is a third quicker to ask but slow to make, so it waits for a second visit.
+        if self._has_held and self._guard_of_all is None:
+            self._guard_of_all = _torch.guard(*grads, *tensors)
+        self._has_held = True
+        return True
+
+
+def stretches_of(records: Sequence[Record | None], batch: Batch) -> list[Stretch]:
+    """A record that was made under other options counts as none."""
+    options = {group: settings.options for group, settings in batch.settings.items()}
+    valid: list[Any] = [
+        record if record and record.look.options == options[group] else None
+        for record, group in zip(records, batch.groups)
+    ]
+    stretches: list[Stretch] = []
+    stop = 0
+    for keys, alike in groupby([record and record.look.is_ordinary and record.look.keys for record in valid]):
+        first, stop = stop, stop + len(list(alike))
+        for start in range(first, stop, _LONGEST_STRETCH):
+            part = valid[start : min(start + _LONGEST_STRETCH, stop)]
+            kind = UniformStretch if keys and len(part) >= _SHORTEST_STRETCH else Stretch
+            stretches.append(kind(part, start))
+    return stretches
