@@ -133,9 +133,6 @@ class Update:
 
     def elements(self, start: Any, stop: Any) -> None:
         def body(xp: VectorOps, index: Any) -> None:
-            prefetch(xp, self.grad, index, self.formats.grad)
-            for key, dtype in self.per_element.items():
-                prefetch(xp, self.row[key], index, dtype)
             self._store(xp, index, self._updated(xp, index, {}, None))
 
         only_bfloat16 = {self.formats.grad, *self.per_element.values()} == {torch.bfloat16}
