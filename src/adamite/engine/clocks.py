@@ -4,6 +4,7 @@ On the host that costs one evaluation for each distinct clock of a group. On the
 """
 
 import ctypes
+import functools
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
@@ -76,6 +77,10 @@ def _tick_on_host(settings: Settings, step: float, mu_product: float, single_pre
     return Tick(clock, k)
 
 
+# With `functional` or `step_in_backward`, one parameter after another asks for the same tick.
+_recent_tick = functools.lru_cache(maxsize=8)(_tick_on_host)
+
+
 def _float32(x: float) -> float:
     return ctypes.c_float(x).value
 
@@ -138,8 +143,10 @@ class AddressedClocks(Clocks):
         products = [cell.value for cell in self._products] if self._products else [1.0]
         step, product, single = steps[0], products[0], self._single_precision
         if steps.count(step) == len(steps) and products.count(product) == len(products):
+            tick = _recent_tick if len(batch.settings) == 1 else _tick_on_host
             distinct = [
-                _tick_on_host(_with_floats(s), step, product, single) for s in batch.settings.values()
+                tick(_with_floats(s) if s.has_tensors else s, step, product, single)
+                for s in batch.settings.values()
             ]
             return Ticks(distinct, self._index_by_group)
 

@@ -15,7 +15,7 @@ from adamite.engine import clocks
 from adamite.engine.overlaps import Footprint
 from adamite.engine.record import Record, cohort
 from adamite.engine.routing import Path
-from adamite.engine.sighting import Stretch
+from adamite.engine.sighting import Stretch, renewed
 from adamite.kernels import cpu, triton
 from adamite.kernels.batch import Batch, Ticks
 from adamite.kernels.foreach import Foreach
@@ -57,14 +57,20 @@ class Task(NamedTuple):
 
 
 class Lineup:
-    def __init__(self, records: Sequence[Record], batch: Batch, stretches: list[Stretch] | None) -> None:
+    def __init__(self, records: Sequence[Record], batch: Batch, stretches: list[Stretch]) -> None:
+        """`stretches` are those that this step compared, before it replaced any records."""
         self.records = records
-        # Left for the next step to make, if this one has changed a record.
-        self.stretches = stretches
+        self._stretches, self._stretches_are_renewed = stretches, False
         self._grad_lengths = array("q", [record.look.grad_length for record in records])
         # The indices of the parameters that are taken off their own route.
         self.overlapping = self._find_overlaps(batch.grad_addresses)
         self.tasks = [self._task(indices, batch) for indices in self._share_out(batch)]
+
+    def stretches(self) -> list[Stretch]:
+        """Brought up to date only now, since many lineups serve a single step."""
+        if not self._stretches_are_renewed:
+            self._stretches, self._stretches_are_renewed = renewed(self._stretches, self.records), True
+        return self._stretches
 
     def is_clear_of(self, grad_addresses: Sequence[int]) -> bool:
         """Whether no gradient lies in memory that the step writes, and none did when the lineup was made."""

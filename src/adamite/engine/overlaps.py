@@ -12,14 +12,18 @@ Integers: TypeAlias = NDArray[np.int64]
 # Up to this many spans are looked up one by one in less time than it takes to call NumPy.
 _FEW = 32
 
+# What a search for the next start finds when it runs off the end.
+_BEYOND_ALL_MEMORY = np.array([np.iinfo(np.int64).max])
+
 
 class Footprint:
     """Spans that are not empty, each given as its first byte and the one past its last."""
 
     def __init__(self, starts: Integers, ends: Integers) -> None:
         self._given = starts, ends
-        # The extra start, beyond all memory, is what a search finds when it runs off the end.
-        self._starts, self._ends = np.sort(np.append(starts, np.iinfo(np.int64).max)), np.sort(ends)
+        self._starts, self._ends = np.concatenate((starts, _BEYOND_ALL_MEMORY)), ends.copy()
+        self._starts.sort()
+        self._ends.sort()
         self._as_lists: tuple[list[int], list[int]] | None = None
 
     def count_overlaps(self, starts: Integers, ends: Integers) -> Integers:
@@ -28,7 +32,7 @@ class Footprint:
 
     def shared(self) -> list[int]:
         """The indices of the footprint's own spans that overlap another."""
-        if not np.count_nonzero(self._ends > self._starts[1:]):
+        if not (self._ends > self._starts[1:]).any():
             return []
         indices: list[int] = np.flatnonzero(self.count_overlaps(*self._given) > 1).tolist()
         return indices
@@ -38,7 +42,7 @@ class Footprint:
         if len(starts) > _FEW:
             others = np.array(starts, np.int64)
             nearest = self._starts[self._ends.searchsorted(others, "right")]
-            return bool(np.count_nonzero(nearest < others + lengths))
+            return bool((nearest < others + lengths).any())
         if self._as_lists is None:
             self._as_lists = self._starts.tolist(), self._ends.tolist()
         own_starts, own_ends = self._as_lists

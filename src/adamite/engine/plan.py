@@ -58,11 +58,10 @@ class Plan:
         lineup, known_outline = self._lineups.get((keys[0], keys[-1]), (None, None))
         records: Sequence[Any]
         if lineup is not None and known_outline == outline:
-            records = lineup.records
-            stretches = lineup.stretches = lineup.stretches or stretches_of(records, batch)
+            records, stretches = lineup.records, lineup.stretches()
         else:
-            lineup, records = None, list(map(self._records.get, keys))
-            stretches = stretches_of(records, batch)
+            lineup, records = None, self._records_for(keys, batch)
+            stretches = stretches_of(records)
 
         seen = Sighting(len(keys))
         for stretch in stretches:
@@ -79,7 +78,7 @@ class Plan:
         batch.grad_addresses = seen.grad_addresses
 
         if lineup is None or not lineup.is_clear_of(seen.grad_addresses):
-            lineup = Lineup(records, batch, None if seen.changed else stretches)
+            lineup = Lineup(records, batch, stretches)
             self._keep(keys, lineup, outline)
         if batch.shards:
             seen.written += shards.distributed_arrays(given)
@@ -97,6 +96,14 @@ class Plan:
 
     def _keys(self, batch: Batch) -> Sequence[int]:
         return batch.positions
+
+    def _records_for(self, keys: Sequence[int], batch: Batch) -> list[Record | None]:
+        """A record that was made under other options counts as none."""
+        options = {group: settings.options for group, settings in batch.settings.items()}
+        return [
+            record if record and record.look.options == options[group] else None
+            for record, group in zip(map(self._records.get, keys), batch.groups)
+        ]
 
     def _remember(self, key: int, record: Record, state: State) -> None:
         self._records[key] = record

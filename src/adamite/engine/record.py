@@ -62,9 +62,11 @@ class Look:
         self.lengths = [span.length for span in spans.values() if span]
         self.grad_length, self.grad_itemsize = grad_span.length if grad_span else 0, entry.grad.itemsize
         # Dense, not empty, and in a flat address space.
-        self.is_ordinary = self.has_address is None and self.grad_length > 0
+        is_ordinary = self.has_address is None and self.grad_length > 0
+        # Neighbours that agree in this, unless it is None, can be compared with their records together.
+        self.stretch_keys = self.keys if is_ordinary else None
         # A misaligned tensor may have been kept off a path that others of its look can take.
-        self._can_be_shared = self.is_ordinary and _are_aligned(entry.grad, entry.param, *self.pick(state))
+        self._can_be_shared = is_ordinary and _are_aligned(entry.grad, entry.param, *self.pick(state))
 
     def fits(self, batch: Batch, index: int) -> bool:
         """Whether another parameter, or the same one in other memory, can have this look."""

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 from itertools import chain, compress, groupby
 from operator import itemgetter
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 from torch import Tensor
 
@@ -68,48 +69,28 @@ class Stretch:
     """The records of neighbouring parameters, from `start` on. None stands for a parameter without one."""
 
     def __init__(self, records: Sequence[Record | None], start: int) -> None:
-        self._records, self._start = records, start
+        self.records, self.where = records, slice(start, start + len(records))
 
     def compare(self, batch: Batch, seen: Sighting) -> None:
-        seen.compare(self._records, batch, self._start)
+        seen.compare(self.records, batch, self.where.start)
 
 
-class UniformStretch(Stretch):
-    """Ordinary records with the same slots. It compares them in half the time, by loops that run in C."""
+class Pattern:
+    """A sequence of looks. Stretches with the same one share it, so it stays in the processor's cache."""
 
-    def __init__(self, records: Sequence[Record], start: int) -> None:
-        super().__init__(records, start)
-        look = records[0].look
-        self._where = slice(start, start + len(records))
-        self._getters, self._array_count = [*map(itemgetter, look.keys)], look.array_count * len(records)
-        self._guards = [record.look.guard for record in records]
-        self._addresses = [*chain(*zip(*[record.addresses for record in records]))]
+    _in_use: ClassVar["WeakValueDictionary[tuple[Look, ...], Pattern]"] = WeakValueDictionary()
+
+    def __init__(self, looks: Sequence[Look]) -> None:
+        self._guards = [look.guard for look in looks]
         self._guard_of_all: object = None
         self._has_held = False
 
-    def compare(self, batch: Batch, seen: Sighting) -> None:
-        if not self._holds(batch, seen):
-            super().compare(batch, seen)
+    @classmethod
+    def of(cls, looks: tuple[Look, ...]) -> "Pattern":
+        return cls._in_use.get(looks) or cls._in_use.setdefault(looks, cls(looks))
 
-    def _holds(self, batch: Batch, seen: Sighting) -> bool:
-        where = self._where
-        grads, tensors, states = batch.grads[where], [*batch.params[where]], batch.states[where]
-        try:
-            for getter in self._getters:
-                tensors += map(getter, states)
-        except KeyError:
-            return False
-        if not self._look_the_same(grads, tensors) or [*map(_address, tensors)] != self._addresses:
-            return False
-        addresses = [*map(_address, grads)]
-        lowest = min(addresses)
-        if lowest <= _BEYOND_ANY_OFFSET and lowest <= max(map(Tensor.storage_offset, grads)) * _WIDEST_ITEM:
-            return False
-        seen.grad_addresses[where] = addresses
-        seen.written += tensors[: self._array_count]
-        return True
-
-    def _look_the_same(self, grads: Sequence[Tensor], tensors: list[Tensor]) -> bool:
+    def holds(self, grads: Sequence[Tensor], tensors: list[Tensor]) -> bool:
+        """`tensors` lists all the parameters, then all their tensors of one slot, and so on."""
         if self._guard_of_all is not None and _torch.guard_holds(self._guard_of_all, *grads, *tensors):
             return True
         count = len(grads)
@@ -123,19 +104,55 @@ class UniformStretch(Stretch):
         return True
 
 
-def stretches_of(records: Sequence[Record | None], batch: Batch) -> list[Stretch]:
-    """A record that was made under other options counts as none."""
-    options = {group: settings.options for group, settings in batch.settings.items()}
-    valid: list[Any] = [
-        record if record and record.look.options == options[group] else None
-        for record, group in zip(records, batch.groups)
-    ]
+class UniformStretch(Stretch):
+    """Ordinary records with the same slots. It compares them in half the time, by loops that run in C."""
+
+    def __init__(self, records: Sequence[Record], start: int) -> None:
+        super().__init__(records, start)
+        look = records[0].look
+        self._getters, self._array_count = [*map(itemgetter, look.keys)], look.array_count * len(records)
+        self._pattern = Pattern.of(tuple([record.look for record in records]))
+        self._addresses = [*chain(*zip(*[record.addresses for record in records]))]
+
+    def compare(self, batch: Batch, seen: Sighting) -> None:
+        if not self._holds(batch, seen):
+            super().compare(batch, seen)
+
+    def _holds(self, batch: Batch, seen: Sighting) -> bool:
+        where = self.where
+        grads, tensors, states = batch.grads[where], [*batch.params[where]], batch.states[where]
+        try:
+            for getter in self._getters:
+                tensors += map(getter, states)
+        except KeyError:
+            return False
+        if not self._pattern.holds(grads, tensors) or [*map(_address, tensors)] != self._addresses:
+            return False
+        addresses = [*map(_address, grads)]
+        lowest = min(addresses)
+        if lowest <= _BEYOND_ANY_OFFSET and lowest <= max(map(Tensor.storage_offset, grads)) * _WIDEST_ITEM:
+            return False
+        seen.grad_addresses[where] = addresses
+        seen.written += tensors[: self._array_count]
+        return True
+
+
+def stretches_of(records: Sequence[Record | None], start: int = 0) -> list[Stretch]:
     stretches: list[Stretch] = []
     stop = 0
-    for keys, alike in groupby([record and record.look.is_ordinary and record.look.keys for record in valid]):
+    for keys, alike in groupby([record and record.look.stretch_keys for record in records]):
         first, stop = stop, stop + len(list(alike))
-        for start in range(first, stop, _LONGEST_STRETCH):
-            part = valid[start : min(start + _LONGEST_STRETCH, stop)]
+        for index in range(first, stop, _LONGEST_STRETCH):
+            part: Any = records[index : min(index + _LONGEST_STRETCH, stop)]
             kind = UniformStretch if keys and len(part) >= _SHORTEST_STRETCH else Stretch
-            stretches.append(kind(part, start))
+            stretches.append(kind(part, start + index))
     return stretches
+
+
+def renewed(stretches: Iterable[Stretch], records: Sequence[Record]) -> list[Stretch]:
+    """The stretches, with each that has a record that has since been replaced made again."""
+    found = []
+    for stretch in stretches:
+        now = records[stretch.where]
+        found += [stretch] if now == stretch.records else stretches_of(now, stretch.where.start)
+    return found

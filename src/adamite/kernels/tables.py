@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from adamite.kernels.batch import Batch, Tick, Ticks, Verdict, scalar_for
@@ -37,12 +35,13 @@ def address_row(param: Tensor, stored: Sequence[int]) -> bytes:
     return array("q", [*row, *stored]).tobytes()
 
 
-def address_table(members: Sequence[Member], batch: Batch) -> NDArray[np.int64]:
-    rows = bytearray().join(map(attrgetter("addresses"), members))
-    table = np.frombuffer(rows, np.int64).reshape(len(members), -1)
-    table[:, POSITION] = batch.positions
+def address_table(members: Sequence[Member], batch: Batch) -> "array[int]":
+    """A row for each parameter, flat. NumPy would take longer to get going than this takes in all."""
+    table = array("q", b"".join(map(attrgetter("addresses"), members)))
+    width = len(table) // len(members)
+    table[POSITION::width] = array("q", batch.positions)
     if batch.shards:
-        table[:, FIRST_ELEMENT] = [shard.first_element for shard in batch.shards]
+        table[FIRST_ELEMENT::width] = array("q", [shard.first_element for shard in batch.shards])
     return table
 
 

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -23,12 +24,12 @@ class Dense(Kernel):
     def __init__(self, members: Sequence[Member], batch: Batch) -> None:
         self._formats, self._count = members[0].formats, len(members)
         table = tables.address_table(members, batch)
-        bounds = np.zeros(self._count + 1, np.int64)
-        table[:, tables.SIZE].cumsum(out=bounds[1:])
-        self._chunks = -(-int(bounds[-1]) // CHUNK)
+        width = len(table) // self._count
+        bounds = array("q", accumulate(table[tables.SIZE :: width], initial=0))
+        self._chunks = -(-bounds[-1] // CHUNK)
         self._kept_alive = table, bounds
         self._addresses, self._bounds = address_of(table), address_of(bounds)
-        self._address_stride = table[0].nbytes
+        self._address_stride = width * table.itemsize
 
     def prepare(self, batch: Batch, ticks: Ticks) -> Run:
         return partial(self._run, loader.address("dense", self._formats, jobs.terms_of(ticks)), batch, ticks)

@@ -46,7 +46,7 @@ class Triton(Kernel):
         from adamite.kernels.triton import program
 
         self._device = batch.params[0].device
-        addresses = tables.address_table(members, batch)
+        addresses = np.reshape(tables.address_table(members, batch), (len(members), -1))
         block_ends = (-(-addresses[:, tables.SIZE] // program.BLOCK)).cumsum()
         self._fixed_words = np.concatenate([addresses.ravel(), block_ends])
         self._blocks = int(block_ends[-1])
