@@ -16,7 +16,7 @@ _address = Tensor.data_ptr
 
 # A stretch is short enough that its second look at a tensor finds it in the processor's cache, and that
 # one changed tensor sends few others the slow way.
-_LONGEST_STRETCH = 48
+_LONGEST_STRETCH = 24
 _SHORTEST_STRETCH = 3
 
 # No storage is this many bytes long, so an address beyond it cannot be a mere offset.
