@@ -9,12 +9,15 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from adamite import _torch
 from adamite.engine import shards
 from adamite.engine.overlaps import Footprint
 from adamite.kernels import memory
-from adamite.optimizers import arguments, stepping
+from adamite.kernels.batch import Batch, Settings
+from adamite.optimizers import arguments
+from adamite.optimizers.arguments import Group
 from adamite.optimizers.base import AdamFamily, internals
 from adamite.optimizers.schema import describe
 
@@ -38,12 +41,21 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> "BackwardHandle":
     return BackwardHandle(optimizer)
 
 
-class _Place(NamedTuple):
-    """Where an optimizer lists a parameter."""
+class _Places(NamedTuple):
+    """Where an optimizer lists a parameter, which may be more than once."""
 
-    group: int
-    index_in_group: int
-    position: int
+    groups: list[int]
+    indices_in_group: list[int]
+    positions: list[int]
+
+    def hold(self, groups: list[Group], param: Tensor) -> bool:
+        try:
+            for number, index in zip(self.groups, self.indices_in_group):
+                if groups[number]["params"][index] is not param:
+                    return False
+        except IndexError:
+            return False
+        return True
 
 
 class BackwardHandle:
@@ -58,9 +70,13 @@ class BackwardHandle:
         _refuse_conflicts(optimizer)
         # Weak, so that the parameters' hooks do not keep a discarded optimizer training.
         self._optimizer = weakref.ref(optimizer)
-        self._places: dict[Tensor, list[_Place]] = {}
-        self._updated: dict[Tensor, int] = {}
-        self._settings: dict[int, Any] = {}
+        self._stepper = stepper
+        # These two are keyed by `id`, because hashing a tensor is a call into Python.
+        self._places: dict[int, _Places] = {}
+        self._updated: dict[int, tuple[Tensor, int]] = {}
+        # By group: what this round's updates have used.
+        self._settings: dict[int, Settings] = {}
+        self._stamps: dict[int, list[Any]] = {}
         self._held = 0
         self._wrappers_checked = False
         # Each device has a backward thread of its own.
@@ -88,18 +104,23 @@ class BackwardHandle:
         optimizer = self._optimizer()
         if optimizer is not None and self._remove_hooks.alive:
             self._remove_hooks()
-            schema, stepper, _ = internals(optimizer)
-            stepper.before_step = None
+            self._stepper.before_step = None
+            schema = internals(optimizer).schema
             _torch.set_unscales_in_step(optimizer, bool(schema.options(optimizer.defaults).fused))
 
-    @_torch.outside_dynamo
     def _on_gradient(self, param: Tensor) -> None:
+        if is_dynamo_compiling() or _torch.dynamo_is_watching():
+            self._update_outside_dynamo(param)
+        else:
+            self._update(param)
+
+    def _update(self, param: Tensor) -> None:
         optimizer = self._optimizer()
         with self._lock:
             if optimizer is None or not (places := self._locate(optimizer, param)):
                 return
-            position = places[0].position
-            if param in self._updated:
+            position, grad = places.positions[0], param.grad
+            if id(param) in self._updated:
                 param.grad = None
                 raise RuntimeError(
                     f"{describe(optimizer.param_groups, position)} got a second gradient before step(), "
@@ -108,8 +129,8 @@ class BackwardHandle:
                 )
             if self._held:
                 return
-            if param.grad is None:  # A custom Function may return None.
-                if any(param in handle._updated for handle in self._instances):
+            if grad is None:  # A custom Function may return None.
+                if any(id(param) in handle._updated for handle in self._instances):
                     raise RuntimeError(
                         f"{describe(optimizer.param_groups, position)}: another optimizer that steps in "
                         "backward has taken its gradient"
@@ -119,53 +140,59 @@ class BackwardHandle:
                 _refuse_conflicts(optimizer)
                 self._wrappers_checked = True
 
-            schema, stepper, _ = internals(optimizer)
-            numbers, positions = [place.group for place in places], [place.position for place in places]
-            for number in numbers:
-                if number not in self._settings:
-                    schema.rename_settings([optimizer.param_groups[number]])
-                    self._settings[number] = _settings(optimizer, number)
-            stepper.update(
-                optimizer, stepping.batch_of(optimizer, schema, [param] * len(places), positions, numbers)
+            count, state = len(places.positions), optimizer.state.get(param, {})
+            settings = {n: self._settings.get(n) or self._read_settings(optimizer, n) for n in places.groups}
+            batch = Batch(
+                [param] * count, [grad] * count, [state] * count, places.positions, places.groups, settings
             )
-            self._updated[param] = position
+            self._stepper.update(optimizer, batch)
+            self._updated[id(param)] = param, position
             param.grad = None
 
-    def _locate(self, optimizer: AdamFamily, param: Tensor) -> list[_Place]:
-        """Each listing of `param`. Users may edit the groups."""
-        groups = optimizer.param_groups
-        try:
-            if all(groups[number]["params"][index] is param for number, index, _ in self._places[param]):
-                return self._places[param]
-        except (KeyError, IndexError):
-            pass
-        self._places = {}
-        listed = ((n, i, p) for n, group in enumerate(groups) for i, p in enumerate(group["params"]))
-        for position, (number, index, member) in enumerate(listed):
-            self._places.setdefault(member, []).append(_Place(number, index, position))
-        return self._places.get(param, [])
+    _update_outside_dynamo = _torch.outside_dynamo(_update)
+
+    def _read_settings(self, optimizer: AdamFamily, number: int) -> Settings:
+        """Once in each round. `step()` checks that they still hold."""
+        schema, group = internals(optimizer).schema, optimizer.param_groups[number]
+        schema.rename_settings([group])
+        settings = self._settings[number] = schema.settings(group)
+        self._stamps[number] = _stamp(settings)
+        return settings
+
+    def _locate(self, optimizer: AdamFamily, param: Tensor) -> _Places | None:
+        """Users may edit the groups, so what is known is checked first."""
+        groups, places = optimizer.param_groups, self._places.get(id(param))
+        if places is None or not places.hold(groups, param):
+            self._places = {}
+            listed = ((n, i, p) for n, group in enumerate(groups) for i, p in enumerate(group["params"]))
+            for position, (number, index, member) in enumerate(listed):
+                places = self._places.setdefault(id(member), _Places([], [], []))
+                places.groups.append(number)
+                places.indices_in_group.append(index)
+                places.positions.append(position)
+        return self._places.get(id(param))
 
     def _before_step(self) -> None:
         """Close the round. `step()` then updates whatever still has a gradient."""
         optimizer = self._optimizer()
         assert optimizer is not None
-        updated, settings = self._updated, self._settings
-        self._updated, self._settings = {}, {}
+        updated, stamps = self._updated, self._stamps
+        self._updated, self._settings, self._stamps = {}, {}, {}
         if hasattr(optimizer, "found_inf"):
             raise RuntimeError(
                 "step_in_backward does not work with GradScaler, which must see all gradients first. "
                 "The last backward has applied scaled ones: restore the weights, "
                 "then remove() the handle or use bfloat16"
             )
-        for param, position in updated.items():
+        for param, position in updated.values():
             if param.grad is not None:
                 raise RuntimeError(
                     f"{describe(optimizer.param_groups, position)} was updated in backward, but something "
                     "has given it a gradient since; step_in_backward cannot be combined with code that "
                     "writes .grad"
                 )
-        for number, used in settings.items():
-            if used != _settings(optimizer, number):
+        for number, used in stamps.items():
+            if used != _stamp(internals(optimizer).schema.settings(optimizer.param_groups[number])):
                 raise RuntimeError(
                     f"the settings of parameter group {number} changed between backward() and step(), after "
                     "step_in_backward had used the old ones; set them before backward() or after step()"
@@ -182,9 +209,8 @@ def _ready_in_backward(optimizer: AdamFamily) -> list[Tensor]:
     return [param for param in params if param.requires_grad and param not in shared]
 
 
-def _settings(optimizer: AdamFamily, number: int) -> list[Any]:
-    """A group's settings in a form that compares without reading a tensor."""
-    settings = internals(optimizer).schema.settings(optimizer.param_groups[number])
+def _stamp(settings: Settings) -> list[Any]:
+    """Settings in a form that compares without reading a tensor."""
     values = (*settings.hyper, settings.options)
     return [(id(value), _torch.version(value)) if isinstance(value, Tensor) else value for value in values]
 

@@ -75,9 +75,10 @@ def _first_value(slot: Slot, param: Tensor, state: State, options: Options, by_r
     if slot.is_counter:
         return counter(first, param, options)
     dtype = slot.dtype(param.dtype, options.state)
-    if _has_shape_for(slot, first, param, options):
-        return laid_out_like(param, first, dtype)  # type: ignore[arg-type]
-    return _empty(param, dtype, by_rows).fill_(first if isinstance(first, float) else 0)
+    if isinstance(first, Tensor) and _has_shape_for(slot, first, param, options):
+        return laid_out_like(param, first, dtype)
+    array = _empty(param, dtype, by_rows)
+    return array.fill_(first) if isinstance(first, float) and first else array.zero_()
 
 
 def add_what_torch_expects(param: Tensor, state: State, options: Options) -> None:
