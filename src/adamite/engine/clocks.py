@@ -16,7 +16,16 @@ from torch import Tensor
 
 from adamite import _torch
 from adamite.engine.checks import check_rates
-from adamite.kernels.batch import Batch, Options, Settings, Tick, Ticks, scalar_for, widest_float
+from adamite.kernels.batch import (
+    RECENT_TICKS,
+    Batch,
+    Options,
+    Settings,
+    Tick,
+    Ticks,
+    scalar_for,
+    widest_float,
+)
 from adamite.kernels.memory import PLAIN_TYPES
 from adamite.kernels.single_tensor import copy_unless
 from adamite.maths.coefficients import Clock, Scalar, coefficients
@@ -77,8 +86,9 @@ def _tick_on_host(settings: Settings, step: float, mu_product: float, single_pre
     return Tick(clock, k)
 
 
-# With `functional` or `step_in_backward`, one parameter after another asks for the same tick.
-_recent_tick = functools.lru_cache(maxsize=8)(_tick_on_host)
+@functools.lru_cache(RECENT_TICKS)
+def _one_tick_for_all(count: int, settings: Settings, step: float, mu_product: float, single: bool) -> Ticks:
+    return Ticks([_tick_on_host(settings, step, mu_product, single)], array("q", [0]) * count)
 
 
 def _float32(x: float) -> float:
@@ -130,25 +140,27 @@ def cells(counters: Mapping[str, Tensor]) -> Cells:
 class AddressedClocks(Clocks):
     """Through their addresses. A torch call for each would cost more than the update of a small tensor."""
 
-    def __init__(self, members: Sequence[Cells], batch: Batch) -> None:
+    def __init__(self, members: Sequence[Cells]) -> None:
         self._steps, products = zip(*members)
         self._products = () if products[0] is None else products
         self._single_precision = isinstance(products[0], ctypes.c_float)
-        # While all parameters have made as many steps, each group has one tick.
-        row_of = {group: row for row, group in enumerate(batch.settings)}
-        self._index_by_group = array("q", map(row_of.__getitem__, batch.groups))
+        self._rows_by_group: Sequence[int] | None = None
 
     def read(self, batch: Batch) -> Ticks:
         steps = [cell.value for cell in self._steps]
         products = [cell.value for cell in self._products] if self._products else [1.0]
         step, product, single = steps[0], products[0], self._single_precision
         if steps.count(step) == len(steps) and products.count(product) == len(products):
-            tick = _recent_tick if len(batch.settings) == 1 else _tick_on_host
-            distinct = [
-                tick(_with_floats(s) if s.has_tensors else s, step, product, single)
-                for s in batch.settings.values()
-            ]
-            return Ticks(distinct, self._index_by_group)
+            if len(batch.settings) == 1:
+                return _one_tick_for_all(
+                    len(steps), _with_floats(batch.settings_of(0)), step, product, single
+                )
+            # Each group has one tick.
+            if self._rows_by_group is None:
+                row_of = {group: row for row, group in enumerate(batch.settings)}
+                self._rows_by_group = array("q", map(row_of.__getitem__, batch.groups))
+            groups = map(_with_floats, batch.settings.values())
+            return Ticks([_tick_on_host(each, step, product, single) for each in groups], self._rows_by_group)
 
         settings = {group: _with_floats(given) for group, given in batch.settings.items()}
         clocks = zip(batch.groups, steps, products if self._products else repeat(1.0))

@@ -129,5 +129,5 @@ class Lineup:
             elif not look.by_address:
                 own_clocks = clocks.HostClocks()
             else:
-                own_clocks = clocks.AddressedClocks([record.cells for record in records], part)  # type: ignore[misc]
+                own_clocks = clocks.AddressedClocks([record.cells for record in records])  # type: ignore[misc]
         return Task(kernel, own_clocks, None if part is batch else indices)

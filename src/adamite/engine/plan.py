@@ -38,6 +38,7 @@ class Plan:
 
     def __init__(self) -> None:
         self._records: dict[int, Record] = {}
+        self._looks: weakref.WeakValueDictionary[Hashable, Look] = weakref.WeakValueDictionary()
         # By first and last key: a lineup, and all that it depends on apart from the tensors themselves.
         self._lineups: dict[tuple[int, int], tuple[Lineup, object]] = {}
         self._lined_up = 0
@@ -68,10 +69,9 @@ class Plan:
             stretch.compare(batch, seen)
         if seen.changed:
             lineup, records, batch = None, list(records), replace(batch, states=list(batch.states))
-            looks: dict[Hashable, Look] = {}
             for index in seen.changed:
                 _mend(given, batch, index, keeper, mended)
-                look = _look_of(batch, index, looks, records[index])
+                look = self._look_of(batch, index)
                 records[index] = Record(look, batch, index)
                 self._remember(keys[index], records[index], batch.states[index])
                 seen.note(look, batch, index)
@@ -105,6 +105,15 @@ class Plan:
             for record, group in zip(map(self._records.get, keys), batch.groups)
         ]
 
+    def _look_of(self, batch: Batch, index: int) -> Look:
+        """Most layers of a model look like an earlier one, and a tensor that has moved looks as it did."""
+        param = batch.params[index]
+        kind = param.shape, param.dtype, batch.settings_of(index).options
+        look = self._looks.get(kind)
+        if look is None or not look.fits(batch, index):
+            look = self._looks[kind] = Look(batch, index)
+        return look
+
     def _remember(self, key: int, record: Record, state: State) -> None:
         self._records[key] = record
 
@@ -134,15 +143,6 @@ def _mend(
         state = mended[param] = keeper.mended(param, mended.get(param, state), options, position)
     assert isinstance(local.states, list)
     local.states[index] = shards.local_state(param, state, options, position)
-
-
-def _look_of(batch: Batch, index: int, looks: dict[Hashable, Look], old: Record | None) -> Look:
-    """Most layers of a model look like an earlier one, and a tensor that has moved looks as it did."""
-    param = batch.params[index]
-    kind = param.shape, param.dtype
-    look = looks.get(kind) if old is None else looks.get(kind, old.look)
-    looks[kind] = look if look is not None and look.fits(batch, index) else Look(batch, index)
-    return looks[kind]
 
 
 class SharedPlan(Plan):

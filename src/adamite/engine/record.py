@@ -69,8 +69,8 @@ class Look:
         self._can_be_shared = is_ordinary and _are_aligned(entry.grad, entry.param, *self.pick(state))
 
     def fits(self, batch: Batch, index: int) -> bool:
-        """Whether another parameter, or the same one in other memory, can have this look."""
-        if not self._can_be_shared or self.options != batch.settings_of(index).options:
+        """Whether a parameter with the same options can have this look."""
+        if not self._can_be_shared:
             return False
         try:
             tensors = batch.grads[index], batch.params[index], *self.pick(batch.states[index])

@@ -75,16 +75,24 @@ class Tick(NamedTuple):
     k: Coefficients
 
 
-class Ticks(NamedTuple):
+@dataclass(eq=False)
+class Ticks:
     """The ticks of a batch. Parameter `i` takes `distinct[rows[i]]`.
 
     On the host a tick holds floats, and serves the parameters of a group that have made as many steps.
     On the device it holds float64 tensors, with an element for each parameter that takes it.
+
+    With `functional` or `step_in_backward`, one parameter after another is given the same `Ticks`,
+    so kernels cache what they work out from it.
     """
 
     distinct: list[Tick]
     rows: Sequence[int]
     on_device: bool = False
+
+
+# How many to cache. Such calls usually alternate between groups with and without weight decay.
+RECENT_TICKS = 4
 
 
 class Settings(NamedTuple):

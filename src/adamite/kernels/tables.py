@@ -1,5 +1,6 @@
 """The tables that the compiled kernels read: a row of addresses for each parameter, and the coefficients."""
 
+import functools
 from array import array
 from collections.abc import Sequence
 from operator import attrgetter
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adamite.kernels.batch import Batch, Tick, Ticks, Verdict, scalar_for
+from adamite.kernels.batch import RECENT_TICKS, Batch, Tick, Ticks, Verdict, scalar_for
 from adamite.kernels.kernel import Member
 from adamite.maths.coefficients import Coefficients
 from adamite.maths.storage import Formats
@@ -45,8 +46,9 @@ def address_table(members: Sequence[Member], batch: Batch) -> "array[int]":
     return table
 
 
+@functools.lru_cache(RECENT_TICKS)
 def host_coefficients(ticks: Ticks) -> "array[float]":
-    """A row for each distinct tick, flat."""
+    """A row for each distinct tick, flat. It must not be written to."""
     values: list[Any] = []
     for clock, k in ticks.distinct:
         values += k

@@ -4,6 +4,7 @@ A loop is handed a job: an array of int64, in the order of one of the tuples bel
 stands for an array holds its address.
 """
 
+import functools
 from array import array
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from adamite.kernels import tables
-from adamite.kernels.batch import Batch, Ticks, Verdict
+from adamite.kernels.batch import RECENT_TICKS, Batch, Ticks, Verdict
 
 # Threads share out the elements of dense tensors in chunks of this many.
 CHUNK = 4096
@@ -73,6 +74,7 @@ class Terms(NamedTuple):
     gradient: bool
 
 
+@functools.lru_cache(RECENT_TICKS)
 def terms_of(ticks: Ticks) -> Terms | None:
     """None if the step needs the general variant."""
     if ticks.on_device:
@@ -106,6 +108,7 @@ def coefficient_table(ticks: Ticks, verdict: Verdict) -> "array[float] | Tensor"
         return tables.device_coefficients(ticks, verdict)
     table = tables.host_coefficients(ticks)
     if isinstance(verdict.scale, Tensor):
+        table = table[:]
         np.asarray(table)[tables.SCALE :: len(tables.COEFFICIENT_COLUMNS)] *= float(verdict.scale)
     return table
 
