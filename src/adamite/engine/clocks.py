@@ -16,16 +16,8 @@ from torch import Tensor
 
 from adamite import _torch
 from adamite.engine.checks import check_rates
-from adamite.kernels.batch import (
-    RECENT_TICKS,
-    Batch,
-    Options,
-    Settings,
-    Tick,
-    Ticks,
-    scalar_for,
-    widest_float,
-)
+from adamite.kernels import tables
+from adamite.kernels.batch import Batch, Options, Settings, Tick, Ticks, scalar_for, widest_float
 from adamite.kernels.memory import PLAIN_TYPES
 from adamite.kernels.single_tensor import copy_unless
 from adamite.maths.coefficients import Clock, Scalar, coefficients
@@ -86,11 +78,6 @@ def _tick_on_host(settings: Settings, step: float, mu_product: float, single_pre
     return Tick(clock, k)
 
 
-@functools.lru_cache(RECENT_TICKS)
-def _one_tick_for_all(count: int, settings: Settings, step: float, mu_product: float, single: bool) -> Ticks:
-    return Ticks([_tick_on_host(settings, step, mu_product, single)], array("q", [0]) * count)
-
-
 def _float32(x: float) -> float:
     return ctypes.c_float(x).value
 
@@ -137,6 +124,18 @@ def cells(counters: Mapping[str, Tensor]) -> Cells:
     return Cells(**{key: kinds[x.dtype].from_address(x.data_ptr()) for key, x in counters.items()})
 
 
+def _tabled(ticks: Iterable[Tick], rows: Sequence[int]) -> Ticks:
+    """Without `distinct`: with many groups, so many live tuples would keep the garbage collector busy."""
+    return Ticks((), rows, table=tables.host_coefficients(ticks))
+
+
+# With `functional` or `step_in_backward`, one parameter after another asks for the same tick.
+@functools.lru_cache(maxsize=4)
+def _one_tick_for_all(count: int, settings: Settings, step: float, mu_product: float, single: bool) -> Ticks:
+    distinct = [_tick_on_host(settings, step, mu_product, single)]
+    return Ticks(distinct, array("q", [0]) * count, table=tables.host_coefficients(distinct))
+
+
 class AddressedClocks(Clocks):
     """Through their addresses. A torch call for each would cost more than the update of a small tensor."""
 
@@ -144,29 +143,24 @@ class AddressedClocks(Clocks):
         self._steps, products = zip(*members)
         self._products = () if products[0] is None else products
         self._single_precision = isinstance(products[0], ctypes.c_float)
-        self._rows_by_group: Sequence[int] | None = None
 
     def read(self, batch: Batch) -> Ticks:
         steps = [cell.value for cell in self._steps]
         products = [cell.value for cell in self._products] if self._products else [1.0]
         step, product, single = steps[0], products[0], self._single_precision
+        groups = [*map(_with_floats, batch.settings.values())]
         if steps.count(step) == len(steps) and products.count(product) == len(products):
-            if len(batch.settings) == 1:
-                return _one_tick_for_all(
-                    len(steps), _with_floats(batch.settings_of(0)), step, product, single
-                )
-            # Each group has one tick.
-            if self._rows_by_group is None:
-                row_of = {group: row for row, group in enumerate(batch.settings)}
-                self._rows_by_group = array("q", map(row_of.__getitem__, batch.groups))
-            groups = map(_with_floats, batch.settings.values())
-            return Ticks([_tick_on_host(each, step, product, single) for each in groups], self._rows_by_group)
+            if len(groups) == 1:
+                return _one_tick_for_all(len(steps), groups[0], step, product, single)
+            row_of = dict(zip(batch.settings, range(len(groups))))
+            ticks = (_tick_on_host(settings, step, product, single) for settings in groups)
+            return _tabled(ticks, [*map(row_of.__getitem__, batch.groups)])
 
-        settings = {group: _with_floats(given) for group, given in batch.settings.items()}
+        settings_of = dict(zip(batch.settings, groups))
         clocks = zip(batch.groups, steps, products if self._products else repeat(1.0))
-        rows: dict[tuple[int, float, float], int] = {}
-        index = [rows.setdefault(clock, len(rows)) for clock in clocks]
-        return Ticks([_tick_on_host(settings[group], t, mu, single) for group, t, mu in rows], index)
+        distinct: dict[tuple[int, float, float], int] = {}
+        rows = [distinct.setdefault(clock, len(distinct)) for clock in clocks]
+        return _tabled((_tick_on_host(settings_of[group], t, mu, single) for group, t, mu in distinct), rows)
 
     def advance(self, batch: Batch, ticks: Ticks, skip: bool | Tensor) -> None:
         if len(ticks.distinct) == 1:
@@ -176,11 +170,10 @@ class AddressedClocks(Clocks):
             for cell in self._products:
                 cell.value = mu_product
             return
-        steps, products = zip(*[tick.clock for tick in ticks.distinct])
-        for cell, row in zip(self._steps, ticks.rows):
-            cell.value = steps[row]
-        for cell, row in zip(self._products, ticks.rows):
-            cell.value = products[row]
+        for cells, slot in ((self._steps, STEP), (self._products, MU_PRODUCT)):
+            values = tables.column(ticks.table, slot.key)
+            for cell, row in zip(cells, ticks.rows):
+                cell.value = values[row]
 
 
 def _tick_on_device(settings: Settings, step: Tensor, mu_product: Tensor | None) -> Tick:

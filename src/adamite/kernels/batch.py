@@ -81,18 +81,13 @@ class Ticks:
 
     On the host a tick holds floats, and serves the parameters of a group that have made as many steps.
     On the device it holds float64 tensors, with an element for each parameter that takes it.
-
-    With `functional` or `step_in_backward`, one parameter after another is given the same `Ticks`,
-    so kernels cache what they work out from it.
     """
 
-    distinct: list[Tick]
+    distinct: Sequence[Tick]
     rows: Sequence[int]
     on_device: bool = False
-
-
-# How many to cache. Such calls usually alternate between groups with and without weight decay.
-RECENT_TICKS = 4
+    # What a compiled kernel reads of ticks on the host, in place of `distinct`: `tables.host_coefficients`.
+    table: Any = None
 
 
 class Settings(NamedTuple):

@@ -1,17 +1,16 @@
 """The tables that the compiled kernels read: a row of addresses for each parameter, and the coefficients."""
 
-import functools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from adamite.kernels.batch import RECENT_TICKS, Batch, Tick, Ticks, Verdict, scalar_for
+from adamite.kernels.batch import Batch, Tick, Ticks, Verdict, scalar_for
 from adamite.kernels.kernel import Member
-from adamite.maths.coefficients import Coefficients
+from adamite.maths.coefficients import Clock, Coefficients
 from adamite.maths.storage import Formats
 
 # A row of the address table, in int64, has these columns and then the address of each stored array.
@@ -21,8 +20,9 @@ SIZE, POSITION, FIRST_ELEMENT = range(len(_PLACE_COLUMNS))
 FIRST_ADDRESS = len(_PLACE_COLUMNS)
 
 # The columns of the coefficient table, in float64.
-COEFFICIENT_COLUMNS = (*Coefficients._fields, "step", "skip")
-SCALE, STEP, SKIP = map(COEFFICIENT_COLUMNS.index, ("scale", "step", "skip"))
+COEFFICIENT_COLUMNS = (*Coefficients._fields, *Clock._fields, "skip")
+COLUMN = {name: index for index, name in enumerate(COEFFICIENT_COLUMNS)}
+SCALE, SKIP = COLUMN["scale"], COLUMN["skip"]
 
 
 def address_columns(formats: Formats) -> tuple[str, ...]:
@@ -46,14 +46,18 @@ def address_table(members: Sequence[Member], batch: Batch) -> "array[int]":
     return table
 
 
-@functools.lru_cache(RECENT_TICKS)
-def host_coefficients(ticks: Ticks) -> "array[float]":
-    """A row for each distinct tick, flat. It must not be written to."""
+def host_coefficients(ticks: Iterable[Tick]) -> "array[float]":
+    """A row for each tick, flat."""
     values: list[Any] = []
-    for clock, k in ticks.distinct:
+    for clock, k in ticks:
         values += k
-        values += (clock.step, 0.0)
+        values += clock
+        values.append(0.0)
     return array("d", values)
+
+
+def column(coefficients: "array[float]", name: str) -> "array[float]":
+    return coefficients[COLUMN[name] :: len(COLUMN)]
 
 
 @torch.no_grad()
@@ -65,7 +69,7 @@ def device_coefficients(ticks: Ticks, verdict: Verdict) -> Tensor:
 
 def _stacked_rows(tick: Tick, verdict: Verdict) -> Tensor:
     step: Any = tick.clock.step
-    row = (*tick.k._replace(scale=tick.k.scale * verdict.scale), step, verdict.skip)
+    row = (*tick.k._replace(scale=tick.k.scale * verdict.scale), *tick.clock, verdict.skip)
     zero = torch.zeros_like(step)
     return torch.stack([zero + scalar_for(step.device, x, step.dtype) for x in row], dim=1)
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from adamite.kernels import tables
-from adamite.kernels.batch import RECENT_TICKS, Batch, Ticks, Verdict
+from adamite.kernels.batch import Batch, Ticks, Verdict
 
 # Threads share out the elements of dense tensors in chunks of this many.
 CHUNK = 4096
@@ -74,24 +74,22 @@ class Terms(NamedTuple):
     gradient: bool
 
 
-@functools.lru_cache(RECENT_TICKS)
 def terms_of(ticks: Ticks) -> Terms | None:
     """None if the step needs the general variant."""
-    if ticks.on_device:
+    return None if ticks.on_device else _terms_on_host(ticks)
+
+
+# With `functional` or `step_in_backward`, one parameter after another is given the same `Ticks`.
+@functools.lru_cache(maxsize=4)
+def _terms_on_host(ticks: Ticks) -> Terms | None:
+    # The margins keep all this true of the coefficients once they are float32.
+    column = functools.partial(tables.column, ticks.table)
+    if not (min(column("beta1")) > 0.51 and min(column("root_scale")) > 1e-30):
         return None
-    found = set()
-    k: Any
-    for _, k in ticks.distinct:
-        l2, gradient = k.l2, k.gradient
-        # The margins keep all this true of the coefficients once they are float32.
-        vanishing = (l2 and abs(l2) < 1e-30) or (gradient and abs(gradient) < 1e-30)
-        if vanishing or not (k.beta1 > 0.51 and k.root_scale > 1e-30):
-            return None
-        found.add((l2 != 0, gradient != 0))
-    return _TERMS[found.pop()] if len(found) == 1 else None
-
-
-_TERMS = {(l2, gradient): Terms(l2, gradient) for l2 in (False, True) for gradient in (False, True)}
+    columns = [column(name) for name in Terms._fields]
+    if any(any(values) and min(map(abs, values)) < 1e-30 for values in columns):
+        return None
+    return Terms._make(map(any, columns))
 
 
 def may_flush(batch: Batch) -> bool:
@@ -106,9 +104,9 @@ def may_flush(batch: Batch) -> bool:
 def coefficient_table(ticks: Ticks, verdict: Verdict) -> "array[float] | Tensor":
     if ticks.on_device:
         return tables.device_coefficients(ticks, verdict)
-    table = tables.host_coefficients(ticks)
+    table: array[float] = ticks.table
     if isinstance(verdict.scale, Tensor):
-        table = table[:]
+        table = table[:]  # Another step may be given the same ticks.
         np.asarray(table)[tables.SCALE :: len(tables.COEFFICIENT_COLUMNS)] *= float(verdict.scale)
     return table
 

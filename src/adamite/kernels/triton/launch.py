@@ -72,7 +72,7 @@ class Triton(Kernel):
                 coefficients = tables.device_coefficients(ticks, Verdict(skip=verdict.skip))
                 uploaded = upload(words, self._device)
             else:
-                from_host = np.asarray(tables.host_coefficients(ticks)).view(np.int64)
+                from_host = np.asarray(ticks.table).view(np.int64)
                 uploaded = upload(np.concatenate([words, from_host]), self._device)
                 coefficients = uploaded[len(words) :].view(torch.float64)
             self._launch(

@@ -20,7 +20,7 @@ def update_block(formats: Formats) -> list[str]:
         return f"tl.load(row + {columns.index(column)})"
 
     def scalar(name: str) -> Expression:
-        return xp.assign(f"tl.load(k + {tables.COEFFICIENT_COLUMNS.index(name)})", torch.float64)
+        return xp.assign(f"tl.load(k + {tables.COLUMN[name]})", torch.float64)
 
     def pointers(address: str, dtype: torch.dtype) -> Expression:
         return xp.assign(f"pointers({address}, offsets, {TYPES[dtype]}, ALIGNED)", dtype)
