@@ -94,13 +94,17 @@ def check_param(param: Tensor, options: Options, position: int) -> None:
 
 
 def check_memory(
-    keys: Sequence[str], tensors: Sequence[Tensor], starts: Sequence[int], ends: Sequence[int], position: int
+    keys: Sequence[str],
+    tensors: Sequence[Tensor],
+    starts: Sequence[int],
+    lengths: Sequence[int],
+    position: int,
 ) -> None:
     """Raise unless each tensor still has its memory, and starts at an address of its own."""
     owners: dict[int, str] = {}
-    for key, tensor, start, end in zip(keys, tensors, starts, ends):
-        if start < end:
-            if memory.is_freed(tensor, end):
+    for key, tensor, start, length in zip(keys, tensors, starts, lengths):
+        if length:
+            if memory.is_freed(tensor, start + length):
                 raise _error(position, key, "has had its storage freed")
             if owners.setdefault(start, key) != key:
                 raise _error(position, key, f"shares memory with its {owners[start]}")

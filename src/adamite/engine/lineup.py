@@ -78,8 +78,9 @@ class Lineup:
 
     def _find_overlaps(self, grad_addresses: Sequence[int]) -> set[int]:
         """The parameters whose result depends on the order in which they are updated."""
-        spans = [record.spans for record in self.records]
-        starts, ends = np.frombuffer(b"".join(spans), np.int64).reshape(-1, 2).T
+        packed = [record.starts for record in self.records]
+        starts = np.frombuffer(b"".join(packed), np.int64)
+        ends = starts + np.frombuffer(b"".join([r.look.packed_lengths for r in self.records]), np.int64)
         self._footprint = Footprint(starts, ends)
         self._has_aliased_grads = self._footprint.touches(grad_addresses, self._grad_lengths)
         crowded, overlapping = self._footprint.shared(), set()
@@ -91,8 +92,8 @@ class Lineup:
             )
             crowded += np.flatnonzero(Footprint(grad_starts, grad_ends).count_overlaps(starts, ends)).tolist()
         if crowded:
-            span_counts = np.array(list(map(len, spans))) // (starts.itemsize + ends.itemsize)
-            overlapping.update(np.arange(len(spans)).repeat(span_counts)[crowded].tolist())
+            span_counts = np.array(list(map(len, packed))) // starts.itemsize
+            overlapping.update(np.arange(len(packed)).repeat(span_counts)[crowded].tolist())
         return overlapping
 
     def _share_out(self, batch: Batch) -> list[Sequence[int]]:

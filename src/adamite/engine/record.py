@@ -3,8 +3,8 @@
 import functools
 from array import array
 from collections.abc import Hashable
-from itertools import chain, compress
-from operator import add, itemgetter
+from itertools import compress
+from operator import itemgetter
 
 from torch import Tensor
 
@@ -60,6 +60,9 @@ class Look:
         # These two are for the tensors that have an address.
         self.located_keys = [key for key, span in spans.items() if span]
         self.lengths = [span.length for span in spans.values() if span]
+        # These go with a record's `starts`.
+        self.packed_lengths = array("q", filter(None, self.lengths)).tobytes()
+        self.row_head = tables.row_head(entry.param)
         self.grad_length, self.grad_itemsize = grad_span.length if grad_span else 0, entry.grad.itemsize
         # Dense, not empty, and in a flat address space.
         is_ordinary = self.has_address is None and self.grad_length > 0
@@ -100,31 +103,28 @@ def cohort(*traits: Hashable) -> object:
 class Record:
     """A look, and where the tensors of one parameter that has it lie."""
 
-    __slots__ = ("addresses", "cells", "cohort", "look", "member", "spans")
+    __slots__ = ("addresses", "cells", "cohort", "look", "member", "starts")
 
     def __init__(self, look: Look, batch: Batch, index: int) -> None:
         """Raises ParameterError if the parameter cannot be updated."""
         param, position = batch.params[index], batch.positions[index]
         tensors = param, *look.pick(batch.states[index])
         located = tensors if look.has_address is None else tuple(compress(tensors, look.has_address))
-        starts = [*map(Tensor.data_ptr, located)]
-        ends = [*map(add, starts, look.lengths)]
+        addresses = [*map(Tensor.data_ptr, located)]
         checks.check_param(param, look.options, position)
-        checks.check_memory(look.located_keys, located, starts, ends, position)
+        checks.check_memory(look.located_keys, located, addresses, look.lengths, position)
         if look.grad_length:
             grad = batch.grads[index]
-            start = grad.data_ptr()
-            checks.check_memory(["grad"], [grad], [start], [start + look.grad_length], position)
+            checks.check_memory(["grad"], [grad], [grad.data_ptr()], [look.grad_length], position)
 
-        self.look, self.addresses = look, starts
-        # The first byte and the one past the last of each tensor that is not empty, as int64.
-        self.spans = array("q", chain(*compress(zip(starts, ends), look.lengths))).tobytes()
+        self.look, self.addresses = look, addresses
+        # The first byte of each tensor that is not empty, as int64.
+        self.starts = array("q", [*compress(addresses, look.lengths)]).tobytes()
         # The kernel for sparse rows takes one table.
         self.cohort = object() if look.route.path is Path.FUSED_ROWS else look.cohort
-        arrays = look.array_count
-        self.member = Member(
-            look.formats, tables.address_row(param, starts[:arrays]) if look.by_address else b""
-        )
-        self.cells = None
-        if look.by_address and not look.counters_stay_on_device:
-            self.cells = clocks.cells(dict(zip(look.located_keys[arrays:], tensors[arrays:])))
+        row, self.cells = b"", None
+        if look.by_address:
+            row = look.row_head + array("q", addresses[: look.array_count]).tobytes()
+            if not look.counters_stay_on_device:
+                self.cells = clocks.cells(tensors[look.array_count :])
+        self.member = Member(look.formats, row)

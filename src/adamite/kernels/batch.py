@@ -86,7 +86,8 @@ class Ticks:
     distinct: Sequence[Tick]
     rows: Sequence[int]
     on_device: bool = False
-    # What a compiled kernel reads of ticks on the host, in place of `distinct`: `tables.host_coefficients`.
+    # A compiled kernel reads ticks on the host as `tables.host_coefficients`. `distinct` may then be empty:
+    # with many groups, so many live tuples would keep the garbage collector busy.
     table: Any = None
 
 

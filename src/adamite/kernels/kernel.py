@@ -16,7 +16,7 @@ class Member(NamedTuple):
     """What a kernel is told about a parameter before any step."""
 
     formats: Formats
-    # Its `tables.address_row`, if it goes to a kernel that works on raw memory.
+    # Its row of the address table, if it goes to a kernel that works on raw memory.
     addresses: bytes = b""
 
 

@@ -99,10 +99,13 @@ def overlaps_itself(tensor: Tensor) -> bool:
 _HUGE_PAGE = 2 << 20
 
 
+def can_use_huge_pages(tensor: Tensor) -> bool:
+    return tensor.nbytes >= _HUGE_PAGE and tensor.is_cpu and sys.platform == "linux"
+
+
 def prefer_huge_pages(tensor: Tensor) -> None:
     """Ask Linux to back untouched CPU memory with huge pages: fewer faults now, fewer TLB misses later."""
-    worth_asking = tensor.nbytes >= _HUGE_PAGE and tensor.is_cpu and sys.platform == "linux"
-    where = span(tensor) if worth_asking else None
+    where = span(tensor) if can_use_huge_pages(tensor) else None
     if where is not None:
         first, last = -(-where.start // _HUGE_PAGE) * _HUGE_PAGE, where.end // _HUGE_PAGE * _HUGE_PAGE
         if first < last:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,11 +30,11 @@ def address_columns(formats: Formats) -> tuple[str, ...]:
     return *_PLACE_COLUMNS, *formats.stored
 
 
-def address_row(param: Tensor, stored: Sequence[int]) -> bytes:
-    """The position and first element are left at zero, for `address_table` to fill in."""
-    row = [0] * FIRST_ADDRESS
-    row[SIZE] = param.numel() * (2 if param.is_complex() else 1)
-    return array("q", [*row, *stored]).tobytes()
+def row_head(param: Tensor) -> bytes:
+    """The columns before the addresses. All but the size are left for `address_table` to fill in."""
+    head = array("q", [0] * FIRST_ADDRESS)
+    head[SIZE] = param.numel() * (2 if param.is_complex() else 1)
+    return head.tobytes()
 
 
 def address_table(members: Sequence[Member], batch: Batch) -> "array[int]":
@@ -54,6 +55,14 @@ def host_coefficients(ticks: Iterable[Tick]) -> "array[float]":
         values += clock
         values.append(0.0)
     return array("d", values)
+
+
+def broadcast_coefficients(tick: Tick, rows: int) -> "array[float]":
+    """The same, from one tick in which some coefficients are CPU tensors with a value for each row."""
+    table = np.zeros((rows, len(COLUMN)))
+    for index, value in enumerate((*tick.k, *tick.clock)):
+        table[:, index] = value
+    return array("d", table.tobytes())
 
 
 def column(coefficients: "array[float]", name: str) -> "array[float]":

@@ -77,8 +77,10 @@ def _first_value(slot: Slot, param: Tensor, state: State, options: Options, by_r
     dtype = slot.dtype(param.dtype, options.state)
     if isinstance(first, Tensor) and _has_shape_for(slot, first, param, options):
         return laid_out_like(param, first, dtype)
-    array = _empty(param, dtype, by_rows)
-    return array.fill_(first) if isinstance(first, float) and first else array.zero_()
+    value = first if isinstance(first, float) else 0.0
+    if value or by_rows or memory.can_use_huge_pages(param):
+        return _empty(param, dtype, by_rows).fill_(value)
+    return torch.zeros_like(param, dtype=dtype)
 
 
 def add_what_torch_expects(param: Tensor, state: State, options: Options) -> None:

@@ -1,0 +1,35 @@
+"""What all ways to get at the counters have in common."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+from adamite.kernels.batch import Batch, Options, Ticks
+from adamite.kernels.memory import PLAIN_TYPES
+from adamite.maths.slots import MU_PRODUCT, STEP
+
+
+class Clocks(ABC):
+    """One way to get at the counters of a batch."""
+
+    @abstractmethod
+    def read(self, batch: Batch) -> Ticks:
+        """The ticks of the coming update. Writes nothing."""
+
+    @abstractmethod
+    def advance(self, batch: Batch, ticks: Ticks, skip: bool | Tensor) -> None:
+        """Write the new clocks. Only clocks on the device are asked to for a step that may be skipped."""
+
+
+def stay_on_device(step: Tensor, options: Options) -> bool:
+    """Whether a parameter's counters must not, or cannot cheaply, be read."""
+    if options.has_own_update:
+        return False
+    if options.capturable or options.differentiable or type(step) not in PLAIN_TYPES:
+        return True
+    return not step.is_cpu and not step.is_mps  # MPS has no float64.
+
+
+def counters_of(batch: Batch, index: int) -> tuple[Tensor, Tensor | None]:
+    state, algorithm = batch.states[index], batch.settings_of(index).options.state.algorithm
+    return state[STEP.key], state[MU_PRODUCT.key] if algorithm.momentum_schedule else None
