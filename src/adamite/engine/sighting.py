@@ -36,28 +36,12 @@ class Sighting:
         # Gradients are allocated anew on most steps, so they alone may move. Zero stands for no memory.
         self.grad_addresses = [0] * count
 
-    def compare(self, records: Iterable[Record | None], batch: Batch, start: int) -> None:
-        """One at a time, with the parameters from `start` on."""
-        for index, record in enumerate(records, start):
-            if record is not None:
-                look, grad = record.look, batch.grads[index]
-                try:
-                    tensors = batch.params[index], *look.pick(batch.states[index])
-                except KeyError:
-                    tensors = ()
-                if tensors and _torch.guard_holds(look.guard, grad, *tensors):
-                    located = tensors if look.has_address is None else compress(tensors, look.has_address)
-                    if [*map(_address, located)] == record.addresses and self._locate(look, grad, index):
-                        self.written += tensors[: look.array_count]
-                        continue
-            self.changed.append(index)
-
     def note(self, look: Look, batch: Batch, index: int) -> None:
         """Take in a parameter whose record has just been made."""
-        self._locate(look, batch.grads[index], index)
+        self.locate(look, batch.grads[index], index)
         self.written += (batch.params[index], *look.pick(batch.states[index]))[: look.array_count]
 
-    def _locate(self, look: Look, grad: Tensor, index: int) -> bool:
+    def locate(self, look: Look, grad: Tensor, index: int) -> bool:
         """False if the gradient's storage has been freed. Its address is then only its offset."""
         if not look.grad_length:
             return True
@@ -72,7 +56,19 @@ class Stretch:
         self.records, self.where = records, slice(start, start + len(records))
 
     def compare(self, batch: Batch, seen: Sighting) -> None:
-        seen.compare(self.records, batch, self.where.start)
+        for index, record in enumerate(self.records, self.where.start):
+            if record is not None:
+                look, grad = record.look, batch.grads[index]
+                try:
+                    tensors = batch.params[index], *look.pick(batch.states[index])
+                except KeyError:
+                    tensors = ()
+                if tensors and _torch.guard_holds(look.guard, grad, *tensors):
+                    located = tensors if look.has_address is None else compress(tensors, look.has_address)
+                    if [*map(_address, located)] == record.addresses and seen.locate(look, grad, index):
+                        seen.written += tensors[: look.array_count]
+                        continue
+            seen.changed.append(index)
 
 
 class Pattern:

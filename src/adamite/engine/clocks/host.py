@@ -94,6 +94,7 @@ class Cells(NamedTuple):
 
 
 def cells(counters: Iterable[Tensor]) -> Cells:
+    """`counters` are in the order of their slots."""
     return Cells(*[_CELL_TYPES[counter.dtype].from_address(counter.data_ptr()) for counter in counters])
 
 
