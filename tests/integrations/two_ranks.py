@@ -16,7 +16,7 @@ from helpers import assert_identical, paths_taken
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -111,6 +111,26 @@ def zero_redundancy_refuses_options_over_all_gradients(folder):
             ZeroRedundancyOptimizer(network().parameters(), adamite.AdamW, **option)
         with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
             ZeroRedundancyOptimizer(network().parameters(), partial(adamite.AdamW, **option))
+
+
+@scenario
+def fsdp1_trains_and_refuses_what_needs_whole_gradients(folder):
+    for original in (False, True):
+
+        def wrapped():
+            cpu = torch.device("cpu")
+            return FullyShardedDataParallel(network(), device_id=cpu, use_orig_params=original)  # noqa: B023
+
+        for option in ({"max_grad_norm": 1.0}, {"skip_nonfinite": True}):
+            model = wrapped()
+            with pytest.raises(RuntimeError, match="sharded by FullyShardedDataParallel"):
+                fit(model, adamite.AdamW(model.parameters(), **option))
+        with pytest.raises(ValueError, match="FullyShardedDataParallel"):
+            adamite.step_in_backward(adamite.AdamW(wrapped().parameters()))
+
+        models = wrapped(), wrapped()
+        kinds = adamite.AdamW, torch.optim.AdamW
+        torch.testing.assert_close(*[fit(m, kind(m.parameters(), lr=0.01)) for m, kind in zip(models, kinds)])
 
 
 @scenario

@@ -57,7 +57,7 @@ class Plan:
         options = [settings.options for settings in batch.settings.values()]
         outline = keys, batch.positions, batch.groups, batch.shards, options
         lineup, known_outline = self._lineups.get((keys[0], keys[-1]), (None, None))
-        records: Sequence[Any]
+        records: Any  # A parameter has None until its record is made.
         if lineup is not None and known_outline == outline:
             records, stretches = lineup.records, lineup.stretches()
         else:

@@ -42,23 +42,31 @@ def update(
         if compiled.is_one_operator(batch):
             return compiled.call_operator(batch, safeguards)
         batch = shards.localize(batch)
-        jobs = compiled.traced_jobs(batch)
-    elif _torch.dynamo_is_watching():  # It has given up on this frame, but would trace the calls below.
-        return _update_outside_dynamo(batch, safeguards, plan, keeper)
-    else:
-        batch, jobs, written = _prepare(batch, plan, keeper)
-        # A write through a raw pointer or a local shard would otherwise be hidden from autograd.
-        increment_version(written)
+        return _write(batch, compiled.traced_jobs(batch), safeguards)
+    # Dynamo may have given up on this frame, and would then still trace the calls that it makes.
+    run = _update_outside_dynamo if _torch.dynamo_is_watching() else _update_eagerly
+    return run(batch, safeguards, plan, keeper)
 
+
+def _update_eagerly(
+    batch: Batch, safeguards: Safeguards, plan: Plan, keeper: StateKeeper | None
+) -> Tensor | None:
+    batch, jobs, written = _prepare(batch, plan, keeper)
+    # A write through a raw pointer or a local shard would otherwise be hidden from autograd.
+    increment_version(written)
+    return _write(batch, jobs, safeguards)
+
+
+_update_outside_dynamo = _torch.outside_dynamo(_update_eagerly)
+
+
+def _write(batch: Batch, jobs: list[Job], safeguards: Safeguards) -> Tensor | None:
     verdict, norm = (GO_AHEAD, None) if safeguards is NO_SAFEGUARDS else judge(batch, jobs, safeguards)
     for _, clocks, part, ticks, run in jobs:
         if ticks.on_device or not verdict.skip:
             clocks.advance(part, ticks, verdict.skip)
             run(verdict)
     return norm
-
-
-_update_outside_dynamo = _torch.outside_dynamo(update)
 
 
 def check(batch: Batch, plan: Plan, keeper: StateKeeper) -> None:

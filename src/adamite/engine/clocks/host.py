@@ -109,7 +109,7 @@ def _table_of_groups(groups: Sequence[Settings], step: float, mu_product: float,
     """A row of coefficients for each group, all of which have made as many steps."""
     if len(groups) >= _MANY_GROUPS:
         columns = dict(zip(Hyperparameters._fields, zip(*[settings.hyper for settings in groups])))
-        rates = {
+        rates: dict[str, Any] = {
             name: torch.frombuffer(array("d", columns.pop(name)), dtype=torch.float64) for name in _RATES
         }
         algorithms = [settings.options.state.algorithm for settings in groups]

@@ -1,0 +1,79 @@
+"""Ctrl-C may leave half a step, as it does in torch. It must lose no state and spoil no later step."""
+
+import itertools
+import signal
+import sys
+
+import pytest
+import torch
+from helpers import give_gradients, parameters, run_code, train
+
+import adamite
+
+
+def step_until(optimizer, stop):
+    """Interrupt a step before the line of `optimizers/` with this number. False if it has fewer."""
+    lines = itertools.count()
+
+    def trace(frame, event, argument):
+        if event == "line" and next(lines) == stop:
+            raise KeyboardInterrupt
+        return trace if frame.f_globals["__name__"].startswith("adamite.optimizers") else None
+
+    tracer = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        optimizer.step()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(tracer)
+        torch.set_grad_enabled(True)
+    return False
+
+
+def test_state_survives_an_interrupt_at_any_line_of_a_step_that_replaces_it():
+    for stop in itertools.count():
+        (param,) = parameters([(3,)])
+        optimizer = train(adamite.Adam([param]), 2)
+        param.data = param.data.double()
+        give_gradients([param], 2)
+        if not step_until(optimizer, stop):
+            break
+        state = optimizer.state[param]
+        assert list(state) == ["step", "exp_avg", "exp_avg_sq"] and state["exp_avg_sq"].all()
+        assert train(optimizer, 1).state[param]["step"] in (3, 4)
+    assert stop > 50
+
+
+INTERRUPTED = """
+import signal, sys, threading, torch, adamite
+from helpers import assert_agree, parameters, paths_taken, reference, train
+
+class Trigger:
+    '''Presses Ctrl-C when the module is imported.'''
+
+    def find_spec(self, name, path, target=None):
+        if name == MODULE:
+            sys.meta_path.remove(self)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.meta_path.insert(0, Trigger())
+params = parameters()
+theirs, ours = train(reference("AdamW", params), 2), adamite.AdamW(params)
+try:
+    train(ours, 1)
+except KeyboardInterrupt:
+    print("interrupted")
+assert_agree(train(ours, 2), theirs)
+print(*paths_taken(ours))
+"""
+
+
+@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="Windows cannot signal a thread")
+@pytest.mark.parametrize(
+    "module", ["numba.core.typing.npydecl", "numba.np.linalg"], ids=["import", "compile"]
+)
+def test_the_fused_kernel_survives_an_interrupt_while_numba_starts(module):
+    assert run_code(INTERRUPTED.replace("MODULE", repr(module))).split() == ["interrupted", "fused"]

@@ -1,0 +1,156 @@
+"""A loop that changes pays for what has changed, and for no more. These count work; benchmarks time it."""
+
+import gc
+import random
+
+import pytest
+import torch
+from helpers import (
+    assert_agree,
+    assert_identical,
+    give_gradients,
+    parameters,
+    params_of,
+    paths_taken,
+    reference,
+    train,
+)
+
+import adamite
+from adamite.engine import plan, step
+from adamite.kernels.cpu import threads
+
+SHAPES = [(4, 3), (4,)] * 30
+
+
+def calls_to(monkeypatch, module, name):
+    calls, original = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *arguments: calls.append(None) or original(*arguments))
+    return calls
+
+
+@pytest.fixture
+def records(monkeypatch):
+    return calls_to(monkeypatch, plan, "Record")
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    return calls_to(monkeypatch, threads, "parallel_for")
+
+
+def with_some_gradients(optimizer, steps):
+    router = random.Random(0)
+    for number in range(steps):
+        optimizer.zero_grad()
+        give_gradients(router.sample(params_of(optimizer), 30), number)
+        optimizer.step()
+    return optimizer
+
+
+def test_missing_gradients_cost_no_record(algorithm, records, launches):
+    params = parameters(SHAPES)
+    theirs, ours = reference(algorithm, params), getattr(adamite, algorithm)(params)
+    assert_agree(with_some_gradients(ours, 20), with_some_gradients(theirs, 20))
+    assert (len(records), len(launches)) == (len(params), 20)
+
+
+def test_layers_that_look_alike_are_checked_and_routed_once(monkeypatch):
+    looks = calls_to(monkeypatch, plan, "Look")
+    train(adamite.AdamW(parameters(SHAPES)), 3)
+    assert len(looks) == len(set(SHAPES))
+
+
+def test_a_fault_in_one_of_many_that_look_alike_is_found():
+    params = parameters(SHAPES)
+    optimizer = adamite.AdamW(params)
+    give_gradients(params, 0)
+    params[40].grad.untyped_storage().resize_(16)
+    with pytest.raises(RuntimeError, match="parameter 40 of group 0: its gradient has had its storage freed"):
+        optimizer.step()
+
+
+def test_a_moved_tensor_costs_its_own_record(records):
+    params = parameters(SHAPES)
+    theirs, ours = reference("AdamW", params), adamite.AdamW(params)
+    for optimizer in (theirs, ours):
+        for number in range(6):
+            moved = params_of(optimizer)[7 * number]
+            moved.data = moved.data.clamp(-0.5, 0.5)
+            train(optimizer, 1, number)
+    assert_agree(ours, theirs)
+    assert len(records) == len(params) + 5
+
+
+@pytest.mark.filterwarnings("ignore:.*duplicate parameters")
+def test_a_parameter_listed_twice_slows_only_itself(records, launches):
+    params, copies = parameters(SHAPES), parameters(SHAPES)
+    theirs = train(torch.optim.AdamW([*copies, copies[9]], foreach=False), 4)
+    ours = train(adamite.AdamW([*params, params[9]]), 4)
+    assert_agree(ours, theirs)
+    assert (len(records), len(launches)) == (len(params) + 1, 4)
+    assert paths_taken(ours) == {"fused", "single-tensor"}
+
+
+def test_a_parameter_that_moves_into_another_is_updated_in_order():
+    params = parameters(SHAPES)
+    theirs, ours = reference("AdamW", params), adamite.AdamW(params)
+    for optimizer in (theirs, ours):
+        listed = params_of(train(optimizer, 3))
+        listed[58].data = listed[0].data
+        train(optimizer, 2, 3)
+    assert_agree(ours, theirs)
+    assert paths_taken(ours) == {"fused", "single-tensor"}
+
+
+@pytest.mark.parametrize("varied", [["lr"], ["lr", "weight_decay"], ["lr", "eps"]], ids=" ".join)
+@pytest.mark.parametrize("count", [5, 200])
+def test_groups_share_a_call_and_get_the_bits_that_each_would_alone(algorithm, count, varied, launches):
+    def groups():
+        params = parameters([(3,)] * count, torch.float64)
+        return [{"params": [p]} | dict.fromkeys(varied, i / 997) for i, p in enumerate(params)]
+
+    kind = getattr(adamite, algorithm)
+    together, alone = kind(groups()), [kind([group]) for group in groups()]
+    train(together, 7)
+    assert len(launches) == 7
+    for number in range(7):
+        give_gradients([param for optimizer in alone for param in params_of(optimizer)], number)
+        for optimizer in alone:
+            optimizer.step()
+    assert_identical(params_of(together), [param for optimizer in alone for param in params_of(optimizer)])
+
+
+def test_a_plan_does_not_grow_with_the_number_of_steps():
+    def lineups():
+        gc.collect()
+        return sum(type(found) is plan.Lineup for found in gc.get_objects())
+
+    before = lineups()
+    optimizer = with_some_gradients(adamite.AdamW(parameters(SHAPES)), 200)
+    assert optimizer.state and lineups() - before <= 10
+
+
+def functional_step(params, states):
+    settings = {"beta1": 0.9, "beta2": 0.999, "lr": 1e-3, "weight_decay": 0.01, "eps": 1e-8}
+    for param, (m, v, count) in zip(params, states):
+        adamite.functional.adamw(
+            [param], [param.grad], [m], [v], [], [count], amsgrad=False, maximize=False, **settings
+        )
+
+
+def test_functions_remember_any_number_of_tensors_until_they_are_released(monkeypatch, records):
+    shared = step._SHARED_PLAN
+    gc.collect()
+    before, params = len(shared._records), parameters([(2,)] * 3000)
+    states = [(torch.zeros(2), torch.zeros(2), torch.zeros(())) for _ in params]
+    theirs = train(reference("AdamW", params), 2)
+    for number in range(2):
+        give_gradients(params, number)
+        functional_step(params, states)
+    torch.testing.assert_close(params, params_of(theirs))
+    assert len(records) == len(params)
+
+    del states
+    assert len(shared._records) == before
+    assert len(shared._lineups) <= 4 * before

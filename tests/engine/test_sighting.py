@@ -1,0 +1,113 @@
+"""Kernels write through remembered addresses, so every change to a tensor has to be noticed."""
+
+import pytest
+import torch
+from helpers import assert_identical
+
+import adamite
+from adamite import engine
+from adamite.engine.record import Look, Record
+from adamite.engine.sighting import Sighting, Stretch, UniformStretch
+from adamite.kernels.batch import Batch, Options
+from adamite.maths.algorithms import ADAM
+from adamite.maths.coefficients import Hyperparameters
+from adamite.maths.slots import StateOptions
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+def rebind(view):
+    return lambda x: setattr(x, "data", view(x.data))
+
+
+CHANGES = {
+    "shape": rebind(lambda x: x.view(2, 2, 2, 4, 1)),
+    "last stride": lambda x: x.as_strided_(x.shape, (16, 8, 4, 2, 0)),
+    "dimensions": lambda x: x.unsqueeze_(0),
+    "dtype": rebind(lambda x: x.view(torch.float64)),
+    "negation": rebind(torch._neg_view),
+    "conjugation": rebind(torch.conj),
+    "freed storage": lambda x: x.untyped_storage().resize_(0),
+    "type": lambda x: setattr(x, "__class__", Subclass),
+    "swap": lambda x: torch.utils.swap_tensors(x, torch.zeros(3)),
+}
+# A gradient may move, since its address is read on every step.
+MOVES = {
+    "offset": lambda x: x.as_strided_(x.shape, x.stride(), 1),
+    "new storage": rebind(torch.clone),
+    "moved storage": lambda x: x.share_memory_(),
+}
+
+
+def tensor():
+    return torch.zeros(40, dtype=torch.complex64)[:32].view([2] * 5).data
+
+
+@pytest.fixture
+def batch():
+    settings = engine.settings(Options(StateOptions(ADAM)), Hyperparameters(0.1, 0.9, 0.999, 1e-8))
+    states = [{"step": torch.zeros(()), "exp_avg": tensor(), "exp_avg_sq": tensor()} for _ in range(3)]
+    params, grads = ([tensor() for _ in range(3)] for _ in range(2))
+    return Batch(params, grads, states, range(3), [0] * 3, {0: settings})
+
+
+@pytest.fixture(params=[(Stretch, 0), (UniformStretch, 0), (UniformStretch, 3)], ids=["plain", "new", "used"])
+def sight(request, batch):
+    """A uniform stretch compares in another way once it has been used."""
+    kind, uses = request.param
+    stretch = kind([Record(Look(batch, index), batch, index) for index in range(3)], 0)
+
+    def sight():
+        seen = Sighting(3)
+        stretch.compare(batch, seen)
+        return seen
+
+    assert not any([sight().changed for _ in range(uses)])  # noqa: C419
+    return sight
+
+
+def test_new_values_are_no_change(batch, sight):
+    batch.params[1].add_(1)
+    seen = sight()
+    assert seen.changed == []
+    arrays = [*batch.params, *(state[key] for state in batch.states for key in ("exp_avg", "exp_avg_sq"))]
+    assert sorted(map(id, seen.written)) == sorted(map(id, arrays))
+
+
+@pytest.mark.parametrize("change", CHANGES | MOVES)
+@pytest.mark.parametrize("key", ["param", "grad", "exp_avg_sq"])
+def test_every_change_shows(batch, sight, key, change):
+    (CHANGES | MOVES)[change]({"param": batch.params[1], "grad": batch.grads[1], **batch.states[1]}[key])
+    seen = sight()
+    if key == "grad" and change in MOVES:
+        assert (seen.changed, seen.grad_addresses) == ([], [grad.data_ptr() for grad in batch.grads])
+    else:
+        assert seen.changed == [1]
+
+
+@pytest.mark.parametrize("other", [None, [0.0], 0.0, torch.zeros(()), torch.zeros((), dtype=torch.float64)])
+def test_another_counter_shows(batch, sight, other):
+    batch.states[2]["step"] = other
+    assert sight().changed == [2]
+
+
+def test_a_missing_slot_and_another_order_show(batch, sight):
+    batch.params.reverse()
+    assert sight().changed == [0, 2]
+    del batch.states[1]["exp_avg"]
+    assert sight().changed == [0, 1, 2]
+
+
+@pytest.mark.parametrize("count", [1, 8])
+def test_a_copy_on_write_clone_keeps_its_values(count):
+    params = [torch.ones(4, requires_grad=True) for _ in range(count)]
+    optimizer = adamite.Adam(params, lr=0.25)
+    for param in params:
+        param.grad = torch.ones(4)
+    optimizer.step(), optimizer.step()
+    clone, before = torch._lazy_clone(params[0].detach()), params[0].detach().clone()
+    optimizer.step()
+    assert_identical(clone, before)
+    torch.testing.assert_close(params[0].detach(), before - 0.25)
