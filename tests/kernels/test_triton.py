@@ -73,6 +73,35 @@ def test_every_kind_of_variant_compiles_to_128_bit_accesses(capability, tmp_path
         assert not approximate, formats
 
 
+WITHOUT_A_DEVICE = """
+from unittest.mock import Mock
+import torch, triton
+from triton.backends.compiler import GPUTarget
+from adamite.kernels.triton import program
+from adamite.maths.storage import Formats
+
+driver = Mock(**{"get_current_target.return_value": GPUTarget("cuda", 90, 32)})
+driver.utils.get_device_properties.return_value = {"max_shared_mem": 1 << 16}
+driver.utils.load_binary.return_value = 1, 1, 32, 0, 1024
+triton.runtime.driver.set_active(driver)
+triton.knobs.compilation.listener = lambda **details: print("compiled")
+
+for dtype in (torch.float32, torch.bfloat16):
+    formats = Formats(dtype, dtype, (("exp_avg", dtype), ("exp_avg_sq", dtype)), ())
+    program.warm_up(formats)
+    print("ready")
+    words, table = torch.zeros(9, dtype=torch.int64), torch.zeros(9, dtype=torch.float64)[1:]
+    program.update[(3,)](words, table, table, 0, 5, **program.constants(formats), **program.COMPILER_OPTIONS)
+print(driver.launcher_cls.return_value.call_count)
+"""
+
+
+def test_warming_up_compiles_what_a_launch_then_uses(tmp_path):
+    """The interpreter never takes this route, so Triton is given a stand-in for its driver."""
+    printed = run_code(WITHOUT_A_DEVICE, TRITON_INTERPRET=0, TRITON_CACHE_DIR=tmp_path)
+    assert printed.split() == ["compiled", "ready", "compiled", "ready", "2"]
+
+
 def bits(tensor):
     """With one pattern for every NaN: processors differ in which they produce."""
     canonical = torch.where(tensor.isnan(), math.nan, tensor) if tensor.is_floating_point() else tensor
