@@ -154,3 +154,28 @@ def test_functions_remember_any_number_of_tensors_until_they_are_released(monkey
     del states
     assert len(shared._records) == before
     assert len(shared._lineups) <= 4 * before
+
+
+def with_masters():
+    params = parameters([(3,)] * 4, torch.bfloat16)
+    return params, adamite.AdamW(params, master_weights=True, state_dtype=torch.float32)
+
+
+def test_a_slot_is_dropped_by_the_retry_of_a_refused_step():
+    params, optimizer = with_masters()
+    train(optimizer, 2).param_groups[0]["master_weights"] = False
+    params[-1].grad = params[-1].grad.to_sparse()
+    with pytest.raises(RuntimeError, match="does not support sparse gradients"):
+        optimizer.step()
+    assert all("master_remainder" in state for state in optimizer.state.values())
+    assert not any("master_remainder" in state for state in train(optimizer, 1).state.values())
+
+
+def test_a_slot_is_dropped_when_earlier_options_come_back():
+    params, optimizer = with_masters()
+    for number, (is_on, count) in enumerate([(False, 4), (True, 3), (False, 4)]):
+        optimizer.param_groups[0]["master_weights"] = is_on
+        optimizer.zero_grad()
+        give_gradients(params[:count], number)
+        optimizer.step()
+        assert ("master_remainder" in optimizer.state[params[0]]) == is_on

@@ -216,3 +216,32 @@ def test_timms_name_for_a_setting_can_be_written_between_steps():
         return optimizer
 
     assert_same_bits(run(True), run(False))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_backward_can_be_retried_once_a_refused_setting_is_mended(in_place):
+    model, optimizer, _ = started()
+    group = optimizer.param_groups[0]
+    group["betas"] = [1.0, 0.999]
+    with pytest.raises(ValueError, match="cannot take step 1"):
+        model(0).backward()
+    group["betas"] = group["betas"] if in_place else list(group["betas"])
+    group["betas"][0] = 0.9
+    optimizer.zero_grad()
+    model(0).backward()
+    optimizer.step()
+
+    untroubled = Tied()
+    untroubled(0).backward()
+    adamite.AdamW(untroubled.parameters()).step()
+    assert_identical(list(model.parameters()), list(untroubled.parameters()))
+
+
+def test_each_update_uses_the_rate_of_its_own_moment():
+    first, second = params = [nn.Parameter(torch.zeros(())) for _ in range(2)]
+    optimizer = adamite.Adam(params, lr=0.5)
+    adamite.step_in_backward(optimizer)
+    first.backward()
+    optimizer.param_groups[0]["lr"] = 0.25
+    second.backward()
+    assert [first.item(), second.item()] == pytest.approx([-0.5, -0.25])

@@ -37,8 +37,11 @@ class Plan:
     """The plan of one optimizer, which knows a parameter by its position."""
 
     def __init__(self) -> None:
-        self._records: dict[int, Record] = {}
         self._looks: weakref.WeakValueDictionary[Hashable, Look] = weakref.WeakValueDictionary()
+        self.clear()
+
+    def clear(self) -> None:
+        self._records: dict[int, Record] = {}
         # By first and last key: a lineup, and all that it depends on apart from the tensors themselves.
         self._lineups: dict[tuple[int, int], tuple[Lineup, object]] = {}
         self._lined_up = 0
@@ -115,7 +118,11 @@ class Plan:
         return look
 
     def _remember(self, key: int, record: Record, state: State) -> None:
-        self._records[key] = record
+        replaced, self._records[key] = self._records.get(key), record
+        # A lineup with the old record would still fit if the options came back, although the state
+        # may by then hold a slot that they do not want.
+        if replaced and replaced.look.options != record.look.options:
+            self._lineups, self._lined_up = {}, 0
 
     def _keep(self, keys: Sequence[int], lineup: Lineup, outline: object) -> None:
         replaced, _ = self._lineups.pop((keys[0], keys[-1]), (None, None))

@@ -78,10 +78,15 @@ def _prepare(batch: Batch, plan: Plan, keeper: StateKeeper | None) -> tuple[Batc
     if not batch.params:
         return batch, [], []
     mended: dict[Tensor, State] = {}
-    lineup, local, written = plan.line_up(batch, keeper, mended)
-    jobs = [task.prepare(local) for task in lineup.tasks]
-    if mended and keeper is not None:
-        keeper.keep(mended)
+    try:
+        lineup, local, written = plan.line_up(batch, keeper, mended)
+        jobs = [task.prepare(local) for task in lineup.tasks]
+        if mended and keeper is not None:
+            keeper.keep(mended)
+    except BaseException:
+        if mended:  # The plan has records of states that will not be kept.
+            plan.clear()
+        raise
     return local, jobs, written
 
 

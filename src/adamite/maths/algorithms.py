@@ -59,3 +59,7 @@ ADAM = Algorithm("Adam", adam_step_size)
 SPARSE_ADAM = Algorithm("SparseAdam", sparse_adam_step_size)
 NADAM = Algorithm("NAdam", nadam_step_size, momentum_schedule=nadam_momentum)
 RADAM = Algorithm("RAdam", radam_step_size)
+
+# The engine takes two short cuts with these that a user's algorithm might not allow. Their results depend
+# on their arguments alone, and are the same bits whether `lr` is a float or a tensor of many rates.
+BUILT_IN = (ADAM, NADAM, RADAM, SPARSE_ADAM)

@@ -79,6 +79,10 @@ class Algorithm(NamedTuple):
     # μ as a function of the step, for algorithms that keep its running product in their state.
     momentum_schedule: Callable[[Scalar, Hyperparameters], Scalar] | None = None
 
+    def __hash__(self) -> int:
+        # A user's function may be an object that cannot be hashed.
+        return hash(self.name)
+
 
 class Coefficients(NamedTuple):
     """The scalars of `rule.update`. Compiled kernels read them as a row of float64, in this order."""

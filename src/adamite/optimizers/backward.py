@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import is_
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -74,8 +75,8 @@ class BackwardHandle:
         # These two are keyed by `id`, because hashing a tensor is a call into Python.
         self._places: dict[int, _Places] = {}
         self._updated: dict[int, tuple[Tensor, int]] = {}
-        # By group: what this round's updates have used.
-        self._settings: dict[int, Settings] = {}
+        # By group: its settings with the values that they were read from, and what this round first used.
+        self._settings: dict[int, tuple[Settings, list[Any]]] = {}
         self._stamps: dict[int, list[Any]] = {}
         self._held = 0
         self._wrappers_checked = False
@@ -141,22 +142,31 @@ class BackwardHandle:
                 self._wrappers_checked = True
 
             count, state = len(places.positions), optimizer.state.get(param, {})
-            settings = {n: self._settings.get(n) or self._read_settings(optimizer, n) for n in places.groups}
+            settings = {number: self._settings_of(optimizer, number) for number in places.groups}
             batch = Batch(
                 [param] * count, [grad] * count, [state] * count, places.positions, places.groups, settings
             )
-            self._stepper.update(optimizer, batch)
+            try:
+                self._stepper.update(optimizer, batch)
+            except Exception:
+                self._settings.clear()  # The user may now mend a list of betas in place.
+                raise
+            for number in settings.keys() - self._stamps.keys():
+                self._stamps[number] = _stamp(settings[number])
             self._updated[id(param)] = param, position
             param.grad = None
 
     _update_outside_dynamo = _torch.outside_dynamo(_update)
 
-    def _read_settings(self, optimizer: AdamFamily, number: int) -> Settings:
-        """Once in each round. `step()` checks that they still hold."""
-        schema, group = internals(optimizer).schema, optimizer.param_groups[number]
-        schema.rename_settings([group])
-        settings = self._settings[number] = schema.settings(group)
-        self._stamps[number] = _stamp(settings)
+    def _settings_of(self, optimizer: AdamFamily, number: int) -> Settings:
+        """Read once in each round, and again if the group is written to."""
+        group = optimizer.param_groups[number]
+        settings, values = self._settings.get(number, (None, []))
+        if settings is None or len(values) != len(group) or not all(map(is_, values, group.values())):
+            schema = internals(optimizer).schema
+            schema.rename_settings([group])
+            settings = schema.settings(group)
+            self._settings[number] = settings, list(group.values())
         return settings
 
     def _locate(self, optimizer: AdamFamily, param: Tensor) -> _Places | None:

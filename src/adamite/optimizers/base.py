@@ -68,6 +68,12 @@ class AdamFamily(_torch.Optimizer):
     # For an instance whose attributes were restored without `__setstate__`.
     _schema = cached_property(_make_schema)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # An algorithm with a constant of its own is assigned to the instance, perhaps after `__init__`.
+        if name == "_algorithm" and "_schema" in vars(self):
+            self._schema = self._make_schema()
+
     def _ensure_report(self) -> stepping.Report:
         """A subclass may assign `grad_norm` or `skipped_steps` before it calls `__init__`."""
         if "_report" not in vars(self):

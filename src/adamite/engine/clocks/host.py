@@ -14,6 +14,7 @@ from adamite.engine.checks import check_rates
 from adamite.engine.clocks.base import Clocks, counters_of
 from adamite.kernels import tables
 from adamite.kernels.batch import Batch, Settings, Tick, Ticks
+from adamite.maths.algorithms import BUILT_IN
 from adamite.maths.coefficients import Clock, Hyperparameters, coefficients
 from adamite.maths.slots import MU_PRODUCT, STEP
 
@@ -98,22 +99,23 @@ def cells(counters: Iterable[Tensor]) -> Cells:
     return Cells(*[_CELL_TYPES[counter.dtype].from_address(counter.data_ptr()) for counter in counters])
 
 
-# With `functional` or `step_in_backward`, one parameter after another asks for the same tick.
-@functools.lru_cache(maxsize=4)
 def _one_tick_for_all(count: int, settings: Settings, step: float, mu_product: float, single: bool) -> Ticks:
     distinct = [_tick_on_host(settings, step, mu_product, single)]
     return Ticks(distinct, array("q", [0]) * count, table=tables.host_coefficients(distinct))
 
 
+# With `functional` or `step_in_backward`, one parameter after another asks for the same tick.
+_recent_tick_for_all = functools.lru_cache(maxsize=4)(_one_tick_for_all)
+
+
 def _table_of_groups(groups: Sequence[Settings], step: float, mu_product: float, single: bool) -> Any:
     """A row of coefficients for each group, all of which have made as many steps."""
-    if len(groups) >= _MANY_GROUPS:
+    if len(groups) >= _MANY_GROUPS and groups[0].options.state.algorithm in BUILT_IN:
         columns = dict(zip(Hyperparameters._fields, zip(*[settings.hyper for settings in groups])))
         rates: dict[str, Any] = {
             name: torch.frombuffer(array("d", columns.pop(name)), dtype=torch.float64) for name in _RATES
         }
         algorithms = [settings.options.state.algorithm for settings in groups]
-        # Rates are only multiplied and divided, so tensors of them give the bits that floats would.
         if all(column.count(column[0]) == len(groups) for column in (algorithms, *columns.values())):
             clock, _ = _tick_on_host(groups[0], step, mu_product, single)
             k = coefficients(algorithms[0], clock, groups[0].hyper._replace(**rates))
@@ -136,7 +138,9 @@ class AddressedClocks(Clocks):
         groups = [*map(_with_floats, batch.settings.values())]
         if steps.count(step) == len(steps) and products.count(product) == len(products):
             if len(groups) == 1:
-                return _one_tick_for_all(len(steps), groups[0], step, product, single)
+                can_reuse = groups[0].options.state.algorithm in BUILT_IN
+                tick_for_all = _recent_tick_for_all if can_reuse else _one_tick_for_all
+                return tick_for_all(len(steps), groups[0], step, product, single)
             row_of = dict(zip(batch.settings, range(len(groups))))
             rows = [*map(row_of.__getitem__, batch.groups)]
             return Ticks((), rows, table=_table_of_groups(groups, step, product, single))
