@@ -81,7 +81,7 @@ def _wrap_step(func: Callable[..., Any]) -> Callable[..., Any]:
         watched = getattr(self, "_optimizer_step_pre_hooks", True) or _global_pre_hooks
         watched = watched or getattr(self, "_optimizer_step_post_hooks", True) or _global_post_hooks
         if not is_dynamo_compiling():
-            self._opt_called = True
+            vars(self)["_opt_called"] = True
             watched = watched or _profiler._is_profiler_enabled
         return (observed if watched else func)(self, *args, **kwargs)
 

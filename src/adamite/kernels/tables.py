@@ -24,6 +24,8 @@ FIRST_ADDRESS = len(_PLACE_COLUMNS)
 COEFFICIENT_COLUMNS = (*Coefficients._fields, *Clock._fields, "skip")
 COLUMN = {name: index for index, name in enumerate(COEFFICIENT_COLUMNS)}
 SCALE, SKIP = COLUMN["scale"], COLUMN["skip"]
+# Each as a slice of the flat table.
+WHOLE_COLUMN = {name: slice(index, None, len(COLUMN)) for name, index in COLUMN.items()}
 
 
 def address_columns(formats: Formats) -> tuple[str, ...]:
@@ -63,10 +65,6 @@ def broadcast_coefficients(tick: Tick, rows: int) -> "array[float]":
     for index, value in enumerate((*tick.k, *tick.clock)):
         table[:, index] = value
     return array("d", table.tobytes())
-
-
-def column(coefficients: "array[float]", name: str) -> "array[float]":
-    return coefficients[COLUMN[name] :: len(COLUMN)]
 
 
 @torch.no_grad()

@@ -138,7 +138,7 @@ class AddressedClocks(Clocks):
         groups = [*map(_with_floats, batch.settings.values())]
         if steps.count(step) == len(steps) and products.count(product) == len(products):
             if len(groups) == 1:
-                can_reuse = groups[0].options.state.algorithm in BUILT_IN
+                can_reuse = len(steps) == 1 and groups[0].options.state.algorithm in BUILT_IN
                 tick_for_all = _recent_tick_for_all if can_reuse else _one_tick_for_all
                 return tick_for_all(len(steps), groups[0], step, product, single)
             row_of = dict(zip(batch.settings, range(len(groups))))
@@ -161,6 +161,6 @@ class AddressedClocks(Clocks):
                 cell.value = mu_product
             return
         for cells, slot in ((self._steps, STEP), (self._products, MU_PRODUCT)):
-            values = tables.column(ticks.table, slot.key)
+            values = ticks.table[tables.WHOLE_COLUMN[slot.key]]
             for cell, row in zip(cells, ticks.rows):
                 cell.value = values[row]

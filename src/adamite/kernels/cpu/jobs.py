@@ -6,6 +6,7 @@ stands for an array holds its address.
 
 import functools
 from array import array
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,6 +75,9 @@ class Terms(NamedTuple):
     gradient: bool
 
 
+_pick_columns = itemgetter(*[tables.WHOLE_COLUMN[name] for name in ("beta1", "root_scale", "l2", "gradient")])
+
+
 def terms_of(ticks: Ticks) -> Terms | None:
     """None if the step needs the general variant."""
     return None if ticks.on_device else _terms_on_host(ticks)
@@ -83,13 +87,13 @@ def terms_of(ticks: Ticks) -> Terms | None:
 @functools.lru_cache(maxsize=4)
 def _terms_on_host(ticks: Ticks) -> Terms | None:
     # The margins keep all this true of the coefficients once they are float32.
-    column = functools.partial(tables.column, ticks.table)
-    if not (min(column("beta1")) > 0.51 and min(column("root_scale")) > 1e-30):
+    beta1, root_scale, l2, gradient = _pick_columns(ticks.table)
+    if not (min(beta1) > 0.51 and min(root_scale) > 1e-30):
         return None
-    columns = [column(name) for name in Terms._fields]
-    if any(any(values) and min(map(abs, values)) < 1e-30 for values in columns):
-        return None
-    return Terms._make(map(any, columns))
+    for values in (l2, gradient):
+        if any(values) and min(map(abs, values)) < 1e-30:
+            return None
+    return Terms(any(l2), any(gradient))
 
 
 def may_flush(batch: Batch) -> bool:
@@ -107,7 +111,7 @@ def coefficient_table(ticks: Ticks, verdict: Verdict) -> "array[float] | Tensor"
     table: array[float] = ticks.table
     if isinstance(verdict.scale, Tensor):
         table = table[:]  # Another step may be given the same ticks.
-        np.asarray(table)[tables.SCALE :: len(tables.COEFFICIENT_COLUMNS)] *= float(verdict.scale)
+        np.asarray(table)[tables.WHOLE_COLUMN["scale"]] *= float(verdict.scale)
     return table
 
 
