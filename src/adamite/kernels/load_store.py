@@ -29,7 +29,7 @@ def is_wide(formats: Formats) -> bool:
 
 
 def variables(stored: Mapping[str, Tensor]) -> Variables:
-    return Variables._make([stored.get(key) for key in VARIABLE_KEYS])
+    return Variables(*map(stored.get, VARIABLE_KEYS))
 
 
 def piece_limit(tensor: Tensor) -> int:

@@ -24,6 +24,8 @@ class SingleTensor(Kernel):
         self._formats = [member.formats for member in members]
         self._keys = [[key for key, _ in formats.state] for formats in self._formats]
         self._copy_gradients = copy_gradients
+        # Each parameter's device, and whether it wants tensor scalars. Found at the first eager step.
+        self._places: list[tuple[torch.device, bool]] = []
 
     def prepare(self, batch: Batch, ticks: Ticks) -> Run:
         entries = [batch.entry(index, keys) for index, keys in enumerate(self._keys)]
@@ -33,10 +35,14 @@ class SingleTensor(Kernel):
 
     @torch.no_grad()
     def _run(self, batch: Batch, entries: list[Entry], ticks: Ticks, verdict: Verdict) -> None:
+        if not self._places:
+            self._places = [(entry.param.device, in_place.wants_tensor_scalars(entry)) for entry in entries]
         previous = None
-        for entry, formats, group, row in zip(entries, self._formats, batch.groups, ticks.rows):
+        for entry, formats, place, group, row in zip(
+            entries, self._formats, self._places, batch.groups, ticks.rows
+        ):
             # Neighbours usually agree in all this, and can then share the work below.
-            kind = row, formats, entry.param.device, in_place.wants_tensor_scalars(entry)
+            kind = row, formats, place
             if kind != previous:
                 previous, settings, is_wide = kind, batch.settings[group], load_store.is_wide(formats)
                 clock, k = ticks.distinct[row]

@@ -30,6 +30,10 @@ def stay_on_device(step: Tensor, options: Options) -> bool:
     return not step.is_cpu and not step.is_mps  # MPS has no float64.
 
 
-def counters_of(batch: Batch, index: int) -> tuple[Tensor, Tensor | None]:
-    state, algorithm = batch.states[index], batch.settings_of(index).options.state.algorithm
-    return state[STEP.key], state[MU_PRODUCT.key] if algorithm.momentum_schedule else None
+def counters_of(batch: Batch) -> list[tuple[Tensor, Tensor | None]]:
+    """Each parameter's `step`, and its `mu_product` if its algorithm keeps one."""
+    schedules = {n: each.options.state.algorithm.momentum_schedule for n, each in batch.settings.items()}
+    return [
+        (state[STEP.key], state[MU_PRODUCT.key] if schedules[group] else None)
+        for state, group in zip(batch.states, batch.groups)
+    ]

@@ -36,8 +36,8 @@ class DeviceClocks(Clocks):
     def read(self, batch: Batch) -> Ticks:
         advanced: dict[Tensor, Any] = {}
         distinct = []
-        for member in range(len(batch.params)):
-            settings, (step, product) = batch.settings_of(member), counters_of(batch, member)
+        for group, (step, product) in zip(batch.groups, counters_of(batch)):
+            settings = batch.settings[group]
             with torch.set_grad_enabled(settings.options.differentiable):
                 old = (
                     None if product is None else advanced.get(product, product).to(product.dtype).reshape(())
@@ -51,9 +51,9 @@ class DeviceClocks(Clocks):
 
     def advance(self, batch: Batch, ticks: Ticks, skip: bool | Tensor) -> None:
         value: Any
-        for member, tick in enumerate(ticks.distinct):
-            with torch.set_grad_enabled(batch.settings_of(member).options.differentiable):
-                for counter, value in zip(counters_of(batch, member), tick.clock):
+        for group, counters, tick in zip(batch.groups, counters_of(batch), ticks.distinct):
+            with torch.set_grad_enabled(batch.settings[group].options.differentiable):
+                for counter, value in zip(counters, tick.clock):
                     if counter is not None:
                         copy_unless(skip, counter, value)
 

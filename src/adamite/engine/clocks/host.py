@@ -66,8 +66,7 @@ class HostClocks(Clocks):
         advanced: dict[int, Any] = {}
         distinct: list[Tick] = []
         index = []
-        for member, group in enumerate(batch.groups):
-            step, product = counters_of(batch, member)
+        for group, (step, product) in zip(batch.groups, counters_of(batch)):
             count = advanced[id(step)] if id(step) in advanced else step.item()
             value = 1.0 if product is None else advanced.get(id(product), product.item())
             single_precision = product is not None and product.dtype == torch.float32
@@ -80,8 +79,8 @@ class HostClocks(Clocks):
 
     @torch.no_grad()
     def advance(self, batch: Batch, ticks: Ticks, skip: bool | Tensor) -> None:
-        for member, row in enumerate(ticks.rows):
-            (step, product), clock = counters_of(batch, member), ticks.distinct[row].clock
+        for row, (step, product) in zip(ticks.rows, counters_of(batch)):
+            clock = ticks.distinct[row].clock
             step.fill_(clock.step)
             if product is not None:
                 product.fill_(clock.mu_product)
