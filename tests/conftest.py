@@ -53,7 +53,7 @@ def seeded():
 def path(request, monkeypatch):
     """Each way in which a dense parameter can be updated."""
     if request.param.name == "torch-fused":
-        monkeypatch.setattr(torch_fused, "DEVICES", {"cpu"})
+        monkeypatch.setattr(torch_fused, "serves", lambda device: True)
     return request.param
 
 

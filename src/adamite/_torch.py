@@ -141,6 +141,11 @@ class Foreach:
 foreach = Foreach()
 
 
+def fused_devices() -> Sequence[str]:
+    """The types of device on which torch.optim accepts `fused=True`."""
+    return torch.utils._foreach_utils._get_fused_kernels_supported_devices()
+
+
 def fused_adam(decoupled_weight_decay: bool) -> Callable[..., None]:
     return torch._fused_adamw_ if decoupled_weight_decay else torch._fused_adam_
 

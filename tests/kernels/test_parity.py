@@ -98,13 +98,8 @@ def test_float32_error_is_at_most_twice_torchs(path, algorithm, steps):
 
 
 def test_each_path_is_the_one_that_runs(path):
-    expected = {
-        "single": "single-tensor",
-        "torch": "torch fused",
-        "default": "foreach",
-        "capturable": "foreach",
-    }
-    name = "torch" if path.name == "cuda-fused" else path.name.removeprefix("cuda-").split("-")[0]
+    expected = {"single": "single-tensor", "torch": "torch fused"}
+    name = path.name.removeprefix("cuda-").split("-")[0]
     assert paths_taken(train(path.optimizer("AdamW", path.params()), 1)) == {expected.get(name, name)}
 
 
@@ -121,12 +116,12 @@ def test_many_tensors(path, uneven):
     for optimizer in optimizers:
         give_gradients(params_of(optimizer)[:: 1 + uneven], 0)
         optimizer.step()
-        train(optimizer, 1 if path.name == "triton" else 3)
+        train(optimizer, 1 if path.is_interpreted else 3)
     assert_agree(*optimizers)
 
 
 def test_tensors_larger_than_a_block_a_chunk_or_a_piece(path):
-    shapes = [(3, 2500), (1,), (5000,)] if path.name == "triton" else [(700, 1001), (1,), (70_001,)]
+    shapes = [(3, 2500), (1,), (5000,)] if path.is_interpreted else [(700, 1001), (1,), (70_001,)]
     params = path.params(shapes)
     theirs = reference("NAdam", params, weight_decay=0.1)
     assert_agree(train(path.optimizer("NAdam", params, weight_decay=0.1), 3), train(theirs, 3))

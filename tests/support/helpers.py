@@ -29,6 +29,10 @@ class Path(NamedTuple):
     def is_cuda(self):
         return self.device == "cuda"
 
+    @property
+    def is_interpreted(self):
+        return self.name.startswith("triton")
+
     def params(self, shapes=SHAPES, dtype=torch.float32):
         return parameters(shapes, dtype, self.device)
 
@@ -45,15 +49,18 @@ PATHS = [
     Path("foreach-capturable", {"foreach": True, "capturable": True}),
     Path("single-capturable", {"foreach": False, "capturable": True}),
     Path("torch-fused", {"fused": True}),
-    Path("cuda-default", {}, "cuda"),
+    Path("cuda-triton", {}, "cuda"),
+    Path("cuda-triton-fused", {"fused": True}, "cuda"),
+    Path("cuda-triton-capturable", {"capturable": True}, "cuda"),
+    Path("cuda-foreach", {"foreach": True}, "cuda"),
+    Path("cuda-foreach-capturable", {"foreach": True, "capturable": True}, "cuda"),
     Path("cuda-single", {"foreach": False}, "cuda"),
-    Path("cuda-capturable", {"capturable": True}, "cuda"),
-    Path("cuda-fused", {"fused": True}, "cuda"),
-    Path("cuda-triton", {"backend": "triton"}, "cuda"),
-    Path("cuda-triton-capturable", {"backend": "triton", "capturable": True}, "cuda"),
 ]
 if sys.platform == "linux" and not torch.cuda.is_available():  # Triton exists only for Linux.
-    PATHS.append(Path("triton", {"backend": "triton"}))
+    PATHS += [
+        Path("triton", {"backend": "triton"}),
+        Path("triton-fused", {"backend": "triton", "fused": True}),
+    ]
 
 
 def draw(shape, dtype, seed):

@@ -2,8 +2,9 @@
 
 from adamite.engine.checks import check_options, settings
 from adamite.engine.plan import Plan, StateKeeper
-from adamite.engine.safeguards import NO_SAFEGUARDS, Safeguards
+from adamite.engine.safeguards import NO_SAFEGUARDS
 from adamite.engine.step import check, update
+from adamite.kernels.batch import Safeguards
 
 __all__ = [
     "NO_SAFEGUARDS",

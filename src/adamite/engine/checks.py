@@ -26,8 +26,10 @@ def settings(options: Options, hyper: Hyperparameters) -> Settings:
         hyper = hyper.converted(as_scalar)
         tensors = [name for name in NUMBERS if isinstance(getattr(hyper, name), Tensor)]
         has_tensors = len(tensors) > 0
-        if has_tensors and tensors != ["lr"]:
-            options = options._replace(has_tensor_settings=True)
+        beyond_lr = has_tensors and tensors != ["lr"]
+        on_device = not all([getattr(hyper, name).is_cpu for name in tensors])  # noqa: C419
+        if beyond_lr or on_device:
+            options = options._replace(has_tensor_settings=beyond_lr, has_device_settings=on_device)
     if not is_dynamo_compiling():  # A comparison would make Dynamo guard on the value.
         check_rates(hyper)
     return Settings(options, hyper, has_tensors)

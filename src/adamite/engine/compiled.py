@@ -1,8 +1,8 @@
 """A step under `torch.compile`, where tensors have no addresses to check or to plan with.
 
-On the CPU the graph calls the eager step as one operator. A compiler has nothing to add to the fused
-kernel: its own loops take the tensors one by one, and work out each one's coefficients again.
-Elsewhere the compiler is given the pure rule.
+Where Adamite has a fused kernel, the graph calls the eager step as one operator. A compiler has nothing
+to add to that kernel: its own loops take the tensors one by one, and work out each one's coefficients
+again. Elsewhere the compiler is given the pure rule.
 """
 
 from functools import partial
@@ -14,8 +14,9 @@ from torch import Tensor
 from adamite.engine import checks
 from adamite.engine.clocks import DeviceClocks
 from adamite.engine.lineup import Job, Task
-from adamite.engine.safeguards import NO_SAFEGUARDS, Safeguards
-from adamite.kernels.batch import Batch, Options, Settings, widest_float
+from adamite.engine.safeguards import NO_SAFEGUARDS, count_if_nonfinite
+from adamite.kernels.batch import Batch, Safeguards, Settings
+from adamite.kernels.devices import widest_float
 from adamite.kernels.kernel import Member
 from adamite.kernels.memory import PLAIN_TYPES
 from adamite.kernels.single_tensor import SingleTensor
@@ -29,6 +30,8 @@ torch.library.define(
     OPERATOR,
     "(Tensor(a!)[] params, Tensor(b!)[] state, Tensor[] grads, Tensor numbers, int outline, "
     "float? max_grad_norm, bool skip_nonfinite, Tensor? grad_scale, Tensor? found_inf) -> Tensor",
+    # The step keeps tables on the device between calls, which the compiler's own CUDA graphs do not allow.
+    tags=(torch.Tag.cudagraph_unsafe,),
 )
 torch.library.register_fake(OPERATOR, lambda params, state, grads, numbers, *_: numbers.new_empty(()))
 
@@ -49,23 +52,22 @@ def _times(one: Tensor, name: str, value: Scalar) -> Tensor:
 
 
 def is_one_operator(batch: Batch) -> bool:
+    from adamite.engine import outlines  # It imports Dynamo, which takes over a second.
+
     # Inductor cannot hand complex tensors to an operator that writes them.
-    plain = [p.is_cpu and type(p) in PLAIN_TYPES and not p.is_complex() for p in batch.params]
-    fused = [_asks_for_fused(settings.options) for settings in batch.settings.values()]
-    return len(plain) > 0 and all(plain) and all(fused)
-
-
-def _asks_for_fused(options: Options) -> bool:
-    by_default = options.fused is None and options.foreach is None and not options.differentiable
-    return bool(options.fused or by_default)
+    plain = [type(p) in PLAIN_TYPES and not p.is_complex() for p in batch.params]
+    if len(plain) == 0 or not all(plain):
+        return False
+    options = tuple([settings.options for settings in batch.settings.values()])
+    return bool(outlines.have_fused_kernels(tuple({p.device: None for p in batch.params}), options))
 
 
 def call_operator(batch: Batch, safeguards: Safeguards) -> Tensor | None:
-    from adamite.engine import outlines  # It imports Dynamo, which takes over a second.
+    from adamite.engine import outlines
 
-    numbers, groups = [], []
+    numbers, groups, device = [], [], batch.params[0].device
     for group, settings in batch.settings.items():
-        numbers += [getattr(settings.hyper, name) for name in NUMBERS]
+        numbers += [getattr(settings.hyper, name).to(device) for name in NUMBERS]
         switches = tuple([getattr(settings.hyper, name) for name in SWITCHES])
         # Dynamo reports every group as capturable, which would only slow the counters down here.
         groups.append((group, settings.options._replace(capturable=False), switches))
@@ -81,6 +83,8 @@ def call_operator(batch: Batch, safeguards: Safeguards) -> Tensor | None:
         safeguards.grad_scale,
         safeguards.found_inf if isinstance(safeguards.found_inf, Tensor) else None,
     )
+    if safeguards.skip_nonfinite:
+        count_if_nonfinite(norm, safeguards)
     return norm if safeguards.need_norm else None
 
 
@@ -91,7 +95,10 @@ def unpack(
     from adamite.engine import outlines
 
     outline, settings = outlines.FILED[number], {}
-    for (group, options, switches), row in zip(outline.settings, numbers.view(-1, len(NUMBERS)).tolist()):
+    # Reading them from a GPU would wait for it. There the clock program takes each by its address.
+    values = numbers.tolist() if numbers.is_cpu else numbers.unbind()
+    for index, (group, options, switches) in enumerate(outline.settings):
+        row = values[index * len(NUMBERS) : (index + 1) * len(NUMBERS)]
         hyper = Hyperparameters(**dict(zip(NUMBERS + SWITCHES, (*row, *switches))))
         settings[group] = checks.settings(options, hyper)
     safeguards = Safeguards(*rest)

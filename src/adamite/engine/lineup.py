@@ -61,7 +61,7 @@ class Lineup:
         """`stretches` are those that this step compared, before it replaced any records."""
         self.records = records
         self._stretches, self._stretches_are_renewed = stretches, False
-        self._grad_lengths = array("q", [record.look.grad_length for record in records])
+        self._grad_lengths = array("Q", [record.look.grad_length for record in records])
         # The indices of the parameters that are taken off their own route.
         self.overlapping = self._find_overlaps(batch.grad_addresses)
         self.tasks = [self._task(indices, batch) for indices in self._share_out(batch)]
@@ -79,14 +79,14 @@ class Lineup:
     def _find_overlaps(self, grad_addresses: Sequence[int]) -> set[int]:
         """The parameters whose result depends on the order in which they are updated."""
         packed = [record.starts for record in self.records]
-        starts = np.frombuffer(b"".join(packed), np.int64)
-        ends = starts + np.frombuffer(b"".join([r.look.packed_lengths for r in self.records]), np.int64)
+        starts = np.frombuffer(b"".join(packed), np.uint64)
+        ends = starts + np.frombuffer(b"".join([r.look.packed_lengths for r in self.records]), np.uint64)
         self._footprint = Footprint(starts, ends)
         self._has_aliased_grads = self._footprint.touches(grad_addresses, self._grad_lengths)
         crowded, overlapping = self._footprint.shared(), set()
         if self._has_aliased_grads:
-            grad_starts = np.array(grad_addresses, np.int64)
-            grad_ends = grad_starts + self._grad_lengths
+            grad_starts = np.array(grad_addresses, np.uint64)
+            grad_ends = grad_starts + np.array(self._grad_lengths, np.uint64)
             overlapping.update(
                 np.flatnonzero(self._footprint.count_overlaps(grad_starts, grad_ends)).tolist()
             )
@@ -125,6 +125,8 @@ class Lineup:
             kernel = _KERNELS[path](members, part)
             if path is Path.TORCH_FUSED:
                 own_clocks = clocks.CountersOnly()
+            elif look.has_clock_program:
+                own_clocks = clocks.LeftToKernel()
             elif look.counters_stay_on_device:
                 own_clocks = clocks.StackedClocks()
             elif not look.by_address:

@@ -1,9 +1,13 @@
-"""What the compiled operator's arguments cannot say about a step. The graph keeps only its number."""
+"""What is settled for real while a step is traced: whether it is one operator, and its outline.
+
+An outline is what the operator's arguments cannot say about a step. The graph keeps only its number.
+"""
 
 from typing import Any, NamedTuple
 
 import torch
 
+from adamite.engine import routing
 from adamite.kernels.batch import Options
 
 
@@ -21,8 +25,16 @@ FILED: list[Outline] = []
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def file(*fields: Any) -> int:
-    """Runs for real while the step is traced, and returns the outline's place in `FILED`."""
+    """Returns the outline's place in `FILED`."""
     outline = Outline(*fields)
     if outline not in FILED:
         FILED.append(outline)
     return FILED.index(outline)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def have_fused_kernels(devices: tuple[torch.device, ...], groups: tuple[Options, ...]) -> bool:
+    """Not with a mix of the CPU and GPUs, because the operator takes all its numbers on one device."""
+    if all(device.type == "cpu" for device in devices):
+        return all(options.wants_fused_kernel for options in groups)
+    return all(routing.takes_triton(device, options) for device in devices for options in groups)

@@ -48,9 +48,16 @@ class Look:
         addressable = all(spans.values()) and (bool(grad_span) or entry.grad.is_sparse)
         self.route = routing.choose(entry, counters, formats, options, addressable)
         self.by_address = self.route.path in routing.COMPILED_PATHS
-        self.counters_stay_on_device = clocks.stay_on_device(counters[slots.STEP.key], options)
-        kinds = [(counter.dtype, counter.device) for counter in counters.values()]
-        traits = () if self.route.path is Path.SINGLE_TENSOR else (entry.param.device, formats, *kinds)
+        placed = self.route.path, entry.param, counters[slots.STEP.key], options
+        self.counters_stay_on_device = routing.counters_stay_on_device(*placed)
+        self.has_clock_program = routing.has_clock_program(*placed)
+        traits: tuple[Hashable, ...] = ()
+        if self.route.path is not Path.SINGLE_TENSOR:
+            kinds = [(counter.dtype, counter.device) for counter in counters.values()]
+            # One Triton kernel takes all formats, so that they share an upload and a clock program.
+            program = self.has_clock_program and options.state.algorithm
+            own = program if self.route.path is Path.TRITON else formats
+            traits = entry.param.device, own, *kinds
         self.cohort = cohort(self.route.path, self.counters_stay_on_device, *traits)
 
         self.keys, self.array_count = (*array_keys, *counters), 1 + len(array_keys)
@@ -61,7 +68,7 @@ class Look:
         self.located_keys = [key for key, span in spans.items() if span]
         self.lengths = [span.length for span in spans.values() if span]
         # These go with a record's `starts`.
-        self.packed_lengths = array("q", filter(None, self.lengths)).tobytes()
+        self.packed_lengths = array("Q", filter(None, self.lengths)).tobytes()
         self.row_head = tables.row_head(entry.param)
         self.grad_length, self.grad_itemsize = grad_span.length if grad_span else 0, entry.grad.itemsize
         # Dense, not empty, and in a flat address space.
@@ -86,6 +93,7 @@ class Look:
         return options == self.options._replace(
             state=self.options.state._replace(algorithm=options.state.algorithm),
             has_tensor_settings=False,
+            has_device_settings=False,
             has_own_update=False,
         )
 
@@ -118,13 +126,15 @@ class Record:
             checks.check_memory(["grad"], [grad], [grad.data_ptr()], [look.grad_length], position)
 
         self.look, self.addresses = look, addresses
-        # The first byte of each tensor that is not empty, as int64.
-        self.starts = array("q", [*compress(addresses, look.lengths)]).tobytes()
+        # The first byte of each tensor that is not empty, as uint64.
+        self.starts = array("Q", [*compress(addresses, look.lengths)]).tobytes()
         # The kernel for sparse rows takes one table.
         self.cohort = object() if look.route.path is Path.FUSED_ROWS else look.cohort
-        row, self.cells = b"", None
+        row, counters, self.cells = b"", {}, None
         if look.by_address:
-            row = look.row_head + array("q", addresses[: look.array_count]).tobytes()
-            if not look.counters_stay_on_device:
+            row = look.row_head + array("Q", addresses[: look.array_count]).tobytes()
+            if look.has_clock_program:
+                counters = dict(zip(look.located_keys[look.array_count :], addresses[look.array_count :]))
+            elif not look.counters_stay_on_device:
                 self.cells = clocks.cells(tensors[look.array_count :])
-        self.member = Member(look.formats, row)
+        self.member = Member(look.formats, row, counters)

@@ -1,5 +1,6 @@
 """Which path a parameter takes, and why."""
 
+import textwrap
 from collections.abc import Mapping
 from enum import Enum
 from typing import NamedTuple
@@ -8,9 +9,11 @@ import torch
 from torch import Tensor
 
 from adamite import _torch
-from adamite.kernels import cpu, memory, torch_fused, triton
+from adamite.engine import clocks, shards
+from adamite.kernels import cpu, devices, memory, torch_fused, triton
 from adamite.kernels.batch import Entry, Options, ParameterError
-from adamite.maths.slots import STEP
+from adamite.maths.algorithms import BUILT_IN
+from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, STEP
 from adamite.maths.storage import Formats, real_dtype
 
 
@@ -34,6 +37,12 @@ class Route(NamedTuple):
 
 OVERLAPPING = Route(Path.SINGLE_TENSOR, "shares memory with another tensor")
 
+_FLOAT32 = Formats(
+    torch.float32, torch.float32, ((EXP_AVG.key, torch.float32), (EXP_AVG_SQ.key, torch.float32))
+)
+# A compiler's error can fill a screen. The warning has all of it, and `explain` this many characters.
+_LONGEST_CAUSE = 160
+
 
 def choose(
     entry: Entry, counters: Mapping[str, Tensor], formats: Formats, options: Options, addressable: bool
@@ -43,64 +52,142 @@ def choose(
         return Route(Path.SINGLE_TENSOR, "differentiable=True")
     if options.has_own_update:
         return Route(Path.SINGLE_TENSOR, "the optimizer has an update of its own")
-    tensors = {**entry.tensors(), **counters}
-    for key, tensor in tensors.items():
+    for key, tensor in {**entry.tensors(), **counters}.items():
         if type(tensor) not in memory.PLAIN_TYPES:
             return Route(Path.SINGLE_TENSOR, f"{key} is a {type(tensor).__name__}")
 
-    path, reason = _requested(entry, counters[STEP.key], formats, options)
+    device, step, hindrance = entry.param.device, counters[STEP.key], None
+    if _wants_triton(device.type, options):
+        hindrance = triton.trial.absence(device.type)
+        if not hindrance:
+            wish = "backend='triton'" if options.backend else _wish(device.type, options)
+            route = _if_possible(Route(Path.TRITON, wish), entry, counters, formats, options, addressable)
+            if route.path is not Path.TRITON:
+                return route
+            hindrance = _trial_failure(entry.param, [*counters.values()], formats, options)
+            if not hindrance:
+                return route
+        if options.backend:
+            raise ParameterError(entry.position, f"backend='triton' cannot be used: {hindrance}")
+
+    path, reason = _without_triton(entry, step, formats, options, hindrance)
+    if hindrance:
+        reason += f", and {textwrap.shorten(hindrance, _LONGEST_CAUSE)}"
+    return _if_possible(Route(path, reason), entry, counters, formats, options, addressable)
+
+
+def puts_counters_on_device(param: Tensor, options: Options) -> bool:
+    """Where new counters go. They are on the host, as in torch, unless that would make steps wait."""
+    if options.capturable or options.fused:
+        return True
+    if not (options.skip_nonfinite or options.has_device_settings):
+        return False
+    if not _wants_triton(param.device.type, options) or triton.trial.absence(param.device.type):
+        return False
+    # Only the Triton kernel is quick with counters on the device, and these would not reach it.
+    has_sparse_grad = param.is_leaf and param.grad is not None and param.grad.is_sparse
+    if (
+        has_sparse_grad
+        or type(shards.local(param)) not in memory.PLAIN_TYPES
+        or _torch.dispatch_mode_is_active()
+    ):
+        return False
+    return triton.trial.failure(param.device, triton.trial.Variant(_FLOAT32)) is None
+
+
+def counters_stay_on_device(path: Path, param: Tensor, step: Tensor, options: Options) -> bool:
+    # Triton's interpreter runs on the CPU, and is given the programs that a GPU would be.
+    is_interpreted = path is Path.TRITON and param.is_cpu
+    return clocks.stay_on_device(step, options) or (
+        is_interpreted and puts_counters_on_device(param, options)
+    )
+
+
+def has_clock_program(path: Path, param: Tensor, step: Tensor, options: Options) -> bool:
+    """A user's algorithm may call any torch function, or change its mind, so it keeps to tensor ops."""
+    is_built_in = options.state.algorithm in BUILT_IN
+    return path is Path.TRITON and is_built_in and counters_stay_on_device(path, param, step, options)
+
+
+def takes_triton(device: torch.device, options: Options) -> bool:
+    """Whether an ordinary parameter would, as far as is known before its variant has been tried."""
+    return _wants_triton(device.type, options) and triton.trial.may_work(device)
+
+
+def _wants_triton(device: str, options: Options) -> bool:
+    return bool(options.backend) or (device in triton.DEVICES and options.wants_fused_kernel)
+
+
+def _wish(device: str, options: Options) -> str:
+    return "fused=True" if options.fused else f"default on {device}"
+
+
+def _trial_failure(param: Tensor, counters: list[Tensor], formats: Formats, options: Options) -> str | None:
+    variant = triton.trial.Variant(formats, has_norm=bool(options.max_grad_norm or options.skip_nonfinite))
+    if has_clock_program(Path.TRITON, param, counters[0], options):
+        dtypes = tuple(counter.dtype for counter in counters)
+        variant = variant._replace(counters=dtypes, algorithm=options.state.algorithm)
+    failure = triton.trial.failure(param.device, variant)
+    if failure and not options.backend:
+        devices.warn_once(f"Adamite is using torch's slower ops on {param.device}, because {failure}")
+    return failure
+
+
+def _without_triton(
+    entry: Entry, step: Tensor, formats: Formats, options: Options, hindrance: str | None
+) -> Route:
+    device = entry.param.device.type
+    if not options.wants_fused_kernel:
+        if options.foreach is None:
+            return Route(Path.SINGLE_TENSOR, "fused=False")
+        return Route(Path.FOREACH if options.foreach else Path.SINGLE_TENSOR, f"foreach={options.foreach}")
+    wish = _wish(device, options)
+    if (
+        options.fused
+        and torch_fused.serves(device)
+        and torch_fused.can_express(entry, step, formats, options)
+    ):
+        if options.has_tensor_settings:
+            return Route(Path.FOREACH, "torch's fused operator takes only lr as a tensor")
+        return Route(Path.TORCH_FUSED, wish)
+    if device == "cpu":
+        return Route(Path.FUSED_CPU, wish)
+    if not options.fused:
+        return Route(Path.FOREACH if device in _torch.foreach_devices() else Path.SINGLE_TENSOR, wish)
+    raise ParameterError(
+        entry.position,
+        f"fused=True, but torch has no fused {options.state.algorithm.name} for these settings and "
+        f"{entry.param.dtype} on {device}, and {hindrance or triton.trial.absence(device)}",
+    )
+
+
+def _if_possible(
+    route: Route,
+    entry: Entry,
+    counters: Mapping[str, Tensor],
+    formats: Formats,
+    options: Options,
+    addressable: bool,
+) -> Route:
+    """The route, or the single-tensor one if these tensors cannot take it."""
+    path = route.path
     if path is Path.SINGLE_TENSOR:
-        return Route(path, reason)
+        return route
     if entry.grad.is_sparse and path is Path.FUSED_CPU:
         path = Path.FUSED_ROWS
     elif entry.grad.is_sparse or formats.rowwise:
         return Route(Path.SINGLE_TENSOR, "updated row by row")
 
-    if not addressable and not entry.param.is_mps and path is not Path.FOREACH:
+    if not addressable and memory.has_flat_memory(entry.param) and path is not Path.FOREACH:
         return Route(Path.SINGLE_TENSOR, "a tensor has no memory of its own")
-    obstacle = _lazy_obstacle(tensors) or _counter_obstacle(entry, counters)
+    obstacle = _lazy_obstacle({**entry.tensors(), **counters}) or _counter_obstacle(entry, counters)
     if path is not Path.FOREACH:
         obstacle = obstacle or _pointer_obstacle(entry)
     if path in (Path.TORCH_FUSED, Path.TRITON):
         obstacle = obstacle or _alignment_obstacle(entry)
     if path in (Path.FUSED_CPU, Path.FUSED_ROWS):
         obstacle = obstacle or cpu.obstacle(formats, required=bool(options.fused))
-    return Route(Path.SINGLE_TENSOR, obstacle) if obstacle else Route(path, reason)
-
-
-def _requested(entry: Entry, step: Tensor, formats: Formats, options: Options) -> Route:
-    device = "cpu" if entry.param.is_cpu else entry.param.device.type
-    if options.backend == "triton":
-        if obstacle := triton.obstacle(device):
-            raise ParameterError(entry.position, f"backend='triton' cannot be used: {obstacle}")
-        return Route(Path.TRITON, "backend='triton'")
-    if options.fused:
-        return _fused(entry, step, formats, options, device)
-    if options.foreach is not None:
-        return Route(Path.FOREACH if options.foreach else Path.SINGLE_TENSOR, f"foreach={options.foreach}")
-    if options.fused is not None:
-        return Route(Path.SINGLE_TENSOR, "fused=False")
-    if device == "cpu":
-        return Route(Path.FUSED_CPU, "default on cpu")
-    return Route(
-        Path.FOREACH if device in _torch.foreach_devices() else Path.SINGLE_TENSOR, f"default on {device}"
-    )
-
-
-def _fused(entry: Entry, step: Tensor, formats: Formats, options: Options, device: str) -> Route:
-    if device in torch_fused.DEVICES and torch_fused.can_express(entry, step, formats, options):
-        if options.has_tensor_settings:
-            return Route(Path.FOREACH, "torch's fused operator takes only lr as a tensor")
-        return Route(Path.TORCH_FUSED, "fused=True")
-    if device == "cpu":
-        return Route(Path.FUSED_CPU, "fused=True")
-    if obstacle := triton.obstacle(device):
-        raise ParameterError(
-            entry.position,
-            f"fused=True, but torch has no fused {options.state.algorithm.name} for these settings and "
-            f"{entry.param.dtype} on {device}, and {obstacle}",
-        )
-    return Route(Path.TRITON, "fused=True, and torch has no operator for it")
+    return Route(Path.SINGLE_TENSOR, obstacle) if obstacle else Route(path, route.reason)
 
 
 def _lazy_obstacle(tensors: Mapping[str, Tensor]) -> str | None:
@@ -144,6 +231,6 @@ def _pointer_obstacle(entry: Entry) -> str | None:
 def _alignment_obstacle(entry: Entry) -> str | None:
     """The CPU kernel takes any address, which it needs for weights mapped from a safetensors file."""
     for key, tensor in entry.tensors().items():
-        if not tensor.is_mps and tensor.data_ptr() % real_dtype(tensor.dtype).itemsize:
+        if memory.has_flat_memory(tensor) and tensor.data_ptr() % real_dtype(tensor.dtype).itemsize:
             return f"{key} is not aligned to its element size"
     return None

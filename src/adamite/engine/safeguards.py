@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,24 +10,7 @@ from torch import Tensor
 from adamite.engine import norm as norms
 from adamite.engine import shards
 from adamite.engine.lineup import Job
-from adamite.kernels.batch import WHOLE, Batch, Verdict
-
-
-class Safeguards(NamedTuple):
-    max_grad_norm: float | None = None
-    skip_nonfinite: bool = False
-    # GradScaler's two values. `found_inf` is the integer 0 when it saw no gradient.
-    grad_scale: Tensor | None = None
-    found_inf: Tensor | int | None = None
-
-    @property
-    def need_norm(self) -> bool:
-        return self.max_grad_norm is not None or self.skip_nonfinite
-
-    @property
-    def are_on(self) -> bool:
-        return self.need_norm or self.grad_scale is not None or self.found_inf is not None
-
+from adamite.kernels.batch import WHOLE, Batch, Safeguards, Verdict
 
 NO_SAFEGUARDS = Safeguards()
 GO_AHEAD = Verdict()
@@ -50,8 +33,15 @@ def judge(batch: Batch, jobs: Sequence[Job], safeguards: Safeguards) -> tuple[Ve
         # The margin of 1e-6 is `clip_grad_norm_`'s.
         scale = (safeguards.max_grad_norm / (norm + 1e-6)).clamp(max=1.0) * scale
     if safeguards.skip_nonfinite:
-        skip = ~norm.isfinite() | skip
+        skip = count_if_nonfinite(norm, safeguards) | skip
     return Verdict(scale, skip), norm
+
+
+def count_if_nonfinite(norm: Tensor, safeguards: Safeguards) -> Tensor:
+    is_nonfinite, count = ~norm.isfinite(), safeguards.skipped_steps
+    if count is not None:
+        count.add_(is_nonfinite.to(count.device))  # In place, so that a replayed graph counts too.
+    return is_nonfinite
 
 
 def _gradient_norm(batch: Batch, jobs: Sequence[Job]) -> Tensor:

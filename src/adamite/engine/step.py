@@ -11,8 +11,8 @@ from adamite import _torch
 from adamite.engine import compiled, shards
 from adamite.engine.lineup import Job
 from adamite.engine.plan import Plan, SharedPlan, StateKeeper
-from adamite.engine.safeguards import GO_AHEAD, NO_SAFEGUARDS, Safeguards, judge
-from adamite.kernels.batch import Batch, State
+from adamite.engine.safeguards import GO_AHEAD, NO_SAFEGUARDS, judge
+from adamite.kernels.batch import Batch, Safeguards, State
 
 _SHARED_PLAN = SharedPlan()
 
@@ -61,7 +61,14 @@ _update_outside_dynamo = _torch.outside_dynamo(_update_eagerly)
 
 
 def _write(batch: Batch, jobs: list[Job], safeguards: Safeguards) -> Tensor | None:
-    verdict, norm = (GO_AHEAD, None) if safeguards is NO_SAFEGUARDS else judge(batch, jobs, safeguards)
+    verdict, norm = GO_AHEAD, None
+    if safeguards is not NO_SAFEGUARDS:
+        if len(jobs) == 1 and not any([shard.spread for shard in batch.shards]):  # noqa: C419
+            kernel, clocks, _, ticks, _ = jobs[0]
+            if (run_whole_step := kernel.with_safeguards(batch, ticks, safeguards)) is not None:
+                clocks.advance(batch, ticks, False)
+                return run_whole_step()
+        verdict, norm = judge(batch, jobs, safeguards)
     for _, clocks, part, ticks, run in jobs:
         if ticks.on_device or not verdict.skip:
             clocks.advance(part, ticks, verdict.skip)
@@ -91,8 +98,9 @@ def _prepare(batch: Batch, plan: Plan, keeper: StateKeeper | None) -> tuple[Batc
 
 
 def _run_operator(*arguments: Any) -> Tensor:
-    norm = update(*compiled.unpack(*arguments))
-    return torch.zeros((), dtype=torch.float64, device="cpu") if norm is None else norm
+    batch, safeguards = compiled.unpack(*arguments)
+    norm = update(batch, safeguards)
+    return batch.params[0].new_empty((), dtype=torch.float64) if norm is None else norm
 
 
-torch.library.impl(compiled.OPERATOR, "cpu", _run_operator)
+torch.library.impl(compiled.OPERATOR, ("cpu", "cuda"), _run_operator)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-import torch
 from torch import Tensor
 
 from adamite.maths.coefficients import Clock, Coefficients, Hyperparameters, Scalar
@@ -27,14 +26,19 @@ class Options(NamedTuple):
     skip_nonfinite: bool = False
     # A row listed twice in a sparse gradient gets one update with the "sum" or "mean", or "each" in turn.
     duplicates: str = "sum"
-    # Whether a hyperparameter other than `lr` is a tensor, and whether `Settings.own_update` is given.
+    # Whether a hyperparameter other than `lr` is a tensor, and whether any is a tensor on an accelerator.
     has_tensor_settings: bool = False
+    has_device_settings: bool = False
+    # Whether `Settings.own_update` is given.
     has_own_update: bool = False
 
     @property
-    def counters_on_device(self) -> bool:
-        """Whether the device may decide to skip a step, or replay one, without telling the host."""
-        return bool(self.capturable or self.fused or (self.backend and self.skip_nonfinite))
+    def wants_fused_kernel(self) -> bool:
+        """By asking for one, or by leaving the choice open."""
+        is_open = (
+            self.fused is None and self.foreach is None and not (self.differentiable or self.has_own_update)
+        )
+        return bool(self.backend or self.fused or is_open)
 
 
 class Shard(NamedTuple):
@@ -100,6 +104,24 @@ class Settings(NamedTuple):
     has_tensors: bool = False
     # Called in place of the rule, for each parameter in turn.
     own_update: Callable[[Entry, Formats, Tick], None] | None = None
+
+
+class Safeguards(NamedTuple):
+    max_grad_norm: float | None = None
+    skip_nonfinite: bool = False
+    # GradScaler's two values. `found_inf` is the integer 0 when it saw no gradient.
+    grad_scale: Tensor | None = None
+    found_inf: Tensor | int | None = None
+    # An int64 on the first parameter's device. It counts the steps that `skip_nonfinite` skips.
+    skipped_steps: Tensor | None = None
+
+    @property
+    def need_norm(self) -> bool:
+        return self.max_grad_norm is not None or self.skip_nonfinite
+
+    @property
+    def are_on(self) -> bool:
+        return self.need_norm or self.grad_scale is not None or self.found_inf is not None
 
 
 class Verdict(NamedTuple):
@@ -173,14 +195,3 @@ class ParameterError(RuntimeError):
 
     def __str__(self) -> str:
         return f"parameter {self.position}: {self.problem}"
-
-
-def widest_float(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
-
-
-def scalar_for(device: torch.device, value: Scalar, dtype: torch.dtype) -> Scalar:
-    """A scalar that tensors on `device` can be combined with. One on the CPU already is."""
-    if not isinstance(value, Tensor):
-        return value
-    return value.to(value.device if value.is_cpu else device, dtype)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from adamite import _torch
 from adamite.kernels import in_place, load_store, single_tensor
-from adamite.kernels.batch import Batch, Entry, Tick, Ticks, Verdict, scalar_for
+from adamite.kernels.batch import Batch, Entry, Tick, Ticks, Verdict
+from adamite.kernels.devices import scalar_for
 from adamite.kernels.kernel import Kernel, Member, Run
 from adamite.maths.coefficients import Clock, Coefficients, Scalar
 from adamite.maths.rule import Variables

@@ -62,7 +62,7 @@ def fold_root_scale(k: Coefficients) -> Coefficients:
 def wants_tensor_scalars(entry: Entry) -> bool:
     """A CPU op would convert a float anew for each tensor, which takes longer than a small op itself."""
     tensors = entry.param, entry.grad, *entry.arrays.values()
-    return entry.param.is_cpu and PLAIN_TYPES.issuperset(map(type, tensors))
+    return entry.param.is_cpu and not entry.grad.is_sparse and PLAIN_TYPES.issuperset(map(type, tensors))
 
 
 def with_tensor_scalars(k: Coefficients, dtype: torch.dtype) -> Coefficients:

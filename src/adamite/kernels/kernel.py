@@ -1,12 +1,12 @@
 """What every path has in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from adamite.kernels.batch import Batch, Ticks, Verdict
+from adamite.kernels.batch import Batch, Safeguards, Ticks, Verdict
 from adamite.maths.storage import Formats
 
 Run: TypeAlias = Callable[[Verdict], None]
@@ -18,13 +18,15 @@ class Member(NamedTuple):
     formats: Formats
     # Its row of the address table, if it goes to a kernel that works on raw memory.
     addresses: bytes = b""
+    # The address of each counter, by key, if the kernel is to advance them.
+    counters: Mapping[str, int] = {}
 
 
 class Kernel(ABC):
     """Updates batches that are just like the one it was built for, apart from their gradients' addresses.
 
-    A kernel is kept between steps, so it must hold on to no tensor. It is built anew whenever other
-    parameters have gradients, so building it must cost much less than a step.
+    A kernel is kept between steps, so it must hold on to none of their tensors. It is built anew whenever
+    other parameters have gradients, so building it must cost much less than a step.
     """
 
     @abstractmethod
@@ -40,4 +42,13 @@ class Kernel(ABC):
 
     def gradient_norm(self, batch: Batch) -> Tensor | None:
         """The L2 norm of all the gradients together, if the kernel has a faster way than tensor ops."""
+        return None
+
+    def with_safeguards(
+        self, batch: Batch, ticks: Ticks, safeguards: Safeguards
+    ) -> Callable[[], Tensor | None] | None:
+        """If the kernel can reach the verdict itself, a function that does so, writes, and returns the norm.
+
+        A kernel is asked only if `batch` has all of the step's gradients.
+        """
         return None

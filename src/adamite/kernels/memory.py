@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from adamite import _torch
+from adamite.kernels import devices
 
 PLAIN_TYPES = {Tensor, torch.nn.Parameter}
 
@@ -25,9 +26,13 @@ class Span(NamedTuple):
         return self.end - self.start
 
 
+def has_flat_memory(tensor: Tensor) -> bool:
+    return tensor.is_cpu or tensor.device.type in devices.WITH_ADDRESSES
+
+
 def span(tensor: Tensor) -> Span | None:
     """None for a tensor that has no memory of its own in a flat address space."""
-    if type(tensor) not in PLAIN_TYPES or not (tensor.is_cpu or tensor.is_cuda or tensor.is_xpu):
+    if type(tensor) not in PLAIN_TYPES or not has_flat_memory(tensor):
         return None
     try:
         start = tensor.data_ptr()

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from adamite.kernels import in_place, load_store, sparse_rows
-from adamite.kernels.batch import Batch, Entry, Options, Tick, Ticks, Verdict, scalar_for
+from adamite.kernels.batch import Batch, Entry, Options, Tick, Ticks, Verdict
+from adamite.kernels.devices import scalar_for
 from adamite.kernels.kernel import Kernel, Member, Run
 from adamite.maths import rule
 from adamite.maths.coefficients import Coefficients

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from adamite import _torch
-from adamite.kernels import load_store
+from adamite.kernels import in_place, load_store
 from adamite.kernels.batch import Entry, ParameterError, Tick
 from adamite.maths import rule, storage
 from adamite.maths.coefficients import Coefficients
@@ -25,6 +25,8 @@ from adamite.maths.storage import Formats
 Index: TypeAlias = tuple[Tensor, ...]
 RowRule: TypeAlias = Callable[[Coefficients, Variables, Tensor, Index], Variables]
 
+_WIDENED = {torch.bfloat16: torch.float32, torch.float16: torch.float32, torch.complex32: torch.complex64}
+
 
 def by_rows(entry: Entry, formats: Formats) -> bool:
     return entry.grad.is_sparse or bool(formats.rowwise)
@@ -35,17 +37,20 @@ def check_indices(entry: Entry, formats: Formats) -> None:
     grad = entry.grad
     if not grad.is_sparse:
         return
-    if grad.sparse_dim() == 0 or (formats.rowwise and grad.sparse_dim() > 1):
-        problem = f"its gradient has {grad.sparse_dim()} sparse dimensions; make it with to_sparse(1)"
-        raise ParameterError(entry.position, problem)
     indices, values = _torch.sparse_parts(grad)
-    if values.shape != (indices.shape[1], *entry.param.shape[grad.sparse_dim() :]):
+    dims = len(indices)
+    if dims == 0 or (formats.rowwise and dims > 1):
+        problem = f"its gradient has {dims} sparse dimensions; make it with to_sparse(1)"
+        raise ParameterError(entry.position, problem)
+    if values.shape != (indices.shape[1], *entry.param.shape[dims:]):
         problem = f"its gradient has {indices.shape[1]} indices but values of shape {tuple(values.shape)}"
         raise ParameterError(entry.position, problem)
     if not indices.numel():
         return
-    for dim, (coordinates, size) in enumerate(zip(indices, entry.param.shape)):
-        for index in map(int, coordinates.aminmax()):
+    # Read back together, since each read waits for the device.
+    lowest, highest = torch.stack(indices.aminmax(dim=1)).tolist()
+    for dim, (*extremes, size) in enumerate(zip(lowest, highest, entry.param.shape)):
+        for index in extremes:
             if not 0 <= index < size:
                 problem = f"its gradient has index {index}, out of range for dimension {dim} of size {size}"
                 raise ParameterError(entry.position, problem)
@@ -58,15 +63,9 @@ def row_numbers(index: Index, shape: torch.Size) -> Tensor:
     return numbers
 
 
-def summed(grad: Tensor, values: Tensor | None = None) -> Tensor:
-    """`grad` coalesced in at least float32, optionally with other values at the same indices."""
-    indices, own_values = _torch.sparse_parts(grad)
-    values = own_values if values is None else values
-    values = values.to(torch.promote_types(values.dtype, torch.float32))
-    shape = (*grad.shape[: grad.sparse_dim()], *values.shape[1:])
-    return torch.sparse_coo_tensor(
-        indices, values, shape, device=grad.device, check_invariants=False
-    ).coalesce()
+def summed(grad: Tensor) -> Tensor:
+    """`grad` coalesced in at least float32."""
+    return grad.to(_WIDENED.get(grad.dtype, grad.dtype)).coalesce()
 
 
 def rounds(grad: Tensor, duplicates: str) -> Iterator[tuple[Index, Tensor]]:
@@ -84,7 +83,7 @@ def rounds(grad: Tensor, duplicates: str) -> Iterator[tuple[Index, Tensor]]:
         distinct, values = _torch.sparse_parts(summed(grad))
         if duplicates == "mean":
             listed, _ = _torch.sparse_parts(grad)
-            counts = summed(grad, values.new_ones(listed.shape[1])).values()
+            _, counts = torch.unique(row_numbers(tuple(listed), grad.shape), return_counts=True)
             values = values / per_row(counts, values)
         yield tuple(distinct), values
 
@@ -95,9 +94,12 @@ def per_row(x: Tensor, like: Tensor) -> Tensor:
 
 
 def advance(k: Coefficients, old: Variables, grad: Tensor, index: Index) -> Variables:
-    """The rule on gathered rows, whose second moment may be a single number a row."""
+    """The rule on gathered rows, which it may overwrite. Their second moment may be one number a row."""
     if old.v.dim() == old.p.dim():
-        return rule.update(TENSOR_OPS, k, old, grad)
+        if isinstance(k.momentum, Tensor):
+            return rule.update(TENSOR_OPS, k, old, grad)
+        in_place.update_(in_place.OneTensorOps, k, old, grad)  # A third as many ops.
+        return old
     squares = rule.weighted_square(k, rule.effective_gradient(TENSOR_OPS, k, old.p, grad))
     v, v_max = [None if x is None else per_row(x, grad) for x in (old.v, old.v_max)]
     square = per_row(squares.flatten(1).mean(1), grad)

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from adamite.kernels.batch import Batch, Tick, Ticks, Verdict, scalar_for
+from adamite.kernels.batch import Batch, Tick, Ticks, Verdict
+from adamite.kernels.devices import scalar_for
 from adamite.kernels.kernel import Member
 from adamite.maths.coefficients import Clock, Coefficients
 from adamite.maths.storage import Formats

@@ -19,7 +19,15 @@ from adamite.maths.algorithms import ADAM
 from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, STEP
 from adamite.maths.storage import Formats
 
-DEVICES = {"cuda", "mps", "xpu"}
+
+def serves(device: str) -> bool:
+    """On the CPU Adamite has a kernel of its own."""
+    return device != "cpu" and device in _torch.fused_devices()
+
+
+def heeds_scaler_arguments(device: str) -> bool:
+    """Whether the operator is known to use `found_inf` and `grad_scale`. It accepts them everywhere."""
+    return device in ("cpu", "cuda", "xpu") or (device == "mps" and torch.__version__ >= "2.13")
 
 
 def can_express(entry: Entry, step: Tensor, formats: Formats, options: Options) -> bool:
@@ -37,6 +45,7 @@ class TorchFused(Kernel):
     def __init__(self, members: Sequence[Member], batch: Batch) -> None:
         self._formats = members[0].formats
         self._amsgrad = MAX_EXP_AVG_SQ.key in self._formats.stored
+        self._heeds_scaler_arguments = heeds_scaler_arguments(batch.params[0].device.type)
 
     def prepare(self, batch: Batch, ticks: Ticks) -> Run:
         return partial(self._run, [(group, self._operator(group)) for group in batch.by_group()])
@@ -59,8 +68,10 @@ class TorchFused(Kernel):
 
     @torch.no_grad()
     def _run(self, groups: list[tuple[Batch, Any]], verdict: Verdict) -> None:
+        if not self._heeds_scaler_arguments and verdict.skip:  # This waits for the device.
+            return
         for group, operator in groups:
-            if isinstance(verdict.skip, Tensor):
+            if self._heeds_scaler_arguments and isinstance(verdict.skip, Tensor):
                 operator = partial(operator, found_inf=verdict.skip.to(group.params[0].device, torch.float32))
             steps = [state[STEP.key] for state in group.states]
             if isinstance(verdict.scale, Tensor):
@@ -71,7 +82,7 @@ class TorchFused(Kernel):
     def _run_scaled(self, operator: Any, group: Batch, steps: list[Tensor], factor: Tensor) -> None:
         """The operator writes unscaled gradients back, so it gets copies, a bucket at a time."""
         device, dtype = group.params[0].device, group.params[0].dtype
-        if dtype.itemsize == 2:  # Scaling the copies would round them.
+        if self._heeds_scaler_arguments and dtype.itemsize == 2:  # Scaling the copies would round them.
             operator = partial(operator, grad_scale=factor.reciprocal().to(device, torch.float32))
             factor = torch.ones_like(factor)
         for bucket in load_store.buckets(group.entries(self._formats)):

@@ -1,7 +1,7 @@
 """The scalars of the update rule, and how an algorithm supplies them.
 
-Everything here takes Python floats or float64 tensors alike. Eager steps use floats; graph
-capture, `torch.compile` and `differentiable=True` need tensors.
+Everything here takes Python floats, float64 tensors or `Symbol`s alike. Counters on the host give
+floats. Symbols write the GPU's clock program. Tensors serve wherever else nothing may be read back.
 """
 
 from collections.abc import Callable
@@ -111,8 +111,17 @@ def coefficients(algorithm: Algorithm, clock: Clock, h: Hyperparameters) -> Coef
     )
 
 
-def select(condition: bool | Tensor, if_true: Scalar, if_false: Scalar) -> Scalar:
+class Symbol:
+    """A variable of a kernel that is being written. It has Python's arithmetic operators."""
+
+    def select(self, if_true: Scalar, if_false: Scalar) -> Scalar:
+        raise NotImplementedError
+
+
+def select(condition: bool | Tensor | Symbol, if_true: Scalar, if_false: Scalar) -> Scalar:
     """A conditional expression that does not read a tensor condition back."""
+    if isinstance(condition, Symbol):
+        return condition.select(if_true, if_false)
     if not isinstance(condition, Tensor):
         return if_true if condition else if_false
     if not isinstance(if_true, Tensor) and not isinstance(if_false, Tensor):

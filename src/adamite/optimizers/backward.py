@@ -213,7 +213,7 @@ def _ready_in_backward(optimizer: AdamFamily) -> list[Tensor]:
     """Not those that share memory: the backward of one may still need what the update of another changes."""
     params = list(dict.fromkeys(param for group in optimizer.param_groups for param in group["params"]))
     spans = {p: span for p in params if (span := memory.span(shards.local(p))) and span.start and span.length}
-    starts, ends = np.array(list(spans.values()), np.int64).reshape(-1, 2).T
+    starts, ends = np.array(list(spans.values()), np.uint64).reshape(-1, 2).T
     placed = list(spans)
     shared = {placed[index] for index in Footprint(starts, ends).shared()}
     return [param for param in params if param.requires_grad and param not in shared]

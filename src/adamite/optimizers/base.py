@@ -15,6 +15,8 @@ from adamite.maths.coefficients import Algorithm
 from adamite.optimizers import arguments, checkpoint, migration, stepping
 from adamite.optimizers import state as states
 from adamite.optimizers.arguments import Group
+from adamite.optimizers.forecast import forecast
+from adamite.optimizers.report import Report
 from adamite.optimizers.schema import Schema
 
 _step_outside_dynamo = _torch.outside_dynamo(stepping.Stepper.step)
@@ -74,10 +76,10 @@ class AdamFamily(_torch.Optimizer):
         if name == "_algorithm" and "_schema" in vars(self):
             self._schema = self._make_schema()
 
-    def _ensure_report(self) -> stepping.Report:
+    def _ensure_report(self) -> Report:
         """A subclass may assign `grad_norm` or `skipped_steps` before it calls `__init__`."""
         if "_report" not in vars(self):
-            self._report = stepping.Report()
+            self._report = Report()
         return self._report
 
     @property
@@ -199,9 +201,18 @@ class AdamFamily(_torch.Optimizer):
             for tensor, value in loaded.refills:
                 tensor.fill_(value)
         self.__setstate__({"state": loaded.state, "param_groups": loaded.groups, "_adopted": loaded.adopted})
+        self._prepare_for_capture()
 
         for post_hook in _torch.load_post_hooks(self):
             post_hook(self)
+
+    def _prepare_for_capture(self) -> None:
+        """A loaded optimizer may be captured at once, and no kernel can have its trial during a capture."""
+        for group in self.param_groups:
+            options = self._schema.options(group)
+            if options.capturable:
+                for param in {(p.device, p.dtype): p for p in group["params"] if self.state.get(p)}.values():
+                    forecast(param, options)
 
     def __getstate__(self) -> dict[str, Any]:
         # Plain values only: a pickle must not depend on where a private class lives.

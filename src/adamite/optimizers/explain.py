@@ -8,13 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from adamite.engine import routing, shards
-from adamite.kernels import memory
-from adamite.kernels.batch import Entry, Options, ParameterError
-from adamite.maths import slots
-from adamite.maths.storage import formats_of
-from adamite.optimizers import state as states
+from adamite.engine import shards
 from adamite.optimizers.base import AdamFamily, internals
+from adamite.optimizers.forecast import forecast
 
 _HEADINGS = ("group", "path", "reason", "dtype", "device", "tensors", "elements", "state bytes", "parameters")
 _NUMERIC = ("tensors", "elements", "state bytes")
@@ -79,32 +75,9 @@ def _rows(optimizer: AdamFamily) -> Iterator[tuple[tuple[str, ...], _Row]]:
             if state and (route := stepper.plan.last_route(position, options)):
                 path, reason = route.path.value, route.reason
             else:
-                path, reason = _forecast(param, options)
+                path, reason = forecast(param, options)
             size = sum(shards.local(x).nbytes for x in state.values() if isinstance(x, Tensor))
             elements = 0 if is_lazy(param) else local.numel()
             key = (str(number), path, reason, str(param.dtype).removeprefix("torch."), str(local.device))
             yield key, _Row(str(names[index] if index < len(names) else index), elements, size)
             position += 1
-
-
-def _forecast(param: Tensor, options: Options) -> tuple[str, str]:
-    if is_lazy(param):
-        return "none", "not initialized yet"
-    if not param.requires_grad and param.grad is None:
-        return "none", "does not require a gradient"
-    weight = shards.local(param.detach())
-    grad = weight if param.grad is None else shards.local(param.grad)
-    arrays, counters = {}, {}
-    for slot in slots.present(param.dtype, options.state):
-        if slot.is_counter:
-            counters[slot.key] = states.counter(0, param, options)
-        else:
-            # Left unwritten, so that its pages are never allocated.
-            dtype = slot.dtype(param.dtype, options.state)
-            arrays[slot.key] = weight if dtype == weight.dtype else torch.empty_like(weight, dtype=dtype)
-    entry, formats = Entry(weight, grad, arrays), formats_of(weight, grad, arrays, options.state)
-    try:
-        path, reason = routing.choose(entry, counters, formats, options, memory.span(weight) is not None)
-    except ParameterError as error:
-        return "none", error.problem
-    return path.value, reason

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adamite.engine import shards
+from adamite.engine import routing, shards
 from adamite.kernels import memory
 from adamite.kernels.batch import Options, ParameterError, State
 from adamite.maths import slots, storage
 from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.slots import SLOTS, Slot
+from adamite.maths.slots import SLOTS, STEP, Slot
 
 
 class Keeper:
@@ -53,7 +53,7 @@ def _conformed(param: Tensor, state: State, options: Options) -> State:
                 break
             new[slot.key] = _first_value(slot, param, new, options, by_rows)
         elif slot.is_counter:
-            new[slot.key] = _conformed_counter(new[slot.key], param, options)
+            new[slot.key] = _conformed_counter(slot, new, param, options)
         elif _has_shape_for(slot, new[slot.key], param, options):
             value = new[slot.key]
             if by_rows and value.dim() > 1:
@@ -92,9 +92,10 @@ def add_what_torch_expects(param: Tensor, state: State, options: Options) -> Non
             state[slot.key] = _first_value(slot, param, state, options)
 
 
-def counter(value: Any, param: Tensor, options: Options) -> Tensor:
-    """A new `step` or `mu_product`, of torch's dtype and on torch's device."""
-    device = param.device if options.counters_on_device else "cpu"
+def counter(value: Any, param: Tensor, options: Options, device: torch.device | None = None) -> Tensor:
+    """A new `step` or `mu_product`, of torch's dtype."""
+    if device is None:
+        device = param.device if routing.puts_counters_on_device(param, options) else torch.device("cpu")
     if isinstance(value, Tensor) and value.dtype in (torch.float32, torch.float64):
         dtype = torch.float32 if options.fused and not param.is_cpu else value.dtype
         return value.to(device, dtype, copy=True).reshape(())
@@ -133,13 +134,21 @@ def _is_frozen(tensor: Tensor) -> bool:
     return tensor.is_inference() and not torch.is_inference_mode_enabled()
 
 
-def _conformed_counter(value: Any, param: Tensor, options: Options) -> Any:
+def _conformed_counter(slot: Slot, state: State, param: Tensor, options: Options) -> Any:
+    value, step = state[slot.key], state[STEP.key]
+    # torch.compile moves `step` to the device. It stays there, or the step would be compiled again, and
+    # the other counter joins it.
+    home = step.device if slot is not STEP and isinstance(step, Tensor) else None
     if not isinstance(value, Tensor):
-        return counter(value, param, options) if isinstance(value, int | float) else value
-    # torch.compile moves counters to the device, and moving them back would make it compile again.
-    placed = value.device == param.device or (value.is_cpu and not options.counters_on_device)
+        return counter(value, param, options, home) if isinstance(value, int | float) else value
+    if home is not None:
+        placed = value.device == home
+    else:
+        placed = value.device == param.device or (
+            value.is_cpu and not routing.puts_counters_on_device(param, options)
+        )
     fits = placed and value.dtype in (torch.float32, torch.float64) and not _is_frozen(value)
-    return value if fits or value.numel() != 1 else counter(value, param, options)
+    return value if fits or value.numel() != 1 else counter(value, param, options, home)
 
 
 def _conformed_array(value: Tensor, param: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,5 @@
 """The adapter from an optimizer to the engine: it makes a `Batch` of the groups and their state."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from itertools import compress, repeat
 from operator import is_
@@ -12,16 +11,13 @@ from torch.optim import Optimizer
 
 from adamite import _torch, engine
 from adamite.engine import NO_SAFEGUARDS, Safeguards
+from adamite.kernels import devices
 from adamite.kernels.batch import Batch, ParameterError, State
 from adamite.maths import slots
 from adamite.optimizers.arguments import Group
+from adamite.optimizers.report import Report, SkipWatch
 from adamite.optimizers.schema import Schema, describe
 from adamite.optimizers.state import Keeper
-
-# A stray overflow is routine. This many in a row means that the run has stopped learning.
-_SKIPS_BEFORE_WARNING = 10
-# Where steps do not wait for the device, the warning looks at it only this often.
-_STEPS_BETWEEN_LOOKS = 100
 
 
 def whole_batch(optimizer: Optimizer, schema: Schema) -> Batch:
@@ -59,28 +55,14 @@ def states_of(optimizer: Optimizer, params: Sequence[Tensor]) -> list[State]:
     return list(map(state.get, params, repeat({})))
 
 
-def safeguards_of(optimizer: Optimizer, schema: Schema) -> Safeguards:
+def safeguards_of(optimizer: Optimizer, schema: Schema, report: Report, batch: Batch) -> Safeguards:
     schema.refuse_in_groups(optimizer.param_groups)
     limit, skip = schema.unsaved["max_grad_norm"], schema.unsaved["skip_nonfinite"]
     grad_scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
     if limit is None and not skip and grad_scale is None and found_inf is None:
         return NO_SAFEGUARDS
-    return Safeguards(limit, skip, grad_scale, found_inf)
-
-
-class Report:
-    """What the safeguards have seen. Dynamo would drop an assignment to the optimizer's own attributes."""
-
-    def __init__(self) -> None:
-        self.grad_norm: Tensor | None = None
-        self.skipped_steps = torch.zeros((), dtype=torch.int64, device="cpu")
-
-    def record(self, norm: Tensor, safeguards: Safeguards) -> None:
-        self.grad_norm = norm
-        if safeguards.skip_nonfinite:
-            if self.skipped_steps.device != norm.device:
-                self.skipped_steps = self.skipped_steps.to(norm.device)
-            self.skipped_steps.add_(~norm.isfinite())  # In place, so that a replayed graph counts too.
+    count = report.skipped_steps_on(batch.params[0].device) if skip and len(batch.params) > 0 else None
+    return Safeguards(limit, skip, grad_scale, found_inf, count)
 
 
 class Stepper:
@@ -90,7 +72,7 @@ class Stepper:
         self.plan = engine.Plan()
         # Set by `step_in_backward`, which has made most of the step by the time it is called.
         self.before_step: Callable[[], None] | None = None
-        self._skips_in_a_row = self._unwatched_steps = self._skips_at_last_look = 0
+        self._skip_watch = SkipWatch()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Stepper, ()
@@ -99,21 +81,22 @@ class Stepper:
         try:
             if self.before_step is not None:
                 self.before_step()
-            if torch.cuda.is_initialized():
+            if devices.is_capturing(torch.accelerator.current_accelerator()):
                 _check_capture(optimizer)
-            safeguards = safeguards_of(optimizer, schema)
-            norm = self.update(optimizer, whole_batch(optimizer, schema), safeguards)
+            batch = whole_batch(optimizer, schema)
+            safeguards = safeguards_of(optimizer, schema, report, batch)
+            norm = self.update(optimizer, batch, safeguards)
         except Exception:
             # GradScaler removes these only after a step that returns, and would unscale a retry twice.
             if vars(optimizer).pop("found_inf", None) is not None:
                 vars(optimizer).pop("grad_scale", None)
             raise
         if norm is not None:
-            report.record(norm, safeguards)
-            options = [schema.options(group) for group in optimizer.param_groups]
-            if safeguards.skip_nonfinite and not any(each.capturable for each in options):
-                on_device = not norm.is_cpu and all(each.counters_on_device for each in options)
-                self._warn_if_stuck(report, norm, on_device)
+            report.grad_norm = norm
+            count = safeguards.skipped_steps
+            if count is not None and not any(group.get("capturable") for group in optimizer.param_groups):
+                has_waited = optimizer.state[batch.params[0]][slots.STEP.key].is_cpu
+                self._skip_watch.see(norm, count, has_waited)
 
     def update(
         self, optimizer: Optimizer, batch: Batch, safeguards: Safeguards = NO_SAFEGUARDS
@@ -144,25 +127,6 @@ class Stepper:
             keys.append(tuple(slot.key for slot in slots.present(param.dtype, schema.options(group).state)))
             tensors += [optimizer.state[param][key] for key in keys[-1]]
 
-    def _warn_if_stuck(self, report: Report, norm: Tensor, on_device: bool) -> None:
-        if on_device:
-            self._unwatched_steps += 1
-            if self._unwatched_steps % _STEPS_BETWEEN_LOOKS:
-                return
-            before, self._skips_at_last_look = self._skips_at_last_look, int(report.skipped_steps)
-            if norm.isfinite() or self._skips_at_last_look - before < _SKIPS_BEFORE_WARNING:
-                return
-        else:
-            self._skips_in_a_row = 0 if norm.isfinite() else self._skips_in_a_row + 1
-            if self._skips_in_a_row != _SKIPS_BEFORE_WARNING:
-                return
-        warnings.warn(
-            f"skip_nonfinite keeps skipping steps ({int(report.skipped_steps)} so far): the gradients "
-            "hold NaN or infinity, and the model is not being trained",
-            RuntimeWarning,
-            stacklevel=6,
-        )
-
 
 def traced_step(optimizer: _torch.Optimizer, schema: Schema, report: Report) -> None:
     """The step as Dynamo traces it. It can be handed flat lists only, so the states are put together here."""
@@ -179,10 +143,9 @@ def traced_step(optimizer: _torch.Optimizer, schema: Schema, report: Report) -> 
                 batch.positions.extend(positions)
                 batch.groups.extend([number] * len(params))
                 batch.settings[number] = schema.settings(group)
-        safeguards = safeguards_of(optimizer, schema)
-        norm = engine.update(batch, safeguards)
+        norm = engine.update(batch, safeguards_of(optimizer, schema, report, batch))
         if norm is not None:
-            report.record(norm, safeguards)
+            report.grad_norm = norm
 
 
 def _named(optimizer: Optimizer, error: ParameterError) -> RuntimeError:
@@ -190,10 +153,8 @@ def _named(optimizer: Optimizer, error: ParameterError) -> RuntimeError:
 
 
 def _check_capture(optimizer: Optimizer) -> None:
-    if torch.cuda.is_current_stream_capturing() and not all(
-        group.get("capturable") for group in optimizer.param_groups
-    ):
+    if not all(group.get("capturable") for group in optimizer.param_groups):
         raise RuntimeError(
-            f"{type(optimizer).__name__}.step() is being captured in a CUDA graph, but a group's capturable "
+            f"{type(optimizer).__name__}.step() is being captured in a graph, but a group's capturable "
             "is False: every replay would use this step's bias correction"
         )

@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 
+import torch
 from torch import Tensor
 
 from adamite.kernels.batch import Batch, Options, Ticks
+from adamite.kernels.devices import widest_float
 from adamite.kernels.memory import PLAIN_TYPES
 from adamite.maths.slots import MU_PRODUCT, STEP
 
@@ -22,12 +24,15 @@ class Clocks(ABC):
 
 
 def stay_on_device(step: Tensor, options: Options) -> bool:
-    """Whether a parameter's counters must not, or cannot cheaply, be read."""
+    """Whether a parameter's counters must not, or cannot cheaply, be read.
+
+    A device without float64 cannot work out exact coefficients, so there the wait is the lesser harm.
+    """
     if options.has_own_update:
         return False
     if options.capturable or options.differentiable or type(step) not in PLAIN_TYPES:
         return True
-    return not step.is_cpu and not step.is_mps  # MPS has no float64.
+    return not step.is_cpu and widest_float(step.device) == torch.float64
 
 
 def counters_of(batch: Batch) -> list[tuple[Tensor, Tensor | None]]:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from adamite import _torch
 from adamite.engine.clocks.base import Clocks, counters_of
-from adamite.kernels.batch import Batch, Settings, Tick, Ticks, scalar_for, widest_float
+from adamite.kernels.batch import Batch, Settings, Tick, Ticks
+from adamite.kernels.devices import scalar_for, widest_float
 from adamite.kernels.single_tensor import copy_unless
 from adamite.maths.coefficients import Clock, Scalar, coefficients
 from adamite.maths.slots import MU_PRODUCT, STEP
@@ -102,6 +103,16 @@ class CountersOnly(Clocks):
             _torch.foreach.add_(steps, [1 - skip.to(steps[0].device, torch.float32)] * len(steps))
         else:
             _torch.foreach.add_(steps, 1)
+
+
+class LeftToKernel(Clocks):
+    """For the Triton kernel, whose clock program makes the ticks and advances the counters."""
+
+    def read(self, batch: Batch) -> Ticks:
+        return Ticks([], (), on_device=True)
+
+    def advance(self, batch: Batch, ticks: Ticks, skip: bool | Tensor) -> None:
+        pass
 
 
 def _scalars(tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -3,13 +3,13 @@
 import functools
 import importlib
 import threading
-import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
 
+from adamite.kernels import devices
 from adamite.kernels.cpu import threads
 from adamite.kernels.cpu.jobs import Terms
 from adamite.maths.storage import Formats
@@ -45,11 +45,6 @@ def address(loop: str, formats: Formats, terms: Terms | None = None) -> int:
     return int(_uninterrupted(module.compiled, getattr(module, loop), formats, terms).address)
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
 def obstacle(formats: Formats, required: bool) -> str | None:
     """Why the fused kernel cannot run on this machine, if it cannot."""
     module, failure = _load()
@@ -57,7 +52,7 @@ def obstacle(formats: Formats, required: bool) -> str | None:
         problem = f"Adamite's fused CPU kernel needs numba, and could not be loaded ({failure})"
         if required:
             raise RuntimeError(f"fused=True cannot be honoured. {problem}")
-        _warn_once(f"{problem}. Using tensor ops, which are slower.")
+        devices.warn_once(f"{problem}. Using tensor ops, which are slower.")
         return "numba could not be loaded"
     if not module.CONVERTS_FLOAT16 and torch.float16 in (formats.grad, *formats.stored.values()):
         return "this processor has no float16 conversion"

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from adamite.maths import rounding
+from adamite.maths.coefficients import Symbol
 from adamite.maths.elementwise import upper_half
 
 TYPES = {
@@ -24,7 +25,11 @@ def _operator(symbol: str, result: torch.dtype | None = None) -> Callable[["Expr
     return lambda x, y: x.xp.assign(f"{x} {symbol} {y}", result or x.dtype)
 
 
-class Expression:
+def _reflected(symbol: str) -> Callable[["Expression", float], Any]:
+    return lambda x, y: x.xp.assign(f"{y} {symbol} {x}", x.dtype)
+
+
+class Expression(Symbol):
     """A variable of the function being written. A Python number beside it takes its type."""
 
     def __init__(self, xp: "SourceOps", name: str, dtype: torch.dtype) -> None:
@@ -34,6 +39,7 @@ class Expression:
         return self.name
 
     __add__, __sub__, __mul__ = _operator("+"), _operator("-"), _operator("*")
+    __radd__, __rsub__, __rmul__ = _reflected("+"), _reflected("-"), _reflected("*")
     __and__, __or__, __xor__ = _operator("&"), _operator("|"), _operator("^")
     __lshift__, __rshift__ = _operator("<<"), _operator(">>")
     __eq__ = _operator("==", torch.bool)
@@ -48,15 +54,41 @@ class Expression:
         text = f"tl.div_rn({self}, {other})" if self.dtype == torch.float32 else f"{self} / {other}"
         return self.xp.assign(text, self.dtype)
 
+    # The rest is for the coefficients, which are float64.
+
+    __rtruediv__ = _reflected("/")
+
+    def __pow__(self, exponent: "Expression | float") -> Any:
+        if isinstance(exponent, float) and abs(exponent) == 0.5:
+            return self.xp.sqrt(self) if exponent > 0 else 1 / self.xp.sqrt(self)
+        return self.xp.assign(f"power({self}, {self.xp.number(exponent)})", self.dtype)
+
+    def __rpow__(self, base: float) -> Any:
+        return self.xp.number(base) ** self
+
+    def select(self, if_true: Any, if_false: Any) -> Any:
+        return self.xp.where(self, self.xp.number(if_true), self.xp.number(if_false))
+
 
 class SourceOps:
     def __init__(self) -> None:
-        self.lines: list[str] = []
+        self._assigned: dict[str, Expression] = {}
+
+    @property
+    def lines(self) -> list[str]:
+        return [f"{variable} = {text}" for text, variable in self._assigned.items()]
 
     def assign(self, text: str, dtype: torch.dtype) -> Expression:
-        name = f"x{len(self.lines)}"
-        self.lines.append(f"{name} = {text}")
-        return Expression(self, name, dtype)
+        """The same text gives the same variable, so all stores have to come after these lines."""
+        return self._assigned.setdefault(text, Expression(self, f"x{len(self._assigned)}", dtype))
+
+    def number(self, x: Any) -> Expression:
+        """A Python number as a float64 variable. By itself, Triton would take it for a float32."""
+        return (
+            x
+            if isinstance(x, Expression)
+            else self.assign(f"tl.full((), {float(x)}, tl.float64)", torch.float64)
+        )
 
     def where(self, condition: Expression, if_true: Expression, if_false: Any) -> Expression:
         return self.assign(f"tl.where({condition}, {if_true}, {if_false})", if_true.dtype)

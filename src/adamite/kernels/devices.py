@@ -1,0 +1,43 @@
+"""What sets one kind of device apart from the others."""
+
+import functools
+import warnings
+
+import torch
+from torch import Tensor
+
+from adamite.maths.coefficients import Scalar
+
+# Devices on which `data_ptr()` is a byte address. On MPS, for one, it is the handle of a buffer.
+WITH_ADDRESSES = {"cpu", "cuda", "xpu"}
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    """Apple's GPUs and Intel's Arc A cards have no float64."""
+    if device.type == "mps" or (
+        device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64
+    ):
+        return torch.float32
+    return torch.float64
+
+
+def scalar_for(device: torch.device, value: Scalar, dtype: torch.dtype) -> Scalar:
+    """A scalar that tensors on `device` can be combined with. One on the CPU already is."""
+    if not isinstance(value, Tensor):
+        return value
+    return value.to(value.device if value.is_cpu else device, dtype)
+
+
+def is_capturing(device: torch.device | None) -> bool:
+    """Whether work on the current stream of this kind of device is being recorded in a graph, and not run."""
+    module = None if device is None else getattr(torch, device.type, None)
+    # Not every kind has graphs. Asking one that is not in use yet would start it.
+    if module is None or not hasattr(module, "is_current_stream_capturing"):
+        return False
+    return bool(module.is_initialized() and module.is_current_stream_capturing())
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """For a kernel that this machine cannot run."""
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -1,0 +1,286 @@
+"""The three Triton programs of a step: norm, clocks and update. `layout` describes their tables."""
+
+# Triton reads annotations as part of its language.
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call, misc"
+
+import functools
+import hashlib
+import linecache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from adamite.kernels import tables
+from adamite.kernels.triton import layout, source
+from adamite.kernels.triton.expressions import TYPES
+from adamite.maths.coefficients import Algorithm, Hyperparameters
+from adamite.maths.storage import Formats
+
+# A program can read only those globals that are marked as constants.
+BLOCK, CLOCKS_IN_PROGRAM = tl.constexpr(layout.BLOCK), tl.constexpr(layout.CLOCKS_IN_PROGRAM)
+ROW_WIDTH, ADDRESS_ROW = tl.constexpr(layout.ROW_WIDTH), tl.constexpr(layout.ADDRESS_ROW)
+FIRST_BLOCK, GROUP = tl.constexpr(layout.FIRST_BLOCK), tl.constexpr(layout.GROUP)
+SIZE = tl.constexpr(layout.ADDRESS_ROW + tables.SIZE)
+FIRST_ADDRESS = tl.constexpr(layout.ADDRESS_ROW + tables.FIRST_ADDRESS)
+GRADS = tl.constexpr(len(layout.HEADER_WORD))
+SCALE = tl.constexpr(layout.HEADER_WORD["scale"])
+SKIP = tl.constexpr(layout.HEADER_WORD["skip"])
+FINISHED = tl.constexpr(layout.HEADER_WORD["finished"])
+MAX_GRAD_NORM = tl.constexpr(layout.HEADER_WORD["max_grad_norm"])
+SKIP_NONFINITE = tl.constexpr(layout.HEADER_WORD["skip_nonfinite"])
+NORM_ADDRESS = tl.constexpr(layout.HEADER_WORD["norm_address"])
+SKIPPED_STEPS_ADDRESS = tl.constexpr(layout.HEADER_WORD["skipped_steps_address"])
+GRAD_SCALE_ADDRESS = tl.constexpr(layout.HEADER_WORD["grad_scale_address"])
+FOUND_INF_ADDRESS = tl.constexpr(layout.HEADER_WORD["found_inf_address"])
+HYPERPARAMETERS = tl.constexpr(len(Hyperparameters._fields))
+COEFFICIENTS = tl.constexpr(len(tables.COEFFICIENT_COLUMNS))
+
+# The square of any float64 is finite after it has been multiplied by this.
+SHRINK = tl.constexpr(2.0**-600)
+PARTIALS_AT_ONCE = tl.constexpr(256)
+
+
+@triton.jit
+def as_float(word):
+    return word.to(tl.float64, bitcast=True)
+
+
+@triton.jit
+def as_word(number):
+    return number.to(tl.int64, bitcast=True)
+
+
+@triton.jit
+def is_nonfinite(number):
+    """A float64 whose exponent bits are all set."""
+    return ((as_word(number) >> 52) & 0x7FF) == 0x7FF
+
+
+@triton.jit
+def pointers(address, offsets, TYPE: tl.constexpr, ALIGNED: tl.constexpr):
+    first = address.to(tl.pointer_type(TYPE))
+    if ALIGNED:
+        first = tl.multiple_of(first, 16)
+    return first + offsets
+
+
+@triton.jit
+def scaler_value(words, WORD: tl.constexpr, ABSENT: tl.constexpr):
+    address = tl.load(words + WORD)
+    return tl.load(address.to(tl.pointer_type(tl.float32)), address != 0, ABSENT).to(tl.float64)
+
+
+# The norm
+
+
+@triton.jit
+def gradient_block(rows, owners, words, block, GRAD: tl.constexpr):
+    """As float64, with zeros past the tensor's end."""
+    entry = tl.load(owners + block)
+    row, grad = rows + entry * ROW_WIDTH, tl.load(words + GRADS + entry)
+    size, start = tl.load(row + SIZE), (block - tl.load(row + FIRST_BLOCK)) * BLOCK
+    offsets = start + tl.arange(0, BLOCK)
+    if (grad % 16 == 0) & (start + BLOCK <= size):
+        g = tl.load(pointers(grad, offsets, GRAD, True))
+    else:
+        g = tl.load(pointers(grad, offsets, GRAD, False), offsets < size, 0)
+    if tl.uint16 == GRAD:  # The bits of a bfloat16.
+        g = (g.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return g.to(tl.float64)
+
+
+@triton.jit
+def sum_of(partials, count):
+    total, start = tl.zeros((PARTIALS_AT_ONCE,), tl.float64), 0
+    while start < count:
+        offsets = start + tl.arange(0, PARTIALS_AT_ONCE)
+        total += as_float(tl.load(partials + offsets, offsets < count, 0, volatile=True))
+        start += PARTIALS_AT_ONCE
+    return tl.sum(total)
+
+
+@triton.jit
+def judge(words, norm):
+    """`engine.safeguards.judge`, given the norm of the scaled gradients. The clocks do GradScaler's part."""
+    norm /= scaler_value(words, GRAD_SCALE_ADDRESS, 1.0)
+    tl.store(tl.load(words + NORM_ADDRESS).to(tl.pointer_type(tl.float64)), norm)
+
+    limit = as_float(tl.load(words + MAX_GRAD_NORM))
+    factor = limit / (norm + 1e-6)
+    tl.store(words + SCALE, as_word(tl.where((limit == 0) | (factor > 1), 1.0, factor)))
+
+    if (tl.load(words + SKIP_NONFINITE) != 0) & is_nonfinite(norm):
+        tl.store(words + SKIP, 1)
+        skipped_steps = tl.load(words + SKIPPED_STEPS_ADDRESS)
+        if skipped_steps != 0:
+            tl.atomic_add(skipped_steps.to(tl.pointer_type(tl.int64)), 1)
+
+
+@triton.jit(do_not_specialize=["first_block", "end_block", "first_program", "all_programs"])
+def norm(
+    rows, owners, words, partials, first_block, end_block, first_program, all_programs, GRAD: tl.constexpr
+):
+    """Sum the squares of one dtype's blocks. Which program adds what is fixed, so the result is too.
+
+    `all_programs` counts those of every dtype's launch. The last of them to finish completes the norm.
+    """
+    squares, shrunk_squares = tl.zeros((BLOCK,), tl.float64), tl.zeros((BLOCK,), tl.float64)
+    block = first_block + tl.program_id(0)
+    while block < end_block:
+        g = gradient_block(rows, owners, words, block, GRAD)
+        squares += g * g
+        if tl.float64 == GRAD:  # Only its squares can overflow.
+            shrunk_squares += (g * SHRINK) * (g * SHRINK)
+        block += tl.num_programs(0)
+    total = tl.sum(squares)
+    shrunk_total = tl.sum(shrunk_squares) if tl.float64 == GRAD else total * SHRINK * SHRINK
+    own = partials + first_program + tl.program_id(0)
+    tl.store(own, as_word(total))
+    tl.store(own + all_programs, as_word(shrunk_total))
+
+    # The barrier and the atomic's ordering make these stores visible to the program that counts last.
+    tl.debug_barrier()
+    if tl.atomic_add(words + FINISHED, 1, sem="acq_rel") == all_programs - 1:
+        length = tl.sqrt(sum_of(partials, all_programs))
+        if is_nonfinite(length):
+            length = tl.sqrt(sum_of(partials + all_programs, all_programs)) / SHRINK
+        judge(words, length)
+
+
+# The clocks
+
+
+@triton.jit
+def hyperparameter(group, widths, INDEX: tl.constexpr):
+    word, width = tl.load(group + INDEX), (widths >> (8 * INDEX)) & 0xFF
+    single = tl.load(word.to(tl.pointer_type(tl.float32)), width == 4, 0.0).to(tl.float64)
+    double = tl.load(word.to(tl.pointer_type(tl.float64)), width == 8, 0.0)
+    return tl.where(width == 0, as_float(word), single + double)
+
+
+@triton.jit
+def power(base, exponent):
+    """Triton has no `pow`. A base below zero, which only a schedule leaves, has a whole exponent."""
+    sign = tl.where(base < 0, 1 - 2 * (exponent.to(tl.int64) & 1), 1)
+    return sign * tl.exp(exponent * tl.log(tl.abs(base)))
+
+
+@triton.jit(do_not_specialize=["count", "groups"])
+def clocks(rows, words, table, count, groups, TICK: tl.constexpr):
+    """Advance each parameter's counters, and write its row of coefficients."""
+    lanes = tl.program_id(0) * CLOCKS_IN_PROGRAM + tl.arange(0, CLOCKS_IN_PROGRAM)
+    entry = tl.minimum(lanes, count - 1)
+    row, settings = rows + entry * ROW_WIDTH, words + GRADS + count
+    group = tl.load(row + GROUP)
+    widths = tl.load(settings + groups * HYPERPARAMETERS + group)
+    unscale = 1 / scaler_value(words, GRAD_SCALE_ADDRESS, 1.0)
+
+    if scaler_value(words, FOUND_INF_ADDRESS, 0.0) != 0:
+        tl.store(words + SKIP, 1)
+    elif tl.load(words + SKIP) == 0:
+        TICK(
+            row,
+            settings + group * HYPERPARAMETERS,
+            widths,
+            unscale,
+            table + entry * COEFFICIENTS,
+            lanes < count,
+        )
+
+
+# The update
+
+
+@triton.jit(do_not_specialize=["first_block", "count", "table_start"])
+def update(
+    rows,
+    owners,
+    words,
+    table,
+    first_block,
+    count,
+    table_start,
+    UPDATE_BLOCK: tl.constexpr,
+    ARRAYS: tl.constexpr,
+):
+    """One program for each block of one format.
+
+    A `table` made on the device has a row for each parameter. One made on the host is `words` itself,
+    from `table_start` on, and parameters share its rows.
+    """
+    block = first_block + tl.program_id(0)
+    entry = tl.load(owners + block)
+    row, grad = rows + entry * ROW_WIDTH, tl.load(words + GRADS + entry)
+    table_row = tl.load(words + GRADS + count + entry, table_start != 0, entry)
+    k, scale = table + table_start + table_row * COEFFICIENTS, as_float(tl.load(words + SCALE))
+    size, start = tl.load(row + SIZE), (block - tl.load(row + FIRST_BLOCK)) * BLOCK
+    offsets = start + tl.arange(0, BLOCK)
+
+    # DDP's bucket views are the usual case of misalignment.
+    low_bits = grad
+    for array in tl.static_range(ARRAYS):
+        low_bits |= tl.load(row + FIRST_ADDRESS + array)
+    if tl.load(words + SKIP) == 0:
+        if (low_bits % 16 == 0) & (start + BLOCK <= size):
+            UPDATE_BLOCK(row + ADDRESS_ROW, grad, k, scale, offsets, None, ALIGNED=True)
+        else:
+            UPDATE_BLOCK(row + ADDRESS_ROW, grad, k, scale, offsets, offsets < size, ALIGNED=False)
+
+
+# Variants
+
+
+class Variant:
+    """A program with its compile-time arguments, for one device."""
+
+    def __init__(self, program: Any, *constants: object, warps: int = 4) -> None:
+        self.program, self.constants = program, constants
+        # Triton's default for fusing multiplies with adds differs between its releases.
+        self.options = {"num_warps": warps, "enable_fp_fusion": True}
+        self._compiled: Any = None
+
+    def launch(self, stream: int, programs: int, *arguments: object) -> None:
+        """Tensors among the arguments are whole allocations, so they are aligned as on the first call."""
+        if self._compiled is None:
+            self._compiled = self.program[(programs,)](*arguments, *self.constants, **self.options)
+        else:  # Choosing a compiled kernel for the arguments takes about as long as launching it.
+            self._compiled[programs, 1, 1](*arguments, *self.constants, stream=stream)
+
+
+@functools.cache
+def norm_variant(device: torch.device, grad: torch.dtype) -> Variant:
+    return Variant(norm, getattr(tl, TYPES[grad].removeprefix("tl.")))
+
+
+@functools.cache
+def clocks_variant(device: torch.device, algorithm: Algorithm, counters: tuple[torch.dtype, ...]) -> Variant:
+    # With one warp, no two threads hold the same parameter, whether a warp has 32 threads or 64.
+    return Variant(clocks, _generated("tick", *source.tick(algorithm, counters)), warps=1)
+
+
+@functools.cache
+def update_variant(device: torch.device, formats: Formats) -> Variant:
+    return Variant(update, _generated("update_block", *source.update_block(formats)), len(formats.stored))
+
+
+def _generated(name: str, parameters: str, lines: list[str]) -> Any:
+    body = "".join(f"    {line}\n" for line in lines)
+    # Named after its text, so that no cache of Triton's can take one variant for another.
+    name += f"_{hashlib.sha256(body.encode()).hexdigest()[:16]}"
+    text, filename = f"def {name}({parameters}):\n{body}", f"<adamite {name}>"
+    # Triton asks `inspect` for a function's source, and `inspect` looks here before it opens a file.
+    linecache.cache[filename] = len(text), None, text.splitlines(keepends=True), filename
+    names = dict(globals())
+    exec(compile(text, filename, "exec"), names)
+    return triton.jit(names[name])
+
+
+def current_stream(device: torch.device) -> int:
+    """The stream's handle. torch's own call builds an object around it, which takes several microseconds."""
+    return 0 if device.type == "cpu" else int(triton.runtime.driver.active.get_current_stream(device.index))
+
+
+def are_interpreted() -> bool:
+    return not isinstance(update, triton.JITFunction)

@@ -1,0 +1,36 @@
+"""The path that a parameter would take, found without a step."""
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from adamite.engine import routing, shards
+from adamite.kernels import memory
+from adamite.kernels.batch import Entry, Options, ParameterError
+from adamite.maths import slots
+from adamite.maths.storage import formats_of
+from adamite.optimizers import state as states
+
+
+def forecast(param: Tensor, options: Options) -> tuple[str, str]:
+    """The path and the reason. The Triton kernel is named only after it has passed its trial."""
+    if is_lazy(param):
+        return "none", "not initialized yet"
+    if not param.requires_grad and param.grad is None:
+        return "none", "does not require a gradient"
+    weight = shards.local(param.detach())
+    grad = weight if param.grad is None else shards.local(param.grad)
+    arrays, counters = {}, {}
+    for slot in slots.present(param.dtype, options.state):
+        if slot.is_counter:
+            counters[slot.key] = states.counter(0, param, options)
+        else:
+            # Left unwritten, so that its pages are never allocated.
+            dtype = slot.dtype(param.dtype, options.state)
+            arrays[slot.key] = weight if dtype == weight.dtype else torch.empty_like(weight, dtype=dtype)
+    entry, formats = Entry(weight, grad, arrays), formats_of(weight, grad, arrays, options.state)
+    try:
+        path, reason = routing.choose(entry, counters, formats, options, memory.span(weight) is not None)
+    except ParameterError as error:
+        return "none", error.problem
+    return path.value, reason
