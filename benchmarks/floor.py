@@ -2,22 +2,14 @@
 
 from array import array
 
-import torch
+import numba
 
-
-def device_copy(params):
-    """A device-to-device copy of as many bytes as a step moves."""
-    size = 7 * sum(param.nbytes for param in params) // 2
-    source, target = (torch.ones(size, dtype=torch.uint8, device=params[0].device) for _ in range(2))
-    return lambda: target.copy_(source)
+from adamite.kernels.cpu import threads
+from adamite.kernels.cpu.intrinsics import words_at
 
 
 def cpu_loop(optimizer, workload):
     """Runs on the optimizer's own arrays and torch's threads. Returns its setup and its call."""
-    import numba
-
-    from adamite.kernels.cpu import threads
-    from adamite.kernels.cpu.intrinsics import words_at
 
     @numba.cfunc("void(int64, int64, CPointer(int64))")
     def loop(begin, end, job):

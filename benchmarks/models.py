@@ -28,6 +28,13 @@ def resnet50():
     return [*shapes, (1000, into), (1000,)]
 
 
+def llama_1b():
+    width, shared_heads, hidden = 2048, 512, 8192
+    attention = [(width, width), (shared_heads, width), (shared_heads, width), (width, width)]
+    block = [*attention, (hidden, width), (hidden, width), (width, hidden), (width,), (width,)]
+    return [(128256, width), *block * 16, (width,)]
+
+
 SHAPES = {
     "gpt2": gpt2_small(),
     "resnet50": resnet50(),

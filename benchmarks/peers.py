@@ -45,7 +45,7 @@ def main():
             step()
 
         workload.fresh_gradients()
-        first_steps[label] = seconds(start, "cpu")
+        first_steps[label] = seconds(start)
         baselines.setdefault(dtype, label)
     times = medians(contenders, 15)
     rows = [[x, versus(times[x], times[baselines[CONTENDERS[x][0]]]), f"{first_steps[x]:.1f}"] for x in times]

@@ -1,4 +1,4 @@
-"""Whole `step()` calls of Adamite's paths and torch's, interleaved, against torch's fused AdamW."""
+"""Whole `step()` calls of Adamite's CPU paths and torch's, interleaved, against torch's fused AdamW."""
 
 import argparse
 import json
@@ -16,15 +16,11 @@ BASELINE = "torch AdamW fused"
 CASES = [*(f"{name}/float32" for name in SHAPES), "gpt2/bfloat16", "resnet50/bfloat16"]
 
 
-def configurations(device, tensor_ops):
+def configurations(tensor_ops):
     """`name: (library, algorithm, arguments)`"""
-    fast = (
-        {"fused": {}} if device == "cpu" else {"triton": {"backend": "triton"}, "fused=True": {"fused": True}}
-    )
     slow = {"foreach": {"foreach": True}, "single-tensor": {"foreach": False}} if tensor_ops else {}
     found = {BASELINE: (torch.optim, "AdamW", {"fused": True})}
-    for path, arguments in fast.items():
-        found |= {f"adamite {name} {path}": (adamite, name, arguments) for name in ALGORITHMS}
+    found |= {f"adamite {name} fused": (adamite, name, {}) for name in ALGORITHMS}
     found["torch AdamW default"] = (torch.optim, "AdamW", {})
     for path, arguments in slow.items():
         for name in ALGORITHMS:
@@ -46,26 +42,22 @@ def started(optimizer, workload, moments):
     return optimizer
 
 
-def measure(case, device, budget, tensor_ops, cold):
+def measure(case, budget, tensor_ops, cold):
     name, dtype = case.split("/")
-    workload = Workload(SHAPES[name], getattr(torch, dtype), device)
+    workload = Workload(SHAPES[name], getattr(torch, dtype))
     moments = {adamite: {}, torch.optim: {}}
     optimizers = {
         label: started(getattr(library, algorithm)(workload.params, **arguments), workload, moments[library])
-        for label, (library, algorithm, arguments) in configurations(device, tensor_ops).items()
+        for label, (library, algorithm, arguments) in configurations(tensor_ops).items()
     }
     contenders = {label: workload.contender(optimizer.step) for label, optimizer in optimizers.items()}
-    if device == "cpu":
-        contenders["memory floor"] = floor.cpu_loop(optimizers["adamite AdamW fused"], workload)
-    else:
-        contenders["device copy"] = workload.contender(floor.device_copy(workload.params))
-    return medians(contenders, budget, device, cold=cold)
+    contenders["memory floor"] = floor.cpu_loop(optimizers["adamite AdamW fused"], workload)
+    return medians(contenders, budget, cold=cold)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=CASES, help=f"set/dtype, of the sets {', '.join(SHAPES)}")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--seconds", type=float, default=8, help="time to spend on each case, at least")
     parser.add_argument("--fused-only", action="store_true", help="leave out the tensor-op paths")
     parser.add_argument(
@@ -75,10 +67,8 @@ def main():
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    results = {
-        case: measure(case, args.device, args.seconds, not args.fused_only, args.cold) for case in args.cases
-    }
-    where = f"{torch.get_num_threads()} threads" if args.device == "cpu" else torch.cuda.get_device_name()
+    results = {case: measure(case, args.seconds, not args.fused_only, args.cold) for case in args.cases}
+    where = f"{torch.get_num_threads()} threads"
     print(f"Milliseconds a step (speed against {BASELINE}); torch {torch.__version__}, {where}\n")
     labels = next(iter(results.values()))
     rows = [

@@ -4,26 +4,16 @@ import random
 import statistics
 import time
 
-import torch
-
 SHORT_CALL = 0.1
 
 
-def seconds(call, device):
-    if device == "cpu":
-        start = time.perf_counter()
-        call()
-        return time.perf_counter() - start
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    torch.cuda.synchronize()
-    start.record()
+def seconds(call):
+    start = time.perf_counter()
     call()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1000
+    return time.perf_counter() - start
 
 
-def medians(contenders, budget=10.0, device="cpu", least_rounds=9, warm_up=2, cold=False):
+def medians(contenders, budget=10.0, least_rounds=9, warm_up=2, cold=False, timer=seconds):
     """Median seconds for each `name: (setup, call)`, over shuffled rounds that take about `budget`.
 
     A short call is made a few times before the one that counts, so that the result does not depend
@@ -40,7 +30,7 @@ def medians(contenders, budget=10.0, device="cpu", least_rounds=9, warm_up=2, co
             setup, call = contenders[name]
             for _ in range(1 if cold else 3):
                 setup()
-                elapsed = seconds(call, device)
+                elapsed = timer(call)
                 if elapsed > SHORT_CALL:
                     break
             if rounds >= 0:
@@ -57,10 +47,13 @@ def versus(value, baseline):
     return f"{milliseconds(value)} ({baseline / value:.2f}×)"
 
 
-def print_table(headings, rows):
+def table(headings, rows):
     """As Markdown, ready for the manual."""
     lines = [list(map(str, line)) for line in (headings, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines)]
     lines.insert(1, ["-" * width for width in widths])
-    for line in lines:
-        print("| " + " | ".join(cell.ljust(width) for cell, width in zip(line, widths)) + " |")
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def print_table(headings, rows):
+    print(table(headings, rows))

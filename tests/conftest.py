@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+from gpus import Cuda, StandIn
 from helpers import PATHS
 
 from adamite.kernels import torch_fused
@@ -33,15 +35,28 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_make_scheduler(config, log):
-    """Keep a file's tests on one worker, so that its kernels and ranks are started once."""
+    """Keep a file's tests on one worker, so that its kernels and ranks are started once.
+
+    A machine with a GPU has more cores than there are files, so there the tests are dealt out singly.
+    """
     from xdist.scheduler import LoadFileScheduling
 
-    return LoadFileScheduling(config, log)
+    return None if config.option.markexpr == "cuda" else LoadFileScheduling(config, log)
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+def pytest_runtest_logreport(report):
+    """After a fault in a kernel every CUDA call fails. A worker that exits is replaced by a sound one."""
+    if report.when == "teardown" and "PYTEST_XDIST_WORKER" in os.environ and torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            print(f"{report.nodeid} left the device unusable: {error}", file=sys.stderr, flush=True)
+            os._exit(1)
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +70,19 @@ def path(request, monkeypatch):
     if request.param.name == "torch-fused":
         monkeypatch.setattr(torch_fused, "serves", lambda device: True)
     return request.param
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    if sys.platform != "linux" or torch.cuda.is_available():
+        pytest.skip("needs Triton's interpreter, which is used on Linux without a GPU")
+    return StandIn(monkeypatch)
+
+
+@pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.cuda)])
+def gpu(request):
+    """A GPU, and the CPU in the part of one. So a test of the GPU step also runs where there is none."""
+    return Cuda() if request.param == "cuda" else request.getfixturevalue("stand_in")
 
 
 @pytest.fixture(params=["Adam", "AdamW", "NAdam", "RAdam"])

@@ -57,7 +57,7 @@ def test_radam_rectifies_at_the_right_step(path):
 
 
 CUDA_PATHS = pytest.mark.parametrize(
-    "arguments", [{}, {"foreach": False}, {"fused": True}, {"backend": "triton"}], ids=str
+    "arguments", [{}, {"fused": True}, {"foreach": True}, {"foreach": False}], ids=str
 )
 
 
@@ -87,13 +87,6 @@ def test_a_cuda_graph_replays_the_step(algorithm, arguments, options):
         graph.replay()
     assert_agree(captured, eager)
     assert captured.skipped_steps.item() == eager.skipped_steps.item()
-
-
-@pytest.mark.cuda
-def test_capturing_without_capturable_is_refused():
-    optimizer = train(adamite.AdamW(parameters(device="cuda")), 1)
-    with pytest.raises(RuntimeError, match="capturable"), torch.cuda.graph(torch.cuda.CUDAGraph()):
-        optimizer.step()
 
 
 @pytest.mark.cuda

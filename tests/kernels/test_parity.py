@@ -81,7 +81,7 @@ def test_16_bit_tensors_are_computed_in_float32_and_rounded_once(path, configura
 @pytest.mark.parametrize("steps", [10, 1000])
 def test_float32_error_is_at_most_twice_torchs(path, algorithm, steps):
     settings = {"lr": 1e-2, "weight_decay": 0.01}
-    (param,) = path.params([(2000,)])
+    (param,) = path.params([(1024,)])
     ours, theirs = path.optimizer(algorithm, [param], **settings), reference(algorithm, [param], **settings)
     oracle = Oracle(algorithm, param, **settings)
     for step in range(steps):

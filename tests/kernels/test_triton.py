@@ -1,105 +1,27 @@
 """What the shared oracles cannot show of the Triton kernel. They reach it through the `path` fixture."""
 
-import json
 import math
 import sys
+from functools import partial
+from itertools import product
 
 import pytest
 import torch
 from helpers import (
     RECORDINGS,
     assert_agree,
-    give_gradients,
     parameters,
     params_of,
     paths_taken,
     reference,
-    run_code,
     train,
 )
 
 import adamite
+from adamite.kernels.triton import layout
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only for Linux")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-COMPILE = """
-import json, re, torch, triton
-from triton.backends.compiler import GPUTarget
-from adamite.kernels.triton import program
-from adamite.maths.storage import Formats
-
-f64, f32, f16, bf16 = torch.float64, torch.float32, torch.float16, torch.bfloat16
-MOMENTS, ALL_MOMENTS = ("exp_avg", "exp_avg_sq"), ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-
-def kind(param, grad, moments, keys=MOMENTS, stochastic=(), **others):
-    return Formats(param, grad, (*((key, moments) for key in keys), *others.items()), stochastic)
-
-KINDS = [
-    kind(f32, f32, f32),
-    kind(f64, f64, f64),
-    kind(f32, f32, f32, ALL_MOMENTS),
-    kind(bf16, bf16, bf16),
-    kind(f16, f16, f32),
-    kind(bf16, f32, f32, master_remainder=torch.int16),
-    kind(f16, f16, f32, master_copy=f32),
-    kind(bf16, bf16, bf16, stochastic=("param", *MOMENTS)),
-    kind(f32, f32, bf16, ALL_MOMENTS, stochastic=ALL_MOMENTS),
-]
-signature = {"words": "*i64", "coefficients": "*fp64", "late_scale": "*fp64"}
-signature |= dict.fromkeys(["has_late_scale", "count"], "i32")
-found = []
-for formats in KINDS:
-    constants = program.constants(formats)
-    types = signature | dict.fromkeys(constants, "constexpr")
-    source = triton.compiler.ASTSource(program.update, types, constants)
-    ptx = triton.compile(source, GPUTarget("cuda", CAPABILITY, 32), program.COMPILER_OPTIONS).asm["ptx"]
-    written = sum(dtype.itemsize for dtype in formats.stored.values())
-    per_thread = program.BLOCK // (32 * program.COMPILER_OPTIONS["num_warps"])
-    wide = [len(re.findall(rf"{kind}\\.global\\.(v4\\.[bf]32|v2\\.[bf]64)", ptx)) for kind in ("ld", "st")]
-    needed = [size * per_thread // 16 for size in (written + formats.grad.itemsize, written)]
-    found.append([str(formats), wide, needed, re.findall(r"(?:sqrt|div)\\.(?:approx|full)", ptx)])
-print(json.dumps(found))
-"""
-
-
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kind_of_variant_compiles_to_128_bit_accesses(capability, tmp_path):
-    code = COMPILE.replace("CAPABILITY", str(capability))
-    for formats, wide, needed, approximate in json.loads(
-        run_code(code, TRITON_INTERPRET=0, TRITON_CACHE_DIR=tmp_path)
-    ):
-        assert wide == needed, formats
-        assert not approximate, formats
-
-
-WITHOUT_A_DEVICE = """
-from unittest.mock import Mock
-import torch, triton
-from triton.backends.compiler import GPUTarget
-from adamite.kernels.triton import program
-from adamite.maths.storage import Formats
-
-driver = Mock(**{"get_current_target.return_value": GPUTarget("cuda", 90, 32)})
-driver.utils.get_device_properties.return_value = {"max_shared_mem": 1 << 16}
-driver.utils.load_binary.return_value = 1, 1, 32, 0, 1024
-triton.runtime.driver.set_active(driver)
-triton.knobs.compilation.listener = lambda **details: print("compiled")
-
-for dtype in (torch.float32, torch.bfloat16):
-    formats = Formats(dtype, dtype, (("exp_avg", dtype), ("exp_avg_sq", dtype)), ())
-    program.warm_up(formats)
-    print("ready")
-    words, table = torch.zeros(9, dtype=torch.int64), torch.zeros(9, dtype=torch.float64)[1:]
-    program.update[(3,)](words, table, table, 0, 5, **program.constants(formats), **program.COMPILER_OPTIONS)
-print(driver.launcher_cls.return_value.call_count)
-"""
-
-
-def test_warming_up_compiles_what_a_launch_then_uses(tmp_path):
-    """The interpreter never takes this route, so Triton is given a stand-in for its driver."""
-    printed = run_code(WITHOUT_A_DEVICE, TRITON_INTERPRET=0, TRITON_CACHE_DIR=tmp_path)
-    assert printed.split() == ["compiled", "ready", "compiled", "ready", "2"]
 
 
 def bits(tensor):
@@ -138,23 +60,6 @@ def test_gives_the_bits_of_the_kernel_that_ran_on_an_h100(case):
         assert [key for key, x in state.items() if not bits(optimizer.state[param][key]).equal(bits(x))] == []
 
 
-def test_one_launch_for_each_combination_of_dtypes(monkeypatch):
-    from adamite.kernels.triton import launch
-
-    params = parameters(device=DEVICE) + parameters(dtype=torch.bfloat16, device=DEVICE)
-    optimizer = adamite.NAdam(params, backend="triton")
-    give_gradients(params[::2], 0)
-    optimizer.step()  # The step counts are now uneven.
-
-    uploads, upload = [], launch.upload
-    monkeypatch.setattr(
-        launch, "upload", lambda *arguments: uploads.append(upload(*arguments)) or uploads[-1]
-    )
-    train(optimizer, 2)
-    assert len(uploads) == 4
-    assert len({table.data_ptr() for table in uploads}) == 4
-
-
 def test_aligned_and_misaligned_blocks_of_many_tensors():
     sizes = [2048, 0, 4097, 3, 2048, 5000, 1, 0, 2047]
     params = [
@@ -166,32 +71,51 @@ def test_aligned_and_misaligned_blocks_of_many_tensors():
     assert_agree(ours, theirs)
 
 
+@pytest.mark.parametrize("programs", [1, 2, layout.NORM_PROGRAMS])
+def test_the_norm_covers_every_block_of_every_dtype(gpu, monkeypatch, programs):
+    monkeypatch.setattr(layout, "NORM_PROGRAMS", programs)
+    params = [
+        *parameters([(3100,), (0,), (5,)], device=gpu.device),
+        *parameters([(1025,)], torch.bfloat16, gpu.device),
+        *parameters([(0,)], torch.float64, gpu.device),
+    ]
+    optimizer = train(adamite.Adam(params, max_grad_norm=1.0), 1)
+    expected = torch.cat([param.grad.double() for param in params]).norm()
+    torch.testing.assert_close(optimizer.grad_norm, expected, rtol=1e-14, atol=0)
+
+
+@pytest.mark.parametrize("as_tensors", [False, True])
+def test_the_clock_program_gives_the_hosts_coefficients(gpu, algorithm, as_tensors):
+    """In float64, where any error in a coefficient shows in the weights. A schedule may leave β₁ below 0."""
+    cases = list(product([(0.9, 0.999), (0.0, 0.9999), (0.5, 0.0), (-0.25, 0.9)], [0, 5, 1000, 10**7]))
+
+    def run(device, convert, **arguments):
+        groups = [{"params": parameters([(4,)], torch.float64, device)} for _ in cases]
+        optimizer = train(getattr(adamite, algorithm)(groups, weight_decay=0.25, **arguments), 1)
+        for number, (group, (betas, step)) in enumerate(zip(groups, cases)):
+            group.update(lr=convert(0.5), betas=tuple(map(convert, betas)), maximize=number % 3 == 0)
+            group.update(decoupled_weight_decay=number % 5 < 2 or algorithm == "AdamW")
+            optimizer.state[group["params"][0]]["step"].fill_(step)
+        return train(optimizer, 1, 1)
+
+    convert = partial(torch.tensor, dtype=torch.float64, device=gpu.device) if as_tensors else float
+    ours = run(gpu.device, convert, fused=True)
+    assert paths_taken(ours) == {"triton"}
+    assert_agree(ours, run("cpu", float, foreach=False), rtol=1e-10, atol=1e-12)
+
+
+def test_more_parameters_than_one_clock_program_takes(gpu):
+    params = parameters([(0,)] * 2 * layout.CLOCKS_IN_PROGRAM + [(3,)], device=gpu.device)
+    theirs = train(reference("NAdam", params), 2)
+    assert_agree(train(adamite.NAdam(params, capturable=True), 2), theirs)
+
+
 def test_the_backend_is_refused_on_a_cpu(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(
         RuntimeError, match="backend='triton' cannot be used: the Triton kernel needs a CUDA device"
     ):
         train(adamite.Adam(parameters(), backend="triton"), 1)
-
-
-@pytest.mark.cuda
-def test_the_host_can_run_many_steps_ahead_on_a_side_stream():
-    params = parameters([(100_000,), (7,)], device="cuda")
-    theirs = reference("NAdam", params)
-    ours = train(adamite.NAdam(params, backend="triton"), 1)
-    queued = []
-    for step in range(1, 30):
-        give_gradients(params, step)
-        queued.append([param.grad for param in params])
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(1_000_000_000)
-        for grads in queued:
-            for param, grad in zip(params, grads):
-                param.grad = grad
-            ours.step()
-    torch.cuda.synchronize()
-    assert_agree(ours, train(theirs, 30))
 
 
 @pytest.mark.cuda

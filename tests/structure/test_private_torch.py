@@ -85,6 +85,10 @@ def test_foreach_devices():
     assert "cuda" in _torch.foreach_devices() and "cpu" not in _torch.foreach_devices()
 
 
+def test_fused_devices():
+    assert {"cuda", "mps", "xpu", "hpu", "cpu"} <= set(_torch.fused_devices())
+
+
 def test_an_unobserved_step_skips_torchs_wrapper(monkeypatch):
     """That hooks and the profiler do see a step is tested in `optimizers/test_interface.py`."""
     optimizer, ranges = adamite.Adam(parameters()), []

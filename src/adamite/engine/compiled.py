@@ -16,11 +16,10 @@ from adamite.engine.clocks import DeviceClocks
 from adamite.engine.lineup import Job, Task
 from adamite.engine.safeguards import NO_SAFEGUARDS, count_if_nonfinite
 from adamite.kernels.batch import Batch, Safeguards, Settings
-from adamite.kernels.devices import widest_float
 from adamite.kernels.kernel import Member
 from adamite.kernels.memory import PLAIN_TYPES
 from adamite.kernels.single_tensor import SingleTensor
-from adamite.maths.coefficients import NUMBERS, SWITCHES, Hyperparameters, Scalar
+from adamite.maths.coefficients import NUMBERS, SWITCHES, Hyperparameters, Scalar, widest_float
 from adamite.maths.slots import SLOTS, unflatten
 from adamite.maths.storage import formats_of
 

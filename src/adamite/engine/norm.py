@@ -7,7 +7,7 @@ from torch import Tensor
 
 from adamite import _torch
 from adamite.kernels import load_store, memory, sparse_rows
-from adamite.kernels.devices import widest_float
+from adamite.maths.coefficients import widest_float
 
 # Short enough that torch gives each row to a single thread.
 _ROW = 4096

@@ -12,15 +12,6 @@ from adamite.maths.coefficients import Scalar
 WITH_ADDRESSES = {"cpu", "cuda", "xpu"}
 
 
-def widest_float(device: torch.device) -> torch.dtype:
-    """Apple's GPUs and Intel's Arc A cards have no float64."""
-    if device.type == "mps" or (
-        device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64
-    ):
-        return torch.float32
-    return torch.float64
-
-
 def scalar_for(device: torch.device, value: Scalar, dtype: torch.dtype) -> Scalar:
     """A scalar that tensors on `device` can be combined with. One on the CPU already is."""
     if not isinstance(value, Tensor):

@@ -61,7 +61,7 @@ def host_coefficients(ticks: Iterable[Tick]) -> "array[float]":
 
 
 def broadcast_coefficients(tick: Tick, rows: int) -> "array[float]":
-    """The same, from one tick in which some coefficients are CPU tensors with a value for each row."""
+    """The same, from one tick in which some coefficients are NumPy arrays with a value for each row."""
     table = np.zeros((rows, len(COLUMN)))
     for index, value in enumerate((*tick.k, *tick.clock)):
         table[:, index] = value

@@ -111,6 +111,18 @@ def coefficients(algorithm: Algorithm, clock: Clock, h: Hyperparameters) -> Coef
     )
 
 
+def widest_float(device: torch.device) -> torch.dtype:
+    """The dtype of scalars that are computed on a device."""
+    return torch.float32 if _lacks_float64(device) else torch.float64
+
+
+def _lacks_float64(device: torch.device) -> bool:
+    """As Apple's GPUs and Intel's Arc A cards do."""
+    if device.type == "xpu":
+        return not torch.xpu.get_device_properties(device).has_fp64
+    return device.type == "mps"
+
+
 class Symbol:
     """A variable of a kernel that is being written. It has Python's arithmetic operators."""
 
@@ -126,5 +138,5 @@ def select(condition: bool | Tensor | Symbol, if_true: Scalar, if_false: Scalar)
         return if_true if condition else if_false
     if not isinstance(if_true, Tensor) and not isinstance(if_false, Tensor):
         # Two bare floats would be rounded to the default dtype.
-        if_true = torch.full_like(condition, if_true, dtype=torch.float64)
+        if_true = torch.full_like(condition, if_true, dtype=widest_float(condition.device))
     return torch.where(condition, if_true, if_false)

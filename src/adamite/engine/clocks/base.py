@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from adamite.kernels.batch import Batch, Options, Ticks
-from adamite.kernels.devices import widest_float
 from adamite.kernels.memory import PLAIN_TYPES
+from adamite.maths.coefficients import widest_float
 from adamite.maths.slots import MU_PRODUCT, STEP
 
 

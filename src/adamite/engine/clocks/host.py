@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +21,7 @@ from adamite.maths.slots import MU_PRODUCT, STEP
 
 _CELL_TYPES: dict[torch.dtype, Any] = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
 
-# From about this many groups on, a few tensor ops take less time than a tick for each.
+# From about this many groups on, a few NumPy calls take less time than a tick for each.
 _MANY_GROUPS = 64
 _RATES = ("lr", "weight_decay")
 
@@ -111,9 +112,7 @@ def _table_of_groups(groups: Sequence[Settings], step: float, mu_product: float,
     """A row of coefficients for each group, all of which have made as many steps."""
     if len(groups) >= _MANY_GROUPS and groups[0].options.state.algorithm in BUILT_IN:
         columns = dict(zip(Hyperparameters._fields, zip(*[settings.hyper for settings in groups])))
-        rates: dict[str, Any] = {
-            name: torch.frombuffer(array("d", columns.pop(name)), dtype=torch.float64) for name in _RATES
-        }
+        rates: dict[str, Any] = {name: np.array(columns.pop(name), np.float64) for name in _RATES}
         algorithms = [settings.options.state.algorithm for settings in groups]
         if all(column.count(column[0]) == len(groups) for column in (algorithms, *columns.values())):
             clock, _ = _tick_on_host(groups[0], step, mu_product, single)

@@ -18,6 +18,7 @@ TYPES = {
     # Unsigned, so that it wraps and shifts in zeros, as the CPU kernel's does.
     torch.int32: "tl.uint32",
     torch.int16: "tl.int16",
+    torch.int64: "tl.int64",
 }
 
 

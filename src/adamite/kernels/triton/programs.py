@@ -40,6 +40,9 @@ COEFFICIENTS = tl.constexpr(len(tables.COEFFICIENT_COLUMNS))
 # The square of any float64 is finite after it has been multiplied by this.
 SHRINK = tl.constexpr(2.0**-600)
 PARTIALS_AT_ONCE = tl.constexpr(256)
+# A ragged or misaligned block is updated a slice at a time. It needs an address for every element, and all of
+# them at once would double the registers of the whole program, so that half as many could run together.
+SLICE = tl.constexpr(layout.BLOCK // 2)
 
 
 @triton.jit
@@ -216,7 +219,6 @@ def update(
     table_row = tl.load(words + GRADS + count + entry, table_start != 0, entry)
     k, scale = table + table_start + table_row * COEFFICIENTS, as_float(tl.load(words + SCALE))
     size, start = tl.load(row + SIZE), (block - tl.load(row + FIRST_BLOCK)) * BLOCK
-    offsets = start + tl.arange(0, BLOCK)
 
     # DDP's bucket views are the usual case of misalignment.
     low_bits = grad
@@ -224,12 +226,18 @@ def update(
         low_bits |= tl.load(row + FIRST_ADDRESS + array)
     if tl.load(words + SKIP) == 0:
         if (low_bits % 16 == 0) & (start + BLOCK <= size):
-            UPDATE_BLOCK(row + ADDRESS_ROW, grad, k, scale, offsets, None, ALIGNED=True)
+            UPDATE_BLOCK(row + ADDRESS_ROW, grad, k, scale, start + tl.arange(0, BLOCK), None, ALIGNED=True)
         else:
-            UPDATE_BLOCK(row + ADDRESS_ROW, grad, k, scale, offsets, offsets < size, ALIGNED=False)
+            end = tl.minimum(start + BLOCK, size)
+            while start < end:
+                offsets = start + tl.arange(0, SLICE)
+                UPDATE_BLOCK(row + ADDRESS_ROW, grad, k, scale, offsets, offsets < end, ALIGNED=False)
+                start += SLICE
 
 
 # Variants
+
+INTERPRETED = not isinstance(update, triton.JITFunction)
 
 
 class Variant:
@@ -243,10 +251,13 @@ class Variant:
 
     def launch(self, stream: int, programs: int, *arguments: object) -> None:
         """Tensors among the arguments are whole allocations, so they are aligned as on the first call."""
+        if INTERPRETED:
+            self.program[(programs,)](*arguments, *self.constants)
+            return
+        # Having Triton choose a compiled kernel for the arguments would take about as long as the launch.
         if self._compiled is None:
-            self._compiled = self.program[(programs,)](*arguments, *self.constants, **self.options)
-        else:  # Choosing a compiled kernel for the arguments takes about as long as launching it.
-            self._compiled[programs, 1, 1](*arguments, *self.constants, stream=stream)
+            self._compiled = self.program.warmup(*arguments, *self.constants, grid=(1,), **self.options)
+        self._compiled[programs, 1, 1](*arguments, *self.constants, stream=stream)
 
 
 @functools.cache
@@ -280,7 +291,3 @@ def _generated(name: str, parameters: str, lines: list[str]) -> Any:
 def current_stream(device: torch.device) -> int:
     """The stream's handle. torch's own call builds an object around it, which takes several microseconds."""
     return 0 if device.type == "cpu" else int(triton.runtime.driver.active.get_current_stream(device.index))
-
-
-def are_interpreted() -> bool:
-    return not isinstance(update, triton.JITFunction)

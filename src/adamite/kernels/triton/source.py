@@ -24,7 +24,7 @@ def update_block(formats: Formats) -> tuple[str, list[str]]:
         return f"tl.load(row + {columns.index(column)})"
 
     def scalar(name: str) -> Expression:
-        return xp.assign(f"as_float(tl.load(k + {tables.COLUMN[name]}))", torch.float64)
+        return xp.bitcast(xp.assign(f"tl.load(k + {tables.COLUMN[name]})", torch.int64), torch.float64)
 
     def pointers(address: str, dtype: torch.dtype) -> Expression:
         return xp.assign(f"pointers({address}, offsets, {TYPES[dtype]}, ALIGNED)", dtype)
@@ -76,7 +76,8 @@ def tick(algorithm: Algorithm, counters: Sequence[torch.dtype]) -> tuple[str, li
     stores = [
         f"tl.store({place}, {xp.cast(value, place.dtype)}, live)" for place, value in zip(places, clock)
     ]
-    stores += [f"tl.store(k + {i}, as_word({xp.number(x)}), live)" for i, x in enumerate((*k, *clock))]
+    words = [xp.bitcast(xp.number(x), torch.int64) for x in (*k, *clock)]
+    stores += [f"tl.store(k + {column}, {word}, live)" for column, word in enumerate(words)]
     return "row, group, widths, unscale, k, live", xp.lines + stores
 
 

@@ -100,7 +100,7 @@ def failure(device: torch.device, variant: Variant) -> str | None:
 def _disagreement(device: torch.device, variant: Variant) -> str | None:
     from adamite.kernels.triton import programs
 
-    if programs.are_interpreted() and device.type != "cpu":
+    if programs.INTERPRETED and device.type != "cpu":
         return "cannot reach a GPU's memory while TRITON_INTERPRET is set"
     ticks = [_tick(case, variant.algorithm) for case in _CASES]
     before = _scratch(variant.formats, ticks[0])

@@ -1,0 +1,112 @@
+"""Steps with Triton's real compiler and a stand-in for its driver, for `test_triton_build.py`."""
+
+import json
+import re
+import subprocess
+import tempfile
+import warnings
+from unittest.mock import Mock, patch
+
+import torch
+from helpers import give_gradients, parameters
+
+import adamite
+from adamite.kernels.triton import trial
+
+f64, f32, f16, bf16 = torch.float64, torch.float32, torch.float16, torch.bfloat16
+
+# Each compiles another algorithm's clock program, and the norm of another dtype.
+TARGETS = {
+    "sm_80": (("cuda", 80, 32), adamite.AdamW, f64),
+    "gfx942": (("hip", "gfx942", 64), adamite.RAdam, f32),
+    "sm_90": (("cuda", 90, 32), adamite.NAdam, bf16),
+}
+KINDS = [
+    (f32, {}),
+    (f64, {}),
+    (f32, {"amsgrad": True}),
+    (bf16, {}),
+    (f16, {}),
+    (bf16, {"master_weights": True}),
+    (f16, {"master_weights": True}),
+    (bf16, {"stochastic_rounding": True}),
+    (f32, {"amsgrad": True, "state_dtype": bf16}),
+]
+
+
+def use_target(target):
+    """Returns a list that gets the name of each kernel that is launched from now on."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from adamite.kernels.triton import programs
+
+    def launcher(source, metadata):
+        def launch(*arguments):
+            # The grid, the stream, the function and four of Triton's own come first.
+            assert len(arguments) == 9 + len(source.signature)
+            launched.append(metadata.name)
+
+        return launch
+
+    launched, driver = [], Mock(launcher_cls=launcher)
+    driver.get_current_device.return_value, driver.get_current_target.return_value = (
+        target,
+        GPUTarget(*target),
+    )
+    driver.utils.get_device_properties.return_value = {"max_shared_mem": 1 << 16}
+    driver.utils.load_binary.return_value = 1, 1, 32, 0, 1024
+    triton.runtime.driver.set_active(driver)
+    for variants in (programs.norm_variant, programs.clocks_variant, programs.update_variant):
+        variants.cache_clear()
+    return launched
+
+
+def three_steps(target, optimizer_class, dtype):
+    import triton
+
+    launched, compiled = use_target(target), []
+    triton.knobs.compilation.listener = lambda metadata, **_: compiled.append(metadata["name"])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        # Triton would compile again for a count of 1 or 16, if it were allowed to.
+        for count in (1, 16, 3):
+            params = parameters([(5,)] * count, dtype)
+            give_gradients(params, 0)
+            optimizer_class(params, backend="triton", fused=True, max_grad_norm=1.0).step()
+    return {"launched": launched[:], "compiled": compiled[:], "warnings": [str(w.message) for w in caught]}
+
+
+def registers(cubin):
+    import triton
+
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+    return int(re.search(r"REG:(\d+)", usage)[1])
+
+
+def update_of(dtype, options):
+    from adamite.kernels.triton import layout, programs
+
+    params = parameters([(5,)], dtype)
+    give_gradients(params, 0)
+    with patch.object(programs, "update_variant", wraps=programs.update_variant) as asked:
+        adamite.Adam(params, backend="triton", **options).step()
+    device, formats = asked.call_args.args
+    variant = programs.update_variant(device, formats)
+    ptx, cubin = (variant._compiled.asm[key] for key in ("ptx", "cubin"))
+
+    written = sum(dtype.itemsize for dtype in formats.stored.values())
+    per_thread = layout.BLOCK // (32 * variant.options["num_warps"])
+    wide = [len(re.findall(rf"{kind}\.global\.(v4\.[bf]32|v2\.[bf]64)", ptx)) for kind in ("ld", "st")]
+    needed = [size * per_thread // 16 for size in (written + formats.grad.itemsize, written)]
+    return str(formats), wide, needed, re.findall(r"(?:sqrt|div)\.(?:approx|full)", ptx), registers(cubin)
+
+
+if __name__ == "__main__":
+    trial.absence = trial.failure = lambda *_: None  # Nothing is run, so no trial could pass.
+    found = {name: three_steps(*arguments) for name, arguments in TARGETS.items()}
+    print(json.dumps(found | {"updates": [update_of(*kind) for kind in KINDS]}))

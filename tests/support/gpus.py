@@ -1,0 +1,94 @@
+"""What tests do with a GPU, for a real one and for a CPU that stands in for it."""
+
+import contextlib
+from functools import partial
+
+import torch
+
+from adamite.kernels import triton
+from adamite.kernels.triton import uploads
+
+
+class Cuda:
+    device, collectives = "cuda", "nccl"
+
+    def capture(self, iteration):
+        """Returns the function that replays. `iteration` is a generator function: see `StandIn.capture`."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            list(iteration())
+        return graph.replay
+
+    @contextlib.contextmanager
+    def side_stream(self):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            yield
+        torch.cuda.synchronize()
+
+    @contextlib.contextmanager
+    def busy(self):
+        """The device is behind by about a second, and waiting for it is an error."""
+        torch.cuda._sleep(2_000_000_000)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+class StandIn:
+    """The Triton kernel is the default, and its interpreter runs the launches: at once, or from a queue."""
+
+    device, collectives = "cpu", "gloo"
+    side_stream = contextlib.nullcontext
+
+    def __init__(self, monkeypatch):
+        self._is_capturing, self._monkeypatch = False, monkeypatch
+        monkeypatch.setattr(triton, "DEVICES", {"cpu"})
+        monkeypatch.setattr(torch.accelerator, "current_accelerator", self._accelerator)
+        monkeypatch.setattr(torch.cpu, "is_initialized", lambda: True, raising=False)
+        monkeypatch.setattr(
+            torch.cpu, "is_current_stream_capturing", lambda: self._is_capturing, raising=False
+        )
+
+    def _accelerator(self, check_available=False):
+        return torch.device("cpu") if self._is_capturing else None
+
+    @contextlib.contextmanager
+    def _queued(self):
+        from adamite.kernels.triton.programs import Variant
+
+        queue, launch = [], Variant.launch
+        with self._monkeypatch.context() as patch:
+            patch.setattr(Variant, "launch", lambda *arguments: queue.append(partial(launch, *arguments)))
+            yield queue, patch
+
+    @contextlib.contextmanager
+    def busy(self):
+        with self._queued() as (queue, _):
+            yield
+        for launch in queue:
+            launch()
+
+    def capture(self, iteration):
+        """Only the optimizer's step, after the `yield`, is recorded. What comes before is run again."""
+        steps, upload = iteration(), uploads.upload
+        next(steps)
+
+        def recorded_upload(*arguments):
+            words = upload(*arguments)
+            queue.append(partial(words.copy_, uploads._captured[-1]))
+            return words
+
+        with self._queued() as (queue, patch):
+            patch.setattr(uploads, "upload", recorded_upload)
+            patch.setattr(self, "_is_capturing", True)
+            list(steps)
+
+        def replay():
+            next(iteration())
+            for work in queue:
+                work()
+
+        return replay
