@@ -65,3 +65,22 @@ class Workload:
 
     def contender(self, call):
         return self.fresh_gradients, call
+
+
+class Lookups:
+    """One embedding table, and a sparse gradient for other rows on every step."""
+
+    def __init__(self, rows=1_000_000, width=64, lookups=16_384, device="cpu"):
+        self.title = f"{rows:,}×{width}, {lookups:,} lookups"
+        self.params = [torch.nn.Parameter(torch.randn(rows, width, device=device))]
+        self._values = torch.randn(lookups, width, device=device)
+        self._places = torch.randperm(rows, device=device)
+
+    def fresh_gradients(self):
+        (table,) = self.params
+        # Zipf's law: a row's popularity falls as 1/rank. Popular rows lie anywhere in the table.
+        ranks = len(table) ** torch.rand(len(self._values), dtype=torch.float64, device=table.device)
+        listed = self._places[ranks.long() - 1]
+        table.grad = torch.sparse_coo_tensor(
+            listed[None], self._values.clone(), table.shape, check_invariants=False
+        )

@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 
 import torch
-from models import SHAPES, Workload, elements
+from models import SHAPES, Lookups, Workload, elements
 from timing import medians, milliseconds, print_table, versus
 
 import adamite
@@ -69,25 +69,16 @@ def clipping(budget):
     )
 
 
-def sparse(budget, rows=1_000_000, width=64, lookups=16_384):
-    table = torch.nn.Parameter(torch.randn(rows, width))
-    values, place = torch.randn(lookups, width), torch.randperm(rows)
-
-    def fresh_lookups():
-        # Zipf's law: a row's popularity falls as 1/rank. Popular rows lie anywhere in the table.
-        listed = place[(rows ** torch.rand(lookups, dtype=torch.float64)).long() - 1]
-        table.grad = torch.sparse_coo_tensor(
-            listed[None], values.clone(), table.shape, check_invariants=False
-        )
-
+def sparse(budget):
+    workload = Lookups()
     builders = {
         "torch SparseAdam": torch.optim.SparseAdam,
         "SparseAdam": adamite.SparseAdam,
         'AdamW, sparse="lazy"': partial(adamite.AdamW, sparse="lazy"),
         'AdamW, sparse="rowwise"': partial(adamite.AdamW, sparse="rowwise"),
     }
-    contenders = {label: (fresh_lookups, build([table]).step) for label, build in builders.items()}
-    compare(f"{rows:,}×{width}, {lookups:,} lookups", contenders, budget)
+    contenders = {x: (workload.fresh_gradients, build(workload.params).step) for x, build in builders.items()}
+    compare(workload.title, contenders, budget)
 
 
 def scaling(budget):

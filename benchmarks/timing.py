@@ -1,8 +1,12 @@
 """Interleaved timing. Machines drift, so only contenders timed in the same rounds are compared."""
 
+import platform
 import random
+import re
 import statistics
+import sys
 import time
+from pathlib import Path
 
 SHORT_CALL = 0.1
 
@@ -37,6 +41,15 @@ def medians(contenders, budget=10.0, least_rounds=9, warm_up=2, cold=False, time
                 samples[name].append(elapsed)
         rounds += 1
     return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def processor():
+    """A virtual machine may name only the maker, so the family and the model are added."""
+    text = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    facts = dict(re.findall(r"^(.+?)\s*: (.*)$", text, re.MULTILINE))
+    if "cpu family" not in facts:
+        return platform.processor() or platform.machine()
+    return f"{facts['model name']} (family {facts['cpu family']}, model {facts['model']})"
 
 
 def milliseconds(value):

@@ -44,6 +44,15 @@ def pytest_xdist_make_scheduler(config, log):
     return None if config.option.markexpr == "cuda" else LoadFileScheduling(config, log)
 
 
+def pytest_collection_modifyitems(items):
+    """The clock program triples the interpreter's time, and a long run through it would show nothing new."""
+    items[:] = [
+        item
+        for item in items
+        if not (item.get_closest_marker("many_steps") and item.callspec.params["path"].name == "triton-fused")
+    ]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -58,6 +58,7 @@ def test_matches_the_papers_in_float64(path, configuration, shapes):
         np.testing.assert_allclose(as_array(param), oracle.w, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.many_steps
 @given(configurations(), st.sampled_from([torch.bfloat16, torch.float16]))
 def test_16_bit_tensors_are_computed_in_float32_and_rounded_once(path, configuration, dtype):
     algorithm, settings = configuration
@@ -78,7 +79,7 @@ def test_16_bit_tensors_are_computed_in_float32_and_rounded_once(path, configura
         assert ((stored.cpu().float() - exact).abs() <= half_ulp + 1e-6 * (1 + exact.abs())).all()
 
 
-@pytest.mark.parametrize("steps", [10, 1000])
+@pytest.mark.parametrize("steps", [10, pytest.param(1000, marks=pytest.mark.many_steps)])
 def test_float32_error_is_at_most_twice_torchs(path, algorithm, steps):
     settings = {"lr": 1e-2, "weight_decay": 0.01}
     (param,) = path.params([(1024,)])

@@ -1,0 +1,97 @@
+"""What the GPU benchmarks compare: parameter sets, and the optimizers that step them."""
+
+import importlib
+import importlib.util
+from typing import NamedTuple
+
+import torch
+from models import SHAPES, Lookups, Workload, llama_1b
+
+
+class Contender(NamedTuple):
+    """`rival` is timed in the same rounds. `clips_first` calls `clip_grad_norm_` before each step."""
+
+    kind: str
+    arguments: dict
+    rival: str = "torch fused"
+    clips_first: bool = False
+
+    @property
+    def is_installed(self):
+        return importlib.util.find_spec(self.kind.partition(".")[0]) is not None
+
+    def build(self, params, one_group_each=False):
+        """Returns the function that steps."""
+        module, _, name = self.kind.rpartition(".")
+        groups = [{"params": [param]} for param in params] if one_group_each else params
+        optimizer = getattr(importlib.import_module(module), name)(groups, lr=1e-3, **self.arguments)
+
+        def clip_and_step():
+            torch.nn.utils.clip_grad_norm_(params, 1.0)
+            optimizer.step()
+
+        return clip_and_step if self.clips_first else optimizer.step
+
+
+TORCH_CLIPPED, CLIPPED = "clip_grad_norm_, torch fused", "Adamite max_grad_norm"
+PLAIN = {
+    "torch fused": Contender("torch.optim.AdamW", {"fused": True}),
+    "torch default": Contender("torch.optim.AdamW", {}),
+    "Adamite": Contender("adamite.AdamW", {}),
+}
+VARIED = {
+    "Adamite fused=True": Contender("adamite.AdamW", {"fused": True}),
+    TORCH_CLIPPED: Contender("torch.optim.AdamW", {"fused": True}, TORCH_CLIPPED, clips_first=True),
+    CLIPPED: Contender("adamite.AdamW", {"max_grad_norm": 1.0}, TORCH_CLIPPED),
+    "torch NAdam": Contender("torch.optim.NAdam", {}),
+    "Adamite NAdam": Contender("adamite.NAdam", {}),
+}
+PRECISE = {
+    "Adamite master_weights": Contender("adamite.AdamW", {"master_weights": True}),
+    "Adamite stochastic_rounding": Contender("adamite.AdamW", {"stochastic_rounding": True}),
+}
+SPARSE = {
+    "torch SparseAdam": Contender("torch.optim.SparseAdam", {}, "torch SparseAdam"),
+    "Adamite SparseAdam": Contender("adamite.SparseAdam", {}, "torch SparseAdam"),
+}
+PEERS = {
+    "bitsandbytes, 8-bit": Contender("bitsandbytes.optim.AdamW8bit", {}),
+    "FlashOptim, 8-bit": Contender("flashoptim.FlashAdamW", {"master_weight_bits": None}),
+    "optimi, Triton": Contender("optimi.AdamW", {"triton": True}),
+}
+CONTENDERS = PLAIN | VARIED | PRECISE | SPARSE | PEERS
+
+
+class ParameterSet(NamedTuple):
+    """Without shapes, an embedding table with sparse gradients."""
+
+    shapes: list | None
+    contenders: dict = PLAIN | VARIED | PEERS
+    dtype: torch.dtype = torch.float32
+    one_group_each: bool = False
+
+    def workload(self, device, tiny=False):
+        if self.shapes is None:
+            return Lookups(100, 4, 10, device) if tiny else Lookups(device=device)
+        shapes = [[min(size, 3) for size in shape] for shape in self.shapes[:2]] if tiny else self.shapes
+        return Workload(shapes, self.dtype, device)
+
+
+SETS = {
+    "1B": ParameterSet(llama_1b()),
+    "GPT-2": ParameterSet(SHAPES["gpt2"]),
+    "ResNet-50": ParameterSet(SHAPES["resnet50"]),
+    "LoRA": ParameterSet(SHAPES["lora"]),
+    "1,000 vectors": ParameterSet(SHAPES["vectors"]),
+    "MLP": ParameterSet(SHAPES["mlp"]),
+    "GPT-2, 148 groups": ParameterSet(SHAPES["gpt2"], PLAIN | VARIED, one_group_each=True),
+    "1B, bfloat16": ParameterSet(llama_1b(), PLAIN | PRECISE | PEERS, torch.bfloat16),
+    "GPT-2, bfloat16": ParameterSet(SHAPES["gpt2"], PLAIN | PRECISE | PEERS, torch.bfloat16),
+    "sparse rows": ParameterSet(None, SPARSE),
+}
+
+
+def cases():
+    """Each `(set, contender)` that can be run. Other libraries come last, in case time runs out."""
+    found = [(name, x) for name, each in SETS.items() for x in each.contenders if CONTENDERS[x].is_installed]
+    return sorted(found, key=lambda case: case[1] in PEERS)

@@ -1,0 +1,73 @@
+"""`benchmarks/gpu.py`, rehearsed on the CPU, so that time on a GPU is not lost to a typo."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import ROOT, environment, python_command, run_python
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or torch.cuda.is_available(), reason="needs Triton's interpreter, and no GPU"
+)
+COMMAND = ROOT / "benchmarks" / "gpu.py"
+NOT_NEEDED = [
+    "numba",
+    "llvmlite",
+    "transformers",
+    "accelerate",
+    "lightning",
+    "omegaconf",
+    "expecttest",
+    "tqdm",
+]
+
+# Stand-ins for other libraries: one always raises, and one brings its process down once.
+PEERS = {
+    "optimi": """
+def AdamW(params, lr, triton):
+    raise RuntimeError("no kernel image")
+""",
+    "flashoptim": """
+import os, pathlib, torch
+
+def FlashAdamW(params, lr, master_weight_bits):
+    mark = pathlib.Path(__file__).with_name("has_crashed")
+    if not mark.exists():
+        mark.touch()
+        os._exit(1)
+    return torch.optim.AdamW(params, lr)
+""",
+}
+
+
+def test_a_rehearsal_needs_few_libraries_and_one_failure_hides_nothing(tmp_path):
+    absent = f"import sys\nsys.modules.update(dict.fromkeys({[*NOT_NEEDED, 'bitsandbytes']}))"
+    for name, source in (PEERS | {"sitecustomize": absent}).items():
+        (tmp_path / f"{name}.py").write_text(source)
+    printed = run_python(COMMAND, "--rehearse", "--out", tmp_path, PYTHONPATH=tmp_path)
+    report = (tmp_path / "report.md").read_text(encoding="utf-8")
+    assert report in printed
+
+    assert re.search(r"^\d{4} skipped in ", report, re.MULTILINE)
+    assert "not measured" not in report
+    assert "Not installed: bitsandbytes" in report
+    rows = re.findall(r"^\| ([^|]+?) +(?:\| [\d.e+-]+ \([\d.]+×\) +){3}\| [\d.,]+ +\|$", report, re.MULTILINE)
+    assert rows.count("Adamite") == rows.count("torch default") == rows.count("torch fused") == 9
+    assert rows.count("FlashOptim, 8-bit") == 7
+
+    crash, *errors = report.partition("## Cases without figures")[2].strip().splitlines()
+    assert crash == "- 1B, FlashOptim, 8-bit: its process crashed, or ran out of time"
+    assert [error.partition("optimi, Triton: ")[2] for error in errors] == [
+        "RuntimeError: no kernel image"
+    ] * 8
+
+
+def test_without_a_gpu_it_says_so_and_writes_nothing(tmp_path):
+    result = subprocess.run(
+        python_command(COMMAND), cwd=tmp_path, env=environment(), capture_output=True, text=True
+    )
+    assert result.returncode and "finds no CUDA or ROCm device" in result.stderr
+    assert not os.listdir(tmp_path)
