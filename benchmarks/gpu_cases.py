@@ -23,8 +23,9 @@ class Contender(NamedTuple):
     def build(self, params, one_group_each=False):
         """Returns the function that steps."""
         module, _, name = self.kind.rpartition(".")
-        groups = [{"params": [param]} for param in params] if one_group_each else params
-        optimizer = getattr(importlib.import_module(module), name)(groups, lr=1e-3, **self.arguments)
+        groups = [{"params": [param], "lr": 1e-3 * 0.99**index} for index, param in enumerate(params)]
+        kind = getattr(importlib.import_module(module), name)
+        optimizer = kind(groups if one_group_each else params, lr=1e-3, **self.arguments)
 
         def clip_and_step():
             torch.nn.utils.clip_grad_norm_(params, 1.0)

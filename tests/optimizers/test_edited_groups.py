@@ -7,9 +7,12 @@ from helpers import (
     ROWS,
     assert_agree,
     assert_same_bits,
+    assert_unchanged,
     parameters,
     params_of,
+    paths_taken,
     reference,
+    snapshot,
     through_a_file,
     train,
     train_rows,
@@ -78,3 +81,47 @@ def test_a_users_own_state_follows_its_parameter():
     ours = adamite.Adam(parameters(device="meta"))
     ours.load_state_dict(saved)
     assert ours.state[params_of(ours)[0]]["average"].is_meta
+
+
+def many_groups(params):
+    return [{"params": [p], "lr": 0.1 / (1 + i), "weight_decay": i % 3 / 8} for i, p in enumerate(params)]
+
+
+@pytest.mark.parametrize("number", [0, 9])
+def test_one_of_many_groups_can_differ_in_anything(number):
+    edits = [{"lr": 1}, {"lr": torch.tensor(0.25)}, {"weight_decay": np.float64(0.5)}, {"eps": 0.5}]
+    edits += [{"betas": (0.5, 0.75)}, {"betas": [0.5, 0.75]}, {"momentum_decay": 0.5}, {"maximize": True}]
+    edits += [{"decoupled_weight_decay": True}, {"foreach": True}]
+    for edit in edits:
+        ours = train(adamite.NAdam(many_groups(parameters([(3,)] * 10))), 1)
+        theirs = train(torch.optim.NAdam(many_groups(parameters([(3,)] * 10))), 1)
+        for optimizer in (ours, theirs):
+            optimizer.param_groups[number].update(edit)
+        assert_agree(train(ours, 2, 1), train(theirs, 2, 1))
+    assert paths_taken(ours) == {"fused", "foreach"}
+
+
+def test_many_groups_with_rates_of_their_own_and_two_dtypes(path):
+    def build(make):
+        return make(many_groups(path.params([(3,)] * 5) + path.params([(3,)] * 5, torch.float64)))
+
+    ours = build(lambda groups: path.optimizer("AdamW", groups))
+    assert_agree(train(ours, 2), train(build(torch.optim.AdamW), 2))
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        ({"lr": 1e20}, "lr is 1e"),
+        ({"weight_decay": -1e20}, "weight_decay is"),
+        ({"lr": "1e-3"}, "lr must be"),
+    ],
+    ids=str,
+)
+def test_a_bad_rate_in_the_last_of_many_groups_changes_nothing(edit, cause):
+    ours = train(adamite.AdamW(many_groups(parameters([(3,)] * 10))), 1)
+    ours.param_groups[-1].update(edit)
+    before = snapshot(ours)
+    with pytest.raises((ValueError, TypeError), match=cause):
+        ours.step()
+    assert_unchanged(ours, before)

@@ -1,6 +1,6 @@
 """The one way to make a step. `update` takes tensors and settings, and never an optimizer."""
 
-from adamite.engine.checks import check_options, settings
+from adamite.engine.checks import are_plain_rates, check_options, settings
 from adamite.engine.plan import Plan, StateKeeper
 from adamite.engine.safeguards import NO_SAFEGUARDS
 from adamite.engine.step import check, update
@@ -11,6 +11,7 @@ __all__ = [
     "Plan",
     "Safeguards",
     "StateKeeper",
+    "are_plain_rates",
     "check",
     "check_options",
     "settings",

@@ -1,6 +1,7 @@
 """Faults that no path can work around. They are found before anything is written."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +34,11 @@ def settings(options: Options, hyper: Hyperparameters) -> Settings:
     if not is_dynamo_compiling():  # A comparison would make Dynamo guard on the value.
         check_rates(hyper)
     return Settings(options, hyper, has_tensors)
+
+
+def are_plain_rates(rates: Sequence[Any]) -> bool:
+    """Whether `settings` would surely take all these values of `lr` or `weight_decay` as they are."""
+    return set(map(type, rates)) == {float} and sum(map(abs, rates)) <= _LARGEST_RATE
 
 
 def check_rates(hyper: Hyperparameters) -> None:

@@ -57,7 +57,7 @@ class Plan:
         """
         batch = shards.localize(given)
         keys = self._keys(batch)
-        options = [settings.options for settings in batch.settings.values()]
+        options = [settings.options for settings in batch.settings_apart_from_rates()]
         outline = keys, batch.positions, batch.groups, batch.shards, options
         lineup, known_outline = self._lineups.get((keys[0], keys[-1]), (None, None))
         records: Any  # A parameter has None until its record is made.

@@ -1,6 +1,7 @@
 """What a step is made of: tensors, and the settings of their groups."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -68,7 +69,7 @@ class Entry(NamedTuple):
         return {PARAM: self.param, "grad": self.grad, **self.arrays}
 
     def viewed(self, view: Callable[[Tensor], Tensor]) -> "Entry":
-        arrays = {key: view(array) for key, array in self.arrays.items()}
+        arrays = {key: view(tensor) for key, tensor in self.arrays.items()}
         return Entry(view(self.param), view(self.grad), arrays, self.position, self.shard)
 
 
@@ -104,6 +105,32 @@ class Settings(NamedTuple):
     has_tensors: bool = False
     # Called in place of the rule, for each parameter in turn.
     own_update: Callable[[Entry, Formats, Tick], None] | None = None
+
+
+class AlikeSettings(Mapping[int, Settings]):
+    """Groups of floats that differ only in their `RATES`, as with a rate for each layer.
+
+    Code that knows this class can treat them all at once. Making the settings of a hundred groups one by one
+    takes about as long as a GPU needs to update GPT-2.
+    """
+
+    RATES = ("lr", "weight_decay")
+
+    def __init__(self, sample: Settings, rates: dict[int, tuple[float, ...]]) -> None:
+        self.sample, self.rates = sample, rates
+
+    def __getitem__(self, group: int) -> Settings:
+        lr, weight_decay = self.rates[group]
+        return Settings(self.sample.options, self.sample.hyper._replace(lr=lr, weight_decay=weight_decay))
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.rates)
+
+    def __len__(self) -> int:
+        return len(self.rates)
+
+    def columns(self) -> dict[str, "array[float]"]:
+        return {name: array("d", column) for name, column in zip(self.RATES, zip(*self.rates.values()))}
 
 
 class Safeguards(NamedTuple):
@@ -160,6 +187,10 @@ class Batch:
     def settings_of(self, index: int) -> Settings:
         return self.settings[self.groups[index]]
 
+    def settings_apart_from_rates(self) -> Iterable[Settings]:
+        """Each group's, or one that stands for all."""
+        return [self.settings.sample] if isinstance(self.settings, AlikeSettings) else self.settings.values()
+
     def select(self, indices: Sequence[int]) -> "Batch":
         if len(indices) == len(self.params):
             return self
@@ -174,10 +205,17 @@ class Batch:
             pick(self.states),
             pick(self.positions),
             groups,
-            {group: self.settings[group] for group in dict.fromkeys(groups)},
+            self._settings_for(dict.fromkeys(groups)),
             pick(self.shards),
             pick(self.grad_addresses),
         )
+
+    def _settings_for(self, groups: Collection[int]) -> Mapping[int, Settings]:
+        if len(groups) > 1 and isinstance(self.settings, AlikeSettings):
+            return AlikeSettings(
+                self.settings.sample, {group: self.settings.rates[group] for group in groups}
+            )
+        return {group: self.settings[group] for group in groups}
 
     def by_group(self) -> list["Batch"]:
         members: dict[int, list[int]] = {}

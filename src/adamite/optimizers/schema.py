@@ -1,13 +1,15 @@
 """What the keys in one optimizer's groups mean, and reading a step's settings from them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from adamite import engine
-from adamite.kernels.batch import Options, Settings, State
+from adamite.kernels.batch import AlikeSettings, Options, Settings, State
 from adamite.maths.coefficients import Algorithm, Hyperparameters
 from adamite.maths.slots import StateOptions
 from adamite.optimizers import arguments
@@ -16,6 +18,8 @@ from adamite.optimizers.values import Check
 
 # Looked up in place of a key that the class does not have. No group holds it.
 _NO_KEY = "a key that this class does not have"
+# From about this many groups on, it is quicker to find out whether they are alike than to read each.
+_MANY_GROUPS = 8
 
 
 class Schema:
@@ -53,6 +57,10 @@ class Schema:
                 None if key in group_keys and OPTIONS[key].default is REQUIRED else neutral
             )
 
+        # A subclass reads other keys, and SparseAdam has only one of the rates.
+        self._can_be_alike = type(self) is Schema and known.issuperset(AlikeSettings.RATES)
+        self._shared_keys = known.difference(AlikeSettings.RATES)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.name, self.algorithm, self.group_keys, self.fixed, self.unsaved)
 
@@ -89,6 +97,23 @@ class Schema:
 
     def settings(self, group: Group) -> Settings:
         return engine.settings(self.options(group), self.hyperparameters(group))
+
+    def settings_by_number(self, groups: Sequence[Group], numbers: Collection[int]) -> Mapping[int, Settings]:
+        alike = self._can_be_alike and len(numbers) >= _MANY_GROUPS and self._alike_settings(groups, numbers)
+        return alike or {number: self.settings(groups[number]) for number in numbers}
+
+    def _alike_settings(self, groups: Sequence[Group], numbers: Collection[int]) -> AlikeSettings | None:
+        listed = [groups[number] for number in numbers]
+        try:
+            rates = list(map(itemgetter(*AlikeSettings.RATES), listed))
+            # A set goes by hashes. `==` on a tensor would wait for its device.
+            kinds = set(map(itemgetter(*self._shared_keys & set().union(*listed)), listed))
+        except (KeyError, TypeError):  # A key that only some groups have, or a value that cannot be hashed.
+            return None
+        if len(kinds) > 1 or not engine.are_plain_rates([*chain(*rates)]):
+            return None
+        sample = self.settings(listed[0])
+        return None if sample.has_tensors else AlikeSettings(sample, dict(zip(numbers, rates)))
 
     def refuse_in_groups(self, groups: Iterable[Group]) -> None:
         """A group can neither set nor opt out of an option that looks at all gradients."""

@@ -41,8 +41,7 @@ def batch_of(
         params, grads = list(compress(params, has_grad)), list(compress(grads, has_grad))
         states, numbers = list(compress(states, has_grad)), list(compress(numbers, has_grad))
         positions = list(compress(positions, has_grad))
-    groups = optimizer.param_groups
-    settings = {number: schema.settings(groups[number]) for number in dict.fromkeys(numbers)}
+    settings = schema.settings_by_number(optimizer.param_groups, dict.fromkeys(numbers))
     return Batch(params, grads, states, positions, numbers, settings)
 
 

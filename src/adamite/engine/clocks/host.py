@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -14,16 +14,12 @@ from torch import Tensor
 from adamite.engine.checks import check_rates
 from adamite.engine.clocks.base import Clocks, counters_of
 from adamite.kernels import tables
-from adamite.kernels.batch import Batch, Settings, Tick, Ticks
+from adamite.kernels.batch import AlikeSettings, Batch, Settings, Tick, Ticks
 from adamite.maths.algorithms import BUILT_IN
-from adamite.maths.coefficients import Clock, Hyperparameters, coefficients
+from adamite.maths.coefficients import Clock, coefficients
 from adamite.maths.slots import MU_PRODUCT, STEP
 
 _CELL_TYPES: dict[torch.dtype, Any] = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
-
-# From about this many groups on, a few NumPy calls take less time than a tick for each.
-_MANY_GROUPS = 64
-_RATES = ("lr", "weight_decay")
 
 
 def _with_floats(settings: Settings) -> Settings:
@@ -108,17 +104,15 @@ def _one_tick_for_all(count: int, settings: Settings, step: float, mu_product: f
 _recent_tick_for_all = functools.lru_cache(maxsize=4)(_one_tick_for_all)
 
 
-def _table_of_groups(groups: Sequence[Settings], step: float, mu_product: float, single: bool) -> Any:
+def _table_of_groups(groups: Mapping[int, Settings], step: float, mu_product: float, single: bool) -> Any:
     """A row of coefficients for each group, all of which have made as many steps."""
-    if len(groups) >= _MANY_GROUPS and groups[0].options.state.algorithm in BUILT_IN:
-        columns = dict(zip(Hyperparameters._fields, zip(*[settings.hyper for settings in groups])))
-        rates: dict[str, Any] = {name: np.array(columns.pop(name), np.float64) for name in _RATES}
-        algorithms = [settings.options.state.algorithm for settings in groups]
-        if all(column.count(column[0]) == len(groups) for column in (algorithms, *columns.values())):
-            clock, _ = _tick_on_host(groups[0], step, mu_product, single)
-            k = coefficients(algorithms[0], clock, groups[0].hyper._replace(**rates))
-            return tables.broadcast_coefficients(Tick(clock, k), len(groups))
-    return tables.host_coefficients(_tick_on_host(settings, step, mu_product, single) for settings in groups)
+    if isinstance(groups, AlikeSettings) and (algorithm := groups.sample.options.state.algorithm) in BUILT_IN:
+        clock, _ = _tick_on_host(groups.sample, step, mu_product, single)
+        rates: dict[str, Any] = {name: np.frombuffer(column) for name, column in groups.columns().items()}
+        k = coefficients(algorithm, clock, groups.sample.hyper._replace(**rates))
+        return tables.broadcast_coefficients(Tick(clock, k), len(groups))
+    ticks = (_tick_on_host(_with_floats(settings), step, mu_product, single) for settings in groups.values())
+    return tables.host_coefficients(ticks)
 
 
 class AddressedClocks(Clocks):
@@ -133,17 +127,18 @@ class AddressedClocks(Clocks):
         steps = [cell.value for cell in self._steps]
         products = [cell.value for cell in self._products] if self._products else [1.0]
         step, product, single = steps[0], products[0], self._single_precision
-        groups = [*map(_with_floats, batch.settings.values())]
+        groups = batch.settings
         if steps.count(step) == len(steps) and products.count(product) == len(products):
             if len(groups) == 1:
-                can_reuse = len(steps) == 1 and groups[0].options.state.algorithm in BUILT_IN
+                settings = _with_floats(groups[batch.groups[0]])
+                can_reuse = len(steps) == 1 and settings.options.state.algorithm in BUILT_IN
                 tick_for_all = _recent_tick_for_all if can_reuse else _one_tick_for_all
-                return tick_for_all(len(steps), groups[0], step, product, single)
-            row_of = dict(zip(batch.settings, range(len(groups))))
+                return tick_for_all(len(steps), settings, step, product, single)
+            row_of = dict(zip(groups, range(len(groups))))
             rows = [*map(row_of.__getitem__, batch.groups)]
             return Ticks((), rows, table=_table_of_groups(groups, step, product, single))
 
-        settings_of = dict(zip(batch.settings, groups))
+        settings_of = {group: _with_floats(given) for group, given in groups.items()}
         clocks = zip(batch.groups, steps, products if self._products else repeat(1.0))
         distinct: dict[tuple[int, float, float], int] = {}
         rows = [distinct.setdefault(clock, len(distinct)) for clock in clocks]

@@ -98,7 +98,7 @@ def _terms_on_host(ticks: Ticks) -> Terms | None:
 
 def may_flush(batch: Batch) -> bool:
     """Flushing denormals can take about 3e-18 off √v, which must be small beside eps."""
-    for settings in batch.settings.values():
+    for settings in batch.settings_apart_from_rates():
         eps = settings.hyper.eps
         if type(eps) is not float or eps < 1e-15:
             return False

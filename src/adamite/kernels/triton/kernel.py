@@ -96,17 +96,15 @@ class Triton(Kernel):
         converted: list[Tensor] = []
         table_start = 0
         if ticks is not None and self._clocks is not None:
-            data += layout.packed_settings(batch.settings.values(), self._device, converted)
+            data += layout.packed_settings(batch.settings, self._device, converted)
         elif ticks is not None and not ticks.on_device:
             data += array("q", ticks.rows).tobytes()
             table_start = len(data) // layout.WORD
             data += ticks.table.tobytes()
 
         with torch.cuda.device(self._device_index):
-            stream, is_captured = (
-                self._programs.current_stream(self._device),
-                devices.is_capturing(self._device),
-            )
+            stream = self._programs.current_stream(self._device)
+            is_captured = devices.is_capturing(self._device)
             resident = self._resident(stream, is_captured)
             words = uploads.upload(data, self._device, is_captured)
             if header.norm_address:

@@ -13,7 +13,7 @@ says which row each block of elements belongs to. `words` is uploaded for each s
 import struct
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from adamite.kernels import tables
-from adamite.kernels.batch import Batch, Settings
+from adamite.kernels.batch import AlikeSettings, Batch, Settings
 from adamite.kernels.kernel import Member
 from adamite.kernels.memory import PLAIN_TYPES
 from adamite.maths.slots import SLOTS
@@ -122,15 +122,17 @@ def can_address(tensor: Tensor, device: torch.device) -> bool:
     return type(tensor) in PLAIN_TYPES and tensor.device == device and not tensor.is_neg()
 
 
-def packed_settings(groups: Iterable[Settings], device: torch.device, copies: list[Tensor]) -> bytes:
+def packed_settings(groups: Mapping[int, Settings], device: torch.device, copies: list[Tensor]) -> bytes:
     """Each group's hyperparameters, and then their widths.
 
     A tensor goes by its address, unless the host can read it and the device cannot. One that needs converting
     first is put in `copies`, which the caller has to keep until it has launched.
     """
+    if isinstance(groups, AlikeSettings):
+        return _packed_alike(groups)
     values: list[Any] = []
     by_address: dict[int, Tensor] = {}
-    for settings in groups:
+    for settings in groups.values():
         if settings.has_tensors:
             for index, value in enumerate(settings.hyper, len(values)):
                 if not isinstance(value, Tensor):
@@ -149,3 +151,11 @@ def packed_settings(groups: Iterable[Settings], device: torch.device, copies: li
         struct.pack_into("Q", numbers, index * WORD, tensor.data_ptr())
         widths[index] = tensor.itemsize
     return numbers.tobytes() + widths
+
+
+def _packed_alike(groups: AlikeSettings) -> bytes:
+    hyper: Any = groups.sample.hyper
+    numbers = array("d", hyper) * len(groups)
+    for name, column in groups.columns().items():
+        numbers[hyper._fields.index(name) :: len(hyper)] = column
+    return numbers.tobytes() + bytes(len(numbers))
