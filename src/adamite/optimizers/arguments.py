@@ -93,7 +93,8 @@ class OwnOptions(TypedDict, total=False):
             keeps a single second moment for each row.
         max_grad_norm: Clip the L2 norm of all gradients together to this, without writing them.
         skip_nonfinite: Skip a step in which any gradient holds NaN or infinity.
-        backend: `"triton"` for Adamite's GPU kernel.
+        backend: `"triton"` insists on Adamite's GPU kernel. Where that cannot be used, the default takes
+            a slower path, and this raises.
     """
 
     master_weights: bool
