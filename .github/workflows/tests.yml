@@ -15,6 +15,7 @@ jobs:
         torch: ["2.13.0"]
         include:
           - { os: ubuntu-latest, python: "3.10", torch: "2.10.0" }
+          - { os: ubuntu-latest, python: "3.11", torch: "2.11.0" }
           - { os: ubuntu-latest, python: "3.13", torch: "2.14.1" }
     runs-on: ${{ matrix.os }}
     timeout-minutes: 40

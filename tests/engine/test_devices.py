@@ -8,15 +8,19 @@ from unittest.mock import Mock
 import pytest
 import torch
 from helpers import (
+    ROWS,
     assert_agree,
     assert_unchanged,
     give_gradients,
     parameters,
     paths_taken,
+    row_gradient,
     run_code,
     snapshot,
     train,
 )
+from torch._dynamo.testing import CompileCounter
+from torch._dynamo.variables.optimizer import OptimizerVariable
 
 import adamite
 from adamite import _torch
@@ -163,3 +167,38 @@ def test_the_warning_about_skips_reads_only_what_has_arrived(monkeypatch, norm, 
 
     assert warnings_in(range(150), has_arrived=False) == 0
     assert warnings_in(range(150, 250), has_arrived=True) == expected
+
+
+def test_the_count_of_skips_is_on_the_device_before_a_step_is_traced_or_captured():
+    def build():
+        return adamite.AdamW(parameters([(3,)], device="meta"), capturable=True, skip_nonfinite=True)
+
+    loaded = build()
+    loaded.load_state_dict(train(adamite.AdamW(parameters([(3,)])), 1).state_dict())
+    assert loaded.skipped_steps.is_meta
+
+    torch.compiler.reset()
+    traced, counter = build(), CompileCounter()
+    step = torch.compile(traced.step, fullgraph=True, backend=counter)
+    for number in range(2):
+        give_gradients(traced.param_groups[0]["params"], number)
+        step()
+    assert counter.frame_count == 1
+
+
+def test_a_compiled_sparse_step_is_not_made_capturable(monkeypatch):
+    """Dynamo sets that flag in the real groups, if their parameters are on a GPU."""
+    (param,) = parameters([(ROWS, 3)])
+    optimizer = adamite.Adam([param], sparse="lazy")
+    param.grad = row_gradient(param, [0, 3, 7, 3, 0])
+    real = OptimizerVariable._set_capturable
+
+    def as_on_a_gpu(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.nn.Parameter, "is_cuda", True)
+            real(*arguments)
+
+    monkeypatch.setattr(OptimizerVariable, "_set_capturable", as_on_a_gpu)
+    torch.compiler.reset()
+    torch.compile(optimizer.step, backend="eager")()
+    assert optimizer.state[param]["step"] == 1 and not optimizer.param_groups[0]["capturable"]

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import adamite
 from adamite.kernels.triton import uploads
+from adamite.optimizers.base import internals
 
 SAFEGUARDS = {"max_grad_norm": 0.5, "skip_nonfinite": True}
 pytestmark = pytest.mark.filterwarnings("error:Adamite is using")
@@ -117,6 +119,22 @@ def test_a_capture_allocates_no_pinned_memory_and_later_steps_leave_its_tables_a
     train(adamite.AdamW(parameters(device=gpu.device), lr=0.5, capturable=True), 2)
     replay()
 
+    theirs = train(reference("AdamW", parameters([(9,)]), lr=0.1), 1)
+    theirs.step()
+    assert_agree(ours, theirs)
+
+
+def test_a_replay_uploads_once_and_outlives_the_plan(gpu, monkeypatch):
+    ours = train(adamite.AdamW(parameters([(9,)], device=gpu.device), lr=0.1, capturable=True), 1)
+    upload = Mock(wraps=uploads.upload)
+    monkeypatch.setattr(uploads, "upload", upload)
+    replay = gpu.capture(one_step(ours))
+    assert upload.call_count == 1
+
+    internals(ours).stepper.plan.clear()
+    # These would take the place of any table that had been freed.
+    train(adamite.AdamW(parameters([(5,)], device=gpu.device), capturable=True), 1)
+    replay()
     theirs = train(reference("AdamW", parameters([(9,)]), lr=0.1), 1)
     theirs.step()
     assert_agree(ours, theirs)

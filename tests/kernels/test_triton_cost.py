@@ -91,7 +91,6 @@ class OpCounter(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-@pytest.mark.filterwarnings("error:Sparse invariant")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize(
     "build",
@@ -110,5 +109,6 @@ def test_sparse_rows_take_no_more_ops_than_torchs(device, build):
         return counter.ops
 
     ours = ops(build)
-    with torch.sparse.check_sparse_tensor_invariants(False):
-        assert ours.total() <= ops(torch.optim.SparseAdam).total(), ours
+    assert ours.total() <= ops(torch.optim.SparseAdam).total(), ours
+    # torch 2.11 warns about invariant checks whenever a sparse tensor is built, whatever the arguments.
+    assert not [name for name in ours if "sparse_coo_tensor" in name]

@@ -30,7 +30,10 @@ def settings(options: Options, hyper: Hyperparameters) -> Settings:
         beyond_lr = has_tensors and tensors != ["lr"]
         on_device = not all([getattr(hyper, name).is_cpu for name in tensors])  # noqa: C419
         if beyond_lr or on_device:
-            options = options._replace(has_tensor_settings=beyond_lr, has_device_settings=on_device)
+            # Not `_replace`, whose result torch 2.11's Dynamo does not take for a constant.
+            fields: dict[str, Any] = dict(zip(Options._fields, options))
+            fields["has_tensor_settings"], fields["has_device_settings"] = beyond_lr, on_device
+            options = Options(**fields)
     if not is_dynamo_compiling():  # A comparison would make Dynamo guard on the value.
         check_rates(hyper)
     return Settings(options, hyper, has_tensors)

@@ -14,7 +14,7 @@ from torch import Tensor
 from adamite.engine import checks
 from adamite.engine.clocks import DeviceClocks
 from adamite.engine.lineup import Job, Task
-from adamite.engine.safeguards import NO_SAFEGUARDS, count_if_nonfinite
+from adamite.engine.safeguards import count_if_nonfinite
 from adamite.kernels.batch import Batch, Safeguards, Settings
 from adamite.kernels.kernel import Member
 from adamite.kernels.memory import PLAIN_TYPES
@@ -68,8 +68,7 @@ def call_operator(batch: Batch, safeguards: Safeguards) -> Tensor | None:
     for group, settings in batch.settings.items():
         numbers += [getattr(settings.hyper, name).to(device) for name in NUMBERS]
         switches = tuple([getattr(settings.hyper, name) for name in SWITCHES])
-        # Dynamo reports every group as capturable, which would only slow the counters down here.
-        groups.append((group, settings.options._replace(capturable=False), switches))
+        groups.append((group, settings.options, switches))
     keys = tuple([tuple(state.keys()) for state in batch.states])
     norm: Tensor = torch.ops.adamite.step(
         list(batch.params),
@@ -84,7 +83,7 @@ def call_operator(batch: Batch, safeguards: Safeguards) -> Tensor | None:
     )
     if safeguards.skip_nonfinite:
         count_if_nonfinite(norm, safeguards)
-    return norm if safeguards.need_norm else None
+    return norm if safeguards.need_norm() else None
 
 
 def unpack(
@@ -99,10 +98,10 @@ def unpack(
     for index, (group, options, switches) in enumerate(outline.settings):
         row = values[index * len(NUMBERS) : (index + 1) * len(NUMBERS)]
         hyper = Hyperparameters(**dict(zip(NUMBERS + SWITCHES, (*row, *switches))))
-        settings[group] = checks.settings(options, hyper)
-    safeguards = Safeguards(*rest)
+        # Dynamo reports every group as capturable, which would only slow the counters down here.
+        settings[group] = checks.settings(options._replace(capturable=False), hyper)
     batch = Batch(params, grads, unflatten(outline.keys, state), outline.positions, outline.groups, settings)
-    return batch, safeguards if safeguards.are_on else NO_SAFEGUARDS
+    return batch, Safeguards(*rest)
 
 
 def traced_jobs(batch: Batch) -> list[Job]:

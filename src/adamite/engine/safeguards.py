@@ -25,7 +25,7 @@ def judge(batch: Batch, jobs: Sequence[Job], safeguards: Safeguards) -> tuple[Ve
         skip = safeguards.found_inf.reshape(()) != 0
     if safeguards.grad_scale is not None:
         scale = safeguards.grad_scale.reshape(()).reciprocal()
-    if not safeguards.need_norm:
+    if not safeguards.need_norm():
         return Verdict(scale, skip), None
 
     norm = _gradient_norm(batch, jobs) * scale

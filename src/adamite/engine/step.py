@@ -62,7 +62,7 @@ _update_outside_dynamo = _torch.outside_dynamo(_update_eagerly)
 
 def _write(batch: Batch, jobs: list[Job], safeguards: Safeguards) -> Tensor | None:
     verdict, norm = GO_AHEAD, None
-    if safeguards is not NO_SAFEGUARDS:
+    if safeguards.are_on():
         if len(jobs) == 1 and not any([shard.spread for shard in batch.shards]):  # noqa: C419
             kernel, clocks, _, ticks, _ = jobs[0]
             if (run_whole_step := kernel.with_safeguards(batch, ticks, safeguards)) is not None:

@@ -142,13 +142,12 @@ class Safeguards(NamedTuple):
     # An int64 on the first parameter's device. It counts the steps that `skip_nonfinite` skips.
     skipped_steps: Tensor | None = None
 
-    @property
+    # These two are methods because torch 2.10's Dynamo cannot trace a property of a named tuple.
     def need_norm(self) -> bool:
         return self.max_grad_norm is not None or self.skip_nonfinite
 
-    @property
     def are_on(self) -> bool:
-        return self.need_norm or self.grad_scale is not None or self.found_inf is not None
+        return self.need_norm() or self.grad_scale is not None or self.found_inf is not None
 
 
 class Verdict(NamedTuple):

@@ -19,7 +19,7 @@ from adamite.optimizers.forecast import forecast
 from adamite.optimizers.report import Report
 from adamite.optimizers.schema import Schema
 
-_step_outside_dynamo = _torch.outside_dynamo(stepping.Stepper.step)
+_step_outside_dynamo = _torch.outside_dynamo(stepping.Stepper.step_after_dynamo)
 
 
 class AdamFamily(_torch.Optimizer):
@@ -161,6 +161,13 @@ class AdamFamily(_torch.Optimizer):
 
     def _list_for_tracing(self, group: Group, *lists: list[Any]) -> None:
         self._stepper.list_for_tracing(self, self._schema, group, *lists)
+        self._place_skip_count()
+
+    def _place_skip_count(self) -> None:
+        """Ahead of a step that is traced or captured, in which it could not move."""
+        params = (param for group in self.param_groups for param in group["params"] if self.state.get(param))
+        if self._unsaved["skip_nonfinite"] and (first := next(params, None)) is not None:
+            self._report.skipped_steps_on(first.device)
 
     def master_parameters(self) -> Iterator[Tensor]:
         """Yield each parameter, in group order, at the precision it is being trained in.
@@ -208,6 +215,7 @@ class AdamFamily(_torch.Optimizer):
 
     def _prepare_for_capture(self) -> None:
         """A loaded optimizer may be captured at once, and no kernel can have its trial during a capture."""
+        self._place_skip_count()
         for group in self.param_groups:
             options = self._schema.options(group)
             if options.capturable:

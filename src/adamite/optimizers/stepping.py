@@ -97,6 +97,14 @@ class Stepper:
                 has_waited = optimizer.state[batch.params[0]][slots.STEP.key].is_cpu
                 self._skip_watch.see(norm, count, has_waited)
 
+    def step_after_dynamo(self, optimizer: Optimizer, schema: Schema, report: Report) -> None:
+        """On a GPU, Dynamo makes each group without state capturable. That would bar sparse gradients."""
+        for group in optimizer.param_groups:
+            is_new = not any(param in optimizer.state for param in group["params"])
+            if is_new and schema.options(group).state.sparse and "capturable" in optimizer.defaults:
+                group["capturable"] = optimizer.defaults["capturable"]
+        self.step(optimizer, schema, report)
+
     def update(
         self, optimizer: Optimizer, batch: Batch, safeguards: Safeguards = NO_SAFEGUARDS
     ) -> Tensor | None:

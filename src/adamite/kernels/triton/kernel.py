@@ -74,7 +74,7 @@ class Triton(Kernel):
         return partial(self._run_with_safeguards, batch, ticks, safeguards)
 
     def _run_with_safeguards(self, batch: Batch, ticks: Ticks, safeguards: Safeguards) -> Tensor | None:
-        norm = torch.empty((), dtype=torch.float64, device=self._device) if safeguards.need_norm else None
+        norm = torch.empty((), dtype=torch.float64, device=self._device) if safeguards.need_norm() else None
         limit = safeguards.max_grad_norm
         header = Header(
             max_grad_norm=0.0 if limit is None or limit == math.inf else limit,
@@ -137,24 +137,29 @@ class Triton(Kernel):
     def _resident(self, stream: int, is_captured: bool) -> _Resident:
         """A stream gets tables of its own, because torch frees memory for reuse in the order of one stream.
 
-        So does a graph, which may outlive this kernel.
+        A graph may outlive this kernel. It gets scratch memory of its own, and the tables of an earlier eager
+        step are then never freed. If there was none, each replay has to make them.
         """
-        if self._kept is not None and self._kept[0] == stream and not is_captured:
+        if self._kept is not None and is_captured:
+            rows, owners, *_ = self._kept[1]
+            uploads.keep_for_replays(rows, owners)
+            return self._with_scratch(rows, owners)
+        if self._kept is not None and self._kept[0] == stream:
             return self._kept[1]
-        device = self._device
-        rows = uploads.upload(self._rows.packed, device, is_captured)
-        # A billion parameters have a million blocks, so their owners are listed on the device.
-        order, block_counts = rows[-self._count :].view(torch.int32).chunk(2)
-        table_words = self._count * len(tables.COEFFICIENT_COLUMNS) if self._clocks else 0
-        resident = _Resident(
-            rows,
-            order.repeat_interleave(block_counts, output_size=self._rows.blocks),
-            torch.empty(2 * self._norm_starts[-1], dtype=torch.int64, device=device),
-            torch.empty(table_words, dtype=torch.int64, device=device),
-        )
+        resident = self._with_scratch(*self._tables(is_captured))
         if not is_captured:
             self._kept = stream, resident
         return resident
+
+    def _tables(self, is_captured: bool) -> tuple[Tensor, Tensor]:
+        rows = uploads.upload(self._rows.packed, self._device, is_captured)
+        # A billion parameters have a million blocks, so their owners are listed on the device.
+        order, block_counts = rows[-self._count :].view(torch.int32).chunk(2)
+        return rows, order.repeat_interleave(block_counts, output_size=self._rows.blocks)
+
+    def _with_scratch(self, rows: Tensor, owners: Tensor) -> _Resident:
+        table_words = self._count * len(tables.COEFFICIENT_COLUMNS) if self._clocks else 0
+        return _Resident(rows, owners, rows.new_empty(2 * self._norm_starts[-1]), rows.new_empty(table_words))
 
 
 def _address(value: object) -> int:

@@ -8,8 +8,12 @@ from torch import Tensor
 
 from adamite.kernels.triton.layout import WORD
 
-# A replay copies its tables from the same host memory as the capture did, for as long as the graph lives.
 _captured: list[Tensor] = []
+
+
+def keep_for_replays(*tensors: Tensor) -> None:
+    """A replay reads the same memory as its capture did, and nothing tells when a graph has been dropped."""
+    _captured.extend(tensors)
 
 
 class _Reserve:
@@ -52,7 +56,7 @@ def upload(data: bytes, device: torch.device, is_captured: bool) -> Tensor:
     """
     if is_captured:
         staged = reserve.take(len(data), device)
-        _captured.append(staged)
+        keep_for_replays(staged)
     else:
         staged = _pinned(len(data), device)
     ctypes.memmove(staged.data_ptr(), data, len(data))
