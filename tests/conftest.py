@@ -9,11 +9,13 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from gpus import Cuda, StandIn
+from gpus import Cuda, StandIn, speed_up_interpreter
 from helpers import PATHS
 
 from adamite.kernels import torch_fused
 
+if any(path.is_interpreted for path in PATHS):
+    speed_up_interpreter()
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
     torch.set_num_threads(1)
 

@@ -92,3 +92,18 @@ class StandIn:
                 work()
 
         return replay
+
+
+def speed_up_interpreter():
+    """It patches Triton's language at each launch, and again at each call inside, for a third of its time."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    patch_and_call = InterpretedFunction.__call__
+
+    def call(function, *args, **kwargs):
+        # Triton's own functions use parts of the language that our programs' launch has not patched.
+        if function.fn.__module__.startswith("adamite"):
+            return function.rewrite()(*args, **kwargs)
+        return patch_and_call(function, *args, **kwargs)
+
+    InterpretedFunction.__call__ = call
