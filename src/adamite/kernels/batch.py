@@ -110,8 +110,8 @@ class Settings(NamedTuple):
 class AlikeSettings(Mapping[int, Settings]):
     """Groups of floats that differ only in their `RATES`, as with a rate for each layer.
 
-    Code that knows this class can treat them all at once. Making the settings of a hundred groups one by one
-    takes about as long as a GPU needs to update GPT-2.
+    Code that knows this class can treat them all at once. With a group for each tensor, making their settings
+    one by one would take half of the host's time for a GPU step.
     """
 
     RATES = ("lr", "weight_decay")
@@ -211,9 +211,8 @@ class Batch:
 
     def _settings_for(self, groups: Collection[int]) -> Mapping[int, Settings]:
         if len(groups) > 1 and isinstance(self.settings, AlikeSettings):
-            return AlikeSettings(
-                self.settings.sample, {group: self.settings.rates[group] for group in groups}
-            )
+            rates = self.settings.rates
+            return AlikeSettings(self.settings.sample, {group: rates[group] for group in groups})
         return {group: self.settings[group] for group in groups}
 
     def by_group(self) -> list["Batch"]:
