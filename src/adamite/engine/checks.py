@@ -11,7 +11,7 @@ from adamite import _torch
 from adamite.kernels import memory
 from adamite.kernels.batch import Entry, Options, ParameterError, Settings
 from adamite.maths.coefficients import NUMBERS, Hyperparameters, as_scalar
-from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, SLOTS, STEP, Shape
+from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, PACKED, SLOTS, STEP, Shape
 from adamite.maths.storage import PARAM, SUPPORTED_DTYPES, VARIABLE_KEYS
 
 _ROLES = {PARAM: "it", "grad": "its gradient"}
@@ -52,7 +52,7 @@ def check_rates(hyper: Hyperparameters) -> None:
 
 
 def check_options(options: Options) -> None:
-    """Refuse options that ask for two different paths."""
+    """Refuse options that cannot be combined."""
     if options.fused and options.differentiable:
         raise RuntimeError("`fused` does not support `differentiable`")
     if options.fused and options.foreach:
@@ -69,6 +69,13 @@ def check_options(options: Options) -> None:
         raise RuntimeError(
             "`master_weights`, `stochastic_rounding` and `state_dtype` work on bit patterns, "
             "so they do not support `differentiable`"
+        )
+    if state.state_dtype == PACKED and state.amsgrad:
+        raise RuntimeError("state_dtype='packed' does not support `amsgrad`: it has no room for the maximum")
+    if state.state_dtype == PACKED and state.sparse == "rowwise":
+        raise RuntimeError(
+            "state_dtype='packed' keeps a second moment for each element, so it does not support "
+            "sparse='rowwise'; sparse='lazy' works with it, and takes less memory"
         )
 
 

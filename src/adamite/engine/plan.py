@@ -18,7 +18,7 @@ from adamite.engine.record import Look, Record
 from adamite.engine.sighting import Sighting, stretches_of
 from adamite.kernels.batch import Batch, Options, State
 from adamite.kernels.memory import PLAIN_TYPES
-from adamite.maths.slots import EXP_AVG
+from adamite.maths.slots import first_moment_in
 
 # Lineups are quick to make again. All are dropped once they list this many times as many parameters as
 # there are records, which keeps a plan's size in proportion to the model's.
@@ -165,15 +165,16 @@ class SharedPlan(Plan):
 
     def _keys(self, batch: Batch) -> Sequence[int]:
         try:
-            return [m.data_ptr() if type(m := s.get(EXP_AVG.key)) in PLAIN_TYPES else 0 for s in batch.states]  # type: ignore[union-attr]
+            moments: Any = map(first_moment_in, batch.states)
+            return [moment.data_ptr() if type(moment) in PLAIN_TYPES else 0 for moment in moments]
         except RuntimeError:  # Sparse, or wrapped by torch.func.
             return [0] * len(batch.states)
 
     def _remember(self, key: int, record: Record, state: State) -> None:
         super()._remember(key, record, state)
-        if key:
+        if key and (moment := first_moment_in(state)) is not None:
             # The storage is watched because `swap_tensors` refuses a tensor that has a weak reference.
-            storage = state[EXP_AVG.key].untyped_storage()
+            storage = moment.untyped_storage()
             self._watchers[key] = weakref.ref(storage, partial(self._forget, key))
 
     def _forget(self, key: int, watcher: object) -> None:

@@ -62,7 +62,7 @@ class Foreach(Kernel):
         if self._is_wide:
             loaded = [(load_store.variables(piece.stored()), piece.grad) for piece in pieces]
         else:
-            loaded = [load_store.load(piece, self._formats, copies.add) for piece in pieces]
+            loaded = [load_store.load(piece, self._formats, k, copies.add) for piece in pieces]
             copies.flush()
         rows, grads = zip(*loaded)
         p, m, v, v_max = zip(*rows)

@@ -10,7 +10,7 @@ from torch import Tensor
 from adamite.kernels import memory
 from adamite.kernels.batch import Entry, Tick
 from adamite.maths import rounding, storage
-from adamite.maths.coefficients import Scalar
+from adamite.maths.coefficients import Coefficients, Scalar
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.rule import Variables
 from adamite.maths.storage import VARIABLE_KEYS, Formats
@@ -84,7 +84,7 @@ def real_stored(entry: Entry) -> dict[str, Tensor]:
     return {key: as_real(tensor) for key, tensor in entry.stored().items()}
 
 
-def load(entry: Entry, formats: Formats, copy: Copy = copy_now) -> tuple[Variables, Tensor]:
+def load(entry: Entry, formats: Formats, k: Coefficients, copy: Copy = copy_now) -> tuple[Variables, Tensor]:
     """The variables and the gradient, real and in the compute dtype. Copies only where it has to."""
     compute, stored = formats.compute, real_stored(entry)
 
@@ -95,10 +95,11 @@ def load(entry: Entry, formats: Formats, copy: Copy = copy_now) -> tuple[Variabl
         copy(wide, tensor)
         return wide
 
-    grad = widen(as_real(entry.grad))
+    grad = as_real(entry.grad)
     if formats.is_plain:
-        return variables({key: widen(tensor) for key, tensor in stored.items()}), grad
-    return storage.load(TENSOR_OPS, formats, stored), grad
+        return variables({key: widen(tensor) for key, tensor in stored.items()}), widen(grad)
+    old = storage.load(TENSOR_OPS, formats, stored)
+    return old, storage.load_gradient(TENSOR_OPS, formats, k, old, grad)
 
 
 def element_numbers(entry: Entry) -> Tensor:

@@ -65,7 +65,7 @@ class SingleTensor(Kernel):
                     )
             else:
                 for piece in load_store.pieces(entry):
-                    variables, grad = load_store.load(piece, formats)
+                    variables, grad = load_store.load(piece, formats, k)
                     in_place.update_(in_place.OneTensorOps, k, variables, grad)
                     load_store.store(piece, formats, tick, variables)
 
@@ -84,7 +84,7 @@ def update_on_device(entry: Entry, formats: Formats, options: Options, tick: Tic
         if not verdict.skip:
             sparse_rows.update_rows(entry, formats, tick, options.duplicates)
         return
-    old, grad = load_store.load(entry, formats)
+    old, grad = load_store.load(entry, formats, tick.k)
     if options.differentiable:  # Autograd saves its inputs, and these are about to be overwritten.
         old = Variables(*[None if x is None else x.clone() for x in old])
     new = rule.update(TENSOR_OPS, tick.k, old, grad)

@@ -114,7 +114,7 @@ def update_rows(
             continue
         arrays = {key: array[index] for key, array in entry.arrays.items()}
         rows = entry._replace(param=entry.param[index], grad=values, arrays=arrays)
-        old, grad = load_store.load(rows, formats)
+        old, grad = load_store.load(rows, formats, tick.k)
         wide = row_rule(tick.k, old, grad, index)
         bits = _random_bits(entry, index, values.shape, tick) if formats.stochastic else None
         new = storage.store(TENSOR_OPS, formats, tick.k, load_store.real_stored(rows), wide, bits)

@@ -4,6 +4,7 @@ They are written against `xp`, an `Elementwise` namespace, so that the same line
 tensors, emit the vector instructions of the CPU kernel and write the source of the Triton kernel.
 """
 
+from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
 import torch
@@ -22,6 +23,17 @@ class Elementwise(Protocol):
 
     def maximum(self, x: Value, y: Value) -> Value:
         """The larger of the two, or NaN if either is."""
+
+    def at_most(self, x: Value, limit: Value) -> Value:
+        """Integers must not be negative, and a NaN gives any result."""
+
+    def at_least(self, x: Value, limit: Value) -> Value: ...
+
+    def shortcut(self, applies: Value, quick: Callable[[], Value], general: Callable[[], Value]) -> Value:
+        """`general()`, which `quick()` equals wherever it `applies`.
+
+        Only the CPU loop gains by this. It takes the quick way for each vector in which all elements allow it.
+        """
 
     def gate(self, coefficient: Value, x: Value) -> Value:
         """`x`, or zero if its coefficient is, because 0·∞ would be NaN."""
@@ -54,6 +66,15 @@ class TensorOps:
 
     def maximum(self, x: Tensor, y: Tensor) -> Tensor:
         return torch.maximum(x, y)
+
+    def at_most(self, x: Tensor, limit: Scalar) -> Tensor:
+        return x.clamp_max(limit)
+
+    def at_least(self, x: Tensor, limit: Scalar) -> Tensor:
+        return x.clamp_min(limit)
+
+    def shortcut(self, applies: Tensor, quick: Callable[[], Value], general: Callable[[], Value]) -> Value:
+        return general()
 
     def gate(self, coefficient: Scalar, x: Tensor) -> Scalar:
         dropped = coefficient == 0

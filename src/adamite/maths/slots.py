@@ -6,7 +6,7 @@ arguments all follow from `SLOTS`.
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Final, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from torch import Tensor
 from adamite.maths import rounding
 from adamite.maths.coefficients import Algorithm, Coefficients
 from adamite.maths.elementwise import Elementwise, Value
+
+PACKED: Final = "packed"
+StateDtype: TypeAlias = torch.dtype | Literal["packed"] | None
 
 
 class StateOptions(NamedTuple):
@@ -23,7 +26,7 @@ class StateOptions(NamedTuple):
     amsgrad: bool = False
     master_weights: bool = False
     stochastic_rounding: bool = False
-    state_dtype: torch.dtype | None = None
+    state_dtype: StateDtype = None
     sparse: str | None = None
 
 
@@ -34,10 +37,18 @@ class Shape(Enum):
     LIKE_PARAM_OR_ROWS = auto()
 
 
+def is_packed(param: torch.dtype, options: StateOptions) -> bool:
+    return options.state_dtype == PACKED and not (param.is_complex or param == torch.float64)
+
+
+def _is_not_packed(param: torch.dtype, options: StateOptions) -> bool:
+    return not is_packed(param, options)
+
+
 def moment_dtype(param: torch.dtype, options: StateOptions) -> torch.dtype:
     if param.is_complex:
         return torch.promote_types(param, torch.complex64)
-    if options.state_dtype:
+    if isinstance(options.state_dtype, torch.dtype):
         return options.state_dtype
     # In float16, g² underflows for |g| below about 0.005, and eps with it.
     widened = param == torch.float16 or (param == torch.bfloat16 and options.master_weights)
@@ -54,8 +65,7 @@ class Slot(NamedTuple):
         dtype: An array's dtype, given the parameter's. Counters have the dtype that torch gives them.
         first_value: A number to fill it with or a tensor to copy, given the parameter and the slots before.
         can_start_late: Whether it may be added to a state that has already been stepped.
-        in_torch: torch.optim has it too, so a checkpoint must. One of Adamite's own is dropped when its
-            option is switched off, and starts afresh if torch's loader has cast it.
+        in_torch: Whether torch.optim has it too.
         update: For an array that is no variable of the rule: its next value, given the step's
             coefficients, its own stored value and the new weight before rounding.
     """
@@ -73,6 +83,13 @@ class Slot(NamedTuple):
     def is_counter(self) -> bool:
         return self.shape is Shape.SCALAR
 
+    @property
+    def is_disposable(self) -> bool:
+        """If so, it is dropped when its option is switched off, and starts afresh if torch's loader has cast
+        it. Any other slot has to be in a checkpoint.
+        """
+        return self.can_start_late and not self.in_torch
+
     def may_be_rowwise(self, options: StateOptions) -> bool:
         return self.shape is Shape.LIKE_PARAM_OR_ROWS and options.sparse == "rowwise"
 
@@ -86,14 +103,19 @@ MU_PRODUCT = Slot(
     first_value=lambda param, state: 1.0,
 )
 
-EXP_AVG = Slot("exp_avg", Shape.LIKE_PARAM)
+EXP_AVG = Slot("exp_avg", Shape.LIKE_PARAM, _is_not_packed)
 
-EXP_AVG_SQ = Slot("exp_avg_sq", Shape.LIKE_PARAM_OR_ROWS)
+EXP_AVG_SQ = Slot("exp_avg_sq", Shape.LIKE_PARAM_OR_ROWS, _is_not_packed)
+
+# Stands in for the two above, in the format of `packing`.
+PACKED_MOMENTS = Slot(
+    "packed_moments", Shape.LIKE_PARAM, is_packed, dtype=lambda param, options: torch.int16, in_torch=False
+)
 
 MAX_EXP_AVG_SQ = Slot(
     "max_exp_avg_sq",
     Shape.LIKE_PARAM_OR_ROWS,
-    is_present=lambda param, options: options.amsgrad,
+    is_present=lambda param, options: options.amsgrad and not is_packed(param, options),
     first_value=lambda param, state: state[EXP_AVG_SQ.key],
     can_start_late=True,
 )
@@ -123,12 +145,20 @@ MASTER_COPY = Slot(
 # In the order of torch's state dicts.
 SLOTS = {
     slot.key: slot
-    for slot in (STEP, MU_PRODUCT, EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, MASTER_REMAINDER, MASTER_COPY)
+    for slot in (
+        *(STEP, MU_PRODUCT, EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ),
+        *(PACKED_MOMENTS, MASTER_REMAINDER, MASTER_COPY),
+    )
 }
 
 
 def present(param: torch.dtype, options: StateOptions) -> list[Slot]:
     return [slot for slot in SLOTS.values() if slot.is_present(param, options)]
+
+
+def first_moment_in(state: Mapping[str, Tensor]) -> Tensor | None:
+    """The tensor that holds it, packed or not."""
+    return state.get(EXP_AVG.key if EXP_AVG.key in state else PACKED_MOMENTS.key)
 
 
 def unflatten(keys: Sequence[Sequence[str]], tensors: Sequence[Tensor]) -> list[dict[str, Tensor]]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from adamite.maths import rounding, rule
+from adamite.maths import packing, rounding, rule
 from adamite.maths.coefficients import Coefficients
 from adamite.maths.elementwise import Elementwise, Value
 from adamite.maths.rule import Variables
@@ -19,6 +19,7 @@ from adamite.maths.slots import (
     MASTER_COPY,
     MASTER_REMAINDER,
     MAX_EXP_AVG_SQ,
+    PACKED_MOMENTS,
     SLOTS,
     Shape,
     StateOptions,
@@ -51,7 +52,7 @@ class Formats(NamedTuple):
     grad: torch.dtype
     # The key and dtype of each array slot.
     state: tuple[tuple[str, torch.dtype], ...]
-    # The keys of the variables that are rounded stochastically.
+    # The keys of the arrays that are rounded stochastically.
     stochastic: tuple[str, ...] = ()
     # The keys of the slots that have one value for each row.
     rowwise: tuple[str, ...] = ()
@@ -78,6 +79,8 @@ def formats_of(param: Tensor, grad: Tensor, arrays: Mapping[str, Tensor], option
         stochastic.append(PARAM)
     if options.stochastic_rounding or options.state_dtype is not None:
         stochastic += [key for key, dtype in state if dtype == torch.bfloat16 and key in VARIABLE_KEYS]
+    if PACKED_MOMENTS.key in arrays:
+        stochastic.append(PACKED_MOMENTS.key)
     if options.sparse == "rowwise":
         by_rows = [key for key in arrays if SLOTS[key].shape is Shape.LIKE_PARAM_OR_ROWS]
         rowwise = [key for key in by_rows if arrays[key].dim() < param.dim()]
@@ -101,7 +104,15 @@ def load(xp: Elementwise, formats: Formats, stored: Mapping[str, Value]) -> Vari
         return xp.cast(stored[key], formats.compute) if key in stored else None
 
     keys, weight = VARIABLE_KEYS, load_weight(xp, stored, formats.compute)
+    if PACKED_MOMENTS.key in stored:
+        return Variables(weight, *packing.unpack(xp, stored[PACKED_MOMENTS.key]))
     return Variables(weight, moment(keys.m), moment(keys.v), moment(keys.v_max))
+
+
+def load_gradient(xp: Elementwise, formats: Formats, k: Coefficients, old: Variables, grad: Value) -> Value:
+    wide = xp.cast(grad, formats.compute)
+    is_packed = PACKED_MOMENTS.key in formats.stored
+    return packing.limit_gradient(xp, k.scale, old.v, wide) if is_packed else wide
 
 
 def store(
@@ -122,6 +133,8 @@ def store(
             values[key] = rounding.to_bfloat16(xp, value, rounding.TIES_AWAY)
         elif key in stored:
             values[key] = xp.cast(value, dtypes[key])
+    if PACKED_MOMENTS.key in stored:
+        values[PACKED_MOMENTS.key] = packing.pack(xp, new.m, new.v, bits)
     for key, dtype in formats.state:
         if (update := SLOTS[key].update) is not None:
             values[key] = xp.cast(update(xp, k, stored[key], new.p), dtype)
@@ -138,5 +151,6 @@ def step(
     square: Value = None,
 ) -> dict[str, Value]:
     """A whole update, from stored values to stored values. This is the body of every compiled kernel."""
-    new = rule.update(xp, k, load(xp, formats, stored), xp.cast(grad, formats.compute), square)
+    old = load(xp, formats, stored)
+    new = rule.update(xp, k, old, load_gradient(xp, formats, k, old, grad), square)
     return store(xp, formats, k, stored, new, bits)

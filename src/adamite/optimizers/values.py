@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from adamite.maths.coefficients import Scalar, as_scalar
+from adamite.maths.slots import PACKED, StateDtype
 
 Check: TypeAlias = Callable[[str, Any], Any]
 
@@ -69,12 +70,14 @@ def choice(name: str, value: Any, *, among: tuple[str, ...]) -> str | None:
     return str(value)
 
 
-def state_dtype(name: str, value: Any) -> torch.dtype | None:
+def state_dtype(name: str, value: Any) -> StateDtype:
+    if value == PACKED:
+        return PACKED
     for dtype in (torch.float32, torch.bfloat16):
         if value in (dtype, str(dtype), str(dtype).removeprefix("torch.")):
             return dtype
     if value is not None:
-        raise ValueError(f"{name} must be torch.float32, torch.bfloat16 or None, not {value!r}")
+        raise ValueError(f"{name} must be torch.float32, torch.bfloat16, 'packed' or None, not {value!r}")
     return None
 
 

@@ -67,6 +67,9 @@ class Lanes:
     __eq__ = _comparison("==")
     __ne__ = _comparison("!=")
     __gt__ = _comparison(">")
+    __lt__ = _comparison("<")
+    __ge__ = _comparison(">=")
+    __le__ = _comparison("<=")
 
     def __mul__(self, other: Any) -> "Lanes":
         product = self._times(other)
@@ -76,17 +79,27 @@ class Lanes:
 
     def __add__(self, other: Any) -> "Lanes":
         if not isinstance(other, Lanes):
-            return self._plus(other) if other else Lanes(self.xp, self.value, self.dtype)
+            return self + self.xp.like(self, other) if other else Lanes(self.xp, self.value, self.dtype)
         for product, addend in ((self, other), (other, self)):
             if product.factors:
                 return self.xp.call("fmuladd", *product.factors, addend)
         return self._plus(other)
 
-    def __sub__(self, other: "Lanes") -> "Lanes":
+    def __sub__(self, other: Any) -> "Lanes":
         return self + -other
 
+    def __rsub__(self, other: float) -> "Lanes":
+        return -self + other
+
+    def __rtruediv__(self, other: float) -> "Lanes":
+        return self.xp.like(self, other) / self
+
     def __neg__(self) -> "Lanes":
-        return Lanes(self.xp, self.xp.builder.fneg(self.value), self.dtype)
+        negate = self.xp.builder.fneg if self.dtype.is_floating_point else self.xp.builder.neg
+        return Lanes(self.xp, negate(self.value), self.dtype)
+
+    def __abs__(self) -> "Lanes":
+        return self.xp.call("fabs", self)
 
 
 class VectorOps:
@@ -157,6 +170,25 @@ class VectorOps:
 
     def maximum(self, x: Lanes, y: Lanes) -> Any:
         return self.where((x > y) | (x != x), x, y)
+
+    def at_most(self, x: Lanes, limit: Any) -> Any:
+        return self.where(x < limit, x, limit)
+
+    def at_least(self, x: Lanes, limit: Any) -> Any:
+        return self.where(x > limit, x, limit)
+
+    def shortcut(self, applies: Lanes, quick: Callable[[], Any], general: Callable[[], Any]) -> Any:
+        builder, mask = self.builder, ir.IntType(self.width)
+        everywhere = builder.icmp_signed("==", builder.bitcast(applies.value, mask), mask(-1))
+        ends = []
+        with builder.if_else(everywhere, likely=True) as branches:
+            for branch, emit in zip(branches, (quick, general)):
+                with branch:
+                    ends.append((emit(), builder.block))
+        merged = builder.phi(ends[0][0].value.type)
+        for result, block in ends:
+            merged.add_incoming(result.value, block)
+        return Lanes(self, merged, ends[0][0].dtype)
 
     def gate(self, coefficient: Lanes | float, x: Lanes) -> Any:
         return self.where(getattr(coefficient, "nonzero", False) or coefficient != 0.0, x, 0.0)

@@ -46,18 +46,23 @@ class Expression(Symbol):
     __eq__ = _operator("==", torch.bool)
     __ne__ = _operator("!=", torch.bool)
     __gt__ = _operator(">", torch.bool)
+    __lt__ = _operator("<", torch.bool)
+    __ge__ = _operator(">=", torch.bool)
+    __le__ = _operator("<=", torch.bool)
 
     def __neg__(self) -> "Expression":
         return self.xp.assign(f"-{self}", self.dtype)
 
+    def __abs__(self) -> "Expression":
+        return self.xp.assign(f"tl.abs({self})", self.dtype)
+
     def __truediv__(self, other: "Expression") -> "Expression":
-        # In float32, Triton's plain division is approximate.
-        text = f"tl.div_rn({self}, {other})" if self.dtype == torch.float32 else f"{self} / {other}"
-        return self.xp.assign(text, self.dtype)
+        return self.xp.divide(self, other)
+
+    def __rtruediv__(self, other: float) -> "Expression":
+        return self.xp.divide(other, self)
 
     # The rest is for the coefficients, which are float64.
-
-    __rtruediv__ = _reflected("/")
 
     def __pow__(self, exponent: "Expression | float") -> Any:
         if isinstance(exponent, float) and abs(exponent) == 0.5:
@@ -94,12 +99,26 @@ class SourceOps:
     def where(self, condition: Expression, if_true: Expression, if_false: Any) -> Expression:
         return self.assign(f"tl.where({condition}, {if_true}, {if_false})", if_true.dtype)
 
+    def divide(self, x: Expression | float, y: Expression | float) -> Expression:
+        dtype = next(operand.dtype for operand in (x, y) if isinstance(operand, Expression))
+        # In float32, Triton's plain division is approximate.
+        return self.assign(f"tl.div_rn({x}, {y})" if dtype == torch.float32 else f"{x} / {y}", dtype)
+
     def sqrt(self, x: Expression) -> Expression:
         # In float32, Triton's plain root is approximate.
         return self.assign(f"tl.sqrt_rn({x})" if x.dtype == torch.float32 else f"tl.sqrt({x})", x.dtype)
 
     def maximum(self, x: Expression, y: Expression) -> Expression:
         return self.where((x > y) | (x != x), x, y)
+
+    def at_most(self, x: Expression, limit: Any) -> Expression:
+        return self.assign(f"tl.minimum({x}, {limit})", x.dtype)
+
+    def at_least(self, x: Expression, limit: Any) -> Expression:
+        return self.assign(f"tl.maximum({x}, {limit})", x.dtype)
+
+    def shortcut(self, applies: Expression, quick: Callable[[], Any], general: Callable[[], Any]) -> Any:
+        return general()
 
     def gate(self, coefficient: Expression, x: Expression) -> Expression:
         return self.where(coefficient != 0, x, 0.0)
