@@ -216,11 +216,11 @@ class VectorOps:
 
 
 class PairedOps(VectorOps):
-    """For loops that touch only bfloat16, which would otherwise spend most of their time converting.
+    """For loops that touch only bfloat16 and int16, which would otherwise spend most of their time converting.
 
     The first half of the lanes takes the even elements and the second half the odd ones. Two
     neighbours share a 32-bit word, so they widen and narrow by shifts and masks, with no shuffle.
-    A bfloat16 stays in the upper half of its lane throughout.
+    A 16-bit value stays in the upper half of its lane throughout.
     """
 
     def offsets(self) -> Lanes:
@@ -230,7 +230,7 @@ class PairedOps(VectorOps):
         half = VectorOps(self.builder, self.width // 2)
         words = half.bitcast(super().load(address, index, dtype), torch.int32)
         bits = Lanes(self, self._pick(words << 16, words & 0xFFFF0000, range(self.width)), torch.int32)
-        return self.bitcast(bits, torch.float32)
+        return self.bitcast(bits, torch.float32) if dtype.is_floating_point else Lanes(self, bits.value, dtype)
 
     def store(self, address: Any, index: Any, x: Lanes) -> None:
         half, middle = VectorOps(self.builder, self.width // 2), self.width // 2
@@ -241,8 +241,14 @@ class PairedOps(VectorOps):
         alternating = [lane + self.width * (lane % 2) for lane in range(self.width)]
         super().store(address, index, Lanes(self, self._pick(low, high, alternating), torch.bfloat16))
 
+    def cast(self, x: Lanes, dtype: torch.dtype) -> Lanes:
+        if {x.dtype, dtype} != {torch.int16, torch.int32}:
+            return super().cast(x, dtype)
+        shift = self.builder.shl if dtype == torch.int16 else self.builder.ashr
+        return Lanes(self, shift(x.value, self.constant([16] * self.width, torch.int32).value), dtype)
+
     def upper_half(self, bits: Lanes, x: Lanes) -> Lanes:
-        # Every NaN here comes from a bfloat16 or from the processor: its lower half is zero and cannot carry.
+        # Every NaN here comes from 16 bits or from the processor: its lower half is zero and cannot carry.
         return bits
 
     def _pick(self, x: Lanes, y: Lanes, lanes: Sequence[int]) -> Any:

@@ -135,8 +135,8 @@ class Update:
         def body(xp: VectorOps, index: Any) -> None:
             self._store(xp, index, self._updated(xp, index, {}, None))
 
-        only_bfloat16 = {self.formats.grad, *self.per_element.values()} == {torch.bfloat16}
-        sweep(self.builder, start, stop, body, paired=only_bfloat16 and sys.byteorder == "little")
+        all_narrow = {self.formats.grad, *self.per_element.values()} <= {torch.bfloat16, torch.int16}
+        sweep(self.builder, start, stop, body, paired=all_narrow and sys.byteorder == "little")
 
     def prefetch_row(self, number: Any, width: Any) -> None:
         for key, dtype in self.formats.stored.items():
