@@ -4,6 +4,7 @@ from adamite import functional
 from adamite.optimizers.adam import Adam, AdamW
 from adamite.optimizers.backward import step_in_backward
 from adamite.optimizers.explain import explain
+from adamite.optimizers.export import torch_state_dict
 from adamite.optimizers.nadam import NAdam
 from adamite.optimizers.radam import RAdam
 from adamite.optimizers.sparse_adam import SparseAdam
@@ -22,4 +23,5 @@ __all__ = [
     "functional",
     "optim",
     "step_in_backward",
+    "torch_state_dict",
 ]

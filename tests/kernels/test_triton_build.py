@@ -33,3 +33,7 @@ def test_every_kind_of_update_has_128_bit_accesses_and_exact_arithmetic(built):
 def test_updates_in_float32_leave_registers_for_five_programs_on_each_multiprocessor(built):
     for formats, *_, registers in built["updates"]:
         assert "float64" in formats or 5 * 128 * registers <= 65536, (formats, registers)
+
+
+def test_the_probe_for_pinned_memory_stores_one_word(built):
+    assert built["probe"].count("st.global.b64") == 1

@@ -31,6 +31,9 @@ KINDS = [
     (f16, {"master_weights": True}),
     (bf16, {"stochastic_rounding": True}),
     (f32, {"amsgrad": True, "state_dtype": bf16}),
+    (f32, {"state_dtype": "packed"}),
+    (bf16, {"state_dtype": "packed", "master_weights": True}),
+    (bf16, {"state_dtype": "packed", "stochastic_rounding": True}),
 ]
 
 
@@ -106,7 +109,13 @@ def update_of(dtype, options):
     return str(formats), wide, needed, re.findall(r"(?:sqrt|div)\.(?:approx|full)", ptx), registers(cubin)
 
 
+def address_probe():
+    from adamite.kernels.triton import programs
+
+    return programs.own_address.warmup(torch.zeros(1, dtype=torch.int64), grid=(1,)).asm["ptx"]
+
+
 if __name__ == "__main__":
     trial.absence = trial.failure = lambda *_: None  # Nothing is run, so no trial could pass.
     found = {name: three_steps(*arguments) for name, arguments in TARGETS.items()}
-    print(json.dumps(found | {"updates": [update_of(*kind) for kind in KINDS]}))
+    print(json.dumps(found | {"updates": [update_of(*kind) for kind in KINDS], "probe": address_probe()}))

@@ -5,12 +5,15 @@ from functools import partial
 
 import torch
 
-from adamite.kernels import triton
-from adamite.kernels.triton import uploads
+from adamite.kernels import offload, triton
+from adamite.kernels.triton import trial, uploads
 
 
 class Cuda:
     device, collectives = "cuda", "nccl"
+
+    def allow_offloading(self):
+        pass
 
     def capture(self, iteration):
         """Returns the function that replays. `iteration` is a generator function: see `StandIn.capture`."""
@@ -27,10 +30,10 @@ class Cuda:
         torch.cuda.synchronize()
 
     @contextlib.contextmanager
-    def busy(self):
-        """The device is behind by about a second, and waiting for it is an error."""
+    def busy(self, may_wait=False):
+        """The device is behind by about a second. By default, waiting for it is an error."""
         torch.cuda._sleep(2_000_000_000)
-        torch.cuda.set_sync_debug_mode("error")
+        torch.cuda.set_sync_debug_mode("default" if may_wait else "error")
         try:
             yield
         finally:
@@ -45,12 +48,34 @@ class StandIn:
 
     def __init__(self, monkeypatch):
         self._is_capturing, self._monkeypatch = False, monkeypatch
+        self._pending, self._may_wait = [], True
         monkeypatch.setattr(triton, "DEVICES", {"cpu"})
         monkeypatch.setattr(torch.accelerator, "current_accelerator", self._accelerator)
         monkeypatch.setattr(torch.cpu, "is_initialized", lambda: True, raising=False)
         monkeypatch.setattr(
             torch.cpu, "is_current_stream_capturing", lambda: self._is_capturing, raising=False
         )
+
+    def allow_offloading(self):
+        """Call `gc.collect()` before the test ends, so that no region outlives these patches."""
+        # The size of each pinned range, by its address.
+        self.pinned = {}
+        self._monkeypatch.setattr(offload, "DEVICES", {"cpu"})
+        self._monkeypatch.setattr(
+            offload, "pin", lambda address, size, _: self.pinned.update({address: size})
+        )
+        self._monkeypatch.setattr(offload, "unpin", self._unpin)
+        self._monkeypatch.setattr(offload, "synchronize", self._synchronize)
+        self._monkeypatch.setattr(trial, "_host_words", {})
+
+    def _unpin(self, address, device):
+        assert not self._pending, "memory was released while a step was queued"
+        del self.pinned[address]
+
+    def _synchronize(self, device):
+        assert self._may_wait, "the host waited for the device"
+        while self._pending:
+            self._pending.pop(0)()
 
     def _accelerator(self, check_available=False):
         return torch.device("cpu") if self._is_capturing else None
@@ -65,11 +90,11 @@ class StandIn:
             yield queue, patch
 
     @contextlib.contextmanager
-    def busy(self):
-        with self._queued() as (queue, _):
+    def busy(self, may_wait=False):
+        with self._queued() as (self._pending, patch):
+            patch.setattr(self, "_may_wait", may_wait)
             yield
-        for launch in queue:
-            launch()
+        self._synchronize(self.device)
 
     def capture(self, iteration):
         """Only the optimizer's step, after the `yield`, is recorded. What comes before is run again."""

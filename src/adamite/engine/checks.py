@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from adamite import _torch
-from adamite.kernels import memory
+from adamite.kernels import memory, offload
 from adamite.kernels.batch import Entry, Options, ParameterError, Settings
 from adamite.maths.coefficients import NUMBERS, Hyperparameters, as_scalar
 from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, PACKED, SLOTS, STEP, Shape
@@ -143,6 +143,8 @@ def _layout_problem(entry: Entry, options: Options) -> str | None:
         )
     if layout != torch.sparse_coo:
         return f"its gradient has layout {layout}, and only torch.sparse_coo is supported"
+    if offload.applies(entry.param, options):
+        return "a sparse gradient cannot be used with offload_state=True; switch that off for its group"
     if options.capturable or options.differentiable:
         return "a sparse gradient cannot be used with capturable=True or differentiable=True"
     if options.state.sparse == "rowwise" and entry.param.is_complex():
@@ -171,7 +173,8 @@ def _array_problem(key: str, tensor: Tensor, entry: Entry, options: Options) -> 
         return problem
     if key == PARAM:
         return None
-    if tensor.device != param.device:
+    is_offloaded = key != "grad" and tensor.is_cpu and offload.applies(param, options)
+    if tensor.device != param.device and not is_offloaded:
         return f"is on {tensor.device}, but the parameter is on {param.device}"
 
     slot, shape = SLOTS.get(key), tensor.shape

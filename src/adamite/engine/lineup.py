@@ -14,10 +14,10 @@ import numpy as np
 from adamite.engine import clocks
 from adamite.engine.overlaps import Footprint
 from adamite.engine.record import Record, cohort
-from adamite.engine.routing import Path
+from adamite.engine.routing import OVERLAPPING, Path, offload_problem
 from adamite.engine.sighting import Stretch, renewed
-from adamite.kernels import cpu, triton
-from adamite.kernels.batch import Batch, Ticks
+from adamite.kernels import cpu, offload, triton
+from adamite.kernels.batch import Batch, ParameterError, Ticks
 from adamite.kernels.foreach import Foreach
 from adamite.kernels.kernel import Kernel, Run
 from adamite.kernels.single_tensor import SingleTensor
@@ -64,6 +64,9 @@ class Lineup:
         self._grad_lengths = array("Q", [record.look.grad_length for record in records])
         # The indices of the parameters that are taken off their own route.
         self.overlapping = self._find_overlaps(batch.grad_addresses)
+        for index in self.overlapping:
+            if offload.applies(batch.params[index], records[index].look.options):
+                raise ParameterError(batch.positions[index], offload_problem(OVERLAPPING))
         self.tasks = [self._task(indices, batch) for indices in self._share_out(batch)]
 
     def stretches(self) -> list[Stretch]:

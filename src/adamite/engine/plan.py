@@ -16,6 +16,7 @@ from adamite.engine import routing, shards
 from adamite.engine.lineup import Lineup
 from adamite.engine.record import Look, Record
 from adamite.engine.sighting import Sighting, stretches_of
+from adamite.kernels import offload
 from adamite.kernels.batch import Batch, Options, State
 from adamite.kernels.memory import PLAIN_TYPES
 from adamite.maths.slots import first_moment_in
@@ -46,6 +47,7 @@ class Plan:
         self._lineups: dict[tuple[int, int], tuple[Lineup, object]] = {}
         self._lined_up = 0
         self._overlapping: set[int] = set()
+        self._releases = offload.Region.releases
 
     def line_up(
         self, given: Batch, keeper: StateKeeper | None, mended: dict[Tensor, State]
@@ -55,6 +57,8 @@ class Plan:
         Returns the lineup, the batch as kernels take it, and the arrays that the step will write.
         States that the keeper has made anew are put in `mended`.
         """
+        if self._releases != offload.Region.releases:  # An address no longer proves that memory is pinned.
+            self.clear()
         batch = shards.localize(given)
         keys = self._keys(batch)
         options = [settings.options for settings in batch.settings_apart_from_rates()]

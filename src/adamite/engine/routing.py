@@ -10,7 +10,7 @@ from torch import Tensor
 
 from adamite import _torch
 from adamite.engine import clocks, shards
-from adamite.kernels import cpu, devices, memory, torch_fused, triton
+from adamite.kernels import cpu, devices, memory, offload, torch_fused, triton
 from adamite.kernels.batch import Entry, Options, ParameterError
 from adamite.maths.algorithms import BUILT_IN
 from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, STEP
@@ -48,6 +48,23 @@ def choose(
     entry: Entry, counters: Mapping[str, Tensor], formats: Formats, options: Options, addressable: bool
 ) -> Route:
     """`addressable` says that every dense tensor of the entry has memory of its own."""
+    route = _choose(entry, counters, formats, options, addressable)
+    if not offload.applies(entry.param, options):
+        return route
+    if route.path is not Path.TRITON:
+        raise ParameterError(entry.position, offload_problem(route))
+    if failure := triton.trial.host_memory_failure(entry.param.device):
+        raise ParameterError(entry.position, f"offload_state=True cannot be used: {failure}")
+    return Route(Path.TRITON, f"{route.reason}, with offloaded state")
+
+
+def offload_problem(route: Route) -> str:
+    return f"offload_state=True needs the Triton kernel, but its path is {route.path.value} ({route.reason})"
+
+
+def _choose(
+    entry: Entry, counters: Mapping[str, Tensor], formats: Formats, options: Options, addressable: bool
+) -> Route:
     if options.differentiable:
         return Route(Path.SINGLE_TENSOR, "differentiable=True")
     if options.has_own_update:
@@ -128,7 +145,7 @@ def _trial_failure(param: Tensor, counters: list[Tensor], formats: Formats, opti
         dtypes = tuple(counter.dtype for counter in counters)
         variant = variant._replace(counters=dtypes, algorithm=options.state.algorithm)
     failure = triton.trial.failure(param.device, variant)
-    if failure and not options.backend:
+    if failure and not (options.backend or options.offload_state):
         devices.warn_once(f"Adamite is using torch's slower ops on {param.device}, because {failure}")
     return failure
 

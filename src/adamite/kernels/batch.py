@@ -25,6 +25,7 @@ class Options(NamedTuple):
     backend: str | None = None
     max_grad_norm: float | None = None
     skip_nonfinite: bool = False
+    offload_state: bool = False
     # A row listed twice in a sparse gradient gets one update with the "sum" or "mean", or "each" in turn.
     duplicates: str = "sum"
     # Whether a hyperparameter other than `lr` is a tensor, and whether any is a tensor on an accelerator.

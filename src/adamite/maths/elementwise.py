@@ -32,7 +32,7 @@ class Elementwise(Protocol):
     def shortcut(self, applies: Value, quick: Callable[[], Value], general: Callable[[], Value]) -> Value:
         """`general()`, which `quick()` equals wherever it `applies`.
 
-        Only the CPU loop gains by this. It takes the quick way for each vector in which all elements allow it.
+        Only the CPU loop gains by this. It takes the quick way for a vector whose elements all allow it.
         """
 
     def gate(self, coefficient: Value, x: Value) -> Value:

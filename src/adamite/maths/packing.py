@@ -53,7 +53,9 @@ def unpack(xp: Elementwise, packed: Value) -> tuple[Value, Value]:
 
     is_finite = v_field != _V_FIELD
     m = xp.shortcut(is_finite, lambda: m_bits, lambda: unless_nan(m_bits))
-    v = xp.shortcut(is_finite, lambda: v_bits, lambda: unless_nan(xp.where(is_finite, v_bits, _FLOAT32_INFINITY)))
+    v = xp.shortcut(
+        is_finite, lambda: v_bits, lambda: unless_nan(xp.where(is_finite, v_bits, _FLOAT32_INFINITY))
+    )
     return _as_float(xp, m), _as_float(xp, v)
 
 

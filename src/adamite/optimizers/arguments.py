@@ -74,6 +74,7 @@ OPTIONS = {
     "state_dtype": _own(values.state_dtype, None, Saved.WHILE_ON),
     "sparse": _own(partial(choice, among=("lazy", "rowwise")), None, Saved.WHILE_ON),
     "backend": _own(partial(choice, among=("triton",)), None, Saved.NEVER),
+    "offload_state": _own(flag, False, Saved.NEVER),
     "fused": _own(optional_flag, None, Saved.BUT_NOT_LOADED),
     "max_grad_norm": _own(values.max_grad_norm, None, Saved.NEVER, per_group=False),
     "skip_nonfinite": _own(flag, False, Saved.NEVER, per_group=False),
@@ -83,12 +84,14 @@ OPTIONS = {
 class OwnOptions(TypedDict, total=False):
     """The keyword options that Adamite adds to torch's. All are off by default.
 
-    The first four can also be set for a single group.
+    All but `max_grad_norm` and `skip_nonfinite` can also be set for a single group.
 
     Attributes:
         master_weights: Train 16-bit parameters in float32, keeping the extra bits in the state.
         stochastic_rounding: Round bfloat16 weights and moments without bias.
         state_dtype: Store the moments as `torch.float32` or, rounded stochastically, `torch.bfloat16`.
+            `"packed"` keeps both in two bytes.
+        offload_state: Keep the state of CUDA parameters in pinned host memory. Experimental.
         sparse: Accept sparse gradients. `"lazy"` updates only the listed rows; `"rowwise"` also
             keeps a single second moment for each row.
         max_grad_norm: Clip the L2 norm of all gradients together to this, without writing them.
@@ -99,7 +102,8 @@ class OwnOptions(TypedDict, total=False):
 
     master_weights: bool
     stochastic_rounding: bool
-    state_dtype: torch.dtype | None
+    state_dtype: torch.dtype | Literal["packed"] | None
+    offload_state: bool
     sparse: Literal["lazy", "rowwise"] | None
     max_grad_norm: float | None
     skip_nonfinite: bool

@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from adamite import _torch, engine
+from adamite.kernels import offload
 from adamite.maths.coefficients import Algorithm
 from adamite.optimizers import arguments, checkpoint, migration, stepping
 from adamite.optimizers import state as states
@@ -153,8 +154,7 @@ class AdamFamily(_torch.Optimizer):
             # Dynamo may have given up on this frame and still be waiting to trace the next.
             step = _step_outside_dynamo if _torch.dynamo_is_watching() else stepping.Stepper.step
             step(stepper, self, schema, report)
-        elif stepper.before_step or any(schema.options(group).state.sparse for group in self.param_groups):
-            # Dynamo can trace neither sparse tensors nor what hooks have done.
+        elif not stepper.can_be_traced(self, schema):
             _step_outside_dynamo(stepper, self, schema, report)
         else:
             stepping.traced_step(self, schema, report)
@@ -181,6 +181,7 @@ class AdamFamily(_torch.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The state and groups, in torch's format."""
+        self._wait_for_offloaded_state()
         self._schema.rename_settings(self.param_groups)
         for group in self.param_groups:
             options = self._schema.options(group)
@@ -196,6 +197,7 @@ class AdamFamily(_torch.Optimizer):
     @_torch.outside_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of this algorithm from Adamite or any release of torch, whole or not at all."""
+        self._wait_for_offloaded_state()
         state_dict = dict(state_dict)
         for pre_hook in _torch.load_pre_hooks(self):
             adapted = pre_hook(self, state_dict)
@@ -222,7 +224,12 @@ class AdamFamily(_torch.Optimizer):
                 for param in {(p.device, p.dtype): p for p in group["params"] if self.state.get(p)}.values():
                     forecast(param, options)
 
+    def _wait_for_offloaded_state(self) -> None:
+        held = (self.state.get(param, {}) for group in self.param_groups for param in group["params"])
+        offload.wait_for(value for state in held for value in state.values())
+
     def __getstate__(self) -> dict[str, Any]:
+        self._wait_for_offloaded_state()
         # Plain values only: a pickle must not depend on where a private class lives.
         ours = {"_unsaved": self._unsaved, "_adopted": self._adopted, "_reported": vars(self._report)}
         return Optimizer.__getstate__(self) | ours
@@ -251,7 +258,7 @@ class AdamFamily(_torch.Optimizer):
 
 
 class Internals(NamedTuple):
-    """What `explain` and `step_in_backward` need of an optimizer, beyond its public attributes."""
+    """What the package's functions need of an optimizer, beyond its public attributes."""
 
     schema: Schema
     stepper: stepping.Stepper
@@ -260,3 +267,13 @@ class Internals(NamedTuple):
 
 def internals(optimizer: AdamFamily) -> Internals:
     return Internals(optimizer._schema, optimizer._stepper, optimizer._can_step_in_backward)
+
+
+def unwrapped(optimizer: Any, caller: str) -> AdamFamily:
+    """The optimizer inside any wrappers of Accelerate's and Lightning's."""
+    while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
+        optimizer = optimizer.optimizer
+    if not isinstance(optimizer, AdamFamily):
+        kind = type(optimizer)
+        raise TypeError(f"{caller}() needs an Adamite optimizer, not a {kind.__module__}.{kind.__name__}")
+    return optimizer

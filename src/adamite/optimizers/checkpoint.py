@@ -1,25 +1,18 @@
 """Reading a state dict: match it to the parameters, check it, copy it. Nothing live is touched here."""
 
 import copy
-import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping, Set
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from adamite import engine
-from adamite.engine import shards
-from adamite.kernels import memory
-from adamite.kernels.batch import Options, State
-from adamite.maths import slots
-from adamite.maths.coefficients import NUMBERS, as_scalar
-from adamite.maths.slots import EXP_AVG, MU_PRODUCT, SLOTS, Slot
-from adamite.optimizers import arguments, migration
-from adamite.optimizers import state as states
+from adamite.maths.coefficients import NUMBERS
+from adamite.maths.slots import first_moment_in
+from adamite.optimizers import arguments, migration, saved_state
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.schema import Schema, describe
 
@@ -56,11 +49,11 @@ def read(
         loaded.groups.append(group)
         options = schema.options(group)
         for param, saved_key in zip(live["params"], keys):
-            _, saved_state = unclaimed.pop(str(saved_key), (None, None))
+            _, found = unclaimed.pop(str(saved_key), (None, None))
             try:
-                if saved_state is not None:
-                    loaded.state[param] = _read_state(
-                        schema, param, saved_state, optimizer.state.get(param, {}), options
+                if found is not None:
+                    loaded.state[param] = saved_state.read(
+                        schema, param, found, optimizer.state.get(param, {}), options
                     )
             except (TypeError, ValueError) as error:
                 raise ValueError(
@@ -69,7 +62,7 @@ def read(
             position += 1
 
     for key, value in unclaimed.values():
-        if isinstance(value, Mapping) and EXP_AVG.key in value:
+        if isinstance(value, Mapping) and first_moment_in(value) is not None:
             raise ValueError(f"loaded state dict has moments under the key {key!r}, which no group lists")
         loaded.state[key] = copy.deepcopy(value)
     _keep_live_tensors(optimizer.param_groups, loaded)
@@ -125,7 +118,7 @@ def _read_group(
 ) -> Group:
     live, keys = optimizer.param_groups[index], schema.group_keys
     _check_algorithm(saved, live, keys, schema.name)
-    group = migration.migrate_group({key: _copied(value) for key, value in saved.items()}, keys)
+    group = migration.migrate_group({key: saved_state.copied(value) for key, value in saved.items()}, keys)
     if missing := [key for key in keys if key not in group]:
         raise ValueError(f"it has no {missing[0]!r} entry, so {schema.name} did not save it")
     group = arguments.checked(group, schema.checks(for_checkpoint=True))
@@ -157,12 +150,6 @@ def _read_group(
     return group
 
 
-def _copied(value: Any, device: torch.device | None = None) -> Any:
-    if not isinstance(value, Tensor):
-        return copy.deepcopy(value)
-    return value.detach().to(device=None if value.is_meta else device, copy=True)
-
-
 def _check_algorithm(saved: Group, live: Group, keys: tuple[str, ...], name: str) -> None:
     """Adam's, RAdam's and SparseAdam's state look alike; only their groups tell them apart."""
     foreign = saved.keys() & {"amsgrad", "weight_decay", "momentum_decay", "foreach", "fused"} - set(keys)
@@ -186,84 +173,6 @@ def _check_algorithm(saved: Group, live: Group, keys: tuple[str, ...], name: str
     else:
         return
     raise ValueError(f"it was saved by {owner}, not by {name}")
-
-
-def _read_state(schema: Schema, param: Tensor, saved: Any, owned: State, options: Options) -> State:
-    if not isinstance(saved, Mapping):
-        raise ValueError(f"it is a {type(saved).__name__}, not a dict")
-    state = migration.migrate_state(saved, param, options)
-    wanted = slots.present(param.dtype, options.state)
-    if MU_PRODUCT.key in state and MU_PRODUCT not in wanted:
-        raise ValueError(f"it has NAdam's {MU_PRODUCT.key!r}, which {schema.name} does not use")
-    if state and (missing := [slot.key for slot in wanted if slot.in_torch and slot.key not in state]):
-        raise ValueError(f"it has no {missing[0]!r} entry, only {list(state)}")
-
-    new = {}
-    for key, value in state.items():
-        slot = SLOTS.get(key)
-        if slot is None:
-            new[key] = value if value is owned.get(key) else _copied(value, param.device)
-        elif slot.is_counter:
-            new[key] = _read_counter(key, value, param, options, owned.get(key))
-        elif slot.in_torch or slot in wanted:
-            value = _as_tensor(key, value)
-            if slot.in_torch or not _was_cast_by_torch(value, slot.dtype(param.dtype, options.state), param):
-                new[key] = _read_array(slot, value, param, options, owned.get(key))
-    return schema.finish_state(new, param)
-
-
-def _was_cast_by_torch(value: Tensor, dtype: torch.dtype, param: Tensor) -> bool:
-    """A master that torch's loader has cast to the parameter's dtype is noise, or adds nothing."""
-    return value.dtype == param.dtype != dtype or value.is_floating_point() != dtype.is_floating_point
-
-
-def _as_tensor(key: str, value: Any) -> Tensor:
-    if isinstance(value, Tensor):
-        return value
-    array = np.array(value)
-    if array.dtype.kind not in "fiuc":
-        raise ValueError(f"{key} is a {type(value).__name__}, not a tensor")
-    return torch.from_numpy(array)
-
-
-def _is_owned(value: Any, owned: Any) -> bool:
-    if value is owned:
-        return True
-    if not isinstance(value, Tensor) or not isinstance(owned, Tensor):
-        return False
-    place = memory.span(value)
-    alike = (value.dtype, value.shape, value.stride()) == (owned.dtype, owned.shape, owned.stride())
-    return place is not None and alike and place == memory.span(owned)
-
-
-def _read_counter(key: str, value: Any, param: Tensor, options: Options, owned: Any) -> Tensor:
-    value = as_scalar(key, value)
-    if not (isinstance(value, Tensor) and value.is_meta) and not (math.isfinite(value) and value >= 0):
-        raise ValueError(f"{key} is {float(value)}, but must be a finite number of at least 0")
-    if isinstance(owned, Tensor) and _is_owned(value, owned):
-        return owned
-    return states.counter(value.detach() if isinstance(value, Tensor) else value, param, options)
-
-
-def _read_array(slot: Slot, value: Tensor, param: Tensor, options: Options, owned: Any) -> Tensor:
-    key, dtype = slot.key, slot.dtype(param.dtype, options.state)
-    if not states.has_right_shape(slot, value, param, options):
-        hint = "; row-wise state needs sparse='rowwise'" if value.shape == param.shape[:1] else ""
-        raise ValueError(
-            f"{key} has shape {tuple(value.shape)}, but the parameter has {tuple(param.shape)}{hint}"
-        )
-    if value.is_complex() != param.is_complex() or value.layout != torch.strided:
-        raise ValueError(
-            f"{key} is {value.dtype} and {value.layout}, but the parameter is dense {param.dtype}"
-        )
-    if shards.is_distributed(value) > shards.is_distributed(param) or value.is_meta > param.is_meta:
-        raise ValueError(f"{key} does not hold all its values: it is a DTensor or on the meta device")
-    laid_out = value.shape != param.shape or not memory.is_dense(param) or memory.same_layout(param, value)
-    if _is_owned(value, owned) and laid_out and (value.dtype, value.device) == (dtype, param.device):
-        assert isinstance(owned, Tensor)
-        return owned
-    with torch.set_grad_enabled(options.differentiable):
-        return states.laid_out_like(param, value, dtype)
 
 
 def _keep_live_tensors(live_groups: list[Group], loaded: Loaded) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from adamite.engine import shards
-from adamite.optimizers.base import AdamFamily, internals
+from adamite.optimizers.base import AdamFamily, internals, unwrapped
 from adamite.optimizers.forecast import forecast
 
 _HEADINGS = ("group", "path", "reason", "dtype", "device", "tensors", "elements", "state bytes", "parameters")
@@ -36,11 +36,9 @@ def explain(optimizer: torch.optim.Optimizer) -> str:
         0      fused  default on cpu  float32  cpu           1         8            0  0
         total                                                1         8            0
     """
-    for inner in ("optimizer", "optim"):  # Accelerate's and Lightning's wrappers, then ZeRO's.
-        optimizer = getattr(optimizer, inner, optimizer)
-    if not isinstance(optimizer, AdamFamily):
-        kind = type(optimizer)
-        raise TypeError(f"explain() needs an Adamite optimizer, not a {kind.__module__}.{kind.__name__}")
+    # ZeRO keeps this rank's optimizer as `optim`, and may itself be wrapped.
+    optimizer = getattr(optimizer, "optimizer", optimizer)
+    optimizer = unwrapped(getattr(optimizer, "optim", optimizer), "explain")
     alike: dict[tuple[str, ...], list[_Row]] = defaultdict(list)
     for key, row in _rows(optimizer):
         alike[key].append(row)

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from adamite.engine import routing, shards
-from adamite.kernels import memory
+from adamite.kernels import memory, offload
 from adamite.kernels.batch import Entry, Options, ParameterError
 from adamite.maths import slots
 from adamite.maths.storage import formats_of
@@ -18,6 +18,8 @@ def forecast(param: Tensor, options: Options) -> tuple[str, str]:
         return "none", "not initialized yet"
     if not param.requires_grad and param.grad is None:
         return "none", "does not require a gradient"
+    if offload.applies(param, options) and (obstacle := offload.obstacle(param)):
+        return "none", obstacle
     weight = shards.local(param.detach())
     grad = weight if param.grad is None else shards.local(param.grad)
     arrays, counters = {}, {}

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from adamite import _torch, engine
 from adamite.engine import NO_SAFEGUARDS, Safeguards
-from adamite.kernels import devices
+from adamite.kernels import devices, offload
 from adamite.kernels.batch import Batch, ParameterError, State
 from adamite.maths import slots
 from adamite.optimizers.arguments import Group
@@ -96,6 +96,16 @@ class Stepper:
             if count is not None and not any(group.get("capturable") for group in optimizer.param_groups):
                 has_waited = optimizer.state[batch.params[0]][slots.STEP.key].is_cpu
                 self._skip_watch.see(norm, count, has_waited)
+
+    def can_be_traced(self, optimizer: Optimizer, schema: Schema) -> bool:
+        """Dynamo can trace neither sparse tensors nor what hooks have done. A compiled graph may copy its
+        inputs, and would do that to offloaded state without waiting for the device.
+        """
+        for group in optimizer.param_groups:
+            options = schema.options(group)
+            if options.state.sparse or any([offload.applies(p, options) for p in group["params"]]):  # noqa: C419
+                return False
+        return self.before_step is None
 
     def step_after_dynamo(self, optimizer: Optimizer, schema: Schema, report: Report) -> None:
         """On a GPU, Dynamo makes each group without state capturable. That would bar sparse gradients."""

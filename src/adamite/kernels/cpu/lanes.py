@@ -86,7 +86,7 @@ class Lanes:
         return self._plus(other)
 
     def __sub__(self, other: Any) -> "Lanes":
-        return self + -other
+        return self.__add__(-other)
 
     def __rsub__(self, other: float) -> "Lanes":
         return -self + other
@@ -216,7 +216,7 @@ class VectorOps:
 
 
 class PairedOps(VectorOps):
-    """For loops that touch only bfloat16 and int16, which would otherwise spend most of their time converting.
+    """For loops that touch only bfloat16 and int16, which would otherwise be busy converting.
 
     The first half of the lanes takes the even elements and the second half the odd ones. Two
     neighbours share a 32-bit word, so they widen and narrow by shifts and masks, with no shuffle.
@@ -230,7 +230,9 @@ class PairedOps(VectorOps):
         half = VectorOps(self.builder, self.width // 2)
         words = half.bitcast(super().load(address, index, dtype), torch.int32)
         bits = Lanes(self, self._pick(words << 16, words & 0xFFFF0000, range(self.width)), torch.int32)
-        return self.bitcast(bits, torch.float32) if dtype.is_floating_point else Lanes(self, bits.value, dtype)
+        return (
+            self.bitcast(bits, torch.float32) if dtype.is_floating_point else Lanes(self, bits.value, dtype)
+        )
 
     def store(self, address: Any, index: Any, x: Lanes) -> None:
         half, middle = VectorOps(self.builder, self.width // 2), self.width // 2

@@ -235,6 +235,12 @@ def update(
                 start += SLICE
 
 
+@triton.jit
+def own_address(word):
+    """Triton hands a program the address at which the device sees a tensor."""
+    tl.store(word, word.to(tl.int64))
+
+
 # Variants
 
 INTERPRETED = not isinstance(update, triton.JITFunction)

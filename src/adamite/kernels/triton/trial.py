@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from adamite.kernels import devices, tables
+from adamite.kernels import devices, offload, tables
 from adamite.kernels.batch import Batch, Options, Safeguards, Settings, Tick, Ticks
 from adamite.kernels.kernel import Member
 from adamite.kernels.triton.kernel import Triton
@@ -22,7 +22,7 @@ from adamite.maths.algorithms import NADAM
 from adamite.maths.coefficients import Algorithm, Clock, Hyperparameters, coefficients
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.rule import Variables
-from adamite.maths.slots import MU_PRODUCT, STEP, StateOptions
+from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, MU_PRODUCT, PACKED_MOMENTS, STEP, StateOptions
 from adamite.maths.storage import PARAM, Formats
 
 
@@ -57,6 +57,8 @@ _LENGTH = 2 * BLOCK + 32
 _MAX_GRAD_NORM, _GRAD_SCALE = 16.0, 2.0
 
 _passed: set[tuple[torch.device, Variant]] = set()
+# For each device that reaches pinned memory, the word that showed it. Releasing one would clear every plan.
+_host_words: dict[torch.device, Tensor] = {}
 # After one failure no further variant is tried on that device.
 _failures: dict[torch.device, str] = {}
 
@@ -97,6 +99,30 @@ def failure(device: torch.device, variant: Variant) -> str | None:
     return _failures[device]
 
 
+def host_memory_failure(device: torch.device) -> str | None:
+    """Why the kernel must not be given addresses in pinned host memory. The first call waits for the device.
+
+    On some systems a GPU sees that memory at another address, and using the host's would fault.
+    """
+    from adamite.kernels.triton import programs
+
+    if device in _host_words:
+        return None
+    if devices.is_capturing(device):
+        return "pinned memory cannot be checked during a graph capture; take one step before capturing"
+    word = offload.Region(8, device).cut(1, torch.int64)
+    try:
+        with torch.cuda.device(-1 if device.type == "cpu" else device):
+            programs.own_address[(1,)](word)
+    except ValueError as error:  # Triton's answer to memory that the device cannot see at all.
+        return f"{device} cannot reach pinned memory ({error})"
+    offload.wait_for([word])
+    if word.item() != word.data_ptr():
+        return f"{device} does not see pinned memory at the host's address"
+    _host_words[device] = word
+    return None
+
+
 def _disagreement(device: torch.device, variant: Variant) -> str | None:
     from adamite.kernels.triton import programs
 
@@ -106,7 +132,7 @@ def _disagreement(device: torch.device, variant: Variant) -> str | None:
     before = _scratch(variant.formats, ticks[0])
     actual = _by_kernel(device, variant, ticks, before)
     for name, expected in _comparable(variant.formats, _by_rule(variant, ticks, before)).items():
-        if not _agree(_comparable(variant.formats, actual)[name], expected, variant.formats.compute):
+        if not _agree(_comparable(variant.formats, actual)[name], expected, variant.formats, name):
             return f"gave a wrong {name} for {variant.formats.param} on its test batch"
     return None
 
@@ -198,9 +224,11 @@ def _comparable(formats: Formats, tensors: dict[str, Tensor]) -> dict[str, Tenso
     return floats | {key: x for key, x in loaded if x is not None}
 
 
-def _agree(actual: Tensor, expected: Tensor, compute: torch.dtype) -> bool:
+def _agree(actual: Tensor, expected: Tensor, formats: Formats, name: str) -> bool:
     """A GPU fuses multiplies with adds. Now and then that makes a 16-bit value round the other way."""
     error = (actual.double() - expected.double()).abs() / (1 + expected.double().abs())
     # A float32 `mu_product` is rounded in the kernel and not here.
-    is_off = ~(error <= (1e-6 if compute == torch.float64 else 1e-5))
-    return bool((error <= 2**-7).all()) and int(is_off.sum()) <= error.numel() // 100
+    is_off = ~(error <= (1e-6 if formats.compute == torch.float64 else 1e-5))
+    is_packed = PACKED_MOMENTS.key in formats.stored and name in (EXP_AVG.key, EXP_AVG_SQ.key)
+    one_rounding = 2**-2 if is_packed else 2**-7
+    return bool((error <= one_rounding).all()) and int(is_off.sum()) <= error.numel() // 100

@@ -1,0 +1,140 @@
+"""Pinned host memory for `offload_state`, which the GPU kernel reads and writes as it does the device's own.
+
+torch's pinned allocator rounds each block up to a power of two, and would hand a dropped one out again while
+a queued step still uses it. So the memory is mapped and pinned here, and released only after a wait.
+"""
+
+import ctypes
+import mmap
+import os
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from adamite.kernels import devices, memory
+from adamite.kernels.batch import Options
+
+# The types of device that can reach the host's memory. ROCm's are called "cuda" too.
+DEVICES = {"cuda"}
+
+# Memory is pinned in whole pages. A tensor smaller than this shares a region with others, so that the
+# unused end of a region is always less than a tenth of it.
+_SMALL_BYTES = 12 * mmap.PAGESIZE
+_SHARED_REGION_BYTES = 12 * _SMALL_BYTES
+# What the kernel needs for its widest loads.
+_ALIGNMENT = 16
+_PORTABLE_AND_MAPPED = 0x01 | 0x02
+
+
+def applies(param: Tensor, options: Options) -> bool:
+    """The state of a parameter on the CPU is on the host already, and that of an empty one takes no room."""
+    return options.offload_state and (not param.is_cpu or "cpu" in DEVICES) and param.numel() > 0
+
+
+def obstacle(param: Tensor) -> str | None:
+    if type(param) not in memory.PLAIN_TYPES:
+        name = type(param).__name__
+        hint = "; give fully_shard its own CPUOffloadPolicy" if name == "DTensor" else ""
+        return f"offload_state=True does not support a {name}{hint}"
+    if param.device.type not in DEVICES:
+        return f"offload_state=True needs a CUDA device, not {param.device.type}"
+    return None
+
+
+def pin(address: int, size: int, device: torch.device) -> None:
+    with torch.cuda.device(device):
+        torch.cuda.check_error(int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE_AND_MAPPED)))
+
+
+def unpin(address: int, device: torch.device) -> None:
+    with torch.cuda.device(device):
+        torch.cuda.check_error(int(torch.cuda.cudart().cudaHostUnregister(address)))
+
+
+def synchronize(device: torch.device) -> None:
+    """For all of its streams: a step may have been queued on any, or by a graph."""
+    torch.cuda.synchronize(device)
+
+
+class Region(mmap.mmap):
+    """Pinned pages for one device. The tensors that are cut from a region keep it alive."""
+
+    # How many have been released. After that, ordinary memory may turn up at an address that was pinned.
+    releases: ClassVar[int] = 0
+    _pinned_by: int | None = None
+
+    def __new__(cls, size: int, device: torch.device) -> "Region":
+        return super().__new__(cls, -1, _rounded_up(size, mmap.PAGESIZE))
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.device, self.used = device, 0
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self))
+        pin(self.address, len(self), device)
+        self._pinned_by = os.getpid()
+
+    def cut(self, count: int, dtype: torch.dtype) -> Tensor:
+        """Zeros, with a storage of just their size, so that saving them saves nothing else."""
+        tensor = torch.frombuffer(self, dtype=dtype, count=count, offset=self.used)
+        self.used += _rounded_up(tensor.nbytes, _ALIGNMENT)
+        _regions[tensor.data_ptr()] = self
+        return tensor
+
+    def __del__(self) -> None:
+        # A forked data loader must not touch the device, and a process that is ending need not.
+        if sys.is_finalizing() or self._pinned_by != os.getpid():
+            return
+        if devices.is_capturing(self.device):  # A wait would ruin the capture.
+            _never_released.append(self)
+            return
+        Region.releases += 1
+        try:
+            synchronize(self.device)
+        finally:  # The pages are about to be unmapped, even after Ctrl-C.
+            unpin(self.address, self.device)
+
+
+# By the address of each tensor that was cut from them.
+_regions: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary()
+# For each device, the region that small tensors are being cut from.
+_shared: weakref.WeakValueDictionary[torch.device, Region] = weakref.WeakValueDictionary()
+_never_released: list[Region] = []
+
+
+def zeros_like(param: Tensor, dtype: torch.dtype) -> Tensor:
+    """On the host, with the strides that `torch.zeros_like` would give."""
+    if problem := obstacle(param):
+        raise ValueError(problem)
+    device, size = param.device, param.numel() * dtype.itemsize
+    if devices.is_capturing(device):
+        raise ValueError("offload_state=True cannot pin memory during a graph capture; take one step first")
+    if size >= _SMALL_BYTES:
+        region = Region(size, device)
+    elif (shared := _shared.get(device)) is not None and shared.used + size <= len(shared):
+        region = shared
+    else:
+        region = _shared[device] = Region(_SHARED_REGION_BYTES, device)
+    strides = torch.empty_like(param, device="meta").stride()
+    return region.cut(param.numel(), dtype).as_strided(param.shape, strides).detach()
+
+
+def device_of(value: object) -> torch.device | None:
+    """The device for which a tensor's memory was pinned here, if it was."""
+    if not (_regions and isinstance(value, Tensor) and value.is_cpu and memory.span(value)):
+        return None
+    region = _regions.get(value.untyped_storage().data_ptr())
+    return None if region is None else region.device
+
+
+def wait_for(values: Iterable[object]) -> None:
+    """Before the host touches these: if any is offloaded, let the steps that are queued finish."""
+    if _regions:
+        for device in filter(None, set(map(device_of, values))):
+            synchronize(device)
+
+
+def _rounded_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit

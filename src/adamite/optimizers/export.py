@@ -1,0 +1,85 @@
+"""A checkpoint for plain torch.optim, which knows none of Adamite's options."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from adamite.engine import shards
+from adamite.kernels.batch import Options, State
+from adamite.maths.coefficients import NUMBERS
+from adamite.maths.slots import SLOTS, StateOptions
+from adamite.optimizers import arguments, moments
+from adamite.optimizers.arguments import Group
+from adamite.optimizers.base import internals, unwrapped
+from adamite.optimizers.schema import describe
+
+_TORCH_CLASSES = torch.optim.Adam, torch.optim.NAdam, torch.optim.RAdam, torch.optim.SparseAdam
+
+
+def torch_state_dict(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """A state dict from which the optimizer's namesake in `torch.optim` continues, whatever options are on.
+
+    Packed moments come as float32, and a row-wise second moment is repeated along its row. Adamite's own
+    options and the extra bits of master weights are left out. The result is a copy on the CPU, apart from
+    DTensors, which stay where they are. The optimizer is not changed.
+
+    Args:
+        optimizer: One of Adamite's, by itself or as Accelerate or Lightning wrap it.
+
+    Examples:
+        >>> import adamite
+        >>> weight = torch.ones(8, requires_grad=True)
+        >>> weight.sum().backward()
+        >>> optimizer = adamite.AdamW([weight], state_dtype="packed")
+        >>> optimizer.step()
+        >>> torch.optim.AdamW([weight]).load_state_dict(torch_state_dict(optimizer))
+    """
+    ours = unwrapped(optimizer, "torch_state_dict")
+    if not isinstance(ours, _TORCH_CLASSES):
+        raise TypeError(f"torch_state_dict() cannot serve {type(ours).__name__}, which torch.optim lacks")
+    saved = ours.state_dict()
+    params = [param for group in ours.param_groups for param in group["params"]]
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    algorithm, states = internals(ours).schema.algorithm, {}
+    for position, (key, param) in enumerate(zip(keys, params)):
+        try:
+            if key in saved["state"]:
+                states[key] = _state(param, saved["state"][key], Options(StateOptions(algorithm)))
+        except ValueError as error:
+            name = describe(ours.param_groups, position)
+            raise ValueError(f"cannot export the state of {name}: {error}") from None
+    states |= {key: copy.deepcopy(value) for key, value in saved["state"].items() if key not in states}
+    groups = [_group(group, live["params"]) for group, live in zip(saved["param_groups"], ours.param_groups)]
+    return saved | {"state": states, "param_groups": groups}
+
+
+def _state(param: Tensor, state: State, plain: Options) -> State:
+    on_cpu = {key: _copied(x) for key, x in state.items() if not (key in SLOTS and SLOTS[key].is_disposable)}
+    exported = moments.converted(param, on_cpu, plain)
+    for key, value in exported.items():
+        if key in SLOTS and not SLOTS[key].is_counter and value.dim() < param.dim():
+            exported[key] = value.view(-1, *[1] * (param.dim() - 1)).expand(param.shape).contiguous()
+    return exported
+
+
+def _copied(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return copy.deepcopy(value)
+    stays = shards.is_distributed(value) or value.is_meta
+    return value.detach().to(device=None if stays else "cpu", copy=True)
+
+
+def _group(saved: Group, params: Sequence[Tensor]) -> Group:
+    """torch takes its path from the file, so one that it cannot follow for these parameters is left out."""
+    group = {key: _copied(value) for key, value in saved.items() if key not in arguments.SAVED_WHILE_ON}
+    if group.get("capturable") and any(param.is_cpu for param in params):
+        group["capturable"] = False
+    if group.get("fused") and any(param.is_complex() for param in params):
+        group["fused"] = None
+    # Which settings torch accepts as tensors depends on its path and its release. Floats it always takes.
+    group |= {key: float(group[key]) for key in NUMBERS if isinstance(group.get(key), Tensor)}
+    group["betas"] = tuple(map(float, group["betas"]))
+    return group

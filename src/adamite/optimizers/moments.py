@@ -1,0 +1,78 @@
+"""Packing and unpacking the moments of a whole parameter, outside a step.
+
+This happens where the moments lie, and in small pieces. So a checkpoint on the CPU reaches the device packed.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from adamite.engine import shards
+from adamite.kernels import memory, offload
+from adamite.kernels.batch import Options, State
+from adamite.maths import packing, slots
+from adamite.maths.elementwise import TENSOR_OPS
+from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, PACKED_MOMENTS, Slot
+from adamite.optimizers import arrays
+
+_ORDINARY, _PACKED = (EXP_AVG, EXP_AVG_SQ), (PACKED_MOMENTS,)
+_PIECE_ELEMENTS = 1 << 19
+
+
+def converted(param: Tensor, state: State, options: Options) -> State:
+    """`state` with its moments in the form that the options ask for, or itself if it has no others.
+
+    Raises:
+        ValueError: If the moments that have to be converted do not fit the parameter.
+    """
+    is_packed = slots.is_packed(param.dtype, options.state)
+    old, new = (_ORDINARY, _PACKED) if is_packed else (_PACKED, _ORDINARY)
+    if not any(slot.key in state for slot in old):
+        return state
+    rest = {key: value for key, value in state.items() if slots.SLOTS.get(key) not in old}
+    if all(slot.key in state for slot in new):
+        return rest
+
+    sources = _checked(old, state, param, options)
+    dtype, convert = (torch.int16, _pack) if is_packed else (torch.float32, _unpack)
+    targets = {slot.key: torch.empty_like(sources[0], dtype=dtype) for slot in new}
+    offload.wait_for(sources)
+    with torch.no_grad():
+        _in_pieces(convert, [*map(shards.local, sources)], [*map(shards.local, targets.values())])
+    return rest | targets
+
+
+def _checked(form: Sequence[Slot], state: State, param: Tensor, options: Options) -> list[Tensor]:
+    for slot in form:
+        if slot.key not in state:
+            raise ValueError(f"it has no {slot.key!r} entry, only {list(state)}")
+        if problem := arrays.problem(slot, state[slot.key], param, options):
+            raise ValueError(problem)
+    tensors = [state[slot.key] for slot in form]
+    if len({(x.shape, x.device, getattr(x, "placements", None)) for x in tensors}) > 1:
+        raise ValueError(f"{EXP_AVG.key} and {EXP_AVG_SQ.key} differ in shape, device or placements")
+    return tensors
+
+
+def _pack(m: Tensor, v: Tensor) -> list[Tensor]:
+    """To nearest: a single rounding has no bias that could build up, and this halves its largest error."""
+    bits = torch.full((), packing.TO_NEAREST, dtype=torch.int64, device=m.device)
+    return [packing.pack(TENSOR_OPS, m.float(), v.float(), bits)]
+
+
+def _unpack(packed: Tensor) -> Sequence[Tensor]:
+    return packing.unpack(TENSOR_OPS, packed)
+
+
+def _in_pieces(
+    convert: Callable[..., Sequence[Tensor]], sources: Sequence[Tensor], targets: Sequence[Tensor]
+) -> None:
+    first = sources[0]
+    if first.numel() <= _PIECE_ELEMENTS:
+        for target, values in zip(targets, convert(*sources)):
+            target.copy_(values)
+        return
+    outermost = next(dim for dim in memory.memory_order(first) if first.shape[dim] > 1)
+    for halves in zip(*[tensor.chunk(2, outermost) for tensor in (*sources, *targets)]):
+        _in_pieces(convert, halves[: len(sources)], halves[len(sources) :])

@@ -1,0 +1,110 @@
+"""Reading one parameter's state from a state dict: check it, and copy it to where it belongs."""
+
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from adamite.engine import shards
+from adamite.kernels import memory
+from adamite.kernels.batch import Options, State
+from adamite.maths import slots
+from adamite.maths.coefficients import as_scalar
+from adamite.maths.slots import MU_PRODUCT, SLOTS, Slot
+from adamite.optimizers import arrays, migration, moments
+from adamite.optimizers import state as states
+from adamite.optimizers.schema import Schema
+
+
+def read(schema: Schema, param: Tensor, saved: Any, owned: State, options: Options) -> State:
+    """`owned` is the live state, whose tensors are kept if the file holds the very same."""
+    if not isinstance(saved, Mapping):
+        raise ValueError(f"it is a {type(saved).__name__}, not a dict")
+    wanted, state = slots.present(param.dtype, options.state), {}
+    for key, value in migration.migrate_state(saved, param, options).items():
+        if (slot := SLOTS.get(key)) is None or slot.is_counter:
+            state[key] = value
+        elif slot in wanted or not slot.is_disposable:
+            state[key] = _as_tensor(key, value)
+    state = moments.converted(param, state, options)
+    if MU_PRODUCT.key in state and MU_PRODUCT not in wanted:
+        raise ValueError(f"it has NAdam's {MU_PRODUCT.key!r}, which {schema.name} does not use")
+    if saved and (missing := [slot.key for slot in wanted if not (slot.is_disposable or slot.key in state)]):
+        raise ValueError(f"it has no {missing[0]!r} entry, only {list(saved)}")
+
+    new = {}
+    for key, value in state.items():
+        slot = SLOTS.get(key)
+        if slot is None:
+            new[key] = value if value is owned.get(key) else copied(value, param.device)
+        elif slot.is_counter:
+            new[key] = _read_counter(key, value, param, options, owned.get(key))
+        elif not (
+            slot.is_disposable and _was_cast_by_torch(value, slot.dtype(param.dtype, options.state), param)
+        ):
+            new[key] = _read_array(slot, value, param, options, owned.get(key))
+    return schema.finish_state(new, param)
+
+
+def _was_cast_by_torch(value: Tensor, dtype: torch.dtype, param: Tensor) -> bool:
+    """A master that torch's loader has cast to the parameter's dtype is noise, or adds nothing."""
+    return value.dtype == param.dtype != dtype or value.is_floating_point() != dtype.is_floating_point
+
+
+def _as_tensor(key: str, value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    array = np.array(value)
+    if array.dtype.kind not in "fiuc":
+        raise ValueError(f"{key} is a {type(value).__name__}, not a tensor")
+    return torch.from_numpy(array)
+
+
+def _is_owned(value: Any, owned: Any) -> bool:
+    if value is owned:
+        return True
+    if not isinstance(value, Tensor) or not isinstance(owned, Tensor):
+        return False
+    place = memory.span(value)
+    alike = (value.dtype, value.shape, value.stride()) == (owned.dtype, owned.shape, owned.stride())
+    return place is not None and alike and place == memory.span(owned)
+
+
+def _read_counter(key: str, value: Any, param: Tensor, options: Options, owned: Any) -> Tensor:
+    value = as_scalar(key, value)
+    if not (isinstance(value, Tensor) and value.is_meta) and not (math.isfinite(value) and value >= 0):
+        raise ValueError(f"{key} is {float(value)}, but must be a finite number of at least 0")
+    if isinstance(owned, Tensor) and _is_owned(value, owned):
+        return owned
+    return states.counter(value.detach() if isinstance(value, Tensor) else value, param, options)
+
+
+def _read_array(slot: Slot, value: Tensor, param: Tensor, options: Options, owned: Any) -> Tensor:
+    key, dtype = slot.key, slot.dtype(param.dtype, options.state)
+    if problem := arrays.problem(slot, value, param, options):
+        raise ValueError(problem)
+    if param.is_complex() and not value.is_complex():
+        raise ValueError(f"{key} is {value.dtype}, but the parameter is {param.dtype}")
+    if shards.is_distributed(value) > shards.is_distributed(param) or value.is_meta > param.is_meta:
+        raise ValueError(f"{key} does not hold all its values: it is a DTensor or on the meta device")
+    laid_out = value.shape != param.shape or not memory.is_dense(param) or memory.same_layout(param, value)
+    if (
+        _is_owned(value, owned)
+        and laid_out
+        and value.dtype == dtype
+        and arrays.is_in_place(owned, param, options)
+    ):
+        assert isinstance(owned, Tensor)
+        return owned
+    with torch.set_grad_enabled(options.differentiable):
+        return arrays.laid_out_like(param, value, dtype, options)
+
+
+def copied(value: Any, device: torch.device | None = None) -> Any:
+    if not isinstance(value, Tensor):
+        return copy.deepcopy(value)
+    return value.detach().to(device=None if value.is_meta else device, copy=True)
