@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import RECORDINGS, assert_agree, parameters, params_of, paths_taken, train
+from helpers import RECORDINGS, assert_agree, assert_are_nearest, parameters, params_of, paths_taken, train
 
 import adamite
 from adamite.compat.timm import Nadam
@@ -67,6 +67,22 @@ def test_continues_to_the_recorded_values(case):
     optimizer, params = run.resumed(adamite, run.saved())
     run.assert_follows(optimizer, params, case["saved_after"])
     assert paths_taken(optimizer) == {"fused"}
+
+
+@cases(lambda case: "amsgrad" not in case["name"])
+def test_loads_into_packed_moments(case):
+    run = Run(case)
+    plain, _ = run.resumed(adamite, run.saved())
+    params = run.params_after(case["saved_after"])
+    packed = getattr(adamite, case["family"])(run.groups(params), state_dtype="packed")
+    packed.load_state_dict(run.saved())
+    assert len(packed.state) == len(plain.state)
+    for ours, theirs in zip(packed.state.values(), plain.state.values()):
+        assert_are_nearest(ours, theirs)
+        assert ours["step"] == theirs["step"]
+
+    list(run.play(packed, params, case["saved_after"]))
+    assert paths_taken(packed) == {"fused"}
 
 
 @cases(lambda case: not HARMLESS.issuperset(case["quirks"]))

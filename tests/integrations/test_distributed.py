@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 import two_ranks
-from helpers import environment, python_command
+from helpers import assert_identical, environment, python_command
 
 import adamite
 
@@ -52,3 +52,11 @@ def test_sharded_master_weights_resume_on_one_rank(folder):
     two_ranks.load(model, optimizer, folder / "precision-0")
     assert optimizer.state[model[0].weight]["step"] == 3
     assert optimizer.state[model[0].weight]["master_remainder"].count_nonzero() > 30
+
+
+def test_sharded_packed_moments_resume_exactly_on_one_rank(folder):
+    model = two_ranks.network(torch.bfloat16)
+    optimizer = adamite.AdamW(model.parameters(), **two_ranks.PACKED)
+    two_ranks.load(model, optimizer, folder / "packed")
+    resumed = two_ranks.fit_to_given_gradients(model, optimizer, range(3, 7))
+    assert_identical(resumed, two_ranks.unsharded_packed())

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from helpers import assert_identical, paths_taken
+from helpers import assert_identical, draw, paths_taken
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -275,6 +275,57 @@ def torchs_checkpoint_loads_into_master_weights(folder):
     assert_identical(whole(ours.master_parameters()), [x.float() for x in whole(model.parameters())])
     moments = [whole(state["exp_avg"].float() for state in each.state.values()) for each in (ours, theirs)]
     assert_identical(*moments)
+
+
+PACKED = {"state_dtype": "packed", "stochastic_rounding": True}
+
+
+def fit_to_given_gradients(model, optimizer, steps):
+    """Unlike those of a backward, these have the same bits on any number of ranks."""
+    for step in steps:
+        for index, param in enumerate(model.parameters()):
+            grad = draw(param.shape, param.dtype, 10 * step + index)
+            is_sharded = isinstance(param, DTensor)
+            param.grad = distribute_tensor(grad, param.device_mesh, param.placements) if is_sharded else grad
+        optimizer.step()
+    # Collectives do not take int16, so the moments are gathered as float32, which holds them exactly.
+    states = adamite.torch_state_dict(optimizer)["state"].values()
+    return whole([*model.parameters(), *(x[key] for x in states for key in ("exp_avg", "exp_avg_sq"))])
+
+
+def unsharded_packed(steps=range(7)):
+    model = network(torch.bfloat16)
+    return fit_to_given_gradients(model, adamite.AdamW(model.parameters(), lr=0.01, **PACKED), steps)
+
+
+@scenario
+def packed_moments_do_not_depend_on_sharding_and_resume_exactly(folder):
+    model, resumed = sharded(torch.bfloat16), sharded(torch.bfloat16)
+    optimizer, other = (adamite.AdamW(each.parameters(), lr=0.01, **PACKED) for each in (model, resumed))
+    assert_identical(fit_to_given_gradients(model, optimizer, range(3)), unsharded_packed(range(3)))
+    save(model, optimizer, folder / "packed")
+    load(resumed, other, folder / "packed")
+    assert_identical(fit_to_given_gradients(resumed, other, range(3, 7)), unsharded_packed())
+
+
+@scenario
+def packed_moments_come_from_torch_and_go_back(folder):
+    model, resumed = sharded(), sharded()
+    theirs = torch.optim.AdamW(model.parameters(), lr=0.01)
+    fit(model, theirs, range(3))
+    save(model, theirs, folder / "unpacked")
+
+    ours = adamite.AdamW(resumed.parameters())
+    load(resumed, ours, folder / "unpacked")
+    for group in ours.param_groups:
+        group["state_dtype"] = "packed"
+    fit(resumed, ours, range(3, 5))
+    assert all(isinstance(state["packed_moments"], DTensor) for state in ours.state.values())
+
+    theirs = torch.optim.AdamW(resumed.parameters())
+    theirs.load_state_dict(adamite.torch_state_dict(ours))
+    # A weight moves by up to 0.04 in the four steps that have seen rounded moments.
+    torch.testing.assert_close(fit(resumed, theirs, range(5, 7)), unsharded_torch(), rtol=0, atol=0.006)
 
 
 def main(rank, folder):

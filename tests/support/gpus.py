@@ -57,7 +57,7 @@ class StandIn:
         )
 
     def allow_offloading(self):
-        """Call `gc.collect()` before the test ends, so that no region outlives these patches."""
+        """Call `release_offloaded_state` at the end, so that no region asks a real device to unpin it."""
         # The size of each pinned range, by its address.
         self.pinned = {}
         self._monkeypatch.setattr(offload, "DEVICES", {"cpu"})
@@ -67,6 +67,11 @@ class StandIn:
         self._monkeypatch.setattr(offload, "unpin", self._unpin)
         self._monkeypatch.setattr(offload, "synchronize", self._synchronize)
         self._monkeypatch.setattr(trial, "_host_words", {})
+
+    def release_offloaded_state(self):
+        for region in (*offload._regions.values(), *offload._never_released):
+            region._pinned_by = None
+        offload._regions.clear(), offload._shared.clear(), offload._never_released.clear()
 
     def _unpin(self, address, device):
         assert not self._pending, "memory was released while a step was queued"

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 
 import adamite
+from adamite.maths import packing
+from adamite.maths.elementwise import TENSOR_OPS
 
 ROOT = FilePath(__file__).parents[2]
 RECORDINGS = ROOT / "tests" / "recordings"
@@ -138,6 +140,14 @@ def assert_same_bits(optimizer, other):
 def assert_agree(optimizer, other, **tolerance):
     """Parameters and state, to torch's default tolerance for their dtype."""
     torch.testing.assert_close(_values(optimizer), _values(other), check_device=False, **tolerance)
+
+
+def assert_are_nearest(packed, plain):
+    """A packed state is within half a code of an ordinary one."""
+    m, v = packing.unpack(TENSOR_OPS, packed["packed_moments"].cpu())
+    exact_m, exact_v = plain["exp_avg"].float(), plain["exp_avg_sq"].float()
+    assert ((v - exact_v).abs() <= exact_v / 16).all()
+    assert ((m - exact_m).abs() <= (exact_m.abs() + v.sqrt() / 8) / 8).all()
 
 
 def through_a_file(saved):
