@@ -1,12 +1,21 @@
-"""The example model in float32, in plain bfloat16 and with each precision option, at a low rate."""
+"""Whether models train as well with Adamite's options as in float32.
+
+precision  the example model at a low rate, in plain bfloat16 and with each precision option
+packed     a small transformer with rare words, with packed moments
+noise      how far packed moments take a weight from float32's path, on made-up gradients
+"""
 
 import argparse
+import importlib.util
 import statistics
 import sys
+from functools import partial
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
+import words
+from models import PACKED
 from timing import print_table
 from tqdm import tqdm
 
@@ -25,6 +34,7 @@ SETTINGS = {
     "bfloat16, stochastic_rounding": (torch.bfloat16, {"stochastic_rounding": True}, ":"),
 }
 EVALUATIONS = 10
+BETAS = [(0.9, 0.999), (0.9, 0.95), (0.99, 0.999)]
 
 
 def curve(dtype, options, seed, args, training, validation):
@@ -54,14 +64,7 @@ def plot(curves, args):
     figure.savefig(args.plot, dpi=120)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1500)
-    parser.add_argument("--lr", type=float, default=5e-5)
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--plot", type=Path, default=DOCS / "convergence.png")
-    args = parser.parse_args()
-
+def precision(args):
     windows = example.load_windows()
     curves = {
         label: [curve(dtype, options, seed, args, *windows) for seed in tqdm(range(args.seeds), label)]
@@ -73,6 +76,84 @@ def main():
         [label, f"{statistics.mean(x):.3f}", f"{min(x):.3f} to {max(x):.3f}"] for label, x in finals.items()
     ]
     print_table(["setting", "final loss", "range"], rows)
+
+
+def packed_contenders():
+    """`label: (dtype, optimizer class)`. The first is the one to follow."""
+    contenders = {"float32": (torch.float32, adamite.AdamW)}
+    for label, (dtype, options) in PACKED.items():
+        contenders[label] = dtype, partial(adamite.AdamW, **options)
+    if importlib.util.find_spec("bitsandbytes"):
+        from bitsandbytes.optim import AdamW8bit
+
+        contenders["float32, bitsandbytes AdamW8bit"] = torch.float32, AdamW8bit
+    return contenders
+
+
+def packed(args):
+    data = words.load_rows()
+
+    def losses(dtype, kind, betas, seed):
+        torch.manual_seed(seed)
+        model = words.Transformer().to(dtype)
+        optimizer = kind(model.parameters(), lr=2e-3, betas=betas, weight_decay=0.1)
+        return words.train(model, optimizer, args.steps, *data)
+
+    for betas in BETAS:
+        rows, baseline = [], None
+        for label, contender in packed_contenders().items():
+            seeds = tqdm(range(args.seeds), f"{label}, betas {betas}")
+            runs = torch.tensor([losses(*contender, betas, seed) for seed in seeds])
+            baseline = runs if baseline is None else baseline
+            # Runs with one seed start from the same weights and see the same batches.
+            loss, (excess, rare_excess) = runs[:, 0], (runs / baseline - 1).T
+            spread = f"{loss.mean():.3f} ({loss.min():.3f} to {loss.max():.3f})"
+            rows.append([label, spread, *map(percentages, (excess, rare_excess))])
+        print_table([f"betas {betas}", "validation loss", "against float32", "on rare words"], rows)
+        print(flush=True)
+
+
+def percentages(shares):
+    return f"{shares.mean():+.2%} ({shares.min():+.2%} to {shares.max():+.2%})"
+
+
+def noise(args):
+    def path(gradient, betas, state_dtype):
+        torch.manual_seed(0)
+        weight = torch.zeros(10_000, requires_grad=True)
+        optimizer = adamite.Adam([weight], betas=betas, state_dtype=state_dtype)
+        for _ in range(args.steps):
+            weight.grad = gradient(torch.randn_like(weight))
+            optimizer.step()
+        return weight.detach()
+
+    gradients = {
+        "steady, with as much noise": lambda draw: 1 + draw,
+        "noise alone": lambda draw: draw,
+        "on one step in 100": lambda draw: (1 + draw) * (torch.rand_like(draw) < 0.01),
+    }
+    rows = []
+    for label, gradient in gradients.items():
+        rows.append([label])
+        for betas in BETAS:
+            exact, rounded = (path(gradient, betas, dtype) for dtype in (None, "packed"))
+            apart, further = (rounded - exact).norm() / exact.norm(), rounded.norm() / exact.norm() - 1
+            rows[-1].append(f"{apart:.0%} apart, {further:+.1%}")
+    print_table(["gradient", *(f"betas {betas}" for betas in BETAS)], rows)
+
+
+def main():
+    parts = {part.__name__: part for part in (precision, packed, noise)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}")
+    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--lr", type=float, default=5e-5, help="for the precision part")
+    parser.add_argument("--plot", type=Path, default=DOCS / "convergence.png", help="for the precision part")
+    args = parser.parse_args()
+    for name in args.parts:
+        parts[name](args)
+        print()
 
 
 if __name__ == "__main__":

@@ -9,12 +9,16 @@ from models import SHAPES, Lookups, Workload, llama_1b
 
 
 class Contender(NamedTuple):
-    """`rival` is timed in the same rounds. `clips_first` calls `clip_grad_norm_` before each step."""
+    """`rival` is timed in the same rounds. `clips_first` calls `clip_grad_norm_` before each step.
+
+    `in_float32` steps float32 weights, whatever the dtype of the set.
+    """
 
     kind: str
     arguments: dict
     rival: str = "torch fused"
     clips_first: bool = False
+    in_float32: bool = False
 
     @property
     def is_installed(self):
@@ -51,6 +55,28 @@ PRECISE = {
     "Adamite master_weights": Contender("adamite.AdamW", {"master_weights": True}),
     "Adamite stochastic_rounding": Contender("adamite.AdamW", {"stochastic_rounding": True}),
 }
+# Packed moments are compared with what they replace: torch's fused AdamW on float32 weights.
+PACKED, PACKED_STOCHASTIC, TORCH_FLOAT32 = (
+    "Adamite packed",
+    "Adamite packed, stochastic",
+    "torch fused, float32",
+)
+SMALL_STATE = {
+    PACKED: Contender("adamite.AdamW", {"state_dtype": "packed"}),
+    "Adamite offload_state": Contender("adamite.AdamW", {"offload_state": True}),
+    "Adamite offload_state, packed": Contender(
+        "adamite.AdamW", {"offload_state": True, "state_dtype": "packed"}
+    ),
+}
+SMALL_AND_PRECISE = {
+    TORCH_FLOAT32: Contender("torch.optim.AdamW", {"fused": True}, TORCH_FLOAT32, in_float32=True),
+    "Adamite packed, master_weights": Contender(
+        "adamite.AdamW", {"state_dtype": "packed", "master_weights": True}, TORCH_FLOAT32
+    ),
+    PACKED_STOCHASTIC: Contender(
+        "adamite.AdamW", {"state_dtype": "packed", "stochastic_rounding": True}, TORCH_FLOAT32
+    ),
+}
 SPARSE = {
     "torch SparseAdam": Contender("torch.optim.SparseAdam", {}, "torch SparseAdam"),
     "Adamite SparseAdam": Contender("adamite.SparseAdam", {}, "torch SparseAdam"),
@@ -60,7 +86,7 @@ PEERS = {
     "FlashOptim, 8-bit": Contender("flashoptim.FlashAdamW", {"master_weight_bits": None}),
     "optimi, Triton": Contender("optimi.AdamW", {"triton": True}),
 }
-CONTENDERS = PLAIN | VARIED | PRECISE | SPARSE | PEERS
+CONTENDERS = PLAIN | VARIED | PRECISE | SMALL_STATE | SMALL_AND_PRECISE | SPARSE | PEERS
 
 
 class ParameterSet(NamedTuple):
@@ -79,15 +105,17 @@ class ParameterSet(NamedTuple):
 
 
 SETS = {
-    "1B": ParameterSet(llama_1b()),
-    "GPT-2": ParameterSet(SHAPES["gpt2"]),
+    "1B": ParameterSet(llama_1b(), PLAIN | VARIED | {PACKED: SMALL_STATE[PACKED]} | PEERS),
+    "GPT-2": ParameterSet(SHAPES["gpt2"], PLAIN | VARIED | SMALL_STATE | PEERS),
     "ResNet-50": ParameterSet(SHAPES["resnet50"]),
     "LoRA": ParameterSet(SHAPES["lora"]),
     "1,000 vectors": ParameterSet(SHAPES["vectors"]),
     "MLP": ParameterSet(SHAPES["mlp"]),
     "GPT-2, 148 groups": ParameterSet(SHAPES["gpt2"], PLAIN | VARIED, one_group_each=True),
-    "1B, bfloat16": ParameterSet(llama_1b(), PLAIN | PRECISE | PEERS, torch.bfloat16),
-    "GPT-2, bfloat16": ParameterSet(SHAPES["gpt2"], PLAIN | PRECISE | PEERS, torch.bfloat16),
+    "1B, bfloat16": ParameterSet(llama_1b(), PLAIN | PRECISE | SMALL_AND_PRECISE | PEERS, torch.bfloat16),
+    "GPT-2, bfloat16": ParameterSet(
+        SHAPES["gpt2"], PLAIN | PRECISE | SMALL_AND_PRECISE | PEERS, torch.bfloat16
+    ),
     "sparse rows": ParameterSet(None, SPARSE),
 }
 

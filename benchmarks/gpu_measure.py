@@ -12,7 +12,7 @@ import os
 import time
 import traceback
 import warnings
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
@@ -55,20 +55,26 @@ class Bench:
 
     def case(self, name, label):
         """Each time comes as the contender's and its rival's."""
-        workload, rival = SETS[name].workload(self.device, self.tiny), CONTENDERS[label].rival
+        each, rival = SETS[name], CONTENDERS[label].rival
+        workload_in = cache(lambda dtype: each._replace(dtype=dtype).workload(self.device, self.tiny))
 
-        def setup():
+        def workload_of(label):
+            return workload_in(torch.float32 if CONTENDERS[label].in_float32 else each.dtype)
+
+        def setup(workload):
             workload.fresh_gradients()
             torch.cuda.synchronize()
 
         def started(label):
-            step = CONTENDERS[label].build(workload.params, SETS[name].one_group_each)
+            workload = workload_of(label)
+            step = CONTENDERS[label].build(workload.params, each.one_group_each)
             for _ in range(3):
-                setup()
+                setup(workload)
                 step()
-            return setup, step
+            return partial(setup, workload), step
 
-        setup()
+        workload = workload_of(label)
+        setup(workload)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         pair = {label: started(label)}
@@ -100,9 +106,10 @@ def add_result(path, case, result):
 def use_cpu_as_gpu():
     """Triton's interpreter takes the steps, and mocks with the real signatures take the calls to CUDA."""
     os.environ["TRITON_INTERPRET"] = "1"
-    from adamite.kernels import triton
+    from adamite.kernels import offload, triton
 
-    triton.DEVICES = {"cpu"}
+    triton.DEVICES = offload.DEVICES = {"cpu"}
+    offload.pin = offload.unpin = lambda *_: None
 
     class Event:
         def __init__(self, enable_timing):

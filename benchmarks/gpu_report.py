@@ -2,7 +2,7 @@
 
 import textwrap
 
-from gpu_cases import CLIPPED, PEERS, SETS, cases
+from gpu_cases import CLIPPED, PACKED, PACKED_STOCHASTIC, PEERS, SETS, cases
 from gpu_measure import COPY
 from timing import table, versus
 
@@ -10,6 +10,8 @@ from timing import table, versus
 SPEED_TARGETS = {
     "Adamite": {name: 1.1 for name in SETS if SETS[name].shapes} | {"LoRA": 1.6, "GPT-2, 148 groups": 3},
     CLIPPED: {"1B": 1.3, "GPT-2": 1.3, "ResNet-50": 3, "LoRA": 3, "1,000 vectors": 3, "MLP": 3},
+    PACKED: {"1B": 1.6},
+    PACKED_STOCHASTIC: {"1B, bfloat16": 2.5},
 }
 # `set: the least share of a copy's bandwidth`, for the default's device time.
 BANDWIDTH_TARGETS = {"1B": 0.95, "GPT-2": 0.95, "1B, bfloat16": 0.85, "GPT-2, bfloat16": 0.85}
@@ -18,9 +20,10 @@ PASSES = 7
 
 LEGEND = """\
 AdamW unless named. Times are medians in ms. In brackets is the speed against torch's fused AdamW, which was
-timed in the same rounds; for clipping against `clip_grad_norm_` and it, and for sparse rows against torch's
-SparseAdam. A whole step runs from an idle device until its work ends, and host time until `step()` returns.
-Peak memory is state and scratch, without weights and gradients."""
+timed in the same rounds; for clipping against `clip_grad_norm_` and it, for packed moments against it on
+float32 weights, and for sparse rows against torch's SparseAdam.
+A whole step runs from an idle device until its work ends, and host time until `step()` returns.
+Peak memory is state and scratch on the device, without weights and gradients."""
 
 
 def failures(results):

@@ -5,10 +5,11 @@ Sizes are peaks of the resident set, so they include what torch's allocator does
 
 import ctypes
 import re
+from functools import partial
 from pathlib import Path
 
 import torch
-from models import SHAPES, Workload
+from models import PACKED, SHAPES, Workload
 from timing import print_table
 
 import adamite
@@ -51,32 +52,63 @@ def scratch():
     print_table([f"scratch, MB (weights: {weights})", "Adamite", "torch"], rows)
 
 
-def gradients():
-    """GPT-2's shapes with its tied embedding, on 16 tokens so that activations do not count."""
-    embedding = torch.nn.Embedding(50257, 768)
+def gpt2():
     layer = torch.nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True)
-    model = torch.nn.Sequential(
-        embedding, torch.nn.TransformerEncoder(layer, 12), torch.nn.Linear(768, 50257, bias=False)
+    return torch.nn.Sequential(
+        torch.nn.Embedding(50257, 768),
+        torch.nn.TransformerEncoder(layer, 12),
+        torch.nn.Linear(768, 50257, bias=False),
     )
-    untied, rows = model[2].weight, []
-    for tying, head in (("tied", embedding.weight), ("untied", untied)):
+
+
+def iteration_peaks(model, optimizer):
+    """Ordinarily, and with `step_in_backward`. On 16 tokens, so that activations do not count."""
+
+    def iteration():
+        model(torch.arange(16)[None]).logsumexp(-1).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    iteration()
+    ordinary = peak(iteration)
+    handle = adamite.step_in_backward(optimizer)
+    iteration()
+    in_backward = peak(iteration)
+    handle.remove()
+    return ordinary, in_backward
+
+
+def gradients():
+    model, rows = gpt2(), []
+    untied = model[2].weight
+    for tying, head in (("tied", model[0].weight), ("untied", untied)):
         model[2].weight = head
-        optimizer = adamite.AdamW(model.parameters())
-
-        def iteration(optimizer=optimizer):
-            model(torch.arange(16)[None]).logsumexp(-1).mean().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-        iteration()
-        ordinary = peak(iteration)
-        handle = adamite.step_in_backward(optimizer)
-        iteration()
-        rows.append([f"{tying} embedding", megabytes(ordinary), megabytes(peak(iteration))])
-        handle.remove()
+        rows.append(
+            [f"{tying} embedding", *map(megabytes, iteration_peaks(model, adamite.AdamW(model.parameters())))]
+        )
     print_table(
         [f"gradients, MB (largest tensor: {megabytes(untied.nbytes)})", "ordinary", "step_in_backward"], rows
     )
+
+
+def packed():
+    rows = []
+    for label, (dtype, options) in PACKED.items():
+        model = gpt2().to(dtype)
+        params = list(model.parameters())
+        optimizer, count = adamite.AdamW(params, **options), sum(param.numel() for param in params)
+        peaks = iteration_peaks(model, optimizer)
+        held = sum(x.nbytes for param in params for x in (param, *optimizer.state[param].values()))
+
+        for param in params:
+            param.grad = torch.zeros_like(param)
+        scratch_size = peak(optimizer.step)
+        theirs, fresh = torch.optim.AdamW(params), adamite.AdamW(params, **options)
+        theirs.step()
+        load = peak(partial(fresh.load_state_dict, theirs.state_dict()))
+        sizes = [*(held + size for size in peaks), load]
+        rows.append([label, *(f"{size / count:.1f}" for size in sizes), megabytes(scratch_size)])
+    print_table(["bytes a parameter", "training", "step_in_backward", "loading torch's", "scratch, MB"], rows)
 
 
 def growth():
@@ -92,6 +124,6 @@ def growth():
 
 if __name__ == "__main__":
     libc.mallopt(M_MMAP_THRESHOLD, 1 << 17)  # Fixed, so that freed tensors leave the resident set.
-    for part in (scratch, gradients, growth):
+    for part in (scratch, gradients, packed, growth):
         part()
         print()

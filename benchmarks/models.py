@@ -43,6 +43,16 @@ SHAPES = {
     "mlp": [(512, 64), (512,), (512, 512), (512,), (10, 512), (10,)],
 }
 
+# `label: (dtype, options)`
+PACKED = {
+    "float32, packed": (torch.float32, {"state_dtype": "packed"}),
+    "bfloat16, packed, master_weights": (torch.bfloat16, {"state_dtype": "packed", "master_weights": True}),
+    "bfloat16, packed, stochastic_rounding": (
+        torch.bfloat16,
+        {"state_dtype": "packed", "stochastic_rounding": True},
+    ),
+}
+
 
 def elements(shapes):
     return sum(map(math.prod, shapes))

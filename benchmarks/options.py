@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 
 import torch
-from models import SHAPES, Lookups, Workload, elements
+from models import PACKED, SHAPES, Lookups, Workload, elements
 from timing import medians, milliseconds, print_table, versus
 
 import adamite
@@ -32,6 +32,8 @@ def precision(budget):
         ),
         "float32, state_dtype=bfloat16": (F32, adamite, {"state_dtype": BF16}, "torch fused, float32"),
     }
+    for label, (dtype, arguments) in PACKED.items():
+        settings[label] = dtype, adamite, arguments, "torch fused, float32"
     optimizers = {
         label: library.AdamW(workloads[dtype].params, **arguments)
         for label, (dtype, library, arguments, _) in settings.items()
