@@ -111,7 +111,7 @@ def load(xp: Elementwise, formats: Formats, stored: Mapping[str, Value]) -> Vari
 
 def load_gradient(xp: Elementwise, formats: Formats, k: Coefficients, old: Variables, grad: Value) -> Value:
     wide = xp.cast(grad, formats.compute)
-    is_packed = PACKED_MOMENTS.key in formats.stored
+    is_packed = PACKED_MOMENTS.key in dict(formats.state)
     return packing.limit_gradient(xp, k.scale, old.v, wide) if is_packed else wide
 
 
