@@ -98,3 +98,19 @@ def test_spoilt_state_is_named():
     ours.state[params_of(ours)[2]]["packed_moments"] = torch.zeros(3, dtype=torch.int16)
     with pytest.raises(ValueError, match="parameter 2 of group 0: packed_moments has shape"):
         adamite.torch_state_dict(ours)
+
+
+def test_a_repeated_moment_has_its_parameters_strides():
+    table = torch.nn.Parameter(torch.randn(4, ROWS).T)
+    (state,) = adamite.torch_state_dict(train_rows(adamite.Adam([table], sparse="rowwise"), 1))[
+        "state"
+    ].values()
+    assert state["exp_avg_sq"].stride() == table.stride()
+
+
+def test_ordinary_moments_that_no_step_has_used_are_not_exported():
+    ours = train(adamite.AdamW(parameters(), state_dtype="packed"), 1)
+    expected = adamite.torch_state_dict(ours)["state"]
+    for param, state in ours.state.items():
+        state.update(exp_avg=torch.zeros_like(param), exp_avg_sq=torch.zeros_like(param))
+    assert_identical(adamite.torch_state_dict(ours)["state"], expected)

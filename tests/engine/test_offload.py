@@ -41,6 +41,8 @@ pytestmark = pytest.mark.filterwarnings(
 
 @pytest.fixture
 def gpu(gpu):
+    if gpu.device == "cuda":
+        gc.collect()  # Or an earlier test's state could be released in the middle of this one.
     gpu.allow_offloading()
     yield gpu
     if gpu.device == "cpu":
@@ -370,4 +372,16 @@ def test_a_device_that_sees_the_host_at_other_addresses_is_refused(gpu, monkeypa
 def test_without_triton_it_is_refused(gpu, monkeypatch):
     monkeypatch.setattr(trial, "failure", Mock(return_value="the Triton kernel could not be built"))
     with pytest.raises(RuntimeError, match=r"offload_state=True needs the Triton kernel.*could not be built"):
+        pair(gpu)
+
+
+@only_stand_in
+def test_memory_that_cannot_be_pinned_is_named(gpu, monkeypatch):
+    class OutOfMemory(torch.cuda.CudaError):
+        __init__ = RuntimeError.__init__
+
+    monkeypatch.setattr(offload, "pin", Mock(side_effect=OutOfMemory("out of memory")))
+    with pytest.raises(
+        RuntimeError, match=r"parameter 0 of group 0: offload_state.* host memory: out of memory"
+    ):
         pair(gpu)

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import two_ranks
 from helpers import assert_identical, environment, python_command
 
@@ -60,3 +61,9 @@ def test_sharded_packed_moments_resume_exactly_on_one_rank(folder):
     two_ranks.load(model, optimizer, folder / "packed")
     resumed = two_ranks.fit_to_given_gradients(model, optimizer, range(3, 7))
     assert_identical(resumed, two_ranks.unsharded_packed())
+
+
+def test_packed_moments_that_a_partial_load_leaves_out_are_warned_of(folder):
+    model, planner = two_ranks.network(torch.bfloat16), dcp.DefaultLoadPlanner(allow_partial_load=True)
+    with pytest.warns(UserWarning, match="moments are all zero"):
+        two_ranks.load(model, adamite.AdamW(model.parameters()), folder / "packed", planner=planner)

@@ -315,7 +315,7 @@ def packed_moments_come_from_torch_and_go_back(folder):
     fit(model, theirs, range(3))
     save(model, theirs, folder / "unpacked")
 
-    with pytest.warns(UserWarning, match="packed_moments are all zero"):
+    with pytest.warns(UserWarning, match="moments are all zero"):
         hasty = adamite.AdamW(resumed.parameters(), state_dtype="packed")
         load(resumed, hasty, folder / "unpacked", planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
 

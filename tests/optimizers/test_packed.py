@@ -293,6 +293,7 @@ def test_codes_that_are_not_tensors_load(written):
     ("options", "spoil", "message"),
     [
         (PACKED, lambda s: s.update(packed_moments=s["packed_moments"].bfloat16()), "packed_moments.*int16"),
+        (PACKED, lambda s: s.update(packed_moments=s["packed_moments"].byte()), "packed_moments.*int16"),
         (
             PACKED,
             lambda s: s.update(packed_moments=s["packed_moments"][:2]),
@@ -302,7 +303,7 @@ def test_codes_that_are_not_tensors_load(written):
         ({}, lambda s: s.update(exp_avg=s["exp_avg"][:1]), r"exp_avg has shape \(1,\)"),
         ({}, lambda s: s.pop("exp_avg_sq"), "has no 'exp_avg_sq'"),
     ],
-    ids=["cast", "short", "missing", "short exp_avg", "missing exp_avg_sq"],
+    ids=["cast", "narrowed", "short", "missing", "short exp_avg", "missing exp_avg_sq"],
 )
 def test_spoilt_moments_are_refused_by_a_load_and_by_a_step(into, options, spoil, message):
     source, target = (train(adamite.Adam(parameters(), **each), 1) for each in (options, into))
@@ -355,3 +356,19 @@ def test_the_moments_follow_a_model_to_float64():
     theirs = reference("Adam", params_of(ours))
     theirs.load_state_dict(saved)
     torch.testing.assert_close(params_of(train(ours, 2, 3)), params_of(train(theirs, 2, 3)))
+
+
+def test_a_maximum_that_is_no_longer_used_goes_with_the_ordinary_moments():
+    ours = train(adamite.Adam(parameters(), amsgrad=True), 1)
+    ours.param_groups[0].update(PACKED, amsgrad=False)
+    assert all(state.keys() == {"step", "packed_moments"} for state in train(ours, 1).state.values())
+
+
+@pytest.mark.parametrize("written", ["Packed", "bfloat16"])
+def test_another_string_in_a_group_is_refused_by_the_step(written):
+    ours = train(adamite.Adam(parameters()), 1)
+    ours.param_groups[0]["state_dtype"] = written
+    before = snapshot(ours)
+    with pytest.raises(RuntimeError, match=f"state_dtype must be .* not '{written}'"):
+        ours.step()
+    assert_unchanged(ours, before)

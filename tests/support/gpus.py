@@ -2,6 +2,7 @@
 
 import contextlib
 from functools import partial
+from unittest import mock
 
 import torch
 
@@ -34,8 +35,11 @@ class Cuda:
         """The device is behind by about a second. By default, waiting for it is an error."""
         torch.cuda._sleep(2_000_000_000)
         torch.cuda.set_sync_debug_mode("default" if may_wait else "error")
+        # The debug mode does not notice a wait for the whole device.
+        wait = offload.synchronize if may_wait else mock.Mock(side_effect=AssertionError("the host waited"))
         try:
-            yield
+            with mock.patch.object(offload, "synchronize", wait):
+                yield
         finally:
             torch.cuda.set_sync_debug_mode("default")
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 import adamite
+from adamite.kernels import offload
 from adamite.maths import packing
 from adamite.maths.elementwise import TENSOR_OPS
 
@@ -130,7 +131,9 @@ def assert_unchanged(optimizer, before):
 
 def _values(optimizer):
     params = params_of(optimizer)
-    return {"params": params, "state": [dict(optimizer.state.get(param, {})) for param in params]}
+    states = [dict(optimizer.state.get(param, {})) for param in params]
+    offload.wait_for(value for state in states for value in state.values())
+    return {"params": params, "state": states}
 
 
 def assert_same_bits(optimizer, other):

@@ -65,6 +65,10 @@ def check_options(options: Options) -> None:
             "foreach=True, fused=False or differentiable=True"
         )
     state = options.state
+    if state.state_dtype and not isinstance(state.state_dtype, torch.dtype) and state.state_dtype != PACKED:
+        raise RuntimeError(
+            f"a group's state_dtype must be a torch.dtype or 'packed', not {state.state_dtype!r}"
+        )
     if options.differentiable and (state.master_weights or state.stochastic_rounding or state.state_dtype):
         raise RuntimeError(
             "`master_weights`, `stochastic_rounding` and `state_dtype` work on bit patterns, "

@@ -73,7 +73,12 @@ class Region(mmap.mmap):
     def __init__(self, size: int, device: torch.device) -> None:
         self.device, self.used = device, 0
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self))
-        pin(self.address, len(self), device)
+        try:
+            pin(self.address, len(self), device)
+        except torch.cuda.CudaError as error:  # By itself, it would read as if the GPU were full.
+            raise ValueError(
+                f"offload_state=True could not pin {size:,} bytes of host memory: {error}"
+            ) from None
         self._pinned_by = os.getpid()
 
     def cut(self, count: int, dtype: torch.dtype) -> Tensor:

@@ -22,7 +22,7 @@ def problem(slot: Slot, value: Any, param: Tensor, options: Options) -> str | No
         return f"{key} has shape {tuple(value.shape)}, but the parameter has {tuple(param.shape)}{hint}"
     if value.is_complex() > param.is_complex() or value.layout != torch.strided:
         return f"{key} is {value.dtype} and {value.layout}, but the parameter is dense {param.dtype}"
-    if slot is PACKED_MOMENTS and value.is_floating_point():
+    if slot is PACKED_MOMENTS and (value.is_floating_point() or value.itemsize < 2):
         return f"{key} holds bits and must be torch.int16, but has been cast to {value.dtype}"
     return None
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping, Set
+from collections.abc import Collection, Hashable, Mapping, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from adamite import engine
 from adamite.engine import shards
 from adamite.maths.coefficients import NUMBERS
-from adamite.maths.slots import PACKED_MOMENTS, STEP, first_moment_in
+from adamite.maths.slots import STEP, first_moment_in
 from adamite.optimizers import arguments, migration, saved_state
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.schema import Schema, describe
@@ -66,11 +66,11 @@ def read(
         if isinstance(value, Mapping) and first_moment_in(value) is not None:
             raise ValueError(f"loaded state dict has moments under the key {key!r}, which no group lists")
         loaded.state[key] = copy.deepcopy(value)
-    if _has_only_blank_packed_moments(loaded.state.values()):
+    if _moments_were_left_out(loaded.state, optimizer.state):
         loaded.warnings.append(
-            "the checkpoint has made steps, but its packed_moments are all zero. A distributed checkpoint "
-            "with ordinary moments loses them under allow_partial_load: load it without "
-            "state_dtype='packed', and then set that in each group"
+            "the checkpoint has made steps, but its moments are all zero. Under allow_partial_load, a "
+            "distributed checkpoint loses them if only one side has state_dtype='packed': load it with the "
+            "state_dtype that saved it, and then change that in each group"
         )
     _keep_live_tensors(optimizer.param_groups, loaded)
     return loaded
@@ -182,16 +182,17 @@ def _check_algorithm(saved: Group, live: Group, keys: tuple[str, ...], name: str
     raise ValueError(f"it was saved by {owner}, not by {name}")
 
 
-def _has_only_blank_packed_moments(states: Iterable[Any]) -> bool:
-    is_blank = False
-    for state in states:
-        if isinstance(state, Mapping) and PACKED_MOMENTS.key in state:
-            codes = shards.local(state[PACKED_MOMENTS.key])
-            if codes.is_meta or codes.any():
+def _moments_were_left_out(loaded: Mapping[Any, Any], live: Mapping[Any, Any]) -> bool:
+    """torch.distributed.checkpoint makes one step with zero gradients, and then fills the live tensors."""
+    has_stepped = False
+    for param, state in loaded.items():
+        if isinstance(param, Tensor) and (moment := first_moment_in(state)) is not None:
+            part = shards.local(moment)
+            is_readable = type(part) is Tensor and not part.is_meta
+            if moment is not first_moment_in(live.get(param, {})) or not is_readable or part.any():
                 return False
-            # torch's tools make one step with zero gradients to create the state.
-            is_blank |= codes.numel() > 0 and bool(state[STEP.key] > 1)
-    return is_blank
+            has_stepped |= part.numel() > 0 and bool(state[STEP.key] > 1)
+    return has_stepped
 
 
 def _keep_live_tensors(live_groups: list[Group], loaded: Loaded) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from adamite.engine import shards
 from adamite.kernels.batch import Options, State
 from adamite.maths.coefficients import NUMBERS
-from adamite.maths.slots import SLOTS, StateOptions
+from adamite.maths.slots import PACKED_MOMENTS, SLOTS, StateOptions
 from adamite.optimizers import arguments, moments
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.base import internals, unwrapped
@@ -24,7 +24,7 @@ def torch_state_dict(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 
     Packed moments come as float32, and a row-wise second moment is repeated along its row. Adamite's own
     options and the extra bits of master weights are left out. The result is a copy on the CPU, apart from
-    DTensors, which stay where they are. The optimizer is not changed.
+    DTensors, which stay where they are.
 
     Args:
         optimizer: One of Adamite's, by itself or as Accelerate or Lightning wrap it.
@@ -41,13 +41,13 @@ def torch_state_dict(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     if not isinstance(ours, _TORCH_CLASSES):
         raise TypeError(f"torch_state_dict() cannot serve {type(ours).__name__}, which torch.optim lacks")
     saved = ours.state_dict()
-    params = [param for group in ours.param_groups for param in group["params"]]
+    schema, states = internals(ours).schema, {}
+    members = [(param, schema.options(group)) for group in ours.param_groups for param in group["params"]]
     keys = [key for group in saved["param_groups"] for key in group["params"]]
-    algorithm, states = internals(ours).schema.algorithm, {}
-    for position, (key, param) in enumerate(zip(keys, params)):
+    for position, (key, (param, options)) in enumerate(zip(keys, members)):
         try:
             if key in saved["state"]:
-                states[key] = _state(param, saved["state"][key], Options(StateOptions(algorithm)))
+                states[key] = _state(param, saved["state"][key], options)
         except ValueError as error:
             name = describe(ours.param_groups, position)
             raise ValueError(f"cannot export the state of {name}: {error}") from None
@@ -56,12 +56,18 @@ def torch_state_dict(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     return saved | {"state": states, "param_groups": groups}
 
 
-def _state(param: Tensor, state: State, plain: Options) -> State:
+def _state(param: Tensor, state: State, options: Options) -> State:
+    if (
+        PACKED_MOMENTS.key in state
+    ):  # Drops ordinary moments that were put beside them, and that no step used.
+        state = moments.converted(param, state, options)
     on_cpu = {key: _copied(x) for key, x in state.items() if not (key in SLOTS and SLOTS[key].is_disposable)}
-    exported = moments.converted(param, on_cpu, plain)
+    exported = moments.converted(param, on_cpu, Options(StateOptions(options.state.algorithm)))
     for key, value in exported.items():
         if key in SLOTS and not SLOTS[key].is_counter and value.dim() < param.dim():
-            exported[key] = value.view(-1, *[1] * (param.dim() - 1)).expand(param.shape).contiguous()
+            # torch's fused operator takes it for granted that all state has the parameter's strides.
+            whole = torch.empty_like(param, dtype=value.dtype, device=value.device)
+            exported[key] = whole.copy_(value.view(-1, *[1] * (param.dim() - 1)))
     return exported
 
 

@@ -13,7 +13,7 @@ from adamite.kernels import memory, offload
 from adamite.kernels.batch import Options, State
 from adamite.maths import packing, slots
 from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, PACKED_MOMENTS, Slot
+from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, PACKED_MOMENTS, Slot
 from adamite.optimizers import arrays
 
 _ORDINARY, _PACKED = (EXP_AVG, EXP_AVG_SQ), (PACKED_MOMENTS,)
@@ -30,7 +30,9 @@ def converted(param: Tensor, state: State, options: Options) -> State:
     old, new = (_ORDINARY, _PACKED) if is_packed else (_PACKED, _ORDINARY)
     if not any(slot.key in state for slot in old):
         return state
-    rest = {key: value for key, value in state.items() if slots.SLOTS.get(key) not in old}
+    # A maximum that is left over from amsgrad would take twice the room of the packed moments.
+    dropped = (*old, MAX_EXP_AVG_SQ) if is_packed else old
+    rest = {key: value for key, value in state.items() if slots.SLOTS.get(key) not in dropped}
     if all(slot.key in state for slot in new):
         return rest
 

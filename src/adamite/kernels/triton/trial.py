@@ -110,11 +110,11 @@ def host_memory_failure(device: torch.device) -> str | None:
         return None
     if devices.is_capturing(device):
         return "pinned memory cannot be checked during a graph capture; take one step before capturing"
-    word = offload.Region(8, device).cut(1, torch.int64)
     try:
+        word = offload.Region(8, device).cut(1, torch.int64)
         with torch.cuda.device(-1 if device.type == "cpu" else device):
             programs.own_address[(1,)](word)
-    except ValueError as error:  # Triton's answer to memory that the device cannot see at all.
+    except ValueError as error:  # Also Triton's answer to memory that the device cannot see at all.
         return f"{device} cannot reach pinned memory ({error})"
     offload.wait_for([word])
     if word.item() != word.data_ptr():
