@@ -141,6 +141,19 @@ def test_gradients_beyond_the_range_move_a_weight_no_further_than_in_float32(pat
     assert 0 < distance(state_dtype="packed") <= distance()
 
 
+@pytest.mark.parametrize("maximize", [False, True])
+def test_a_huge_gradient_on_a_saturated_moment_makes_the_step_of_an_ordinary_one(path, maximize):
+    grad = torch.tensor([1e12, -1e12]).repeat(20)
+    weights, _ = stepped(path, pack(torch.zeros(40), 1e24), grad, lr=1.0, maximize=maximize)
+    # In float32 the gradient would be as large as √v, and the step 1 − β₁.
+    torch.testing.assert_close(weights, grad.sign() * (0.1 if maximize else -0.1))
+
+
+def test_a_step_saturates_the_first_moment_and_leaves_the_second_right(path):
+    _, packed = stepped(path, pack(torch.full((40,), -24.0), 1.0), torch.zeros(()), betas=(0.999, 1 / 256))
+    assert_identical(unpack(packed), (torch.full((40,), -27.875 / 16), torch.full((40,), 1 / 256)))
+
+
 def test_the_second_moment_decays_at_a_rate_far_below_one_code():
     param = torch.nn.Parameter(torch.zeros(4096))
     optimizer = adamite.Adam([param], betas=(0.9, 0.9999), state_dtype="packed")

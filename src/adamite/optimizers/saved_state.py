@@ -43,16 +43,16 @@ def read(schema: Schema, param: Tensor, saved: Any, owned: State, options: Optio
             new[key] = value if value is owned.get(key) else copied(value, param.device)
         elif slot.is_counter:
             new[key] = _read_counter(key, value, param, options, owned.get(key))
-        elif not (
-            slot.is_disposable and _was_cast_by_torch(value, slot.dtype(param.dtype, options.state), param)
-        ):
+        elif not _was_spoilt_by_torch(slot, value, param, options):
             new[key] = _read_array(slot, value, param, options, owned.get(key))
     return schema.finish_state(new, param)
 
 
-def _was_cast_by_torch(value: Tensor, dtype: torch.dtype, param: Tensor) -> bool:
+def _was_spoilt_by_torch(slot: Slot, value: Tensor, param: Tensor, options: Options) -> bool:
     """A master that torch's loader has cast to the parameter's dtype is noise, or adds nothing."""
-    return value.dtype == param.dtype != dtype or value.is_floating_point() != dtype.is_floating_point
+    dtype = slot.dtype(param.dtype, options.state)
+    was_cast = value.dtype == param.dtype != dtype or value.is_floating_point() != dtype.is_floating_point
+    return slot.is_disposable and was_cast
 
 
 def _as_tensor(key: str, value: Any) -> Tensor:
@@ -92,12 +92,8 @@ def _read_array(slot: Slot, value: Tensor, param: Tensor, options: Options, owne
     if shards.is_distributed(value) > shards.is_distributed(param) or value.is_meta > param.is_meta:
         raise ValueError(f"{key} does not hold all its values: it is a DTensor or on the meta device")
     laid_out = value.shape != param.shape or not memory.is_dense(param) or memory.same_layout(param, value)
-    if (
-        _is_owned(value, owned)
-        and laid_out
-        and value.dtype == dtype
-        and arrays.is_in_place(owned, param, options)
-    ):
+    fits = laid_out and value.dtype == dtype
+    if fits and _is_owned(value, owned) and arrays.is_in_place(owned, param, options):
         assert isinstance(owned, Tensor)
         return owned
     with torch.set_grad_enabled(options.differentiable):

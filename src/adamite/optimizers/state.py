@@ -90,9 +90,8 @@ def add_what_torch_expects(param: Tensor, state: State, options: Options) -> Non
 
     Moments are unpacked here but never packed, because saving must lose nothing.
     """
-    if not slots.is_packed(param.dtype, options.state) and not arrays.problem(
-        PACKED_MOMENTS, state.get(PACKED_MOMENTS.key), param, options
-    ):
+    can_unpack = not arrays.problem(PACKED_MOMENTS, state.get(PACKED_MOMENTS.key), param, options)
+    if can_unpack and not slots.is_packed(param.dtype, options.state):
         replace_contents(state, moments.converted(param, state, options))
     for slot in slots.present(param.dtype, options.state):
         if slot.key not in state:
