@@ -9,6 +9,7 @@ nav:
   - Differences from torch: differences.md
   - Checkpoints: checkpoints.md
   - bfloat16 and float16: precision.md
+  - Less memory: memory.md
   - Clipping, skipping and backward: gradients.md
   - Sparse gradients: sparse.md
   - Training stacks: integrations.md

@@ -51,6 +51,16 @@ def precision(budget):
     print_table(["GPT-2, AdamW", "bytes a parameter", "ms", "against"], rows)
 
 
+def tensor_ops(budget):
+    workload = Workload(SHAPES["resnet50"])
+    optimizers = {
+        "torch": torch.optim.AdamW(workload.params, foreach=True),
+        "packed": adamite.AdamW(workload.params, foreach=True, state_dtype="packed"),
+    }
+    contenders = {label: workload.contender(optimizer.step) for label, optimizer in optimizers.items()}
+    compare("ResNet-50, AdamW, foreach=True", contenders, budget)
+
+
 def clipping(budget):
     workload = Workload(SHAPES["gpt2"])
     theirs = torch.optim.AdamW(workload.params, fused=True)
@@ -103,7 +113,7 @@ def compare(title, contenders, budget):
 
 
 def main():
-    parts = {part.__name__: part for part in (precision, clipping, sparse, scaling)}
+    parts = {part.__name__: part for part in (precision, tensor_ops, clipping, sparse, scaling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}")
     parser.add_argument("--seconds", type=float, default=10, help="time to spend on each part, at least")
