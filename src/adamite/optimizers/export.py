@@ -11,7 +11,7 @@ from adamite.engine import shards
 from adamite.kernels.batch import Options, State
 from adamite.maths.coefficients import NUMBERS
 from adamite.maths.slots import PACKED_MOMENTS, SLOTS, StateOptions
-from adamite.optimizers import arguments, moments
+from adamite.optimizers import arguments, moments, saved_state
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.base import internals, unwrapped
 from adamite.optimizers.schema import describe
@@ -57,9 +57,8 @@ def torch_state_dict(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 
 
 def _state(param: Tensor, state: State, options: Options) -> State:
-    if (
-        PACKED_MOMENTS.key in state
-    ):  # Drops ordinary moments that were put beside them, and that no step used.
+    # Ordinary moments that were put beside packed ones were never used by a step, and are dropped here.
+    if PACKED_MOMENTS.key in state:
         state = moments.converted(param, state, options)
     on_cpu = {key: _copied(x) for key, x in state.items() if not (key in SLOTS and SLOTS[key].is_disposable)}
     exported = moments.converted(param, on_cpu, Options(StateOptions(options.state.algorithm)))
@@ -72,10 +71,7 @@ def _state(param: Tensor, state: State, options: Options) -> State:
 
 
 def _copied(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return copy.deepcopy(value)
-    stays = shards.is_distributed(value) or value.is_meta
-    return value.detach().to(device=None if stays else "cpu", copy=True)
+    return saved_state.copied(value, None if shards.is_distributed(value) else torch.device("cpu"))
 
 
 def _group(saved: Group, params: Sequence[Tensor]) -> Group:

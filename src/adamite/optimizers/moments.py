@@ -17,6 +17,7 @@ from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, PACKED_MOME
 from adamite.optimizers import arrays
 
 _ORDINARY, _PACKED = (EXP_AVG, EXP_AVG_SQ), (PACKED_MOMENTS,)
+# Small on a GPU too, unlike a step's pieces: a load must add little to the device's peak memory.
 _PIECE_ELEMENTS = 1 << 19
 
 
