@@ -6,8 +6,8 @@ says which row each block of elements belongs to. `words` is uploaded for each s
 - the `Header`;
 - the address of each parameter's gradient;
 - with counters on the host, each parameter's row of the coefficient table, and then that table;
-- with counters on the device, each group's `Hyperparameters`, and then a word of widths for each group.
-  It has a byte for each of the eight: 0 for a value, and 4 or 8 for the address of a float of that size.
+- with counters on the device, each group's `Hyperparameters`, and then the width of each of those words:
+  0 for a value, and 4 or 8 for the address of a float of that size.
 """
 
 import struct
@@ -146,11 +146,11 @@ def packed_settings(groups: Mapping[int, Settings], device: torch.device, copies
     for index in by_address:
         values[index] = 0.0
 
-    numbers, widths = array("d", values), bytearray(len(values))
+    numbers, widths = array("d", values), array("q", [0]) * len(values)
     for index, tensor in by_address.items():
         struct.pack_into("Q", numbers, index * WORD, tensor.data_ptr())
         widths[index] = tensor.itemsize
-    return numbers.tobytes() + widths
+    return numbers.tobytes() + widths.tobytes()
 
 
 def _packed_alike(groups: AlikeSettings) -> bytes:
@@ -158,4 +158,4 @@ def _packed_alike(groups: AlikeSettings) -> bytes:
     numbers = array("d", hyper) * len(groups)
     for name, column in groups.columns().items():
         numbers[hyper._fields.index(name) :: len(hyper)] = column
-    return numbers.tobytes() + bytes(len(numbers))
+    return numbers.tobytes() + bytes(len(numbers) * WORD)

@@ -157,7 +157,7 @@ def norm(
 
 @triton.jit
 def hyperparameter(group, widths, INDEX: tl.constexpr):
-    word, width = tl.load(group + INDEX), (widths >> (8 * INDEX)) & 0xFF
+    word, width = tl.load(group + INDEX), tl.load(widths + INDEX)
     single = tl.load(word.to(tl.pointer_type(tl.float32)), width == 4, 0.0).to(tl.float64)
     double = tl.load(word.to(tl.pointer_type(tl.float64)), width == 8, 0.0)
     return tl.where(width == 0, as_float(word), single + double)
@@ -175,22 +175,15 @@ def clocks(rows, words, table, count, groups, TICK: tl.constexpr):
     """Advance each parameter's counters, and write its row of coefficients."""
     lanes = tl.program_id(0) * CLOCKS_IN_PROGRAM + tl.arange(0, CLOCKS_IN_PROGRAM)
     entry = tl.minimum(lanes, count - 1)
-    row, settings = rows + entry * ROW_WIDTH, words + GRADS + count
-    group = tl.load(row + GROUP)
-    widths = tl.load(settings + groups * HYPERPARAMETERS + group)
+    row = rows + entry * ROW_WIDTH
+    group = words + GRADS + count + tl.load(row + GROUP) * HYPERPARAMETERS
+    widths = group + groups * HYPERPARAMETERS
     unscale = 1 / scaler_value(words, GRAD_SCALE_ADDRESS, 1.0)
 
     if scaler_value(words, FOUND_INF_ADDRESS, 0.0) != 0:
         tl.store(words + SKIP, 1)
     elif tl.load(words + SKIP) == 0:
-        TICK(
-            row,
-            settings + group * HYPERPARAMETERS,
-            widths,
-            unscale,
-            table + entry * COEFFICIENTS,
-            lanes < count,
-        )
+        TICK(row, group, widths, unscale, table + entry * COEFFICIENTS, lanes < count)
 
 
 # The update
