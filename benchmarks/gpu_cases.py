@@ -5,13 +5,14 @@ import importlib.util
 from typing import NamedTuple
 
 import torch
-from models import SHAPES, Lookups, Workload, llama_1b
+from models import SHAPES, Lookups, Workload, followed_by_ema, llama_1b
 
 
 class Contender(NamedTuple):
     """`rival` is timed in the same rounds. `clips_first` calls `clip_grad_norm_` before each step.
 
-    `in_float32` steps float32 weights, whatever the dtype of the set.
+    `in_float32` steps float32 weights, whatever the dtype of the set. `averages_after` follows each step
+    with torch's EMA update.
     """
 
     kind: str
@@ -19,6 +20,7 @@ class Contender(NamedTuple):
     rival: str = "torch fused"
     clips_first: bool = False
     in_float32: bool = False
+    averages_after: bool = False
 
     @property
     def is_installed(self):
@@ -35,6 +37,8 @@ class Contender(NamedTuple):
             torch.nn.utils.clip_grad_norm_(params, 1.0)
             optimizer.step()
 
+        if self.averages_after:
+            return followed_by_ema(optimizer.step, params)
         return clip_and_step if self.clips_first else optimizer.step
 
 
@@ -77,6 +81,11 @@ SMALL_AND_PRECISE = {
         "adamite.AdamW", {"state_dtype": "packed", "stochastic_rounding": True}, TORCH_FLOAT32
     ),
 }
+TORCH_AVERAGED = "torch fused, _foreach_lerp_"
+AVERAGED = {
+    TORCH_AVERAGED: Contender("torch.optim.AdamW", {"fused": True}, TORCH_AVERAGED, averages_after=True),
+    "Adamite ema_decay": Contender("adamite.AdamW", {"ema_decay": 0.999}, TORCH_AVERAGED),
+}
 SPARSE = {
     "torch SparseAdam": Contender("torch.optim.SparseAdam", {}, "torch SparseAdam"),
     "Adamite SparseAdam": Contender("adamite.SparseAdam", {}, "torch SparseAdam"),
@@ -86,7 +95,7 @@ PEERS = {
     "FlashOptim, 8-bit": Contender("flashoptim.FlashAdamW", {"master_weight_bits": None}),
     "optimi, Triton": Contender("optimi.AdamW", {"triton": True}),
 }
-CONTENDERS = PLAIN | VARIED | PRECISE | SMALL_STATE | SMALL_AND_PRECISE | SPARSE | PEERS
+CONTENDERS = PLAIN | VARIED | PRECISE | SMALL_STATE | SMALL_AND_PRECISE | AVERAGED | SPARSE | PEERS
 
 
 class ParameterSet(NamedTuple):
@@ -106,7 +115,7 @@ class ParameterSet(NamedTuple):
 
 SETS = {
     "1B": ParameterSet(llama_1b(), PLAIN | VARIED | {PACKED: SMALL_STATE[PACKED]} | PEERS),
-    "GPT-2": ParameterSet(SHAPES["gpt2"], PLAIN | VARIED | SMALL_STATE | PEERS),
+    "GPT-2": ParameterSet(SHAPES["gpt2"], PLAIN | VARIED | SMALL_STATE | AVERAGED | PEERS),
     "ResNet-50": ParameterSet(SHAPES["resnet50"]),
     "LoRA": ParameterSet(SHAPES["lora"]),
     "1,000 vectors": ParameterSet(SHAPES["vectors"]),

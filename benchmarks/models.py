@@ -58,6 +58,18 @@ def elements(shapes):
     return sum(map(math.prod, shapes))
 
 
+def followed_by_ema(step, params):
+    """`step`, and then the least that torch's `AveragedModel` does."""
+    weights = [param.detach() for param in params]
+    averages = [weight.clone() for weight in weights]
+
+    def step_and_average():
+        step()
+        torch._foreach_lerp_(averages, weights, 0.001)
+
+    return step_and_average
+
+
 class Workload:
     """Parameters, and gradients that are new tensors at new addresses on every step."""
 

@@ -1,10 +1,10 @@
-"""The precision options, clipping and sparse rows, each against what torch offers for the job."""
+"""The precision options, clipping, the EMA and sparse rows, each against what torch offers for the job."""
 
 import argparse
 from functools import partial
 
 import torch
-from models import PACKED, SHAPES, Lookups, Workload, elements
+from models import PACKED, SHAPES, Lookups, Workload, elements, followed_by_ema
 from timing import medians, milliseconds, print_table, versus
 
 import adamite
@@ -81,6 +81,20 @@ def clipping(budget):
     )
 
 
+def ema(budget):
+    for model in ("gpt2", "resnet50", "lora"):
+        workload, narrow = Workload(SHAPES[model]), Workload(SHAPES[model], BF16)
+        theirs = followed_by_ema(torch.optim.AdamW(workload.params, fused=True).step, workload.params)
+        ours = adamite.AdamW(workload.params, ema_decay=0.999)
+        with_master = adamite.AdamW(narrow.params, ema_decay=0.999, master_weights=True)
+        contenders = {
+            "torch fused, then _foreach_lerp_": workload.contender(theirs),
+            "ema_decay": workload.contender(ours.step),
+            "ema_decay, bfloat16 with master_weights": narrow.contender(with_master.step),
+        }
+        compare(f"{model}, AdamW", contenders, budget)
+
+
 def sparse(budget):
     workload = Lookups()
     builders = {
@@ -113,7 +127,7 @@ def compare(title, contenders, budget):
 
 
 def main():
-    parts = {part.__name__: part for part in (precision, tensor_ops, clipping, sparse, scaling)}
+    parts = {part.__name__: part for part in (precision, tensor_ops, clipping, ema, sparse, scaling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}")
     parser.add_argument("--seconds", type=float, default=10, help="time to spend on each part, at least")

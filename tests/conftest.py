@@ -102,6 +102,13 @@ def algorithm(request):
 
 
 @pytest.fixture
+def fresh_accelerate():
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture
 def restore_threads():
     threads = torch.get_num_threads()
     yield

@@ -31,6 +31,7 @@ jobs:
         if: runner.os == 'Windows'
       - run: pip install torch==${{ matrix.torch }} --index-url https://download.pytorch.org/whl/cpu
       - run: pip install -e ".[test]"
+      - run: pip install --no-deps timm
       - run: pytest -n 2
 
   checks:

@@ -2,12 +2,16 @@
 
 from adamite import functional
 from adamite.optimizers.adam import Adam, AdamW
+from adamite.optimizers.allocation import init_state
 from adamite.optimizers.backward import step_in_backward
+from adamite.optimizers.conversion import from_torch
+from adamite.optimizers.ema import ema_state_dict, ema_weights
 from adamite.optimizers.explain import explain
 from adamite.optimizers.export import torch_state_dict
 from adamite.optimizers.nadam import NAdam
 from adamite.optimizers.radam import RAdam
 from adamite.optimizers.sparse_adam import SparseAdam
+from adamite.optimizers.weights import load_master_state_dict, master_state_dict
 
 from adamite import optim  # isort: skip  (It re-exports the classes above.)
 
@@ -19,8 +23,14 @@ __all__ = [
     "NAdam",
     "RAdam",
     "SparseAdam",
+    "ema_state_dict",
+    "ema_weights",
     "explain",
+    "from_torch",
     "functional",
+    "init_state",
+    "load_master_state_dict",
+    "master_state_dict",
     "optim",
     "step_in_backward",
     "torch_state_dict",

@@ -120,6 +120,17 @@ def load_post_hooks(optimizer: Optimizer) -> Iterable[Callable[..., Any]]:
     return optimizer._optimizer_load_state_dict_post_hooks.values()
 
 
+def copy_hooks(source: torch.optim.Optimizer, target: torch.optim.Optimizer) -> None:
+    for method in ("step", "state_dict", "load_state_dict"):
+        for name in (f"_optimizer_{method}_pre_hooks", f"_optimizer_{method}_post_hooks"):
+            getattr(target, name).update(getattr(source, name))
+
+
+def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
+    """For torch's own classes, whose `step` a scheduler wraps."""
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
 def set_unscales_in_step(optimizer: Optimizer, unscales: bool) -> None:
     """If so, GradScaler leaves the gradients alone and gives the optimizer `grad_scale` and `found_inf`."""
     if unscales:
@@ -176,12 +187,16 @@ def is_fsdp1_shard(param: Tensor) -> bool:
     return bool(getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False))
 
 
+def instances_of(kind: type) -> list[Any]:
+    """Neither DDP nor FSDP2 leaves a way from a parameter to its module, so those have to be looked for."""
+    return [found for found in gc.get_objects() if issubclass(type(found), kind)]
+
+
 def averaged_after_backward(params: Set[Tensor]) -> bool:
     """Whether DistributedDataParallel or FullyShardedDataParallel manages any of `params`."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return False
-    # DDP leaves no mark on the parameters that it manages, so its instances have to be looked for.
-    wrappers = [found for found in gc.get_objects() if issubclass(type(found), DistributedDataParallel)]
+    wrappers = instances_of(DistributedDataParallel)
     return any(map(is_fsdp1_shard, params)) or any(not params.isdisjoint(w.parameters()) for w in wrappers)
 
 

@@ -70,7 +70,7 @@ def test_the_path_and_the_counters_follow_torchs_arguments(gpu, algorithm, argum
     assert state["step"].device.type == (gpu.device if arguments.get("fused") else "cpu")
 
 
-@pytest.mark.parametrize("options", [{}, SAFEGUARDS], ids=["plain", "safeguarded"])
+@pytest.mark.parametrize("options", [{}, SAFEGUARDS | {"ema_decay": 0.5}], ids=["plain", "with options"])
 @pytest.mark.parametrize("algorithm", ["AdamW", "NAdam"])
 def test_a_graph_replays_a_whole_training_step(gpu, algorithm, options):
     def prepared():

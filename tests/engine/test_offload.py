@@ -5,6 +5,7 @@ import gc
 import mmap
 import os
 import pickle
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -86,6 +87,32 @@ def test_every_array_is_on_the_host_and_the_bits_are_the_same(gpu, dtype, option
     assert_offloaded(ours)
     assert_same_bits(ours, twin)
     assert paths_taken(ours) == {"triton"} and "with offloaded state" in adamite.explain(ours)
+
+
+def test_float32_weights_and_the_average_wait_for_a_queued_step(gpu):
+    def uses(optimizer):
+        model = torch.nn.ParameterList(params_of(optimizer))
+
+        def shown():
+            with adamite.ema_weights(optimizer):
+                return model[0].detach().clone()
+
+        def loaded():
+            adamite.load_master_state_dict(model, optimizer, {"0": torch.full(SHAPES[0], 0.1)})
+            return 0
+
+        exports = adamite.master_state_dict, adamite.ema_state_dict
+        return *(partial(export, model, optimizer) for export in exports), shown, loaded
+
+    ours, twin = pair(gpu, lr=0.1, master_weights=True, ema_decay=0.5)
+    for number, (use, expected) in enumerate(zip(uses(ours), uses(twin)), 1):
+        train(twin, 1, number), give_gradients(params_of(ours), number)
+        with gpu.busy(may_wait=True):
+            ours.step()
+            found = use()
+        assert_identical(found, expected())
+        assert_same_bits(ours, twin)
+    assert_offloaded(ours)
 
 
 def test_a_cpu_parameter_is_left_as_it_is():

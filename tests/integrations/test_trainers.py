@@ -9,34 +9,19 @@ import pytest
 import torch
 import transformers
 from helpers import ROOT, assert_same_bits, parameters, paths_taken, run_python, through_a_file, train
-from torch import nn
-from torch.utils.data import DataLoader
+from trainers import QUIET, batches, language_model, network
 
 import adamite
 
 either_saver = pytest.mark.parametrize("saver", [adamite.AdamW, torch.optim.AdamW], ids=["adamite", "torch"])
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning")
-
-
-@pytest.fixture(autouse=True)
-def fresh_accelerate():
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-
-
-def network():
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 1))
-
-
-def batches():
-    return DataLoader(torch.randn(16, 5, generator=torch.Generator().manual_seed(0)), batch_size=4)
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning"),
+    pytest.mark.usefixtures("fresh_accelerate"),
+]
 
 
 def hugging_face(folder, optimizer=None, as_instance=False, resume=None):
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes))
-    rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (24, 8))]
+    model, rows = language_model()
     settings = {"max_steps": 6, "save_steps": 3, "per_device_train_batch_size": 4, "use_cpu": True}
     arguments = transformers.TrainingArguments(
         folder, learning_rate=0.01, weight_decay=0.1, report_to="none", disable_tqdm=True, **settings
@@ -110,11 +95,8 @@ class Module(lightning.LightningModule):
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_lightning_with_gradient_clipping(tmp_path, saver, precision):
     def run(kind, epochs, resume=None):
-        quiet = dict.fromkeys(
-            ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
-        )
         trainer = lightning.Trainer(
-            accelerator="cpu", max_epochs=epochs, precision=precision, gradient_clip_val=0.1, **quiet
+            accelerator="cpu", max_epochs=epochs, precision=precision, gradient_clip_val=0.1, **QUIET
         )
         module = Module(kind)
         trainer.fit(module, batches(), ckpt_path=resume)

@@ -332,6 +332,81 @@ def packed_moments_come_from_torch_and_go_back(folder):
     torch.testing.assert_close(fit(resumed, theirs, range(5, 7)), unsharded_torch(), rtol=0, atol=0.006)
 
 
+def in_layers(dtype):
+    """The inner layer is resharded after a forward, and the root's own parameters are not."""
+    model, mesh = network(dtype), init_device_mesh("cpu", (2,))
+    fully_shard(model[0], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+AVERAGED = {"lr": 0.01, "master_weights": True, "ema_decay": 0.75}
+
+
+@scenario
+def float32_weights_go_into_shards_and_come_out(folder):
+    exact, inputs = network().state_dict(), torch.ones(5, dtype=torch.bfloat16)
+    model, other, plain = in_layers(torch.bfloat16), in_layers(torch.bfloat16), network(torch.bfloat16)
+    optimizers = {each: adamite.AdamW(each.parameters(), **AVERAGED) for each in (model, other, plain)}
+    with torch.no_grad():
+        model(inputs)
+    for each in (model, plain):
+        adamite.load_master_state_dict(each, optimizers[each], exact)
+        assert_identical(whole(adamite.master_state_dict(each, optimizers[each]).values()), [*exact.values()])
+        fit_to_given_gradients(each, optimizers[each], range(3))
+    for export in (adamite.master_state_dict, adamite.ema_state_dict):
+        shards = export(model, optimizers[model])
+        assert all(isinstance(shard, DTensor) for shard in shards.values())
+        assert_identical(whole(shards.values()), whole(export(plain, optimizers[plain]).values()))
+        adamite.load_master_state_dict(other, optimizers[other], shards)
+        loaded = adamite.master_state_dict(other, optimizers[other])
+        assert_identical(whole(loaded.values()), whole(shards.values()))
+    with pytest.raises(ValueError, match="not sharded as the model's"):
+        adamite.load_master_state_dict(plain, optimizers[plain], shards)
+
+
+@scenario
+def a_sharded_model_computes_with_its_averages_and_then_without(folder):
+    model, plain, inputs = in_layers(torch.float32), network(), torch.ones(5)
+    outputs = []
+    for each in (model, plain):
+        optimizer = adamite.AdamW(each.parameters(), **AVERAGED)
+        fit_to_given_gradients(each, optimizer, range(3))
+        with torch.no_grad():
+            before = each(inputs)
+            with adamite.ema_weights(optimizer):
+                outputs.append(each(inputs))
+            assert torch.equal(each(inputs), before) and not torch.equal(outputs[-1], before)
+    assert_identical(*outputs)
+
+
+@scenario
+def init_state_lets_a_sharded_checkpoint_resume_exactly_or_start_an_average(folder):
+    def started(**options):
+        model = sharded(torch.bfloat16)
+        optimizer = adamite.AdamW(model.parameters(), **AVERAGED | options)
+        adamite.init_state(optimizer)
+        return model, optimizer
+
+    for decay in (0.75, None):
+        first, resumed = started(ema_decay=decay), started()
+        save(*first, folder / "blank")
+        fit(*first, range(3))
+        save(*first, folder / f"ema-{decay}")
+        load(*resumed, folder / f"ema-{decay}", planner=dcp.DefaultLoadPlanner(allow_partial_load=not decay))
+        first[1].param_groups[0]["ema_decay"] = 0.75
+        fit(*first, range(3, 5)), fit(*resumed, range(3, 5))
+        assert first[1].state[first[0][0].bias]["step"] == 5
+        assert_identical(*[whole(adamite.ema_state_dict(*each).values()) for each in (first, resumed)])
+
+
+@scenario
+def a_sharded_optimizer_is_converted(folder):
+    model = sharded()
+    theirs = torch.optim.AdamW(model.parameters(), lr=0.01)
+    fit(model, theirs, range(3))
+    torch.testing.assert_close(fit(model, adamite.from_torch(theirs), range(3, 7)), unsharded_torch())
+
+
 def main(rank, folder):
     torch.set_num_threads(1)
     store, timeout = (folder / "store").as_uri(), datetime.timedelta(seconds=60)

@@ -34,6 +34,9 @@ KINDS = [
     (f32, {"state_dtype": "packed"}),
     (bf16, {"state_dtype": "packed", "master_weights": True}),
     (bf16, {"state_dtype": "packed", "stochastic_rounding": True}),
+    (f32, {"ema_decay": 0.999}),
+    (bf16, {"ema_decay": 0.999}),
+    (bf16, {"ema_decay": 0.999, "master_weights": True}),
 ]
 
 

@@ -34,7 +34,9 @@ def test_a_page_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch, capsy
     assert capsys.readouterr().out in ("", *blocks(page, "text"))
 
 
-@pytest.mark.parametrize("module", ["adam", "explain", "export"])
+@pytest.mark.parametrize(
+    "module", ["adam", "allocation", "conversion", "ema", "explain", "export", "weights"]
+)
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(importlib.import_module(f"adamite.optimizers.{module}"))
     assert attempted and not failed

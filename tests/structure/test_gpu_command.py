@@ -59,6 +59,7 @@ def test_a_rehearsal_needs_few_libraries_and_one_failure_hides_nothing(tmp_path)
     assert rows.count("FlashOptim, 8-bit") == 7
     assert rows.count("Adamite packed") == rows.count("Adamite packed, stochastic") == 2
     assert rows.count("Adamite offload_state") == rows.count("Adamite offload_state, packed") == 1
+    assert rows.count("Adamite ema_decay") == rows.count("torch fused, _foreach_lerp_") == 1
 
     crash, *errors = report.partition("## Cases without figures")[2].strip().splitlines()
     assert crash == "- 1B, FlashOptim, 8-bit: its process crashed, or ran out of time"

@@ -6,10 +6,12 @@ import os
 import subprocess
 import sys
 import textwrap
+from collections import OrderedDict
 from pathlib import Path as FilePath
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 import adamite
 from adamite.kernels import offload
@@ -75,6 +77,19 @@ def draw(shape, dtype, seed):
 
 def parameters(shapes=SHAPES, dtype=torch.float32, device="cpu"):
     return [torch.nn.Parameter(draw(shape, dtype, seed).to(device)) for seed, shape in enumerate(shapes)]
+
+
+def tied_model(dtype=torch.float32, seed=0):
+    """It has tied weights, a frozen layer and buffers."""
+    torch.manual_seed(seed)
+    layers = OrderedDict(
+        embedding=nn.Embedding(6, 4),
+        frozen=nn.Linear(4, 4).requires_grad_(False),
+        norm=nn.BatchNorm1d(4),
+        head=nn.Linear(4, 6),
+    )
+    layers["head"].weight = layers["embedding"].weight
+    return nn.Sequential(layers).to(dtype)
 
 
 def params_of(optimizer):

@@ -74,6 +74,8 @@ def check_options(options: Options) -> None:
             "`master_weights`, `stochastic_rounding` and `state_dtype` work on bit patterns, "
             "so they do not support `differentiable`"
         )
+    if options.differentiable and state.ema:
+        raise RuntimeError("`ema_decay` does not support `differentiable`")
     if state.state_dtype == PACKED and state.amsgrad:
         raise RuntimeError("state_dtype='packed' does not support `amsgrad`: it has no room for the maximum")
     if state.state_dtype == PACKED and state.sparse == "rowwise":

@@ -7,11 +7,12 @@ parameters have gradients on every step simply gets a new one each time.
 from array import array
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from adamite.engine import clocks
+from adamite.engine import averages, clocks
 from adamite.engine.overlaps import Footprint
 from adamite.engine.record import Record, cohort
 from adamite.engine.routing import OVERLAPPING, Path, offload_problem
@@ -48,12 +49,17 @@ class Task(NamedTuple):
     kernel: Kernel
     clocks: clocks.Clocks
     indices: Sequence[int] | None
+    # Which of its own parameters have both a sparse gradient and an average of their weights.
+    averaged_tables: Sequence[int] = ()
 
     def prepare(self, batch: Batch) -> Job:
-        kernel, own_clocks, indices = self
+        kernel, own_clocks, indices, averaged_tables = self
         part = batch if indices is None else batch.select(indices)
         ticks = own_clocks.read(part)
-        return Job(kernel, own_clocks, part, ticks, kernel.prepare(part, ticks))
+        run = kernel.prepare(part, ticks)
+        if averaged_tables:
+            run = partial(averages.run_and_average_all_rows, run, part, ticks, averaged_tables)
+        return Job(kernel, own_clocks, part, ticks, run)
 
 
 class Lineup:
@@ -136,4 +142,5 @@ class Lineup:
                 own_clocks = clocks.HostClocks()
             else:
                 own_clocks = clocks.AddressedClocks([record.cells for record in records])  # type: ignore[misc]
-        return Task(kernel, own_clocks, None if part is batch else indices)
+        tables = [index for index, record in enumerate(records) if record.look.is_averaged_table]
+        return Task(kernel, own_clocks, None if part is batch else indices, tables)

@@ -47,6 +47,7 @@ class Look:
         self.formats = formats = formats_of(entry.param, entry.grad, entry.arrays, options.state)
         addressable = all(spans.values()) and (bool(grad_span) or entry.grad.is_sparse)
         self.route = routing.choose(entry, counters, formats, options, addressable)
+        self.is_averaged_table = options.state.ema and entry.grad.is_sparse
         self.by_address = self.route.path in routing.COMPILED_PATHS
         placed = self.route.path, entry.param, counters[slots.STEP.key], options
         self.counters_stay_on_device = routing.counters_stay_on_device(*placed)

@@ -44,6 +44,7 @@ class Hyperparameters(NamedTuple):
     momentum_decay: Scalar = 0.0
     decoupled_weight_decay: bool = False
     maximize: bool = False
+    ema_decay: Scalar = 0.0
 
     def converted(self, convert: Callable[[str, Any], Scalar]) -> "Hyperparameters":
         """With `convert(name, value)` for each number, and a bool for each switch."""
@@ -85,7 +86,7 @@ class Algorithm(NamedTuple):
 
 
 class Coefficients(NamedTuple):
-    """The scalars of `rule.update`. Compiled kernels read them as a row of float64, in this order."""
+    """The scalars of one update. Compiled kernels read them as a row of float64, in this order."""
 
     scale: Scalar
     l2: Scalar
@@ -99,16 +100,23 @@ class Coefficients(NamedTuple):
     root_scale: Scalar
     offset: Scalar
     gradient: Scalar
+    # The new weight's share in the average of the weights.
+    ema_share: Scalar
 
 
 def coefficients(algorithm: Algorithm, clock: Clock, h: Hyperparameters) -> Coefficients:
     scale = -1.0 if h.maximize else 1.0
     l2 = 0.0 if h.decoupled_weight_decay else h.weight_decay
     keep = 1 - h.lr * h.weight_decay if h.decoupled_weight_decay else 1.0
-    momentum, root_scale, offset, gradient = algorithm.step_size(clock, h)
-    return Coefficients(
-        scale, l2, h.beta1, 1 - h.beta1, h.beta2, 1 - h.beta2, keep, momentum, root_scale, offset, gradient
-    )
+    moments = h.beta1, 1 - h.beta1, h.beta2, 1 - h.beta2
+    return Coefficients(scale, l2, *moments, keep, *algorithm.step_size(clock, h), _ema_share(clock, h))
+
+
+def _ema_share(clock: Clock, h: Hyperparameters) -> Scalar:
+    """The first update copies the weight, as `AveragedModel`'s does."""
+    if isinstance(h.ema_decay, float) and h.ema_decay == 0:  # Usually there is no average: spare the ops.
+        return 1.0
+    return select(clock.step > 1, 1 - h.ema_decay, 1.0)
 
 
 def widest_float(device: torch.device) -> torch.dtype:

@@ -11,7 +11,7 @@ from typing import Final, Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from adamite.maths import rounding
+from adamite.maths import rounding, rule
 from adamite.maths.coefficients import Algorithm, Coefficients
 from adamite.maths.elementwise import Elementwise, Value
 
@@ -28,6 +28,7 @@ class StateOptions(NamedTuple):
     stochastic_rounding: bool = False
     state_dtype: StateDtype = None
     sparse: str | None = None
+    ema: bool = False
 
 
 class Shape(Enum):
@@ -67,7 +68,8 @@ class Slot(NamedTuple):
         can_start_late: Whether it may be added to a state that has already been stepped.
         in_torch: Whether torch.optim has it too.
         update: For an array that is no variable of the rule: its next value, given the step's
-            coefficients, its own stored value and the new weight before rounding.
+            coefficients, its own stored value and the new weight.
+        is_master: Whether it holds extra bits of a 16-bit weight, which a cast would destroy.
     """
 
     key: str
@@ -78,6 +80,7 @@ class Slot(NamedTuple):
     can_start_late: bool = False
     in_torch: bool = True
     update: Callable[[Elementwise, Coefficients, Value, Value], Value] | None = None
+    is_master: bool = False
 
     @property
     def is_counter(self) -> bool:
@@ -85,9 +88,7 @@ class Slot(NamedTuple):
 
     @property
     def is_disposable(self) -> bool:
-        """If so, it is dropped when its option is switched off, and starts afresh if torch's loader has cast
-        it. Any other slot has to be in a checkpoint.
-        """
+        """If so, it is dropped when its option is switched off. Any other slot has to be in a checkpoint."""
         return self.can_start_late and not self.in_torch
 
     def may_be_rowwise(self, options: StateOptions) -> bool:
@@ -129,6 +130,7 @@ MASTER_REMAINDER = Slot(
     can_start_late=True,
     in_torch=False,
     update=lambda xp, k, old, weight: rounding.remainder(xp, weight),
+    is_master=True,
 )
 
 # The whole float32 weight. It can start at zero, because a copy that does not match its weight is ignored.
@@ -140,6 +142,19 @@ MASTER_COPY = Slot(
     can_start_late=True,
     in_torch=False,
     update=lambda xp, k, old, weight: weight,
+    is_master=True,
+)
+
+# The moving average of the weight. It is zero until the first update copies the weight into it. Added to a
+# state that has been stepped, it starts from the weight.
+WEIGHT_EMA = Slot(
+    "weight_ema",
+    Shape.LIKE_PARAM,
+    is_present=lambda param, options: options.ema,
+    dtype=lambda param, options: torch.promote_types(param, torch.float32),
+    can_start_late=True,
+    in_torch=False,
+    update=rule.average,
 )
 
 # In the order of torch's state dicts.
@@ -147,7 +162,7 @@ SLOTS = {
     slot.key: slot
     for slot in (
         *(STEP, MU_PRODUCT, EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ),
-        *(PACKED_MOMENTS, MASTER_REMAINDER, MASTER_COPY),
+        *(PACKED_MOMENTS, MASTER_REMAINDER, MASTER_COPY, WEIGHT_EMA),
     )
 }
 

@@ -137,8 +137,17 @@ def store(
         values[PACKED_MOMENTS.key] = packing.pack(xp, new.m, new.v, bits)
     for key, dtype in formats.state:
         if (update := SLOTS[key].update) is not None:
-            values[key] = xp.cast(update(xp, k, stored[key], new.p), dtype)
+            values[key] = xp.cast(update(xp, k, stored[key], _new_weight(xp, formats, new.p, values)), dtype)
     return values
+
+
+def _new_weight(xp: Elementwise, formats: Formats, exact: Value, rounded: Mapping[str, Value]) -> Value:
+    """Without a master, the bits that rounding drops are no part of a 16-bit weight."""
+    if formats.param == formats.compute or any([SLOTS[key].is_master for key, _ in formats.state]):  # noqa: C419
+        return exact
+    # Inductor drops a round trip through a 16-bit float, unless an integer operation stands in between.
+    bits = xp.bitcast(rounded[PARAM], torch.int16) | 0
+    return xp.cast(xp.bitcast(bits, formats.param), formats.compute)
 
 
 def step(

@@ -23,6 +23,7 @@ class Saved(Enum):
     # Saved because torch saves it. It only chooses a path, so the live value holds.
     BUT_NOT_LOADED = auto()
     # For options that shape the state. The live value holds if it is on, and otherwise the file's.
+    # A number may be on a schedule, so there the file's holds whenever it has one.
     # torch.distributed.checkpoint demands every key of the live groups from a file, so one that is
     # off must not be a key.
     WHILE_ON = auto()
@@ -73,6 +74,7 @@ OPTIONS = {
     "stochastic_rounding": _own(flag, False, Saved.WHILE_ON),
     "state_dtype": _own(values.state_dtype, None, Saved.WHILE_ON),
     "sparse": _own(partial(choice, among=("lazy", "rowwise")), None, Saved.WHILE_ON),
+    "ema_decay": _own(values.ema_decay, None, Saved.WHILE_ON),
     "backend": _own(partial(choice, among=("triton",)), None, Saved.NEVER),
     "offload_state": _own(flag, False, Saved.NEVER),
     "fused": _own(optional_flag, None, Saved.BUT_NOT_LOADED),
@@ -94,6 +96,7 @@ class OwnOptions(TypedDict, total=False):
         offload_state: Keep the state of CUDA parameters in pinned host memory. Experimental.
         sparse: Accept sparse gradients. `"lazy"` updates only the listed rows; `"rowwise"` also
             keeps a single second moment for each row.
+        ema_decay: Keep a float32 moving average of the weights: `ema ← decay·ema + (1 − decay)·weight`.
         max_grad_norm: Clip the L2 norm of all gradients together to this, without writing them.
         skip_nonfinite: Skip a step in which any gradient holds NaN or infinity.
         backend: `"triton"` insists on Adamite's GPU kernel. Where that cannot be used, the default takes
@@ -105,6 +108,7 @@ class OwnOptions(TypedDict, total=False):
     state_dtype: torch.dtype | Literal["packed"] | None
     offload_state: bool
     sparse: Literal["lazy", "rowwise"] | None
+    ema_decay: float | torch.Tensor | None
     max_grad_norm: float | None
     skip_nonfinite: bool
     backend: Literal["triton"] | None
@@ -140,7 +144,12 @@ def without_numpy(group: Group) -> Group:
     return {key: plain(value, key in OPTIONS) for key, value in group.items()}
 
 
+def is_on(value: Any) -> bool:
+    """A decay of 0 is on, since a warm-up may start there."""
+    return value is not None and value is not False
+
+
 def drop_unused_options(group: Group) -> None:
     for key in SAVED_WHILE_ON:
-        if not group.get(key, True):
+        if key in group and not is_on(group[key]):
             del group[key]

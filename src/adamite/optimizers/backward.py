@@ -19,7 +19,7 @@ from adamite.kernels import memory
 from adamite.kernels.batch import Batch, Settings
 from adamite.optimizers import arguments
 from adamite.optimizers.arguments import Group
-from adamite.optimizers.base import AdamFamily, internals
+from adamite.optimizers.base import AdamFamily, innermost, internals
 from adamite.optimizers.schema import describe
 
 
@@ -33,6 +33,7 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> "BackwardHandle":
         ValueError: If something needs all gradients before any update: `max_grad_norm`,
             `skip_nonfinite` or DistributedDataParallel.
     """
+    optimizer = innermost(optimizer)
     if not isinstance(optimizer, AdamFamily) or not internals(optimizer).can_step_in_backward:
         kind = type(optimizer)
         raise TypeError(

@@ -13,7 +13,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from adamite import _torch, engine
 from adamite.kernels import offload
 from adamite.maths.coefficients import Algorithm
-from adamite.optimizers import arguments, checkpoint, migration, stepping
+from adamite.optimizers import arguments, checkpoint, masters, migration, stepping
 from adamite.optimizers import state as states
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.forecast import forecast
@@ -173,11 +173,13 @@ class AdamFamily(_torch.Optimizer):
         """Yield each parameter, in group order, at the precision it is being trained in.
 
         A 16-bit parameter comes as a new float32 tensor that includes its master's extra bits.
-        Any other comes detached, and shares its memory.
+        Any other comes detached, and shares its memory. For the model's names and order, use
+        [`master_state_dict`][adamite.master_state_dict].
         """
+        self._stepper.refuse_while_averaged("master_parameters()")
         for group in self.param_groups:
             for param in group["params"]:
-                yield states.master_value(param, self.state.get(param, {}), self._schema.options(group))
+                yield masters.read(param, self.state.get(param, {}), self._schema.options(group))
 
     def state_dict(self) -> dict[str, Any]:
         """The state and groups, in torch's format."""
@@ -210,6 +212,8 @@ class AdamFamily(_torch.Optimizer):
             for tensor, value in loaded.refills:
                 tensor.fill_(value)
         self.__setstate__({"state": loaded.state, "param_groups": loaded.groups, "_adopted": loaded.adopted})
+        if loaded.has_left_over_masters:  # A record that happened to fit the new addresses would miss them.
+            self._stepper.plan.clear()
         self._prepare_for_capture()
 
         for post_hook in _torch.load_post_hooks(self):
@@ -269,10 +273,20 @@ def internals(optimizer: AdamFamily) -> Internals:
     return Internals(optimizer._schema, optimizer._stepper, optimizer._can_step_in_backward)
 
 
-def unwrapped(optimizer: Any, caller: str) -> AdamFamily:
+def torchs_arguments(kind: type[AdamFamily]) -> list[str]:
+    """The settings that the constructor of a class shares with its namesake's."""
+    return [key for key in kind._group_keys if key not in kind._fixed_settings]
+
+
+def innermost(optimizer: Any) -> Any:
     """The optimizer inside any wrappers of Accelerate's and Lightning's."""
     while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
         optimizer = optimizer.optimizer
+    return optimizer
+
+
+def unwrapped(wrapped: Any, caller: str) -> AdamFamily:
+    optimizer = innermost(wrapped)
     if not isinstance(optimizer, AdamFamily):
         kind = type(optimizer)
         raise TypeError(f"{caller}() needs an Adamite optimizer, not a {kind.__module__}.{kind.__name__}")

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 from adamite import engine
 from adamite.engine import shards
 from adamite.maths.coefficients import NUMBERS
-from adamite.maths.slots import STEP, first_moment_in
-from adamite.optimizers import arguments, migration, saved_state
+from adamite.maths.slots import SLOTS, STEP, first_moment_in
+from adamite.optimizers import arguments, masters, migration, saved_state
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.schema import Schema, describe
 
@@ -26,6 +26,11 @@ class Loaded(NamedTuple):
     # The (group index, key) of each state option that came from the file.
     adopted: set[tuple[int, str]]
     warnings: list[str]
+
+    @property
+    def has_left_over_masters(self) -> bool:
+        states = [(param, state) for param, state in self.state.items() if isinstance(param, Tensor)]
+        return any(masters.is_left_over(SLOTS[key], p) for p, x in states for key in x.keys() & SLOTS.keys())
 
 
 def read(
@@ -135,9 +140,11 @@ def _read_group(
         group.setdefault("param_names", live["param_names"])
     kept = list(arguments.NOT_LOADED)
     for key in arguments.SAVED_WHILE_ON:
+        is_saved = arguments.is_on(group.get(key))
         if (key in live or key in optimizer.defaults) and (index, key) not in adopted:
-            kept.append(key)
-        elif group.get(key):
+            if not (is_saved and key in NUMBERS):
+                kept.append(key)
+        elif is_saved:
             loaded.adopted.add((index, key))
     for key in kept:
         group.pop(key, None)

@@ -72,7 +72,9 @@ class Schema:
         }
 
     def options(self, group: Group) -> Options:
-        written = tuple(map(group.get, self._option_keys, self._option_defaults))
+        # Only whether there is a decay is an option. Its value may change on every step.
+        has_ema = arguments.is_on(group.get("ema_decay"))
+        written = (*map(group.get, self._option_keys, self._option_defaults), has_ema)
         if is_dynamo_compiling():
             return self.make_options(written)
         # Groups mostly agree, and a step reads every group.
@@ -84,7 +86,7 @@ class Schema:
             return self.make_options(written)
 
     def make_options(self, written: Sequence[Any]) -> Options:
-        given = {**self.unsaved, **dict(zip(self._option_keys, written))}
+        given = {**self.unsaved, **dict(zip((*self._option_keys, "ema"), written))}
         state = StateOptions(
             self.algorithm, **{key: given[key] for key in StateOptions._fields if key in given}
         )
@@ -93,7 +95,8 @@ class Schema:
     def hyperparameters(self, group: Group) -> Hyperparameters:
         beta1, beta2 = group["betas"]
         others: Iterable[Any] = map(group.get, self._hyper_keys, self._hyper_defaults)
-        return Hyperparameters(group["lr"], beta1, beta2, group["eps"], *others)
+        hyper = Hyperparameters(group["lr"], beta1, beta2, group["eps"], *others)
+        return hyper._replace(ema_decay=0.0) if hyper.ema_decay is None else hyper
 
     def settings(self, group: Group) -> Settings:
         return engine.settings(self.options(group), self.hyperparameters(group))

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adamite.engine import routing, shards
+from adamite.engine import routing
 from adamite.kernels import memory, offload
 from adamite.kernels.batch import Options, ParameterError, State
-from adamite.maths import slots, storage
-from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.slots import PACKED_MOMENTS, SLOTS, STEP, Slot
-from adamite.optimizers import arrays, moments
+from adamite.maths import slots
+from adamite.maths.slots import PACKED_MOMENTS, SLOTS, STEP, WEIGHT_EMA, Slot
+from adamite.optimizers import arrays, masters, moments
 
 
 class Keeper:
@@ -20,10 +19,14 @@ class Keeper:
 
     def __init__(self, states: MutableMapping[Tensor, State]) -> None:
         self._states = states
+        # The parameters that have been widened while their extra bits were in the state.
+        self._widened: dict[Tensor, Options] = {}
 
     def mended(self, param: Tensor, state: State, options: Options, position: int) -> State:
         if param.layout != torch.strided:
             raise ParameterError(position, f"it has layout {param.layout}, but must be dense")
+        if not masters.is_narrow(param) and masters.slot_of(param, state, options):
+            self._widened[param] = options
         try:
             with torch.set_grad_enabled(options.differentiable):
                 return _conformed(param, moments.converted(param, state, options), options)
@@ -31,6 +34,8 @@ class Keeper:
             raise ParameterError(position, str(error)) from None
 
     def keep(self, mended: Mapping[Tensor, State]) -> None:
+        for param, options in self._widened.items():
+            param.detach().copy_(masters.read(param, self._states[param], options))
         for param, state in mended.items():
             live = self._states.setdefault(param, state)
             if live is not state:  # Users may hold on to the old dict.
@@ -55,7 +60,10 @@ def _conformed(param: Tensor, state: State, options: Options) -> State:
         if slot.key not in new:
             if not (is_first_step or slot.can_start_late):
                 break
-            new[slot.key] = _first_value(slot, param, new, options, by_rows)
+            if slot is WEIGHT_EMA and not is_first_step:
+                new[slot.key] = average_from_weight(param, state, options)
+            else:
+                new[slot.key] = _first_value(slot, param, new, options, by_rows)
         elif slot.is_counter:
             new[slot.key] = _conformed_counter(slot, new, param, options)
         elif not arrays.problem(slot, new[slot.key], param, options):
@@ -70,8 +78,7 @@ def _conformed(param: Tensor, state: State, options: Options) -> State:
 def _is_kept(slot: Slot | None, value: Any, param: Tensor, options: Options) -> bool:
     if slot is None or not slot.is_disposable:
         return True
-    # torch's loader casts state to the parameter's dtype, which destroys a master.
-    intact = isinstance(value, Tensor) and value.dtype == slot.dtype(param.dtype, options.state)
+    intact = not slot.is_master or masters.is_intact(slot, value, param, options)
     return intact and bool(slot.is_present(param.dtype, options.state))
 
 
@@ -83,6 +90,11 @@ def _first_value(slot: Slot, param: Tensor, state: State, options: Options, by_r
     if isinstance(first, Tensor) and not arrays.problem(slot, first, param, options):
         return arrays.laid_out_like(param, first, dtype, options)
     return arrays.filled(param, first if isinstance(first, float) else 0.0, dtype, options, by_rows)
+
+
+def average_from_weight(param: Tensor, state: State, options: Options) -> Tensor:
+    dtype = WEIGHT_EMA.dtype(param.dtype, options.state)
+    return arrays.laid_out_like(param, masters.read(param, state, options), dtype, options)
 
 
 def add_what_torch_expects(param: Tensor, state: State, options: Options) -> None:
@@ -137,17 +149,3 @@ def _conformed_array(value: Tensor, param: Tensor, dtype: torch.dtype, options: 
     if fits and arrays.is_in_place(value, param, options):
         return value
     return arrays.laid_out_like(param, value, dtype, options)
-
-
-def master_value(param: Tensor, state: State, options: Options) -> Tensor:
-    weight = param.detach()
-    if param.dtype not in (torch.bfloat16, torch.float16):
-        return weight
-    offload.wait_for(state.values())
-    stored = {storage.PARAM: shards.local(weight)}
-    for slot in slots.present(param.dtype, options.state):
-        if slot.is_disposable and _is_kept(slot, state.get(slot.key), param, options):
-            stored[slot.key] = shards.local(state[slot.key].to(param.device))
-    wide = torch.empty_like(weight, dtype=torch.float32)
-    shards.local(wide).copy_(storage.load_weight(TENSOR_OPS, stored, torch.float32))
-    return wide

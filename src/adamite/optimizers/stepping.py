@@ -71,6 +71,8 @@ class Stepper:
         self.plan = engine.Plan()
         # Set by `step_in_backward`, which has made most of the step by the time it is called.
         self.before_step: Callable[[], None] | None = None
+        # Set by `ema_weights`, while the parameters hold their averages.
+        self.holds_averages = False
         self._skip_watch = SkipWatch()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -105,7 +107,7 @@ class Stepper:
             options = schema.options(group)
             if options.state.sparse or any([offload.applies(p, options) for p in group["params"]]):  # noqa: C419
                 return False
-        return self.before_step is None
+        return self.before_step is None and not self.holds_averages
 
     def step_after_dynamo(self, optimizer: Optimizer, schema: Schema, report: Report) -> None:
         """On a GPU, Dynamo makes each group without state capturable. That would bar sparse gradients."""
@@ -118,10 +120,18 @@ class Stepper:
     def update(
         self, optimizer: Optimizer, batch: Batch, safeguards: Safeguards = NO_SAFEGUARDS
     ) -> Tensor | None:
+        self.refuse_while_averaged("a step")
         try:
             return engine.update(batch, safeguards, self.plan, Keeper(optimizer.state))
         except ParameterError as error:
             raise _named(optimizer, error) from None
+
+    def refuse_while_averaged(self, action: str) -> None:
+        if self.holds_averages:
+            raise RuntimeError(
+                f"{action} is not possible inside `with ema_weights(optimizer)`, where the parameters hold "
+                "their averages"
+            )
 
     def list_for_tracing(self, optimizer: Optimizer, schema: Schema, group: Group, *lists: list[Any]) -> None:
         """Check one group and create its state as an eager step would, then fill `traced_step`'s lists."""

@@ -90,3 +90,12 @@ def max_grad_norm(name: str, value: Any) -> float | None:
             f"Invalid max_grad_norm value: {value} (it must be positive; None turns clipping off)"
         )
     return limit
+
+
+def ema_decay(name: str, value: Any) -> Scalar | None:
+    if value is None or value is False:
+        return None
+    decay = as_scalar(name, value)
+    if not 0 <= decay <= 1:
+        raise ValueError(f"Invalid ema_decay value: {value} (it must be in [0, 1]; None keeps no average)")
+    return decay

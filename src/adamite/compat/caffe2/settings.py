@@ -97,7 +97,8 @@ class Caffe2Schema(Schema):
     def hyperparameters(self, group: Group) -> Hyperparameters:
         """Caffe2 holds these in float32, which for β₂ = 0.999 shifts v by 1.3e-5."""
         beta1, beta2, eps = (float(np.float32(x)) for x in (*group["betas"], group["eps"]))
-        return Hyperparameters(float(group["lr"]), beta1, beta2, eps)
+        ema_decay = float(group.get("ema_decay") or 0)
+        return Hyperparameters(float(group["lr"]), beta1, beta2, eps, ema_decay=ema_decay)
 
     @_torch.outside_dynamo
     def rename_settings(self, groups: Iterable[Group]) -> None:

@@ -1,0 +1,86 @@
+"""Turning an optimizer that a framework has built into Adamite's."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from adamite import _torch
+from adamite.optimizers.adam import Adam, AdamW
+from adamite.optimizers.base import AdamFamily, innermost, torchs_arguments
+from adamite.optimizers.nadam import NAdam
+from adamite.optimizers.radam import RAdam
+from adamite.optimizers.sparse_adam import SparseAdam
+
+# By exact type, because a subclass may compute something else.
+_NAMESAKES: dict[type, Any] = {
+    getattr(torch.optim, ours.__name__): ours for ours in (Adam, AdamW, NAdam, RAdam, SparseAdam)
+}
+
+
+def from_torch(optimizer: Optimizer, **options: Any) -> AdamFamily:
+    """Adamite's counterpart of a torch optimizer, with the same groups, settings, hooks and state.
+
+    The state is copied, and the original left as it is. Convert it before you make a scheduler for it or
+    let a framework wrap it, since those would go on driving the original.
+
+    Args:
+        optimizer: torch's `Adam`, `AdamW`, `NAdam`, `RAdam` or `SparseAdam`, by itself or as Accelerate or
+            Lightning wrap it.
+        **options: [Adamite's own options][adamite.optimizers.arguments.OwnOptions]. One of torch's arguments,
+            such as `fused`, replaces that setting in every group.
+
+    Raises:
+        TypeError: For any other class, subclasses of these included.
+
+    Examples:
+        >>> theirs = torch.optim.AdamW([torch.ones(2, requires_grad=True)], eps=1e-5)
+        >>> from_torch(theirs, ema_decay=0.999).param_groups[0]["eps"]
+        1e-05
+    """
+    theirs = innermost(optimizer)
+    kind = _namesake(theirs)
+    settings = {key: theirs.defaults[key] for key in torchs_arguments(kind) if key in theirs.defaults}
+    replaced = {key: options[key] for key in options.keys() & settings.keys()}
+    groups = [{key: _own(x) for key, x in group.items()} | replaced for group in theirs.param_groups]
+    ours: AdamFamily = kind(groups, **settings | options)
+
+    saved = ours.state_dict()
+    keys = {
+        param: key
+        for group, listed in zip(ours.param_groups, saved["param_groups"])
+        for param, key in zip(group["params"], listed["params"])
+    }
+    # The state of a parameter that has left the groups is left out, and entries under other keys are kept.
+    saved["state"] = {
+        keys.get(key, key): state
+        for key, state in theirs.state.items()
+        if key in keys or not isinstance(key, torch.Tensor)
+    }
+    ours.load_state_dict(saved)
+    _torch.copy_hooks(theirs, ours)
+    if _torch.has_scheduler(theirs):
+        warnings.warn(
+            "the optimizer given to from_torch() has a scheduler, which will not reach the new one: make the "
+            "scheduler afterwards, or set scheduler.optimizer to the result",
+            stacklevel=2,
+        )
+    return ours
+
+
+def _namesake(optimizer: object) -> Any:
+    kind = type(optimizer)
+    if isinstance(optimizer, AdamFamily):
+        raise TypeError(f"from_torch() was given Adamite's own {kind.__name__}, which needs no converting")
+    if kind not in _NAMESAKES:
+        hint = "; a subclass may compute something else" if issubclass(kind, tuple(_NAMESAKES)) else ""
+        raise TypeError(
+            "from_torch() needs torch.optim's Adam, AdamW, NAdam, RAdam or SparseAdam, "
+            f"not a {kind.__module__}.{kind.__name__}{hint}"
+        )
+    return _NAMESAKES[kind]
+
+
+def _own(value: Any) -> Any:
+    return list(value) if type(value) is list else value

@@ -1,0 +1,190 @@
+"""A model's state dict at the precision that it is trained in: out, and back in."""
+
+import copy
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from adamite.engine import shards
+from adamite.kernels import offload
+from adamite.kernels.batch import Options, State
+from adamite.maths import slots
+from adamite.optimizers import masters
+from adamite.optimizers.allocation import allocate
+from adamite.optimizers.base import AdamFamily, internals, unwrapped
+
+_KEYS_SHOWN = 5
+
+
+def master_state_dict(model: Module, optimizer: Optimizer) -> dict[str, Any]:
+    """The model's state dict, with each trained 16-bit parameter at float32, its master's bits included.
+
+    All else is as in `model.state_dict()`: frozen parameters and buffers keep their dtype and share the
+    model's memory, tied weights are one tensor, and DTensors stay sharded.
+
+    Args:
+        model: The module whose parameters the optimizer trains.
+        optimizer: One of Adamite's, by itself or as Accelerate or Lightning wrap it.
+
+    Examples:
+        >>> import adamite
+        >>> model = torch.nn.Linear(8, 1, dtype=torch.bfloat16)
+        >>> optimizer = adamite.AdamW(model.parameters(), master_weights=True)
+        >>> master_state_dict(model, optimizer)["weight"].dtype
+        torch.float32
+    """
+    ours = unwrapped(optimizer, "master_state_dict")
+    internals(ours).stepper.refuse_while_averaged("master_state_dict()")
+    return exported(model, ours, masters.read)
+
+
+def load_master_state_dict(model: Module, optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
+    """Load float32 weights into a 16-bit model, and the bits that it has no room for into its masters.
+
+    This is the exact inverse of [`master_state_dict`][adamite.master_state_dict], and also takes any float32
+    checkpoint of the model. It works before the first step. If you load the optimizer's own state dict
+    too, do that first.
+
+    Args:
+        model: The module whose parameters the optimizer trains.
+        optimizer: One of Adamite's, by itself or as Accelerate or Lightning wrap it.
+        state_dict: Has the keys of `model.state_dict()`, though one key is enough for tied weights. A
+            sharded parameter takes a DTensor, or the whole tensor on every rank.
+
+    Raises:
+        ValueError: If a key is missing or unexpected, or a value does not fit. Nothing has then changed.
+    """
+    ours = unwrapped(optimizer, "load_master_state_dict")
+    internals(ours).stepper.refuse_while_averaged("load_master_state_dict()")
+    live, trained = _contents(model, ours)
+    values = _checked(state_dict, live)
+
+    with_master = {}
+    rounded: list[str] = []
+    for key, param in live.items():
+        if id(param) in trained and masters.is_narrow(param):
+            present = slots.present(param.dtype, trained[id(param)].options.state)
+            if slot := next((slot for slot in present if slot.is_master), None):
+                with_master[param] = slot, values[key]
+            elif not rounded and _would_be_rounded(values[key], param.dtype):
+                rounded.append(key)
+    if rounded:
+        warnings.warn(
+            f"load_master_state_dict() rounds {rounded[0]!r} to 16 bits, and any other parameter whose "
+            "group does not have master_weights=True",
+            stacklevel=2,
+        )
+
+    # Every key is overwritten, so extra bits that wait beside a widened parameter must not outlive this.
+    widened = {x.param for x in trained.values() if not masters.is_narrow(x.param) and masters.slot_of(*x)}
+    allocate(ours, lambda param: param in with_master or param in widened)
+    offload.wait_for(value for param in with_master for value in ours.state[param].values())
+    model.load_state_dict(values)
+    for param, (slot, weight) in with_master.items():
+        masters.write(param, ours.state[param], slot, weight)
+
+
+class _Trained(NamedTuple):
+    param: Tensor
+    state: State
+    options: Options
+
+
+def exported(
+    model: Module, optimizer: AdamFamily, read: Callable[[Tensor, State, Options], Tensor]
+) -> dict[str, Any]:
+    """The model's state dict, with what `read` gives in place of each trained parameter."""
+    state_dict, trained = _contents(model, optimizer)
+    values = {identity: read(*found) for identity, found in trained.items()}
+    for key, value in state_dict.items():
+        if isinstance(value, Tensor):
+            state_dict[key] = values[id(value)] if id(value) in values else value.detach()
+    return state_dict
+
+
+def _contents(model: Module, optimizer: AdamFamily) -> tuple[dict[str, Any], dict[int, _Trained]]:
+    """A state dict that holds the model's very tensors, and by `id` those of them that are trained."""
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+    # This comes first, because it also makes an FSDP2 model show its sharded parameters.
+    state_dict = model.state_dict(keep_vars=True)
+    held, schema = set(map(id, state_dict.values())), internals(optimizer).schema
+    options = {id(p): schema.options(group) for group in optimizer.param_groups for p in group["params"]}
+    if options.keys().isdisjoint(map(id, model.parameters())):
+        raise ValueError("the optimizer has none of this model's parameters")
+    trained = {}
+    for name, param in model.named_parameters():
+        if is_lazy(param):
+            raise ValueError(f"parameter {name!r} has no shape yet; run the model once first")
+        state = optimizer.state.get(param, {})
+        if id(param) in options and (param.requires_grad or state):
+            if id(param) not in held:
+                raise ValueError(
+                    f"model.state_dict() leaves out or replaces the trained parameter {name!r}, as it does "
+                    "under FullyShardedDataParallel; fully_shard is supported"
+                )
+            trained[id(param)] = _Trained(param, state, options[id(param)])
+    return state_dict, trained
+
+
+def _checked(given: Mapping[str, Any], live: dict[str, Any]) -> dict[str, Any]:
+    """`given` with every key of `live`, and with this rank's part of each sharded tensor."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"state_dict must be a dict, not a {type(given).__name__}")
+    # For each of the model's tensors, the first of its keys that is given.
+    sources = {id(x): key for key, x in reversed(live.items()) if key in given and isinstance(x, Tensor)}
+    missing = [key for key, value in live.items() if key not in given and id(value) not in sources]
+    unexpected = [key for key in given if key not in live]
+    if faults := [f"{x} {_some(keys)}" for x, keys in (("lacks", missing), ("has", unexpected)) if keys]:
+        raise ValueError(f"state_dict does not have the model's keys: it {' and '.join(faults)}")
+
+    values = copy.copy(live)  # With the modules' versions, which a state dict has as an attribute.
+    for key, target in live.items():
+        source = sources.get(id(target), key)
+        # A module's extra state is whatever the module makes of it.
+        if not isinstance(target, Tensor) or key.endswith("_extra_state"):
+            values[key] = given[source]
+            continue
+        values[key] = _fitted(key, given.get(key, given[source]), target)
+        if key in given and key != source and not _are_equal(values[key], values[source]):
+            raise ValueError(f"{key!r} and {source!r} are tied in the model, but differ in state_dict")
+    return values
+
+
+def _some(keys: list[str]) -> str:
+    more = f" ({len(keys)} keys in all)" if len(keys) > _KEYS_SHOWN else ""
+    return ", ".join(map(repr, keys[:_KEYS_SHOWN])) + more
+
+
+def _fitted(key: str, value: Any, target: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise ValueError(f"{key!r} is a {type(value).__name__}, not a tensor")
+    if value.shape != target.shape:
+        raise ValueError(f"{key!r} has shape {tuple(value.shape)}, but the model has {tuple(target.shape)}")
+    if value.is_complex() > target.is_complex() or value.layout != target.layout:
+        raise ValueError(f"{key!r} is {value.dtype} and {value.layout}, which the model's tensor is not")
+    if value.is_meta or target.is_meta:
+        raise ValueError(f"{key!r} is on the meta device, in state_dict or in the model")
+    if not shards.is_distributed(value):
+        return shards.distribute_like(target, value.detach()) if shards.is_distributed(target) else value
+    places = [(getattr(x, "device_mesh", None), getattr(x, "placements", None)) for x in (value, target)]
+    if places[0] != places[1]:
+        raise ValueError(f"{key!r} is not sharded as the model's tensor is; give its full_tensor()")
+    return value
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    if first is second:
+        return True
+    first, second = shards.local(first), shards.local(second).to(first.device)
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
+
+
+def _would_be_rounded(value: Tensor, dtype: torch.dtype) -> bool:
+    return not _are_equal(value, value.to(dtype))

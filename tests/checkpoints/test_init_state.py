@@ -1,0 +1,118 @@
+"""`init_state`, and distributed checkpoints in one process."""
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from helpers import (
+    ROWS,
+    assert_agree,
+    assert_identical,
+    assert_same_bits,
+    assert_unchanged,
+    parameters,
+    params_of,
+    row_gradient,
+    snapshot,
+    train,
+    train_rows,
+)
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+
+import adamite
+from adamite.compat.caffe2 import AdamOptimizer
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+ALL_ON = {"master_weights": True, "ema_decay": 0.5, "state_dtype": "packed"}
+
+
+def initialized(optimizer):
+    adamite.init_state(optimizer)
+    return optimizer
+
+
+def test_training_goes_on_as_it_would_have(path):
+    first, second = (path.optimizer("NAdam", path.params([(9,)], torch.bfloat16), **ALL_ON) for _ in "ab")
+    before = snapshot(initialized(first))
+    assert_identical(before["params"], params_of(second))
+    assert params_of(first)[0].grad is None
+    assert_same_bits(train(first, 2), train(second, 2))
+    assert before["state"][0].keys() == first.state_dict()["state"][0].keys()
+
+
+def test_torch_continues_from_it_as_from_nothing(algorithm):
+    ours = initialized(getattr(adamite, algorithm)(parameters()))
+    loaded, fresh = (getattr(torch.optim, algorithm)(parameters()) for _ in "ab")
+    loaded.load_state_dict(ours.state_dict())
+    assert_same_bits(train(loaded, 2), train(fresh, 2))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        adamite.SparseAdam,
+        lambda params: adamite.AdamW(params, sparse="rowwise", amsgrad=True),
+        lambda params: AdamOptimizer(params, rowWise=True),
+    ],
+    ids=["SparseAdam", "rowwise", "Caffe2"],
+)
+def test_sparse_tables(build):
+    first, second = initialized(build(parameters([(ROWS, 4)]))), build(parameters([(ROWS, 4)]))
+    assert_same_bits(train_rows(first, 2), train_rows(second, 2))
+
+
+def test_a_table_that_has_a_sparse_gradient_gets_rowwise_state():
+    (table,) = parameters([(ROWS, 4)])
+    table.grad = row_gradient(table, [1])
+    assert initialized(adamite.Adam([table], sparse="rowwise")).state[table]["exp_avg_sq"].shape == (ROWS,)
+
+
+def test_it_keeps_what_exists_and_leaves_frozen_parameters_out():
+    params = parameters()
+    params[0].requires_grad_(False)
+    optimizer = train(adamite.Adam(params[1:2]), 2)
+    before, kept = snapshot(optimizer), optimizer.state[params[1]]["exp_avg"]
+    assert_unchanged(initialized(optimizer), before)
+    optimizer.add_param_group({"params": params[::2]})
+    assert [int(state["step"]) for state in initialized(optimizer).state.values()] == [2, 0]
+    assert params[0] not in optimizer.state and optimizer.state[params[1]]["exp_avg"] is kept
+
+
+def test_a_refusal_allocates_nothing():
+    optimizer = adamite.Adam(nn.Sequential(nn.Linear(2, 2), nn.LazyLinear(2)).named_parameters())
+    with pytest.raises(RuntimeError, match=r"parameter '1\.weight' of group 0: it has no shape yet"):
+        adamite.init_state(optimizer)
+    assert not optimizer.state
+    with pytest.raises(TypeError, match=r"init_state\(\) needs an Adamite optimizer"):
+        adamite.init_state(torch.optim.Adam(parameters()))
+
+
+def with_optimizer(dtype=torch.float32, kind=adamite.AdamW, **options):
+    model = nn.ParameterList(parameters(dtype=dtype))
+    return {"model": model, "optimizer": kind(model.parameters(), lr=0.1, **options)}
+
+
+@pytest.mark.parametrize(("dtype", "options"), [(torch.float32, {}), (torch.bfloat16, ALL_ON)], ids=str)
+def test_dcp_loads_into_a_new_optimizer(tmp_path, dtype, options):
+    first, resumed = with_optimizer(dtype, **options), with_optimizer(dtype, **options)
+    train(first["optimizer"], 3)
+    dcp.save(first, checkpoint_id=tmp_path)
+    adamite.init_state(resumed["optimizer"])
+    dcp.load(resumed, checkpoint_id=tmp_path)
+    assert_same_bits(train(resumed["optimizer"], 2, 3), train(first["optimizer"], 2, 3))
+
+
+def test_get_optimizer_state_dict_makes_no_step(algorithm):
+    model = nn.ParameterList(parameters())
+    ours = initialized(getattr(adamite, algorithm)(model.parameters()))
+    set_optimizer_state_dict(model, ours, get_optimizer_state_dict(model, ours))
+    assert_agree(train(ours, 1), train(getattr(torch.optim, algorithm)(parameters()), 1))
+
+
+def test_an_average_that_a_partial_load_leaves_out_starts_from_the_loaded_weights(tmp_path):
+    first, resumed = with_optimizer(kind=torch.optim.AdamW), with_optimizer(ema_decay=0.9)
+    train(first["optimizer"], 3)
+    dcp.save(first, checkpoint_id=tmp_path)
+    adamite.init_state(resumed["optimizer"])
+    dcp.load(resumed, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    assert_identical(adamite.ema_state_dict(**resumed), first["model"].state_dict())

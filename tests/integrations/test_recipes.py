@@ -1,0 +1,269 @@
+"""The recipes of docs/frameworks.md, run as they are written against the real libraries."""
+
+import contextlib
+import copy
+import importlib.util
+import re
+
+import accelerate
+import lightning
+import pytest
+import stable_baselines3
+import torch
+import transformers
+from helpers import (
+    ROOT,
+    assert_identical,
+    give_gradients,
+    params_of,
+    paths_taken,
+    run_code,
+    tied_model,
+    train,
+)
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from torch import nn
+from trainers import QUIET, batches, language_model, network
+
+import adamite
+
+pytestmark = [
+    pytest.mark.filterwarnings(
+        "ignore::UserWarning:lightning", "ignore::FutureWarning", "error:.*from_torch"
+    ),
+    pytest.mark.usefixtures("fresh_accelerate"),
+]
+
+
+def recipe(heading):
+    page = (ROOT / "docs" / "frameworks.md").read_text(encoding="utf-8")
+    return re.search(rf"^## {heading}\n.*?^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[1]
+
+
+def run_recipe(heading, **names):
+    modules = contextlib, stable_baselines3, transformers, adamite
+    names |= {module.__name__: module for module in modules}
+    exec(recipe(heading), names)
+    return names
+
+
+def training_arguments(folder, **changes):
+    """None of the optimizer's settings is at its default."""
+    settings = {"learning_rate": 0.01, "weight_decay": 0.1, "lr_scheduler_type": "cosine", "warmup_steps": 2}
+    settings |= {"adam_beta1": 0.8, "adam_beta2": 0.9, "adam_epsilon": 1e-4, "max_grad_norm": 0.5}
+    settings |= {"max_steps": 6, "save_steps": 3, "per_device_train_batch_size": 2, "use_cpu": True}
+    settings |= {"gradient_accumulation_steps": 2, "report_to": "none", "disable_tqdm": True}
+    return transformers.TrainingArguments(folder, **settings | changes)
+
+
+def by_trainer_recipe(folder, dtype=torch.float32):
+    model, dataset = language_model()
+    arguments = training_arguments(folder)
+    return run_recipe(
+        "Hugging Face Trainer", model=model.to(dtype), arguments=arguments, dataset=dataset, folder=folder
+    )
+
+
+def test_trainer_trains_as_with_its_own_optimizer_and_resumes_from_it(tmp_path):
+    expected, dataset = language_model()
+    transformers.Trainer(expected, training_arguments(tmp_path / "torch"), train_dataset=dataset).train()
+    names = by_trainer_recipe(tmp_path / "ours")
+    torch.testing.assert_close(names["model"].state_dict(), expected.state_dict())
+    assert paths_taken(names["trainer"].optimizer) == {"fused"}
+
+    names["trainer"].train(resume_from_checkpoint=str(tmp_path / "torch" / "checkpoint-3"))
+    torch.testing.assert_close(names["model"].state_dict(), expected.state_dict())
+
+
+def test_trainer_saves_a_bfloat16_model_with_its_extra_bits_and_resumes_exactly(tmp_path):
+    names = by_trainer_recipe(tmp_path, torch.bfloat16)
+    exact = adamite.master_state_dict(names["model"], names["trainer"].optimizer)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).state_dict()
+    assert_identical(saved, exact)
+    assert not any(torch.equal(x, x.bfloat16().float()) for x in saved.values())
+
+    model = language_model()[0].bfloat16()
+    resumed = names["AdamiteTrainer"](model, training_arguments(tmp_path), train_dataset=names["dataset"])
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    assert_identical(adamite.master_state_dict(model, resumed.optimizer), exact)
+
+
+def test_trainers_clipping_does_nothing_when_stepping_in_backward(tmp_path):
+    def run(limit, in_backward):
+        model, dataset = language_model()
+        optimizer = adamite.AdamW(model.parameters(), lr=0.01)
+        handle = in_backward and adamite.step_in_backward(optimizer)
+        arguments = training_arguments(tmp_path, max_grad_norm=limit, gradient_accumulation_steps=1)
+        transformers.Trainer(model, arguments, train_dataset=dataset, optimizers=(optimizer, None)).train()
+        return handle and model.lm_head.weight.grad, model.lm_head.weight
+
+    unclipped = run(0, False)[1]
+    assert_identical(run(0.01, True), (None, unclipped))
+    assert not torch.equal(run(0.01, False)[1], unclipped)
+
+
+class Regression(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.network, self.validated = network(), None
+
+    def training_step(self, batch):
+        return self.network(batch).square().mean()
+
+    def validation_step(self, batch):
+        self.validated = copy.deepcopy(self.state_dict())
+
+
+def test_lightning_validates_with_the_average_and_saves_the_weights(tmp_path):
+    def run(epochs, resume=None):
+        module = run_recipe("Lightning", MyLightningModule=Regression)["Model"]()
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(
+            tmp_path, "{epoch}", save_on_train_epoch_end=False
+        )
+        settings = QUIET | {"enable_checkpointing": True}
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=epochs, callbacks=saver, **settings)
+        trainer.fit(module, batches(), batches(), ckpt_path=resume)
+        return module, trainer.optimizers[0], torch.load(saver.best_model_path)["state_dict"]
+
+    module, optimizer, saved = run(2)
+    plain = network()
+    theirs = torch.optim.AdamW(plain.parameters(), lr=0.01)
+    averaged = torch.optim.swa_utils.AveragedModel(
+        plain, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.999)
+    )
+    for batch in [*batches()] * 2:
+        plain(batch).square().mean().backward()
+        theirs.step(), theirs.zero_grad(), averaged.update_parameters(plain)
+    torch.testing.assert_close([*saved.values()], [*plain.parameters()])
+    torch.testing.assert_close([*module.validated.values()], [*averaged.parameters()])
+    assert_identical(module.state_dict(), saved)
+    assert_identical(adamite.ema_state_dict(module, optimizer), module.validated)
+
+
+@pytest.mark.filterwarnings("ignore:::lightning.pytorch.cli")
+def test_lightning_cli_takes_a_full_class_path(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["train.py"])
+
+    def optimizer(*arguments):
+        cli = LightningCLI(Regression, run=False, args=list(arguments), trainer_defaults=QUIET)
+        return cli.model.configure_optimizers()
+
+    ours = optimizer("--optimizer=adamite.AdamW", "--optimizer.ema_decay=0.9")
+    assert type(ours) is adamite.AdamW and ours.defaults["ema_decay"] == 0.9
+    assert type(optimizer("--optimizer=torch.optim.AdamW")) is torch.optim.AdamW
+    with pytest.raises(SystemExit):
+        optimizer("--optimizer=AdamW")
+    assert "full class path" in " ".join(capsys.readouterr().err.split())
+
+
+def by_fabric(optimizer):
+    return lightning.Fabric(accelerator="cpu").setup_optimizers(optimizer)
+
+
+def by_accelerate(optimizer):
+    return accelerate.Accelerator(cpu=True).prepare(optimizer)
+
+
+@pytest.mark.parametrize("wrap", [by_accelerate, LightningOptimizer, by_fabric], ids=lambda x: x.__name__)
+def test_every_function_takes_a_wrapped_optimizer(wrap):
+    model, exact = tied_model(torch.bfloat16), tied_model(seed=1).state_dict()
+    theirs = wrap(torch.optim.AdamW(model.head.parameters(), lr=0.1))
+    optimizer = adamite.from_torch(theirs, master_weights=True, ema_decay=0.9)
+    wrapped = wrap(optimizer)
+    adamite.init_state(wrapped)
+    assert len(optimizer.state) == 2
+    adamite.load_master_state_dict(model, wrapped, exact)
+    assert_identical(adamite.master_state_dict(model, wrapped)["head.bias"], exact["head.bias"])
+
+    expected = adamite.ema_state_dict(model, train(optimizer, 3))
+    assert_identical(adamite.ema_state_dict(model, wrapped), expected)
+    with pytest.raises(RuntimeError, match="ema_weights"), adamite.ema_weights(wrapped):
+        assert_identical(model.head.bias, expected["head.bias"].bfloat16())
+        optimizer.step()
+
+    optimizer.zero_grad()
+    adamite.step_in_backward(wrapped)
+    model.head.bias.sum().backward()
+    assert optimizer.state[model.head.bias]["step"] == 4
+
+
+TIMM = """
+import copy, importlib.util, sys
+from unittest.mock import MagicMock
+import pytest, torch, adamite
+from helpers import assert_agree, paths_taken, train
+
+# timm imports torchvision, but its optimizers and this model do not use it.
+if importlib.util.find_spec("torchvision") is None:
+    for name in ("", ".ops.misc", ".transforms", ".transforms.functional", ".datasets"):
+        sys.modules["torchvision" + name] = MagicMock(FrozenBatchNorm2d=object, ToTensor=object)
+import timm.optim, timm.scheduler
+
+def run(convert):
+    torch.manual_seed(0)
+    model = timm.models.VisionTransformer(8, 4, embed_dim=8, depth=2, num_heads=2, num_classes=3)
+    names = {"timm": timm, "model": model, "adamite": MagicMock(from_torch=convert)}
+    exec(RECIPE, names)
+    for epoch in range(4):
+        names["scheduler"].step(epoch)
+        train(names["optimizer"], 1, epoch)
+    return names["optimizer"]
+
+ours = run(adamite.from_torch)
+assert_agree(ours, run(lambda theirs: theirs))
+assert paths_taken(ours) == {"fused"} and len({group["lr"] for group in ours.param_groups}) == 4
+
+def converted(name):
+    return adamite.from_torch(timm.optim.create_optimizer_v2(torch.nn.Linear(2, 2), name))
+
+for name in ("nadamw", "cadamw", "adamwlegacy", "radamlegacy"):
+    pytest.raises(TypeError, converted, name)
+print(*[type(converted(name)).__name__ for name in ("adam", "adamw", "nadam", "radam", "radamw")])
+"""
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("timm"), reason="needs `pip install --no-deps timm`")
+def test_timms_factory_with_layer_decay_and_its_scheduler():
+    printed = run_code(TIMM.replace("RECIPE", repr(recipe("timm"))))
+    assert printed.split() == ["Adam", "AdamW", "NAdam", "RAdam", "RAdam"]
+
+
+def test_stable_baselines3_learns_as_with_its_own_optimizer_and_loads_again(tmp_path):
+    agent = run_recipe("Stable-Baselines3")["agent"]
+    theirs = stable_baselines3.PPO("MlpPolicy", "CartPole-v1", n_steps=64, seed=0).learn(128)
+    assert agent.policy.optimizer.defaults["eps"] == 1e-5
+    assert paths_taken(agent.policy.optimizer) == {"fused"}
+    torch.testing.assert_close(agent.policy.state_dict(), theirs.policy.state_dict())
+
+    agent.save(tmp_path / "agent")
+    loaded = adamite.from_torch(stable_baselines3.PPO.load(tmp_path / "agent").policy.optimizer)
+    assert_identical(loaded.state_dict()["state"], agent.policy.optimizer.state_dict()["state"])
+
+
+@pytest.mark.parametrize(("grad_dtype", "total"), [(torch.bfloat16, 0.5), (torch.float32, 1.0)])
+def test_a_float32_gradient_keeps_what_accumulating_in_bfloat16_loses(grad_dtype, total):
+    weight = nn.Parameter(torch.ones(3, dtype=torch.bfloat16))
+    weight.grad_dtype = grad_dtype
+    optimizer = adamite.AdamW([weight], master_weights=True)
+    for _ in range(512):
+        (weight / 512).sum().backward()
+    optimizer.step()
+    torch.testing.assert_close(optimizer.state[weight]["exp_avg"], torch.full((3,), 0.1 * total))
+
+
+def test_pruning_works_if_it_slices_every_tensor_shaped_like_the_parameter():
+    whole, pruned = (
+        train(
+            adamite.Adam([torch.ones(6).bfloat16().requires_grad_()], master_weights=True, ema_decay=0.5), 2
+        )
+        for _ in range(2)
+    )
+    (old,), (weight,) = params_of(whole), params_of(pruned)
+    state = pruned.state[weight]
+    state.update({key: x[2:].clone() for key, x in state.items() if x.shape == weight.shape})
+    give_gradients([old], 2)
+    weight.grad, weight.data = None, weight.data[2:].clone()
+    weight.grad = old.grad[2:].clone()
+    whole.step(), pruned.step()
+    assert_identical(state, {key: x[2:] if x.dim() else x for key, x in whole.state[old].items()})

@@ -1,0 +1,146 @@
+"""`from_torch`. The frameworks that need it are in `integrations/test_recipes.py`."""
+
+import copy
+
+import pytest
+import torch
+from helpers import (
+    ROWS,
+    assert_agree,
+    assert_are_nearest,
+    assert_same_bits,
+    assert_unchanged,
+    parameters,
+    params_of,
+    paths_taken,
+    snapshot,
+    train,
+    train_rows,
+)
+
+import adamite
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def in_groups(algorithm, **settings):
+    first, second, third = zip("abc", parameters())
+    groups = [
+        {"params": [first], "weight_decay": 0.0, "lr_scale": 0.5},
+        {"params": [second, third], "lr": 0.1},
+    ]
+    return getattr(torch.optim, algorithm)(groups, betas=(0.8, 0.95), eps=1e-5, weight_decay=0.1, **settings)
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_it_has_the_same_groups_and_continues_alike(algorithm, steps):
+    theirs = train(in_groups(algorithm, maximize=True), steps)
+    twin, before = copy.deepcopy(theirs), snapshot(theirs)
+    ours = adamite.from_torch(theirs)
+    assert type(ours) is getattr(adamite, algorithm)
+    assert ours.defaults == theirs.defaults
+    assert ours.state_dict()["param_groups"] == before["param_groups"]
+    assert list(map(id, params_of(ours))) == list(map(id, params_of(theirs)))
+    assert_same_bits(ours, theirs)
+
+    assert_agree(train(ours, 3, steps), train(twin, 3, steps))
+    assert paths_taken(ours) == {"fused"}
+    ours.param_groups[1]["params"].pop(), ours.param_groups[1]["param_names"].pop()
+    assert_unchanged(theirs, before | {"params": params_of(theirs)})
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "settings"),
+    [
+        ("Adam", {"amsgrad": True, "decoupled_weight_decay": True}),
+        ("NAdam", {"momentum_decay": 0.1, "decoupled_weight_decay": True}),
+        ("AdamW", {"lr": torch.tensor(0.05)}),
+    ],
+    ids=str,
+)
+def test_each_classs_own_settings(algorithm, settings):
+    theirs = train(in_groups(algorithm, **settings), 2)
+    twin = copy.deepcopy(theirs)
+    assert_agree(train(adamite.from_torch(theirs), 2, 2), train(twin, 2, 2))
+
+
+def test_sparse_adam():
+    theirs = train_rows(torch.optim.SparseAdam(parameters([(ROWS, 4)]), lr=0.1), 2)
+    theirs.load_state_dict(theirs.state_dict())
+    twin = copy.deepcopy(theirs)
+    assert_agree(train_rows(adamite.from_torch(theirs), 2, 2), train_rows(twin, 2, 2))
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "path"),
+    [
+        ({"fused": True}, {}, "fused"),
+        ({"fused": True}, {"master_weights": True, "ema_decay": 0.9}, "fused"),
+        ({"fused": True, "foreach": False}, {}, "fused"),
+        ({"foreach": True}, {}, "foreach"),
+        ({"foreach": True}, {"foreach": None}, "fused"),
+    ],
+    ids=str,
+)
+def test_the_path_is_kept_unless_it_is_replaced(settings, options, path):
+    ours = adamite.from_torch(train(in_groups("AdamW", **settings), 1), **options)
+    assert paths_taken(train(ours, 1)) == {path}
+    assert all(group.items() >= (settings | options).items() for group in ours.param_groups)
+
+
+def test_options_shape_the_state_and_a_groups_own_value_holds():
+    theirs = train(in_groups("AdamW"), 3)
+    theirs.param_groups[0]["ema_decay"] = None
+    ours = adamite.from_torch(theirs, state_dtype="packed", ema_decay=0.9, max_grad_norm=1.0)
+    for param in params_of(ours):
+        assert_are_nearest(ours.state[param], theirs.state[param])
+    assert [group.get("ema_decay") for group in ours.param_groups] == [None, 0.9]
+    assert train(ours, 1).grad_norm > 1
+
+
+def test_hooks_and_the_users_own_state_come_along():
+    theirs, calls = train(in_groups("Adam"), 1), []
+    theirs.state["rounds"], theirs.state[params_of(theirs)[0]]["mask"] = 7, torch.ones(2, dtype=torch.bool)
+    theirs.register_step_pre_hook(lambda optimizer, *_: calls.append(type(optimizer)))
+    theirs.register_state_dict_post_hook(lambda optimizer, saved: saved | {"note": 1})
+    theirs.param_groups[1]["params"].pop(), theirs.param_groups[1]["param_names"].pop()
+    ours = train(adamite.from_torch(theirs), 1)
+    assert calls == [adamite.Adam] and ours.state_dict()["note"] == 1
+    assert ours.state["rounds"] == 7 and ours.state[params_of(ours)[0]]["mask"].dtype == torch.bool
+    assert len(ours.state) == 3
+
+
+def test_a_scheduler_that_would_be_left_behind_is_warned_of():
+    theirs = in_groups("AdamW")
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(theirs, 0.5)
+    with pytest.warns(UserWarning, match="set scheduler.optimizer"):
+        scheduler.optimizer = ours = adamite.from_torch(theirs)
+    train(ours, 1), scheduler.step()
+    assert ours.param_groups[1]["lr"] == 0.05
+
+
+class Cautious(torch.optim.AdamW):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        (torch.optim.SGD, r"needs torch\.optim's Adam, .* not a torch\.optim\.sgd\.SGD$"),
+        (Cautious, "Cautious; a subclass may compute something else"),
+        (adamite.AdamW, "Adamite's own AdamW"),
+        (list, r"not a builtins\.list"),
+    ],
+)
+def test_other_classes_are_refused(kind, message):
+    with pytest.raises(TypeError, match=message):
+        adamite.from_torch(kind(parameters()))
+
+
+def test_a_bad_option_is_refused_and_changes_nothing():
+    theirs = train(in_groups("AdamW", amsgrad=True), 1)
+    before = snapshot(theirs)
+    for options, message in [({"ema": 0.9}, "'ema'"), ({"state_dtype": "packed"}, "amsgrad")]:
+        with pytest.raises((TypeError, RuntimeError), match=message):
+            adamite.from_torch(theirs, **options)
+    assert_unchanged(theirs, before)
