@@ -9,9 +9,11 @@ nav:
   - Differences from torch: differences.md
   - Checkpoints: checkpoints.md
   - bfloat16 and float16: precision.md
+  - An average of the weights: ema.md
   - Less memory: memory.md
   - Clipping, skipping and backward: gradients.md
   - Sparse gradients: sparse.md
+  - Frameworks: frameworks.md
   - Training stacks: integrations.md
   - GPU: gpu.md
   - Caffe2, timm and old torch: migration.md

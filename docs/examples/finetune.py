@@ -19,16 +19,22 @@ tokenizer = AutoTokenizer.from_pretrained(args.model)
 tokens = torch.tensor(tokenizer("\n".join(topics.values())[:100_000], verbose=False).input_ids)
 rows = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, 64, 64)]
 
+
+class AdamiteTrainer(Trainer):
+    def create_optimizer(self, *args, **kwargs):
+        if self.optimizer is None:
+            self.optimizer = adamite.from_torch(super().create_optimizer(*args, **kwargs))
+        return self.optimizer
+
+
 with tempfile.TemporaryDirectory() as folder:
-    trainer = Trainer(
+    trainer = AdamiteTrainer(
         model,
         TrainingArguments(
             folder, max_steps=args.steps, per_device_train_batch_size=2, save_strategy="no", report_to="none"
         ),
         train_dataset=rows[8:],
         eval_dataset=rows[:8],
-        # Trainer ignores its own `learning_rate` when it is given a class.
-        optimizer_cls_and_kwargs=(adamite.AdamW, {"lr": 5e-5}),
     )
     before = trainer.evaluate()["eval_loss"]
     trainer.train()
