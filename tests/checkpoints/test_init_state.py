@@ -1,5 +1,7 @@
 """`init_state`, and distributed checkpoints in one process."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -115,4 +117,14 @@ def test_an_average_that_a_partial_load_leaves_out_starts_from_the_loaded_weight
     dcp.save(first, checkpoint_id=tmp_path)
     adamite.init_state(resumed["optimizer"])
     dcp.load(resumed, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    assert_identical(adamite.ema_state_dict(**resumed), first["model"].state_dict())
+
+
+def test_such_an_average_waits_for_a_model_that_is_loaded_last(tmp_path):
+    first, resumed = with_optimizer(), with_optimizer(ema_decay=0.9)
+    dcp.save(train(first["optimizer"], 3).state_dict(), checkpoint_id=tmp_path)
+    saved = copy.deepcopy(initialized(resumed["optimizer"]).state_dict())
+    dcp.load(saved, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    resumed["optimizer"].load_state_dict(saved)
+    resumed["model"].load_state_dict(first["model"].state_dict())
     assert_identical(adamite.ema_state_dict(**resumed), first["model"].state_dict())

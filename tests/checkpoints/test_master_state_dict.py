@@ -84,6 +84,16 @@ def test_a_float32_checkpoint_seeds_the_master_before_the_first_step(path, dtype
     torch.testing.assert_close(adamite.master_state_dict(model, optimizer), wide.state_dict())
 
 
+def test_two_optimizers_can_each_load_their_share():
+    """Values from float16 have many ties."""
+    exact = nn.ParameterList(x.float() for x in parameters([(200,)] * 2, F16)).state_dict()
+    model = nn.ParameterList(torch.zeros(200, dtype=BF16) for _ in range(2))
+    optimizers = [adamite.Adam([param], master_weights=True) for param in model]
+    for optimizer in optimizers:
+        adamite.load_master_state_dict(model, optimizer, exact)
+    assert_identical([next(each.master_parameters()) for each in optimizers], [*exact.values()])
+
+
 def test_one_key_is_enough_for_tied_weights():
     saved, pair = tied_model(seed=1).state_dict(), with_optimizer(tied_model(BF16))
     for absent in ("head.weight", "embedding.weight"):

@@ -21,6 +21,7 @@ from helpers import (
     tied_model,
     train,
 )
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import nn
@@ -42,7 +43,7 @@ def recipe(heading):
 
 
 def run_recipe(heading, **names):
-    modules = contextlib, stable_baselines3, transformers, adamite
+    modules = contextlib, lightning, stable_baselines3, transformers, adamite
     names |= {module.__name__: module for module in modules}
     exec(recipe(heading), names)
     return names
@@ -115,18 +116,18 @@ class Regression(lightning.LightningModule):
         self.validated = copy.deepcopy(self.state_dict())
 
 
-def test_lightning_validates_with_the_average_and_saves_the_weights(tmp_path):
-    def run(epochs, resume=None):
-        module = run_recipe("Lightning", MyLightningModule=Regression)["Model"]()
-        saver = lightning.pytorch.callbacks.ModelCheckpoint(
-            tmp_path, "{epoch}", save_on_train_epoch_end=False
-        )
-        settings = QUIET | {"enable_checkpointing": True}
-        trainer = lightning.Trainer(accelerator="cpu", max_epochs=epochs, callbacks=saver, **settings)
-        trainer.fit(module, batches(), batches(), ckpt_path=resume)
-        return module, trainer.optimizers[0], torch.load(saver.best_model_path)["state_dict"]
+def by_lightning_recipe(*callbacks, base=Regression):
+    names = run_recipe("Lightning", MyLightningModule=base)
+    settings = QUIET | {"enable_checkpointing": True, "callbacks": [*callbacks, names["UseAverage"]()]}
+    return names["Model"](), lightning.Trainer(accelerator="cpu", max_epochs=2, **settings)
 
-    module, optimizer, saved = run(2)
+
+def test_lightning_validates_with_the_average_and_saves_both(tmp_path):
+    saver = ModelCheckpoint(tmp_path, save_on_train_epoch_end=False)
+    module, trainer = by_lightning_recipe(saver)
+    trainer.fit(module, batches(), batches())
+    saved = torch.load(saver.best_model_path)
+
     plain = network()
     theirs = torch.optim.AdamW(plain.parameters(), lr=0.01)
     averaged = torch.optim.swa_utils.AveragedModel(
@@ -135,10 +136,28 @@ def test_lightning_validates_with_the_average_and_saves_the_weights(tmp_path):
     for batch in [*batches()] * 2:
         plain(batch).square().mean().backward()
         theirs.step(), theirs.zero_grad(), averaged.update_parameters(plain)
-    torch.testing.assert_close([*saved.values()], [*plain.parameters()])
+    torch.testing.assert_close([*saved["state_dict"].values()], [*plain.parameters()])
     torch.testing.assert_close([*module.validated.values()], [*averaged.parameters()])
-    assert_identical(module.state_dict(), saved)
-    assert_identical(adamite.ema_state_dict(module, optimizer), module.validated)
+    assert_identical([saved["state_dict"], saved["ema"]], [module.state_dict(), module.validated])
+
+    trainer.validate(module, batches(), verbose=False)
+    assert_identical(module.validated, saved["state_dict"])
+
+
+def test_lightning_gets_the_weights_back_when_validation_fails(tmp_path):
+    class Failing(Regression):
+        def on_train_batch_end(self, *_):
+            self.trained = copy.deepcopy(self.state_dict())
+
+        def validation_step(self, batch):
+            assert self.trainer.sanity_checking
+
+    savers = ModelCheckpoint(tmp_path), OnExceptionCheckpoint(tmp_path, "last")
+    module, trainer = by_lightning_recipe(*savers, base=Failing)
+    with pytest.raises(AssertionError):
+        trainer.fit(module, batches(), batches())
+    saved = torch.load(tmp_path / "last.ckpt")["state_dict"]
+    assert_identical([module.state_dict(), saved], [module.trained] * 2)
 
 
 @pytest.mark.filterwarnings("ignore:::lightning.pytorch.cli")
@@ -169,7 +188,8 @@ def by_accelerate(optimizer):
 def test_every_function_takes_a_wrapped_optimizer(wrap):
     model, exact = tied_model(torch.bfloat16), tied_model(seed=1).state_dict()
     theirs = wrap(torch.optim.AdamW(model.head.parameters(), lr=0.1))
-    optimizer = adamite.from_torch(theirs, master_weights=True, ema_decay=0.9)
+    with pytest.warns(UserWarning, match="wrap the result again"):
+        optimizer = adamite.from_torch(theirs, master_weights=True, ema_decay=0.9)
     wrapped = wrap(optimizer)
     adamite.init_state(wrapped)
     assert len(optimizer.state) == 2

@@ -375,3 +375,13 @@ def test_a_bad_decay_is_refused(decay):
 def test_it_is_refused_with_differentiable():
     with pytest.raises(RuntimeError, match="`ema_decay` does not support `differentiable`"):
         adamite.Adam(parameters(), ema_decay=0.9, differentiable=True)
+
+
+@pytest.mark.parametrize("decay", [-0.1, 999, math.nan, torch.tensor(1.5)], ids=repr)
+def test_a_bad_decay_from_a_schedule_stops_the_step(decay):
+    optimizer = train(adamite.Adam(parameters(), ema_decay=0.9), 1)
+    optimizer.param_groups[0]["ema_decay"] = decay
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=r"ema_decay is .* must be in"):
+        optimizer.step()
+    assert_unchanged(optimizer, before)

@@ -88,13 +88,13 @@ def test_the_path_is_kept_unless_it_is_replaced(settings, options, path):
     assert all(group.items() >= (settings | options).items() for group in ours.param_groups)
 
 
-def test_options_shape_the_state_and_a_groups_own_value_holds():
+def test_options_shape_the_state_and_hold_for_every_group():
     theirs = train(in_groups("AdamW"), 3)
-    theirs.param_groups[0]["ema_decay"] = None
+    theirs.param_groups[0]["ema_decay"] = 0.5
     ours = adamite.from_torch(theirs, state_dtype="packed", ema_decay=0.9, max_grad_norm=1.0)
     for param in params_of(ours):
         assert_are_nearest(ours.state[param], theirs.state[param])
-    assert [group.get("ema_decay") for group in ours.param_groups] == [None, 0.9]
+    assert [group.get("ema_decay") for group in ours.param_groups] == [0.9, 0.9]
     assert train(ours, 1).grad_norm > 1
 
 

@@ -49,6 +49,8 @@ def check_rates(hyper: Hyperparameters) -> None:
     for name, value in (("lr", hyper.lr), ("weight_decay", hyper.weight_decay)):
         if type(value) is float and abs(value) > _LARGEST_RATE:
             raise ValueError(f"{name} is {value:g}; beyond {_LARGEST_RATE:g} a step can overflow float32")
+    if type(hyper.ema_decay) is float and not 0 <= hyper.ema_decay <= 1:
+        raise ValueError(f"ema_decay is {hyper.ema_decay:g}, but must be in [0, 1]")
 
 
 def check_options(options: Options) -> None:

@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 
 from adamite import engine
 from adamite.engine import shards
+from adamite.kernels.batch import State
 from adamite.maths.coefficients import NUMBERS
-from adamite.maths.slots import SLOTS, STEP, first_moment_in
+from adamite.maths.slots import SLOTS, STEP, WEIGHT_EMA, first_moment_in
 from adamite.optimizers import arguments, masters, migration, saved_state
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.schema import Schema, describe
@@ -66,6 +67,7 @@ def read(
                     f"cannot load the state of {describe(optimizer.param_groups, position)}: {error}"
                 ) from None
             position += 1
+        _drop_blank_averages([loaded.state[param] for param in live["params"] if param in loaded.state])
 
     for key, value in unclaimed.values():
         if isinstance(value, Mapping) and first_moment_in(value) is not None:
@@ -200,6 +202,21 @@ def _moments_were_left_out(loaded: Mapping[Any, Any], live: Mapping[Any, Any]) -
                 return False
             has_stepped |= part.numel() > 0 and bool(state[STEP.key] > 1)
     return has_stepped
+
+
+def _drop_blank_averages(states: list[State]) -> None:
+    """torch.distributed.checkpoint fills the tensors that `init_state` made. If the file has no averages,
+    those are still zero although the counts have moved. Without them, the next step starts from the weights.
+
+    A whole group is judged at once, so that all ranks agree although some have empty shards.
+    """
+    averaged = [state for state in states if WEIGHT_EMA.key in state]
+    parts = [shards.local(state[WEIGHT_EMA.key]) for state in averaged]
+    if any(part.is_meta or part.any() for part in parts) or not any(map(Tensor.numel, parts)):
+        return
+    for state in averaged:
+        if state[STEP.key] > 0:
+            del state[WEIGHT_EMA.key]
 
 
 def _keep_live_tensors(live_groups: list[Group], loaded: Loaded) -> None:

@@ -22,14 +22,14 @@ _NAMESAKES: dict[type, Any] = {
 def from_torch(optimizer: Optimizer, **options: Any) -> AdamFamily:
     """Adamite's counterpart of a torch optimizer, with the same groups, settings, hooks and state.
 
-    The state is copied, and the original left as it is. Convert it before you make a scheduler for it or
-    let a framework wrap it, since those would go on driving the original.
+    The state is copied, and a tensor `lr` is shared. Convert before you make a scheduler or let a framework
+    wrap the optimizer, since those would go on driving the original. If you are too late, this warns.
 
     Args:
         optimizer: torch's `Adam`, `AdamW`, `NAdam`, `RAdam` or `SparseAdam`, by itself or as Accelerate or
             Lightning wrap it.
-        **options: [Adamite's own options][adamite.optimizers.arguments.OwnOptions]. One of torch's arguments,
-            such as `fused`, replaces that setting in every group.
+        **options: [Adamite's own options][adamite.optimizers.arguments.OwnOptions], or torch's arguments such
+            as `fused`. Each holds for every group.
 
     Raises:
         TypeError: For any other class, subclasses of these included.
@@ -42,8 +42,7 @@ def from_torch(optimizer: Optimizer, **options: Any) -> AdamFamily:
     theirs = innermost(optimizer)
     kind = _namesake(theirs)
     settings = {key: theirs.defaults[key] for key in torchs_arguments(kind) if key in theirs.defaults}
-    replaced = {key: options[key] for key in options.keys() & settings.keys()}
-    groups = [{key: _own(x) for key, x in group.items()} | replaced for group in theirs.param_groups]
+    groups = [{key: _own(options.get(key, x)) for key, x in group.items()} for group in theirs.param_groups]
     ours: AdamFamily = kind(groups, **settings | options)
 
     saved = ours.state_dict()
@@ -64,6 +63,12 @@ def from_torch(optimizer: Optimizer, **options: Any) -> AdamFamily:
         warnings.warn(
             "the optimizer given to from_torch() has a scheduler, which will not reach the new one: make the "
             "scheduler afterwards, or set scheduler.optimizer to the result",
+            stacklevel=2,
+        )
+    if theirs is not optimizer:
+        warnings.warn(
+            f"from_torch() returns a bare optimizer, without the {type(optimizer).__name__} that sees to "
+            "gradient accumulation and scaling: have your framework wrap the result again",
             stacklevel=2,
         )
     return ours

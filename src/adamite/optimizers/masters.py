@@ -8,7 +8,7 @@ from torch import Tensor
 from adamite.engine import shards
 from adamite.kernels import offload
 from adamite.kernels.batch import Options, State
-from adamite.maths import storage
+from adamite.maths import rounding, storage
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.rule import Variables
 from adamite.maths.slots import MASTER_COPY, MASTER_REMAINDER, SLOTS, Slot
@@ -73,3 +73,14 @@ def write(param: Tensor, state: State, slot: Slot, weight: Tensor) -> None:
     new = Variables(shards.local(weight).to(param.device, torch.float32), unused, unused)
     for key, values in storage.store(TENSOR_OPS, formats, unused, targets, new, unused).items():
         targets[key].copy_(values)
+
+
+@torch.no_grad()
+def rounded_for_another_optimizer(param: Tensor, weight: Tensor) -> Tensor:
+    """`weight` as bfloat16, but keeping each tie that `param` has rounded as a master's remainder needs."""
+    rounded, now = weight.to(param.device, param.dtype, copy=True), shards.local(param)
+    by_master = rounding.to_bfloat16(
+        TENSOR_OPS, shards.local(weight).to(now.device).float(), rounding.TIES_AWAY
+    )
+    shards.local(rounded).copy_(torch.where(by_master == now, now, shards.local(rounded)))
+    return rounded

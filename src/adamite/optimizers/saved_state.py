@@ -14,7 +14,7 @@ from adamite.kernels import memory
 from adamite.kernels.batch import Options, State
 from adamite.maths import slots
 from adamite.maths.coefficients import as_scalar
-from adamite.maths.slots import MU_PRODUCT, SLOTS, STEP, WEIGHT_EMA, Slot
+from adamite.maths.slots import MU_PRODUCT, SLOTS, Slot
 from adamite.optimizers import arrays, masters, migration, moments
 from adamite.optimizers import state as states
 from adamite.optimizers.schema import Schema
@@ -45,17 +45,7 @@ def read(schema: Schema, param: Tensor, saved: Any, owned: State, options: Optio
             new[key] = _read_counter(key, value, param, options, owned.get(key))
         elif not _was_spoilt_by_torch(slot, value, param, options):
             new[key] = _read_array(slot, value, param, options, owned.get(key))
-    if _average_was_left_out(new, owned):
-        new[WEIGHT_EMA.key] = states.average_from_weight(param, new, options)
     return schema.finish_state(new, param)
-
-
-def _average_was_left_out(new: State, owned: State) -> bool:
-    """A distributed checkpoint fills the live tensors. If it has no average, that is still blank."""
-    average = new.get(WEIGHT_EMA.key)
-    if average is None or average.is_meta or average is not owned.get(WEIGHT_EMA.key):
-        return False
-    return bool(new[STEP.key] > 0) and not shards.local(average).any()
 
 
 def _was_spoilt_by_torch(slot: Slot, value: Tensor, param: Tensor, options: Options) -> bool:

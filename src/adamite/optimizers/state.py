@@ -61,7 +61,8 @@ def _conformed(param: Tensor, state: State, options: Options) -> State:
             if not (is_first_step or slot.can_start_late):
                 break
             if slot is WEIGHT_EMA and not is_first_step:
-                new[slot.key] = average_from_weight(param, state, options)
+                weight, dtype = masters.read(param, state, options), slot.dtype(param.dtype, options.state)
+                new[slot.key] = arrays.laid_out_like(param, weight, dtype, options)
             else:
                 new[slot.key] = _first_value(slot, param, new, options, by_rows)
         elif slot.is_counter:
@@ -90,11 +91,6 @@ def _first_value(slot: Slot, param: Tensor, state: State, options: Options, by_r
     if isinstance(first, Tensor) and not arrays.problem(slot, first, param, options):
         return arrays.laid_out_like(param, first, dtype, options)
     return arrays.filled(param, first if isinstance(first, float) else 0.0, dtype, options, by_rows)
-
-
-def average_from_weight(param: Tensor, state: State, options: Options) -> Tensor:
-    dtype = WEIGHT_EMA.dtype(param.dtype, options.state)
-    return arrays.laid_out_like(param, masters.read(param, state, options), dtype, options)
 
 
 def add_what_torch_expects(param: Tensor, state: State, options: Options) -> None:

@@ -72,8 +72,10 @@ def load_master_state_dict(model: Module, optimizer: Optimizer, state_dict: Mapp
             present = slots.present(param.dtype, trained[id(param)].options.state)
             if slot := next((slot for slot in present if slot.is_master), None):
                 with_master[param] = slot, values[key]
-            elif not rounded and _would_be_rounded(values[key], param.dtype):
+            elif not rounded and not _are_equal(values[key], values[key].to(param.dtype)):
                 rounded.append(key)
+        elif isinstance(param, Tensor) and param.requires_grad and param.dtype == torch.bfloat16:
+            values[key] = masters.rounded_for_another_optimizer(param, values[key])
     if rounded:
         warnings.warn(
             f"load_master_state_dict() rounds {rounded[0]!r} to 16 bits, and any other parameter whose "
@@ -152,7 +154,7 @@ def _checked(given: Mapping[str, Any], live: dict[str, Any]) -> dict[str, Any]:
             values[key] = given[source]
             continue
         values[key] = _fitted(key, given.get(key, given[source]), target)
-        if key in given and key != source and not _are_equal(values[key], values[source]):
+        if key in given and key != source and not _are_equal(given[key], given[source]):
             raise ValueError(f"{key!r} and {source!r} are tied in the model, but differ in state_dict")
     return values
 
@@ -182,9 +184,7 @@ def _fitted(key: str, value: Any, target: Any) -> Tensor:
 def _are_equal(first: Tensor, second: Tensor) -> bool:
     if first is second:
         return True
+    if shards.is_distributed(first) != shards.is_distributed(second):
+        return False
     first, second = shards.local(first), shards.local(second).to(first.device)
     return bool(((first == second) | (first.isnan() & second.isnan())).all())
-
-
-def _would_be_rounded(value: Tensor, dtype: torch.dtype) -> bool:
-    return not _are_equal(value, value.to(dtype))
