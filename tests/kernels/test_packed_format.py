@@ -8,7 +8,7 @@ import torch
 from helpers import RECORDINGS, assert_identical
 
 import adamite
-from adamite.maths import packing, rounding
+from adamite.maths import packing, rounding, storage
 from adamite.maths.elementwise import TENSOR_OPS
 
 CODES = torch.arange(1 << 16).to(torch.int16)
@@ -72,6 +72,8 @@ def test_every_path_reads_and_writes_every_code(path, dtype):
     weights, packed = stepped(path, CODES, torch.zeros(()), dtype, lr=1.0, betas=(0.5, 0.5), eps=2.0**-60)
     m, v = (x / 2 for x in unpack(CODES))
     bits = rounding.random_bits(TENSOR_OPS, 10**6 + 1, 0, torch.arange(1 << 16))
+    formats = storage.Formats(dtype, dtype, (), stochastic=("packed_moments",))
+    bits = storage.stirred(TENSOR_OPS, formats, bits, {"packed_moments": CODES}, torch.zeros(()))
     assert_identical(unpack(packed), unpack(pack(m, v, bits)))
     torch.testing.assert_close(weights, (-m / (v.sqrt() + 2.0**-60)).to(dtype), equal_nan=True)
 

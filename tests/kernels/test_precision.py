@@ -1,6 +1,7 @@
 """`master_weights`, `stochastic_rounding` and `state_dtype`."""
 
 import math
+from itertools import product
 
 import pytest
 import torch
@@ -156,6 +157,40 @@ def test_random_bits_differ_between_steps_parameters_and_elements():
         nudges = ((torch.stack(streams) >> shift) & 0xFFFF).double() / 2**16
         assert (nudges.mean(1) - 0.5).abs().max() < 0.004
         assert (nudges.corrcoef() - torch.eye(4)).abs().max() < 0.015
+
+
+def drift(rounds, first_step=0, noise=0.3, count=2000, steps=2000, **options):
+    """Small steps from 1.5, by an optimizer that is built anew for each round."""
+    weight, generator = torch.full((count,), 1.5, dtype=BF16, requires_grad=True), torch.Generator()
+    for _ in range(rounds):
+        optimizer = adamite.Adam([weight], lr=0.2 / steps, stochastic_rounding=True, **options)
+        adamite.init_state(optimizer)
+        optimizer.state[weight]["step"].fill_(first_step)
+        for _ in range(steps // rounds):
+            weight.grad = (1 + noise * torch.randn(count, generator=generator)).to(BF16)
+            optimizer.step()
+    return weight.detach().float()
+
+
+@pytest.mark.parametrize(
+    ("noise", "options"),
+    [
+        *product([0.1, 0.3], [{}, {"state_dtype": "packed"}, {"foreach": True}]),
+        (0.3, {"state_dtype": torch.float32}),
+    ],
+    ids=str,
+)
+def test_an_optimizer_that_is_rebuilt_every_five_steps_rounds_like_an_unbroken_one(noise, options):
+    rebuilt, unbroken = (drift(rounds, noise=noise, **options) for rounds in (400, 1))
+    assert rebuilt.mean().item() == pytest.approx(1.3, abs=0.01)
+    assert rebuilt.std() < 1.4 * unbroken.std()
+    assert (rebuilt < 1.5).all()
+
+
+def test_rounding_stays_unbiased_after_the_count_has_stopped():
+    late, unbroken = drift(1, 2**24, betas=(0.9, 0.9)), drift(1, betas=(0.9, 0.9))
+    assert late.mean().item() == pytest.approx(unbroken.mean().item(), abs=0.01)
+    assert late.std() < 1.1 * unbroken.std()
 
 
 @pytest.mark.parametrize(

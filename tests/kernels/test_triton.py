@@ -19,6 +19,7 @@ from helpers import (
 
 import adamite
 from adamite.kernels.triton import layout
+from adamite.maths import storage
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only for Linux")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -30,13 +31,22 @@ def bits(tensor):
     return canonical.reshape(-1).view(torch.uint8)
 
 
+@pytest.fixture
+def unstirred(monkeypatch):
+    """That kernel's random bits did not depend on the gradient or the moment."""
+    from adamite.kernels.triton import programs
+
+    monkeypatch.setattr(storage, "stirred", lambda xp, formats, bits, stored, grad: bits)
+    monkeypatch.setattr(programs, "update_variant", programs.update_variant.__wrapped__)
+
+
 @pytest.mark.skipif(DEVICE == "cuda", reason="recorded in the interpreter, which fuses no multiply-adds")
 @pytest.mark.parametrize(
     "case",
     torch.load(RECORDINGS / "triton" / "0.1.0.pt", weights_only=True),
     ids=lambda case: f"{case['class']}-{case['dtype']}-{case['options']}",
 )
-def test_gives_the_bits_of_the_kernel_that_ran_on_an_h100(case):
+def test_gives_the_bits_of_the_kernel_that_ran_on_an_h100(case, unstirred):
     generator = torch.Generator().manual_seed(1)
 
     def values(size, dtype):

@@ -110,17 +110,20 @@ def element_numbers(entry: Entry) -> Tensor:
     return numbers.permute([order.index(dim) for dim in range(len(order))])
 
 
-def random_bits(entry: Entry, step: Scalar, elements: Tensor) -> Tensor:
+def random_bits(entry: Entry, formats: Formats, step: Scalar, elements: Tensor) -> Tensor:
     count = step.long() if isinstance(step, Tensor) else int(step)
-    bits: Tensor = rounding.random_bits(TENSOR_OPS, count, entry.position, elements)
-    return bits
+    bits = rounding.random_bits(TENSOR_OPS, count, entry.position, elements)
+    stirred: Tensor = storage.stirred(TENSOR_OPS, formats, bits, entry.arrays, entry.grad)
+    return stirred
 
 
 def store(entry: Entry, formats: Formats, tick: Tick, new: Variables, copy: Copy = copy_now) -> None:
     if formats.is_plain:  # The copy does the rounding.
         values = dict(zip(VARIABLE_KEYS, new))
     else:
-        bits = random_bits(entry, tick.clock.step, element_numbers(entry)) if formats.stochastic else None
+        bits = None
+        if formats.stochastic:
+            bits = random_bits(entry, formats, tick.clock.step, element_numbers(entry))
         values = storage.store(TENSOR_OPS, formats, tick.k, real_stored(entry), new, bits)
     write(entry, values, copy)
 

@@ -116,7 +116,10 @@ def update_rows(
         rows = entry._replace(param=entry.param[index], grad=values, arrays=arrays)
         old, grad = load_store.load(rows, formats, tick.k)
         wide = row_rule(tick.k, old, grad, index)
-        bits = _random_bits(entry, index, values.shape, tick) if formats.stochastic else None
+        bits = None
+        if formats.stochastic:
+            elements = _element_numbers(entry, index, values)
+            bits = load_store.random_bits(rows, formats, tick.clock.step, elements)
         new = storage.store(TENSOR_OPS, formats, tick.k, load_store.real_stored(rows), wide, bits)
         for key in formats.rowwise:
             # Every element of a row computed the same moment; the first one's rounding is kept.
@@ -128,8 +131,7 @@ def _put_rows(index: Index, table: Tensor, rows: Tensor) -> None:
     table.index_put_(index, rows)
 
 
-def _random_bits(entry: Entry, index: Index, shape: torch.Size, tick: Tick) -> Tensor:
-    width = math.prod(shape[1:])
+def _element_numbers(entry: Entry, index: Index, rows: Tensor) -> Tensor:
+    width = math.prod(rows.shape[1:])
     firsts = row_numbers(index, entry.param.shape) * width
-    elements = firsts[:, None] + torch.arange(width, device=firsts.device)
-    return load_store.random_bits(entry, tick.clock.step, elements.view(shape))
+    return (firsts[:, None] + torch.arange(width, device=firsts.device)).view(rows.shape)

@@ -12,6 +12,8 @@ TIES_AWAY = 0x8000
 
 # Chris Wellons's low-bias 32-bit hash. Both factors are below 2³¹, so int64 tensors cannot overflow.
 MIX_FACTORS = (0x21F0AAAD, 0x735A2D97)
+# 2¹⁶ over the golden ratio.
+_STIR_FACTOR = 0x9E37
 
 
 def to_bfloat16(xp: Elementwise, x: Value, nudge: Value) -> Value:
@@ -53,3 +55,12 @@ def mix(xp: Elementwise, x: Value) -> Value:
 def random_bits(xp: Elementwise, step: Value, position: Value, element: Value) -> Value:
     """32 bits that depend only on the step, the parameter's position and the element."""
     return mix(xp, mix(xp, mix(xp, step) + position) + element)
+
+
+def stir(xp: Elementwise, bits: Value, word: Value) -> Value:
+    """Make uniform `bits` depend on the bits of a float32. They stay uniform.
+
+    Gradients of similar size take only a few dozen values in bfloat16. A hash of so few would leave gaps,
+    whereas steps by the golden ratio spread them evenly.
+    """
+    return xp.low32(xp.low32(bits + (word ^ ((word >> 16) & 0xFFFF))) * _STIR_FACTOR)

@@ -115,6 +115,26 @@ def load_gradient(xp: Elementwise, formats: Formats, k: Coefficients, old: Varia
     return packing.limit_gradient(xp, k.scale, old.v, wide) if is_packed else wide
 
 
+def stirred(
+    xp: Elementwise, formats: Formats, bits: Value, stored: Mapping[str, Value], grad: Value
+) -> Value:
+    """`rounding.random_bits`, made to depend on the element's gradient and on a 16-bit first moment too.
+
+    Otherwise the same bits would come again whenever a step number does, as in an optimizer that is built
+    anew for each round. A wider moment stays out, because its last bits differ between paths. So does the
+    weight: it would linger at each value whose bits seldom round it away, which is a bias.
+    """
+    if PACKED_MOMENTS.key in formats.stochastic:
+        bits = bits + (xp.cast(stored[PACKED_MOMENTS.key], torch.int32) << 7)
+    elif EXP_AVG.key in formats.stochastic:
+        bits = bits + ((_float_bits(xp, stored[EXP_AVG.key]) >> 9) & 0x7FFF80)
+    return rounding.stir(xp, bits, _float_bits(xp, grad))
+
+
+def _float_bits(xp: Elementwise, x: Value) -> Value:
+    return xp.bitcast(xp.cast(x, torch.float32), torch.int32)
+
+
 def store(
     xp: Elementwise,
     formats: Formats,
@@ -123,7 +143,7 @@ def store(
     new: Variables,
     bits: Value,
 ) -> dict[str, Value]:
-    """What replaces `stored`. `bits` are `rounding.random_bits`, if `formats` needs any."""
+    """What replaces `stored`. `bits` come from `stirred`, if `formats` needs any."""
     dtypes, values = formats.stored, {}
     for key, value, shift in zip(VARIABLE_KEYS, new, _RANDOM_SHIFTS):
         if key in formats.stochastic:
@@ -159,7 +179,12 @@ def step(
     bits: Value,
     square: Value = None,
 ) -> dict[str, Value]:
-    """A whole update, from stored values to stored values. This is the body of every compiled kernel."""
+    """A whole update, from stored values to stored values. This is the body of every compiled kernel.
+
+    `bits` are `rounding.random_bits`, if `formats` needs any.
+    """
     old = load(xp, formats, stored)
     new = rule.update(xp, k, old, load_gradient(xp, formats, k, old, grad), square)
+    if formats.stochastic:
+        bits = stirred(xp, formats, bits, stored, grad)
     return store(xp, formats, k, stored, new, bits)
