@@ -29,10 +29,12 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+NEED_LIBRARIES = "integrations", "test_typing.py"
+
 
 def pytest_ignore_collect(collection_path, config):
-    """`pytest -m cuda` must run without the libraries that the integration tests import."""
-    return (config.option.markexpr == "cuda" and collection_path.name == "integrations") or None
+    """`pytest -m cuda` must run without the libraries that those tests import."""
+    return (config.option.markexpr == "cuda" and collection_path.name in NEED_LIBRARIES) or None
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -17,6 +17,7 @@ jobs:
           - { os: ubuntu-latest, python: "3.10", torch: "2.10.0" }
           - { os: ubuntu-latest, python: "3.11", torch: "2.11.0" }
           - { os: ubuntu-latest, python: "3.13", torch: "2.14.1" }
+          - { os: ubuntu-latest, python: "3.13", torch: "2.16.0" }
     runs-on: ${{ matrix.os }}
     timeout-minutes: 40
     env:

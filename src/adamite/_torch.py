@@ -6,6 +6,7 @@ The names in the first section only buy speed. If a release of torch drops one, 
 import functools
 import gc
 import importlib
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence, Set
 from types import SimpleNamespace
@@ -93,23 +94,43 @@ def _wrap_step(func: Callable[..., Any]) -> Callable[..., Any]:
 # Optimizers
 
 
+class _UnscalesIfNeeded:
+    """GradScaler's flag, for an optimizer on which `set_unscales_in_step` has not set it."""
+
+    def __get__(self, optimizer: "Optimizer | None", owner: type) -> bool:
+        if optimizer is None or not optimizer._must_unscale():
+            raise AttributeError("_step_supports_amp_scaling")
+        return True
+
+
 class Optimizer(torch.optim.Optimizer):
     """torch's base class, with the methods that torch looks for by a private name."""
 
     profile_hook_step = staticmethod(_wrap_step)
+    _step_supports_amp_scaling = _UnscalesIfNeeded()
 
-    def _list_for_tracing(self, group: dict[str, Any], *lists: list[Any]) -> None:
+    def _must_unscale(self) -> bool:
+        """Whether the coming step has gradients that it can unscale and GradScaler cannot."""
+        raise NotImplementedError
+
+    def _list_for_tracing(self, group: dict[str, Any], *lists: list[Any]) -> str:
         """Fill the empty `lists` from the real group. See `list_while_tracing`."""
         raise NotImplementedError
 
     def _init_group(self, group: dict[str, Any], *lists: list[Any]) -> Any:
         self._opt_called = True
-        self._list_for_tracing(group, *lists)
+        return self._list_for_tracing(group, *lists)
 
 
-def list_while_tracing(optimizer: Optimizer, group: dict[str, Any], *lists: list[Any]) -> None:
-    """Have Dynamo run `_list_for_tracing` for real, once, and trace on with what it put in `lists`."""
-    optimizer._init_group(group, *lists)
+def list_while_tracing(optimizer: Optimizer, group: dict[str, Any], *lists: list[Any]) -> Any:
+    """Have Dynamo run `_list_for_tracing` for real, once, and trace on with its result and its `lists`."""
+    return optimizer._init_group(group, *lists)
+
+
+def preserves_state_dtype() -> bool:
+    """Whether this is inside `torch.optim.preserve_state_dtype_on_load()`, which came with torch 2.16."""
+    policy = getattr(sys.modules["torch.optim.optimizer"], "_preserve_state_dtype_on_load", None)
+    return policy is not None and bool(policy.get())
 
 
 def load_pre_hooks(optimizer: Optimizer) -> Iterable[Callable[..., Any]]:

@@ -179,3 +179,52 @@ def test_numbers_that_a_schedule_wrote_compile(written):
         optimizer.param_groups[0].update(written)
     step = torch.compile(ours.step, fullgraph=True, backend="aot_eager")
     assert_agree(train_compiled(ours, step, 3), train(eager, 3))
+
+
+def widen(model):
+    model.to(torch.float32)
+
+
+def to_channels_last(model):
+    model.to(memory_format=torch.channels_last)
+
+
+def widen_and_come_back(model):
+    model.to(torch.float32 if model[0].dtype == torch.float16 else torch.float16)
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("dtype", "master", "edit"),
+    [
+        (torch.bfloat16, False, widen),
+        (torch.bfloat16, True, widen),
+        (torch.float16, False, widen_and_come_back),
+        (torch.float32, False, to_channels_last),
+    ],
+)
+def test_state_follows_a_change_of_dtype_or_layout(arguments, dtype, master, edit):
+    """With Inductor, which would otherwise read the new memory in the old way."""
+
+    def run(compile):
+        model = torch.nn.ParameterList(parameters([(2, 3, 4, 5)], dtype))
+        # With these settings no value comes near a tie, so both runs round to 16 bits alike.
+        optimizer = adamite.Adam(model.parameters(), 0.1, (0.75, 0.875), master_weights=master, **arguments)
+        step = compile(optimizer.step)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model[0].float().square().sum().backward()
+            step(), edit(model)
+        return optimizer
+
+    assert_agree(run(torch.compile(fullgraph=True)), run(lambda step: step))
+
+
+def test_a_traced_step_notices_a_gradient_with_other_strides():
+    ours, eager = (adamite.AdamW(parameters(SHAPES[:1]), foreach=True) for _ in range(2))
+    train_compiled(ours, step := torch.compile(ours.step, fullgraph=True), 1)
+    (weight,) = params_of(ours)
+    give_gradients([weight], 1)
+    weight.grad = weight.grad.t().contiguous().t()
+    step()
+    assert_agree(ours, train(eager, 2))

@@ -147,6 +147,57 @@ def test_a_parameter_listed_twice_is_updated_twice(path, algorithm):
     assert_agree(train(ours, 4), train(theirs, 4))
 
 
+def test_a_parameter_appended_to_a_second_group_in_mid_run_is_updated_twice(path):
+    ours = path.optimizer("NAdam", [{"params": [param]} for param in path.params([(9,), (3,)])])
+    theirs = torch.optim.NAdam([{"params": [param]} for param in parameters([(9,), (3,)])], foreach=False)
+    for optimizer in (ours, theirs):
+        first, second = train(optimizer, 1).param_groups
+        second["params"].append(first["params"][0])
+        assert train(optimizer, 3, 1).state[first["params"][0]]["step"] == 7
+    assert_agree(ours, theirs)
+
+
+def switched_to_channels_last(optimizer, prepare=lambda state: None):
+    model = torch.nn.ParameterList(params_of(optimizer))
+    for step in range(3):
+        optimizer.zero_grad()
+        model[0].float().square().sum().backward()
+        optimizer.step()
+        if step == 0:
+            prepare(optimizer.state[model[0]])
+            model.to(memory_format=torch.channels_last)
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [(torch.float32, {"amsgrad": True}), (torch.bfloat16, {"master_weights": True, "ema_decay": 0.5})],
+    ids=str,
+)
+def test_state_is_laid_out_again_when_channels_last_is_switched_on(path, dtype, options):
+    ours, plain = (path.optimizer("Adam", path.params([SHAPE], dtype), **options) for _ in range(2))
+    (weight,), (twin,) = params_of(switched_to_channels_last(ours)), params_of(plain)
+    for _ in range(3):
+        twin.grad = 2 * twin.detach()
+        plain.step()
+    assert {x.stride() for x in ours.state[weight].values() if x.dim()} == {weight.stride()}
+    assert paths_taken(ours) == paths_taken(plain)
+    torch.testing.assert_close(list(ours.master_parameters()), list(plain.master_parameters()))
+
+
+def test_state_that_others_can_see_is_not_moved_for_that():
+    buffer, held = torch.zeros(2, *SHAPE), {}
+
+    def prepare(state):
+        state["exp_avg"] = buffer[1].copy_(state["exp_avg"])
+        state["exp_avg_sq"].share_memory_()
+        held.update(state)
+
+    ours = switched_to_channels_last(adamite.Adam(parameters([SHAPE])), prepare)
+    assert all(ours.state[params_of(ours)[0]][key] is tensor for key, tensor in held.items())
+    assert_agree(ours, switched_to_channels_last(torch.optim.Adam(parameters([SHAPE]))))
+
+
 @pytest.mark.parametrize("in_groups", [False, True])
 def test_overlapping_parameters_are_updated_in_order(path, in_groups):
     def run(device, build):

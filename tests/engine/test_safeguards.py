@@ -21,6 +21,7 @@ from helpers import (
 )
 
 import adamite
+from adamite.compat.caffe2 import AdamOptimizer
 
 
 def in_groups(params):
@@ -206,3 +207,97 @@ def test_resetting_the_count_keeps_its_tensor():
     count = optimizer.skipped_steps
     optimizer.skipped_steps = 0
     assert optimizer.skipped_steps is count and count == 0
+
+
+@pytest.mark.parametrize("limit", [None, 0.5])
+def test_grad_scaler_trains_float16_weights_that_have_a_master(path, limit):
+    """The gradients are so small that unscaling them in float16 would leave only zeros."""
+    model = torch.nn.ParameterList(path.params([(9,)], torch.float32))
+    ours = path.optimizer("AdamW", model.parameters(), eps=1e-12, master_weights=True, max_grad_norm=limit)
+    (weight,) = model.half()
+    theirs, scaler = reference("AdamW", [weight.float()], eps=1e-12), torch.amp.GradScaler(path.device)
+    for overflow in (False, True, False):
+        before, (twin,) = snapshot(ours), params_of(theirs)
+        ours.zero_grad()
+        scaler.scale(weight.float().sum() * (1e9 if overflow else 2.0**-28)).backward()
+        scaler.step(ours), scaler.update()
+        if overflow:
+            assert_unchanged(ours, before)
+        else:
+            twin.grad = torch.full_like(twin, 2.0**-28)
+            theirs.step()
+    assert scaler.get_scale() == 2**15
+    torch.testing.assert_close(list(ours.master_parameters()), params_of(theirs), check_device=False)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "grad_dtype", "master"),
+    [
+        (torch.float16, torch.float16, False),
+        (torch.float16, torch.float32, True),
+        (torch.float32, None, True),
+    ],
+    ids=str,
+)
+def test_otherwise_grad_scaler_keeps_the_job(dtype, grad_dtype, master):
+    """Lightning and Accelerate can clip only then."""
+    (weight,) = parameters([(3,)], dtype)
+    weight.grad_dtype = grad_dtype
+    optimizer = adamite.AdamW([weight], master_weights=master)
+    weight.sum().backward()
+    assert not hasattr(optimizer, "_step_supports_amp_scaling")
+
+
+def test_both_options_can_be_read_and_set_in_mid_run(path):
+    ours, theirs = path.optimizer("Adam", path.params([(9,)])), reference("Adam", parameters([(9,)]))
+    assert (ours.max_grad_norm, ours.skip_nonfinite) == (None, False)
+    for step, limit in enumerate([None, 1, 0.25, None]):
+        ours.max_grad_norm = limit
+        assert ours.max_grad_norm == limit
+        train(ours, 1, step), give_gradients(params_of(theirs), step)
+        torch.nn.utils.clip_grad_norm_(params_of(theirs), limit or math.inf)
+        theirs.step()
+    ours.skip_nonfinite = True
+    assert train(ours, 1, scale=math.nan).skipped_steps == 1
+    assert_agree(ours, theirs)
+    assert copy.deepcopy(ours).skip_nonfinite is True
+
+
+def test_a_compiled_step_notices_a_new_limit():
+    torch.compiler.reset()
+    ours, eager = adamite.Adam(parameters()), adamite.Adam(parameters())
+    step = torch.compile(ours.step, fullgraph=True, backend="aot_eager")
+    for number, limit in enumerate([None, 1.0, 0.25, None]):
+        ours.max_grad_norm = eager.max_grad_norm = limit
+        give_gradients(params_of(ours), number), step(), train(eager, 1, number)
+    assert_agree(ours, eager)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("max_grad_norm", x) for x in (0, -1, math.nan, "1")] + [("skip_nonfinite", "no")]
+)
+def test_a_bad_value_is_refused_as_the_argument_is(key, value):
+    optimizer = adamite.Adam(parameters(), max_grad_norm=2, skip_nonfinite=True)
+    with pytest.raises((TypeError, ValueError), match=key):
+        setattr(optimizer, key, value)
+    assert (optimizer.max_grad_norm, optimizer.skip_nonfinite) == (2, True)
+
+
+@pytest.mark.parametrize("key", ["max_grad_norm", "skip_nonfinite"])
+def test_setting_one_is_refused_where_it_could_not_work(key):
+    in_backward = adamite.Adam(parameters())
+    adamite.step_in_backward(in_backward)
+    for optimizer in (in_backward, adamite.SparseAdam(parameters()), AdamOptimizer(parameters())):
+        with pytest.raises(ValueError, match=f"(combined with|does not support) {key}"):
+            setattr(optimizer, key, 1)
+        assert not getattr(optimizer, key)
+
+
+def test_a_subclass_can_set_the_limit_before_it_calls_init():
+    class Clipping(adamite.Adam):
+        def __init__(self, params):
+            self.max_grad_norm = 0.5
+            assert self.max_grad_norm == 0.5
+            super().__init__(params)
+
+    assert_agree(train(Clipping(parameters()), 2), train(adamite.Adam(parameters(), max_grad_norm=0.5), 2))

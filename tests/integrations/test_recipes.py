@@ -208,11 +208,17 @@ def test_every_function_takes_a_wrapped_optimizer(wrap):
     assert optimizer.state[model.head.bias]["step"] == 4
 
 
+def test_the_limit_can_be_set_through_lightnings_wrapper():
+    optimizer = train(adamite.Adam(network().parameters()), 1)
+    LightningOptimizer(optimizer).max_grad_norm = 0.5
+    assert optimizer.max_grad_norm == 0.5 and train(optimizer, 1).grad_norm > 0.5
+
+
 TIMM = """
-import copy, importlib.util, sys
+import copy, importlib.util, re, sys, warnings
 from unittest.mock import MagicMock
 import pytest, torch, adamite
-from helpers import assert_agree, paths_taken, train
+from helpers import assert_agree, parameters, params_of, paths_taken, train
 
 # timm imports torchvision, but its optimizers and this model do not use it.
 if importlib.util.find_spec("torchvision") is None:
@@ -239,12 +245,35 @@ def converted(name):
 
 for name in ("nadamw", "cadamw", "adamwlegacy", "radamlegacy"):
     pytest.raises(TypeError, converted, name)
+
+# Whether training goes on as in timm, and the keys that are warned of.
+def loaded(name, kind, **settings):
+    theirs = train(timm.optim.create_optimizer_v2(parameters(), name, 0.1, 0.1, **settings), 7)
+    ours = kind(copy.deepcopy(params_of(theirs)))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ours.load_state_dict(theirs.state_dict())
+    if name == "radamlegacy":
+        ours.param_groups[0]["decoupled_weight_decay"] = True
+    for optimizer in (theirs, ours):
+        optimizer.param_groups[0]["lr"] = 0.05
+    pairs = zip(params_of(train(ours, 2, 7)), params_of(train(theirs, 2, 7)))
+    keys = [re.search("timm's (.*?)=", str(warning.message))[1] for warning in caught]
+    return all(torch.allclose(x, y, atol=1e-6) for x, y in pairs), *keys
+
+assert loaded("adamwlegacy", adamite.AdamW) == loaded("radamlegacy", adamite.RAdam) == (True,)
+assert loaded("nadamlegacy", adamite.NAdam) == (True,)
+assert loaded("cadamw", adamite.AdamW) == (False, "caution")
+assert loaded("adamc", adamite.AdamW) == (False, "corrected_weight_decay")
+assert loaded("adamwlegacy", adamite.AdamW, clipping_threshold=0.5) == (False, "clipping_threshold")
+assert loaded("nadamw", adamite.AdamW) == (False,)
+pytest.raises(ValueError, loaded, "nadamw", adamite.NAdam)
 print(*[type(converted(name)).__name__ for name in ("adam", "adamw", "nadam", "radam", "radamw")])
 """
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("timm"), reason="needs `pip install --no-deps timm`")
-def test_timms_factory_with_layer_decay_and_its_scheduler():
+def test_timms_factory_scheduler_and_checkpoints():
     printed = run_code(TIMM.replace("RECIPE", repr(recipe("timm"))))
     assert printed.split() == ["Adam", "AdamW", "NAdam", "RAdam", "RAdam"]
 

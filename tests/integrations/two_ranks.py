@@ -111,6 +111,8 @@ def zero_redundancy_refuses_options_over_all_gradients(folder):
             ZeroRedundancyOptimizer(network().parameters(), adamite.AdamW, **option)
         with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
             ZeroRedundancyOptimizer(network().parameters(), partial(adamite.AdamW, **option))
+        with pytest.raises(ValueError, match="ZeroRedundancyOptimizer"):
+            setattr(ZeroRedundancyOptimizer(network().parameters(), adamite.AdamW).optim, *option, 1)
 
 
 @scenario

@@ -261,3 +261,20 @@ def test_fused_bits_do_not_depend_on_where_an_element_sits(algorithm, dtype):
         for optimizer in optimizers:
             optimizer.step()
     assert_identical(torch.cat(pieces), whole)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_a_gradient_of_exactly_zero_has_a_finite_meta_gradient(algorithm, dtype):
+    """ε is large, so that finite differences can follow the step through zero."""
+
+    def stepped(grad, lr):
+        weight = torch.ones(3, dtype=dtype, requires_grad=True).clone()
+        extra = {"amsgrad": True} if algorithm == "AdamW" else {}
+        optimizer = getattr(adamite, algorithm)([weight], lr=lr, eps=0.5, differentiable=True, **extra)
+        weight.grad = grad
+        for _ in range(7):
+            optimizer.step()
+        return weight
+
+    grad = torch.tensor([0.5, 0.0, -2.0], dtype=dtype, requires_grad=True)
+    assert torch.autograd.gradcheck(stepped, (grad, torch.tensor(0.1, dtype=torch.float64).requires_grad_()))

@@ -1,7 +1,10 @@
 """The fused kernel among threads, processes and unhelpful machines."""
 
 import copy
+import ctypes
 import subprocess
+import sys
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,8 +20,10 @@ from helpers import (
     run_python,
     train,
 )
+from sources import PACKAGE
 
 import adamite
+from adamite.kernels.cpu import threads
 
 TRAIN = """
 import torch, adamite
@@ -71,6 +76,66 @@ if __name__ == "__main__":
 def test_a_worker_process_steps_after_its_parent_has(method, tmp_path):
     (tmp_path / "worker.py").write_text(WORKER)
     assert run_python(tmp_path / "worker.py", method).strip() == "0"
+
+
+SHARING = """
+import torch, adamite
+
+def three_steps(optimizer):
+    for param in optimizer.state:
+        param.grad = torch.ones_like(param)
+    for _ in range(3):
+        optimizer.step()
+
+if __name__ == "__main__":
+    optimizer = adamite.NAdam([torch.zeros(5, requires_grad=True).share_memory_() for _ in range(3)])
+    adamite.init_state(optimizer)
+    counters = torch.zeros(1), torch.zeros(()), torch.zeros(1, dtype=torch.int64)
+    for state, step in zip(optimizer.state.values(), counters):
+        state.update(step=step, mu_product=torch.ones(1))
+        for tensor in state.values():
+            tensor.share_memory_()
+    products = [state["mu_product"] for state in optimizer.state.values()]
+    worker = torch.multiprocessing.get_context("spawn").Process(target=three_steps, args=(optimizer,))
+    worker.start()
+    worker.join(200)
+    print(*map(int, counters), all(product < 1 for product in products))
+    optimizer.load_state_dict(optimizer.state_dict())
+    three_steps(optimizer)
+    print(*map(int, counters))
+"""
+
+
+def test_counters_in_shared_memory_stay_there_through_a_pickle_and_a_round_trip(tmp_path):
+    (tmp_path / "sharing.py").write_text(SHARING)
+    assert run_python(tmp_path / "sharing.py").splitlines() == ["3 3 3 True", "6 6 6"]
+
+
+def test_the_package_works_from_a_zip(tmp_path):
+    with zipfile.ZipFile(tmp_path / "package.zip", "w") as archive:
+        for file in PACKAGE.rglob("*.py"):
+            archive.write(file, file.relative_to(PACKAGE.parent))
+    code = f"import sys\nsys.path.insert(0, {str(tmp_path / 'package.zip')!r})\n{TRAIN}\n"
+    code += "print(*check(), 'package.zip' in adamite.__file__)"
+    assert run_code(code, XDG_CACHE_HOME=tmp_path).split() == ["fused", "True"]
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS finds no loaded library by its bare name")
+def test_torchs_library_is_found_when_it_is_not_in_torchs_folder(monkeypatch, tmp_path):
+    expected = ctypes.cast(threads.entry_point(), ctypes.c_void_p).value
+    monkeypatch.setattr(torch, "__file__", str(tmp_path / "__init__.py"))
+    assert ctypes.cast(threads.entry_point.__wrapped__(), ctypes.c_void_p).value == expected
+
+
+def test_without_that_library_numba_is_not_blamed():
+    code = f"""
+import sys, pytest
+{TRAIN}
+adamite.kernels.cpu.threads._LIBRARIES[sys.platform] = "no_such_library"
+with pytest.warns(RuntimeWarning, match="needs torch's thread pool, .*no_such_library") as caught:
+    print(*check(), "numba" in str(caught[0].message))
+"""
+    assert run_code(code).split() == ["single-tensor", "False"]
 
 
 def test_several_processes_fill_the_cache_at_once(tmp_path):

@@ -66,8 +66,12 @@ def test_optim_mirrors_torch_optim():
 
     assert (AdamW, adamw) == (adamite.AdamW, adamite.functional.adamw)
     assert (StepLR, AveragedModel) == (torch.optim.lr_scheduler.StepLR, torch.optim.swa_utils.AveragedModel)
-    for name in torch.optim.__all__:
+    for name in set(torch.optim.__all__) - {"functional"}:
         assert getattr(optim, name) is getattr(adamite, name, getattr(torch.optim, name))
+    assert hasattr(optim, "functional") == hasattr(torch.optim, "functional")
+    if theirs := getattr(torch.optim, "functional", None):  # It came with torch 2.16.
+        for name in theirs.__all__:
+            assert getattr(optim.functional, name) is getattr(adamite.functional, name, getattr(theirs, name))
     assert importlib.import_module("torch.optim.adamw").AdamW is not adamite.AdamW
 
 

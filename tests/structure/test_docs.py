@@ -17,6 +17,13 @@ def blocks(page, language="python"):
     )
 
 
+def shown_output(page):
+    """Each `text` block that directly follows a block of code."""
+    return re.findall(
+        r"^```\n+```text\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE
+    )
+
+
 def run_page(page):
     names = {}
     for block in blocks(page):
@@ -31,7 +38,7 @@ PAGES = [page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.m
 def test_a_page_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     run_page(page)
-    assert capsys.readouterr().out in ("", *blocks(page, "text"))
+    assert capsys.readouterr().out == "".join(shown_output(page))
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import adamite
 from adamite import _torch
+from adamite.optimizers.traced_looks import TracedLooks
 
 SPEED_ONLY = [
     tuple(argument.value for argument in call.args[:2])
@@ -119,6 +120,28 @@ def test_dynamo_runs_the_listing_for_real():
     give_gradients(params, 0)
     torch.compile(optimizer.step, backend="eager", fullgraph=True)()
     assert [state["step"] for state in optimizer.state.values()] == [1] * len(params)
+
+
+def test_dynamo_checks_an_attribute_that_a_trace_asked_for_before_each_run():
+    """`optimizers/traced_looks.py` counts on this."""
+    weight, looks, traces = torch.ones(2), TracedLooks(), []
+    name = looks.note([weight])
+    compiled = torch.compile(
+        lambda x: x + hasattr(looks, name), backend=lambda graph, _: traces.append(graph) or graph
+    )
+    compiled(torch.ones(1)), compiled(torch.ones(1))
+    assert len(traces) == 1
+    weight.data = weight.double()
+    compiled(torch.ones(1))
+    assert len(traces) == 2
+
+
+def test_the_policy_for_loading_dtypes_is_seen():
+    assert not _torch.preserves_state_dtype()
+    if context := getattr(torch.optim, "preserve_state_dtype_on_load", None):  # It came with torch 2.16.
+        for preserves in (True, False):
+            with context(preserves):
+                assert _torch.preserves_state_dtype() == preserves
 
 
 def test_load_hooks_are_found():

@@ -107,7 +107,7 @@ def check_entry(
 
 def check_param(param: Tensor, options: Options, position: int) -> None:
     """What can be wrong with one parameter and right with another that looks the same."""
-    if (options.max_grad_norm or options.skip_nonfinite) and _torch.is_fsdp1_shard(param):
+    if (options.clips or options.skip_nonfinite) and _torch.is_fsdp1_shard(param):
         raise ParameterError(
             position,
             "it is sharded by FullyShardedDataParallel, where max_grad_norm and skip_nonfinite would see "

@@ -140,7 +140,7 @@ def _wish(device: str, options: Options) -> str:
 
 
 def _trial_failure(param: Tensor, counters: list[Tensor], formats: Formats, options: Options) -> str | None:
-    variant = triton.trial.Variant(formats, has_norm=bool(options.max_grad_norm or options.skip_nonfinite))
+    variant = triton.trial.Variant(formats, has_norm=options.clips or options.skip_nonfinite)
     if has_clock_program(Path.TRITON, param, counters[0], options):
         dtypes = tuple(counter.dtype for counter in counters)
         variant = variant._replace(counters=dtypes, algorithm=options.state.algorithm)

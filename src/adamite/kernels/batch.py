@@ -23,7 +23,8 @@ class Options(NamedTuple):
     capturable: bool = False
     differentiable: bool = False
     backend: str | None = None
-    max_grad_norm: float | None = None
+    # Whether there is a `max_grad_norm`. Its value may change on every step.
+    clips: bool = False
     skip_nonfinite: bool = False
     offload_state: bool = False
     # A row listed twice in a sparse gradient gets one update with the "sum" or "mean", or "each" in turn.

@@ -6,9 +6,18 @@ import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from types import ModuleType
+from typing import TYPE_CHECKING
+
+# mypy believes the first definition of a name, and Python the last, so ours stand on both sides of torch's.
+if TYPE_CHECKING:
+    from adamite.optimizers.adam import Adam as Adam
+    from adamite.optimizers.adam import AdamW as AdamW
+    from adamite.optimizers.nadam import NAdam as NAdam
+    from adamite.optimizers.radam import RAdam as RAdam
+    from adamite.optimizers.sparse_adam import SparseAdam as SparseAdam
 
 import torch.optim
-from torch.optim import *  # noqa: F403
+from torch.optim import *  # type: ignore[assignment]  # noqa: F403
 
 from adamite import functional as _functional
 from adamite.optimizers.adam import Adam, AdamW

@@ -36,7 +36,8 @@ def init_state(optimizer: Optimizer) -> None:
 
 def allocate(optimizer: AdamFamily, is_wanted: Callable[[Tensor], bool]) -> None:
     """Give the wanted parameters the state that a step would, or raise and give it to none."""
-    schema, groups, keeper = internals(optimizer).schema, optimizer.param_groups, Keeper(optimizer.state)
+    (schema, stepper, _), groups = internals(optimizer), optimizer.param_groups
+    keeper = Keeper(optimizer.state, stepper.preserved)
     members = [(param, schema.options(group)) for group in groups for param in group["params"]]
     mended: dict[Tensor, State] = {}
     try:

@@ -34,7 +34,7 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> "BackwardHandle":
             `skip_nonfinite` or DistributedDataParallel.
     """
     optimizer = innermost(optimizer)
-    if not isinstance(optimizer, AdamFamily) or not internals(optimizer).can_step_in_backward:
+    if not isinstance(optimizer, AdamFamily) or not internals(optimizer).has_plain_step:
         kind = type(optimizer)
         raise TypeError(
             "step_in_backward() needs Adamite's Adam, AdamW, NAdam or RAdam, "

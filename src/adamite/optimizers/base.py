@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, overload
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from adamite import _torch, engine
@@ -17,13 +18,13 @@ from adamite.optimizers import arguments, checkpoint, masters, migration, steppi
 from adamite.optimizers import state as states
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.forecast import forecast
-from adamite.optimizers.report import Report
+from adamite.optimizers.safeguarded import Safeguarded
 from adamite.optimizers.schema import Schema
 
 _step_outside_dynamo = _torch.outside_dynamo(stepping.Stepper.step_after_dynamo)
 
 
-class AdamFamily(_torch.Optimizer):
+class AdamFamily(Safeguarded):
     """An optimizer is this class, an `Algorithm` and a signature.
 
     Subclasses also inherit their namesake in torch, because tools test for it with `isinstance`.
@@ -36,8 +37,9 @@ class AdamFamily(_torch.Optimizer):
     # Settings that define the class, whatever a checkpoint says.
     _fixed_settings: ClassVar[Group] = {}
     _schema_type: ClassVar[type[Schema]] = Schema
-    # False for classes whose step is more than an update of each parameter by itself.
-    _can_step_in_backward: ClassVar[bool] = True
+    # False for classes whose step is more than an update of each parameter by itself. They can neither
+    # step in backward, nor clip, skip or unscale.
+    _has_plain_step: ClassVar[bool] = True
 
     def __init__(self, params: ParamsT, settings: Mapping[str, Any], options: Mapping[str, Any]) -> None:
         """`settings` are the named arguments of the subclass, and `options` its `**options`."""
@@ -45,14 +47,12 @@ class AdamFamily(_torch.Optimizer):
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {min(unknown)!r}")
         # An extra group key would break distributed checkpoints, so these live beside the groups.
         self._unsaved = arguments.unsaved_defaults(self._group_keys)
-        given = {**arguments.IN_EVERY_CLASS, **settings, **options, **self._fixed_settings}
+        assigned = {key: vars(self).pop(key) for key in arguments.NOT_PER_GROUP if key in vars(self)}
+        given = {**arguments.IN_EVERY_CLASS, **assigned, **settings, **options, **self._fixed_settings}
         given = arguments.checked(given, self._make_schema().checks())
+        self._is_under_zero = _torch.called_by_zero()
         for key in arguments.NOT_PER_GROUP:
-            if given[key] and _torch.called_by_zero():
-                raise ValueError(
-                    f"{key} does not work under ZeroRedundancyOptimizer, where each rank's optimizer sees "
-                    "only some of the gradients"
-                )
+            self._check_safeguard(key, given[key])
         self._unsaved = {key: given[key] for key in self._unsaved}
         self._schema = self._make_schema()
         defaults = {key: given[key] for key in (*self._group_keys, *arguments.SAVED_WHILE_ON)}
@@ -76,38 +76,6 @@ class AdamFamily(_torch.Optimizer):
         # An algorithm with a constant of its own is assigned to the instance, perhaps after `__init__`.
         if name == "_algorithm" and "_schema" in vars(self):
             self._schema = self._make_schema()
-
-    def _ensure_report(self) -> Report:
-        """A subclass may assign `grad_norm` or `skipped_steps` before it calls `__init__`."""
-        if "_report" not in vars(self):
-            self._report = Report()
-        return self._report
-
-    @property
-    def grad_norm(self) -> Tensor | None:
-        """The last step's gradient norm before clipping, as a float64 tensor.
-
-        None until a step with `max_grad_norm` or `skip_nonfinite` has measured one.
-        """
-        return self._report.grad_norm
-
-    @grad_norm.setter
-    def grad_norm(self, value: Tensor | None) -> None:
-        self._ensure_report().grad_norm = value
-
-    @property
-    def skipped_steps(self) -> Tensor:
-        """How many steps `skip_nonfinite` has skipped, as an int64 tensor."""
-        return self._report.skipped_steps
-
-    @skipped_steps.setter
-    def skipped_steps(self, value: Tensor | int) -> None:
-        self._ensure_report().skipped_steps.fill_(int(value))  # A captured graph may hold the tensor.
-
-    def _announce_amp_support(self) -> None:
-        # Only on request: Lightning refuses to clip gradients for an optimizer with this flag.
-        if self._schema.options(self.defaults).fused:
-            _torch.set_unscales_in_step(self, True)
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group, whose settings are checked like the constructor's."""
@@ -157,17 +125,12 @@ class AdamFamily(_torch.Optimizer):
         elif not stepper.can_be_traced(self, schema):
             _step_outside_dynamo(stepper, self, schema, report)
         else:
-            stepping.traced_step(self, schema, report)
+            stepping.traced_step(self, schema, report, stepper.traced_looks)
 
-    def _list_for_tracing(self, group: Group, *lists: list[Any]) -> None:
-        self._stepper.list_for_tracing(self, self._schema, group, *lists)
+    def _list_for_tracing(self, group: Group, *lists: list[Any]) -> str:
+        looks = self._stepper.list_for_tracing(self, self._schema, group, *lists)
         self._place_skip_count()
-
-    def _place_skip_count(self) -> None:
-        """Ahead of a step that is traced or captured, in which it could not move."""
-        params = (param for group in self.param_groups for param in group["params"] if self.state.get(param))
-        if self._unsaved["skip_nonfinite"] and (first := next(params, None)) is not None:
-            self._report.skipped_steps_on(first.device)
+        return looks
 
     def master_parameters(self) -> Iterator[Tensor]:
         """Yield each parameter, in group order, at the precision it is being trained in.
@@ -188,7 +151,8 @@ class AdamFamily(_torch.Optimizer):
         for group in self.param_groups:
             options = self._schema.options(group)
             for param in filter(self.state.get, group["params"]):
-                states.add_what_torch_expects(param, self.state[param], options)
+                if not is_lazy(param):
+                    states.add_what_torch_expects(param, self.state[param], options)
         state_dict = Optimizer.state_dict(self)
         for group in state_dict.get("param_groups", ()):
             for key in self._unsaved:
@@ -200,18 +164,21 @@ class AdamFamily(_torch.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of this algorithm from Adamite or any release of torch, whole or not at all."""
         self._wait_for_offloaded_state()
+        if not isinstance(state_dict, Mapping):
+            raise ValueError(f"a state dict must be a dict, not a {type(state_dict).__name__}")
         state_dict = dict(state_dict)
         for pre_hook in _torch.load_pre_hooks(self):
             adapted = pre_hook(self, state_dict)
             state_dict = state_dict if adapted is None else adapted
 
-        loaded = checkpoint.read(state_dict, self, self._schema, self._adopted)
+        loaded = checkpoint.read(state_dict, self, self._schema, self._adopted, self._stepper.preserved)
         for message in loaded.warnings:
             warnings.warn(message, stacklevel=2)
         with torch.no_grad():
             for tensor, value in loaded.refills:
                 tensor.fill_(value)
-        self.__setstate__({"state": loaded.state, "param_groups": loaded.groups, "_adopted": loaded.adopted})
+        ours = {"_adopted": loaded.adopted, "_preserved": loaded.preserved}
+        self.__setstate__({"state": loaded.state, "param_groups": loaded.groups, **ours})
         if loaded.has_left_over_masters:  # A record that happened to fit the new addresses would miss them.
             self._stepper.plan.clear()
         self._prepare_for_capture()
@@ -236,7 +203,7 @@ class AdamFamily(_torch.Optimizer):
         self._wait_for_offloaded_state()
         # Plain values only: a pickle must not depend on where a private class lives.
         ours = {"_unsaved": self._unsaved, "_adopted": self._adopted, "_reported": vars(self._report)}
-        return Optimizer.__getstate__(self) | ours
+        return Optimizer.__getstate__(self) | ours | {"_preserved": self._stepper.preserved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Optimizer.__setstate__(self, state)
@@ -246,6 +213,7 @@ class AdamFamily(_torch.Optimizer):
         vars(self).setdefault("_adopted", set())
         vars(self._ensure_report()).update(vars(self).pop("_reported", {}))
         vars(self).setdefault("_stepper", stepping.Stepper())
+        self._stepper.preserved = vars(self).pop("_preserved", self._stepper.preserved)
         if "differentiable" not in self._group_keys:
             del self.defaults["differentiable"]  # `Optimizer` has just added it.
 
@@ -266,11 +234,11 @@ class Internals(NamedTuple):
 
     schema: Schema
     stepper: stepping.Stepper
-    can_step_in_backward: bool
+    has_plain_step: bool
 
 
 def internals(optimizer: AdamFamily) -> Internals:
-    return Internals(optimizer._schema, optimizer._stepper, optimizer._can_step_in_backward)
+    return Internals(optimizer._schema, optimizer._stepper, optimizer._has_plain_step)
 
 
 def torchs_arguments(kind: type[AdamFamily]) -> list[str]:

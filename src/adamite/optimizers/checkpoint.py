@@ -2,21 +2,28 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping, Set
+from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from adamite import engine
+from adamite import _torch, engine
 from adamite.engine import shards
 from adamite.kernels.batch import State
 from adamite.maths.coefficients import NUMBERS
-from adamite.maths.slots import SLOTS, STEP, WEIGHT_EMA, first_moment_in
-from adamite.optimizers import arguments, masters, migration, saved_state
+from adamite.maths.slots import EXP_AVG, SLOTS, STEP, WEIGHT_EMA, first_moment_in
+from adamite.maths.storage import SUPPORTED_DTYPES
+from adamite.optimizers import arguments, masters, matching, migration, saved_state, values
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.schema import Schema, describe
+from adamite.optimizers.state import Preserved, with_preserved_dtype
+
+_FLAG_CHECKS = values.flag, values.optional_flag
+# Settings with which timm's AdamW and NAdamW compute something else than torch's.
+_TIMM_ONLY = "caution", "corrected_weight_decay", "clipping_threshold"
 
 
 class Loaded(NamedTuple):
@@ -26,6 +33,7 @@ class Loaded(NamedTuple):
     refills: list[tuple[Tensor, float]]
     # The (group index, key) of each state option that came from the file.
     adopted: set[tuple[int, str]]
+    preserved: Preserved
     warnings: list[str]
 
     @property
@@ -35,19 +43,23 @@ class Loaded(NamedTuple):
 
 
 def read(
-    state_dict: Mapping[str, Any], optimizer: Optimizer, schema: Schema, adopted: Set[tuple[int, str]]
+    state_dict: Mapping[str, Any],
+    optimizer: Optimizer,
+    schema: Schema,
+    adopted: Set[tuple[int, str]],
+    preserved: Preserved,
 ) -> Loaded:
-    """`adopted` is what the optimizer's last load left in `Loaded.adopted`."""
+    """`adopted` and `preserved` are what the optimizer's last load left in `Loaded`."""
     for key in ("state", "param_groups"):
         if key not in state_dict:
             raise ValueError(f"loaded state dict has no {key!r} entry; its keys are {list(state_dict)}")
     if not isinstance(state_dict["state"], Mapping):
         raise ValueError(f"the 'state' of the loaded state dict is {state_dict['state']!r}, not a dict")
-    loaded = Loaded(defaultdict(dict), [], [], set(), [])
+    loaded = Loaded(defaultdict(dict), [], [], set(), {}, [])
     # JSON turns the keys of `state` into strings, but not the lists that refer to them.
     unclaimed = {str(key): (key, value) for key, value in state_dict["state"].items()}
 
-    position, matches = 0, _match(optimizer.param_groups, state_dict["param_groups"])
+    position, matches = 0, matching.match(optimizer.param_groups, state_dict["param_groups"])
     for index, (live, (saved, keys)) in enumerate(zip(optimizer.param_groups, matches)):
         try:
             group = _read_group(optimizer, schema, adopted, index, saved, loaded)
@@ -59,9 +71,10 @@ def read(
             _, found = unclaimed.pop(str(saved_key), (None, None))
             try:
                 if found is not None:
-                    loaded.state[param] = saved_state.read(
-                        schema, param, found, optimizer.state.get(param, {}), options
-                    )
+                    owned = optimizer.state.get(param, {})
+                    loaded.preserved.update(_preserved(param, found, owned, preserved))
+                    own_options = with_preserved_dtype(options, param, loaded.preserved)
+                    loaded.state[param] = saved_state.read(schema, param, found, owned, own_options)
             except (TypeError, ValueError) as error:
                 raise ValueError(
                     f"cannot load the state of {describe(optimizer.param_groups, position)}: {error}"
@@ -83,43 +96,14 @@ def read(
     return loaded
 
 
-def _match(live: list[Group], saved: list[Group]) -> list[tuple[Group, list[Hashable]]]:
-    """For each live group: the saved group with its settings, and the saved key of each parameter."""
-    if len(live) != len(saved):
-        raise ValueError(
-            f"loaded state dict has a different number of parameter groups: {len(saved)}, not {len(live)}"
-        )
-    for index, group in enumerate(saved):
-        if "params" not in group:
-            raise ValueError(f"cannot load parameter group {index}: it has no 'params' entry")
-        for key in ("params", "param_names"):
-            if not isinstance(group.get(key, ()), Collection):
-                raise ValueError(f"cannot load parameter group {index}: its {key!r} is {group[key]!r}")
-
-    live_names = [name for group in live for name in group.get("param_names", ())]
-    key_of = {
-        name: key for group in saved for name, key in zip(group.get("param_names", ()), group["params"])
-    }
-    named_alike = key_of.keys() == set(live_names)
-    if named_alike and all(len(key_of) == sum(len(g["params"]) for g in side) for side in (live, saved)):
-        members = [frozenset(group.get("param_names", ())) for group in live]
-        by_members = {frozenset(group.get("param_names", ())): group for group in saved}
-        if len(by_members) == len(saved) and by_members.keys() == set(members):
-            saved = [by_members[names] for names in members]
-        return [
-            (theirs | {"param_names": ours["param_names"]}, [key_of[name] for name in ours["param_names"]])
-            if "param_names" in ours
-            else (theirs, [])
-            for ours, theirs in zip(live, saved)
-        ]
-
-    for index, (ours, theirs) in enumerate(zip(live, saved)):
-        if len(ours["params"]) != len(theirs["params"]):
-            raise ValueError(
-                "loaded state dict contains a parameter group that doesn't match the size of optimizer's "
-                f"group: group {index} has {len(theirs['params'])} parameters, not {len(ours['params'])}"
-            )
-    return [(group, group["params"]) for group in saved]
+def _preserved(param: Tensor, saved: Any, owned: State, so_far: Preserved) -> Preserved:
+    moment = saved.get(EXP_AVG.key) if isinstance(saved, Mapping) else None
+    if not (isinstance(moment, Tensor) and moment.is_floating_point() and moment.dtype in SUPPORTED_DTYPES):
+        return {}
+    if _torch.preserves_state_dtype():
+        return {param: (param.dtype, moment.dtype)}
+    # Accelerate loads an optimizer's own state back into it, which must change nothing.
+    return {param: so_far[param]} if param in so_far and moment is owned.get(EXP_AVG.key) else {}
 
 
 def _read_group(
@@ -131,11 +115,13 @@ def _read_group(
     loaded: Loaded,
 ) -> Group:
     live, keys = optimizer.param_groups[index], schema.group_keys
-    _check_algorithm(saved, live, keys, schema.name)
+    matching.check_algorithm(saved, live, keys, schema.name)
+    checks = schema.checks(for_checkpoint=True)
+    saved = saved | {key: _as_flag(saved[key]) for key in saved if checks.get(key) in _FLAG_CHECKS}
     group = migration.migrate_group({key: saved_state.copied(value) for key, value in saved.items()}, keys)
     if missing := [key for key in keys if key not in group]:
         raise ValueError(f"it has no {missing[0]!r} entry, so {schema.name} did not save it")
-    group = arguments.checked(group, schema.checks(for_checkpoint=True))
+    group = arguments.checked(group, checks)
 
     group["params"] = live["params"]
     if "param_names" in live:
@@ -162,33 +148,22 @@ def _read_group(
             f"loading changes the weight decay of parameter group {index} from {old} to {new} "
             f"(decoupled_weight_decay={decoupled}): the checkpoint and the optimizer disagree"
         )
+    for key in _TIMM_ONLY:
+        # A subclass that implements one has it among its defaults.
+        if _as_flag(group.get(key)) not in (None, False) and key not in optimizer.defaults:
+            loaded.warnings.append(
+                f"parameter group {index} was trained with timm's {key}={group[key]}, which Adamite does "
+                f"not implement: training goes on without it. To accept that, delete {key!r} from the group"
+            )
     engine.check_options(schema.options(group))
     return group
 
 
-def _check_algorithm(saved: Group, live: Group, keys: tuple[str, ...], name: str) -> None:
-    """Adam's, RAdam's and SparseAdam's state look alike; only their groups tell them apart."""
-    foreign = saved.keys() & {"amsgrad", "weight_decay", "momentum_decay", "foreach", "fused"} - set(keys)
-    if saved.keys() >= set(keys) and foreign in ({"amsgrad"}, {"weight_decay"}):
-        return  # Neither comes alone in another class's group, so a user or a schedule wrote it.
-    theirs = saved.keys() - live.keys()
-    if "amsgrad" in theirs:
-        owner = "Adam or AdamW"
-    elif "momentum_decay" not in keys and theirs & {"momentum_decay", "schedule_decay"}:
-        owner = "NAdam"
-    elif "legacy_quirks" in theirs:
-        owner = "Caffe2's AdamOptimizer"
-    elif "weight_decay" in theirs and "betas" in saved:
-        owner = "an optimizer with weight decay"
-    elif (
-        "amsgrad" in keys
-        and not saved.keys() & {"amsgrad", "fused"}
-        and ("decoupled_weight_decay" in saved or migration.is_original_radam(saved))
-    ):
-        owner = "RAdam"
-    else:
-        return
-    raise ValueError(f"it was saved by {owner}, not by {name}")
+def _as_flag(value: Any) -> Any:
+    """A framework may have turned every number in a file into a tensor or an array."""
+    if isinstance(value, Tensor | np.ndarray) and value.shape in ((), (1,)):
+        return bool(value) if value.item() in (0, 1) else value.item()
+    return value
 
 
 def _moments_were_left_out(loaded: Mapping[Any, Any], live: Mapping[Any, Any]) -> bool:

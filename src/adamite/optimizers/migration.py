@@ -40,6 +40,8 @@ def migrate_state(saved: Mapping[str, Any], param: Tensor, options: Options) -> 
         if key not in SLOTS or not SLOTS[key].is_counter:
             continue
         # Plain numbers up to torch 1.11; shape (1,) for capturable and fused steps up to 2.0.
-        if isinstance(value, int | float) or (isinstance(value, Tensor) and value.shape == (1,)):
+        if isinstance(value, int | float):
             state[key] = states.counter(value, param, options)
+        elif isinstance(value, Tensor) and value.shape == (1,):
+            state[key] = value.view(())  # Not a copy: other processes may share its memory.
     return state

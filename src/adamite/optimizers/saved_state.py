@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from adamite.engine import shards
 from adamite.kernels import memory
@@ -24,12 +25,21 @@ def read(schema: Schema, param: Tensor, saved: Any, owned: State, options: Optio
     """`owned` is the live state, whose tensors are kept if the file holds the very same."""
     if not isinstance(saved, Mapping):
         raise ValueError(f"it is a {type(saved).__name__}, not a dict")
+    if is_lazy(param) and (moment := slots.first_moment_in(saved)) is not None:
+        # It has no shape yet, so the file's is taken on trust until the first step.
+        shape = _as_tensor(slots.EXP_AVG.key, moment).shape
+        param = torch.empty(shape, dtype=param.dtype, device=param.device)
     wanted, state = slots.present(param.dtype, options.state), {}
     for key, value in migration.migrate_state(saved, param, options).items():
         if (slot := SLOTS.get(key)) is None or slot.is_counter:
             state[key] = value
-        elif slot in wanted or not slot.is_disposable or masters.is_left_over(slot, param):
-            state[key] = _as_tensor(key, value)
+            continue
+        array = _as_tensor(key, value)
+        # Even one that is about to be dropped shows whether the file belongs to this model.
+        if slot.is_disposable and (problem := arrays.problem(slot, array, param, options)):
+            raise ValueError(problem)
+        if slot in wanted or not slot.is_disposable or masters.is_left_over(slot, param):
+            state[key] = array
     state = moments.converted(param, state, options)
     if MU_PRODUCT.key in state and MU_PRODUCT not in wanted:
         raise ValueError(f"it has NAdam's {MU_PRODUCT.key!r}, which {schema.name} does not use")
@@ -78,7 +88,7 @@ def _read_counter(key: str, value: Any, param: Tensor, options: Options, owned: 
     value = as_scalar(key, value)
     if not (isinstance(value, Tensor) and value.is_meta) and not (math.isfinite(value) and value >= 0):
         raise ValueError(f"{key} is {float(value)}, but must be a finite number of at least 0")
-    if isinstance(owned, Tensor) and _is_owned(value, owned):
+    if isinstance(owned, Tensor) and (_is_owned(value, owned) or _is_owned(value, owned.squeeze())):
         return owned
     return states.counter(value.detach() if isinstance(value, Tensor) else value, param, options)
 

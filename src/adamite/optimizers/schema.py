@@ -71,6 +71,11 @@ class Schema:
             if option.in_every_class or key in self.group_keys
         }
 
+    def set_unsaved(self, key: str, value: Any) -> None:
+        """For an option that no group can have. The optimizer shares this dict."""
+        self.unsaved[key] = value
+        self._known_options.clear()
+
     def options(self, group: Group) -> Options:
         # Only whether there is a decay is an option. Its value may change on every step.
         has_ema = arguments.is_on(group.get("ema_decay"))
@@ -87,6 +92,7 @@ class Schema:
 
     def make_options(self, written: Sequence[Any]) -> Options:
         given = {**self.unsaved, **dict(zip((*self._option_keys, "ema"), written))}
+        given["clips"] = given["max_grad_norm"] is not None
         state = StateOptions(
             self.algorithm, **{key: given[key] for key in StateOptions._fields if key in given}
         )

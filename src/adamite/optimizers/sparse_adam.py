@@ -42,7 +42,7 @@ class SparseAdam(AdamFamily, torch.optim.SparseAdam):
 
     _algorithm = SPARSE_ADAM
     _group_keys = ("lr", "betas", "eps", "maximize")
-    _can_step_in_backward = False
+    _has_plain_step = False
     _schema_type = _SparseSchema
 
     def __init__(

@@ -1,24 +1,36 @@
 """Allocating a parameter's state, and bringing it in line with the parameter. The slots say what it holds."""
 
 from collections.abc import Mapping, MutableMapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from adamite.engine import routing
+from adamite.engine import routing, shards
 from adamite.kernels import memory, offload
 from adamite.kernels.batch import Options, ParameterError, State
 from adamite.maths import slots
 from adamite.maths.slots import PACKED_MOMENTS, SLOTS, STEP, WEIGHT_EMA, Slot
 from adamite.optimizers import arrays, masters, moments
 
+# For each parameter that was loaded under `torch.optim.preserve_state_dtype_on_load()`: its own dtype at that
+# time, and the dtype that its moments keep for as long as it has that one.
+Preserved: TypeAlias = dict[Tensor, tuple[torch.dtype, torch.dtype]]
+
+
+def with_preserved_dtype(options: Options, param: Tensor, preserved: Preserved) -> Options:
+    """The options by which to allocate this parameter's state. An explicit `state_dtype` comes first."""
+    own, moments = preserved.get(param, (None, None))
+    if own != param.dtype or options.state.state_dtype is not None:
+        return options
+    return options._replace(state=options.state._replace(state_dtype=moments))
+
 
 class Keeper:
     """The engine's `StateKeeper` for an optimizer's `state`."""
 
-    def __init__(self, states: MutableMapping[Tensor, State]) -> None:
-        self._states = states
+    def __init__(self, states: MutableMapping[Tensor, State], preserved: Preserved) -> None:
+        self._states, self._preserved = states, preserved
         # The parameters that have been widened while their extra bits were in the state.
         self._widened: dict[Tensor, Options] = {}
 
@@ -27,6 +39,7 @@ class Keeper:
             raise ParameterError(position, f"it has layout {param.layout}, but must be dense")
         if not masters.is_narrow(param) and masters.slot_of(param, state, options):
             self._widened[param] = options
+        options = with_preserved_dtype(options, param, self._preserved)
         try:
             with torch.set_grad_enabled(options.differentiable):
                 return _conformed(param, moments.converted(param, state, options), options)
@@ -123,6 +136,11 @@ def _is_frozen(tensor: Tensor) -> bool:
     return tensor.is_inference() and not torch.is_inference_mode_enabled()
 
 
+def _is_shared(tensor: Tensor) -> bool:
+    """Whether a copy would cut it off from other processes."""
+    return tensor.is_cpu and tensor.is_shared()
+
+
 def _conformed_counter(slot: Slot, state: State, param: Tensor, options: Options) -> Any:
     value, step = state[slot.key], state[STEP.key]
     # torch.compile moves `step` to the device. It stays there, or the step would be compiled again, and
@@ -136,12 +154,21 @@ def _conformed_counter(slot: Slot, state: State, param: Tensor, options: Options
         placed = value.device == param.device or (
             value.is_cpu and not routing.puts_counters_on_device(param, options)
         )
-    fits = placed and value.dtype in (torch.float32, torch.float64) and not _is_frozen(value)
+    has_right_dtype = value.dtype in (torch.float32, torch.float64) or _is_shared(value)
+    fits = placed and has_right_dtype and not _is_frozen(value)
     return value if fits or value.numel() != 1 else counter(value, param, options, home)
 
 
 def _conformed_array(value: Tensor, param: Tensor, dtype: torch.dtype, options: Options) -> Tensor:
     fits = value.dtype == dtype and not _is_frozen(value) and not memory.overlaps_itself(value)
-    if fits and arrays.is_in_place(value, param, options):
+    if fits and arrays.is_in_place(value, param, options) and not _should_be_laid_out_again(value, param):
         return value
     return arrays.laid_out_like(param, value, dtype, options)
+
+
+def _should_be_laid_out_again(value: Tensor, param: Tensor) -> bool:
+    """Kernels need the parameter's strides. But state in a user's own buffer or in shared memory stays."""
+    if value.shape != param.shape or not memory.is_dense(param) or memory.same_layout(param, value):
+        return False
+    part = shards.local(value)
+    return bool(memory.span(part)) and part.untyped_storage().nbytes() == part.nbytes and not _is_shared(part)

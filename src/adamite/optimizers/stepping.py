@@ -17,7 +17,8 @@ from adamite.maths import slots
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.report import Report, SkipWatch
 from adamite.optimizers.schema import Schema, describe
-from adamite.optimizers.state import Keeper
+from adamite.optimizers.state import Keeper, Preserved
+from adamite.optimizers.traced_looks import TracedLooks
 
 
 def whole_batch(optimizer: Optimizer, schema: Schema) -> Batch:
@@ -65,7 +66,7 @@ def safeguards_of(optimizer: Optimizer, schema: Schema, report: Report, batch: B
 
 
 class Stepper:
-    """What an optimizer keeps between steps and can do without: none of it is pickled."""
+    """What an optimizer keeps between steps. None of it is pickled here."""
 
     def __init__(self) -> None:
         self.plan = engine.Plan()
@@ -73,6 +74,8 @@ class Stepper:
         self.before_step: Callable[[], None] | None = None
         # Set by `ema_weights`, while the parameters hold their averages.
         self.holds_averages = False
+        self.preserved: Preserved = {}
+        self.traced_looks = TracedLooks()
         self._skip_watch = SkipWatch()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -122,7 +125,7 @@ class Stepper:
     ) -> Tensor | None:
         self.refuse_while_averaged("a step")
         try:
-            return engine.update(batch, safeguards, self.plan, Keeper(optimizer.state))
+            return engine.update(batch, safeguards, self.plan, Keeper(optimizer.state, self.preserved))
         except ParameterError as error:
             raise _named(optimizer, error) from None
 
@@ -133,8 +136,11 @@ class Stepper:
                 "their averages"
             )
 
-    def list_for_tracing(self, optimizer: Optimizer, schema: Schema, group: Group, *lists: list[Any]) -> None:
-        """Check one group and create its state as an eager step would, then fill `traced_step`'s lists."""
+    def list_for_tracing(self, optimizer: Optimizer, schema: Schema, group: Group, *lists: list[Any]) -> str:
+        """Check one group and create its state as an eager step would, then fill `traced_step`'s lists.
+
+        Returns their name in `traced_looks`.
+        """
         groups, count = optimizer.param_groups, len(group["params"])
         number = next(number for number, other in enumerate(groups) if other is group)
         first = sum(len(earlier["params"]) for earlier in groups[:number])
@@ -142,7 +148,7 @@ class Stepper:
             optimizer, schema, list(group["params"]), range(first, first + count), [number] * count
         )
         try:
-            engine.check(batch, self.plan, Keeper(optimizer.state))
+            engine.check(batch, self.plan, Keeper(optimizer.state, self.preserved))
         except ParameterError as error:
             raise _named(optimizer, error) from None
 
@@ -153,17 +159,18 @@ class Stepper:
         for param in batch.params:
             keys.append(tuple(slot.key for slot in slots.present(param.dtype, schema.options(group).state)))
             tensors += [optimizer.state[param][key] for key in keys[-1]]
+        return self.traced_looks.note(params)
 
 
-def traced_step(optimizer: _torch.Optimizer, schema: Schema, report: Report) -> None:
+def traced_step(optimizer: _torch.Optimizer, schema: Schema, report: Report, looks: TracedLooks) -> None:
     """The step as Dynamo traces it. It can be handed flat lists only, so the states are put together here."""
     batch: Any = Batch([], [], [], [], [], {})
     with torch.no_grad():
         for number, group in enumerate(optimizer.param_groups):
             lists: tuple[list[Any], ...] = [], [], [], [], []
-            _torch.list_while_tracing(optimizer, group, *lists)
+            name = _torch.list_while_tracing(optimizer, group, *lists)
             params, grads, positions, keys, tensors = lists
-            if params:
+            if params and hasattr(looks, name):
                 batch.params.extend(params)
                 batch.grads.extend(grads)
                 batch.states.extend(slots.unflatten(keys, tensors))

@@ -56,7 +56,7 @@ class AdamOptimizer(AdamFamily):
     _algorithm = rules.ADAPTIVE
     _group_keys = tuple(settings.CHECKS)
     _schema_type = settings.Caffe2Schema
-    _can_step_in_backward = False
+    _has_plain_step = False
 
     def __init__(
         self,

@@ -30,12 +30,16 @@ def _uninterrupted(function: Callable[..., Result], *arguments: Any) -> Result:
 
 
 @functools.cache
-def _load() -> tuple[Any, str | None]:
+def _load() -> tuple[Any, tuple[str, Exception] | None]:
+    """The module of the loops, or what is missing and why."""
     try:
         threads.entry_point()
+    except (OSError, AttributeError) as error:
+        return None, ("torch's thread pool", error)
+    try:
         return _uninterrupted(importlib.import_module, "adamite.kernels.cpu.loops"), None
     except Exception as error:  # A mismatched NumPy or LLVM shows itself in many ways.
-        return None, f"{type(error).__name__}: {error}"
+        return None, ("numba", error)
 
 
 @functools.cache
@@ -49,11 +53,13 @@ def obstacle(formats: Formats, required: bool) -> str | None:
     """Why the fused kernel cannot run on this machine, if it cannot."""
     module, failure = _load()
     if failure:
-        problem = f"Adamite's fused CPU kernel needs numba, and could not be loaded ({failure})"
+        needed, error = failure
+        cause = f"{type(error).__name__}: {error}"
+        problem = f"Adamite's fused CPU kernel needs {needed}, which could not be loaded ({cause})"
         if required:
             raise RuntimeError(f"fused=True cannot be honoured. {problem}")
         devices.warn_once(f"{problem}. Using tensor ops, which are slower.")
-        return "numba could not be loaded"
+        return f"{needed} could not be loaded"
     if not module.CONVERTS_FLOAT16 and torch.float16 in (formats.grad, *formats.stored.values()):
         return "this processor has no float16 conversion"
     return None

@@ -6,7 +6,7 @@
 import functools
 import hashlib
 from collections.abc import Callable
-from pathlib import Path
+from importlib import resources
 from typing import Any
 
 import numba
@@ -163,6 +163,8 @@ def compiled(make_loop: Callable[[str], Loop], formats: Formats, terms: Terms | 
 
 @functools.cache
 def _sources() -> bytes:
-    folders = (Path(__file__).parent, Path(maths.__file__).parent)
-    files = [Path(tables.__file__), *(file for folder in folders for file in sorted(folder.glob("*.py")))]
-    return b"".join(file.read_bytes() for file in files)
+    """Read as resources, since the package may be in a zip."""
+    folders = resources.files("adamite.kernels.cpu"), resources.files(maths)
+    files = [file for folder in folders for file in folder.iterdir() if file.name.endswith(".py")]
+    files.append(resources.files("adamite.kernels") / "tables.py")
+    return b"".join(file.read_bytes() for file in sorted(files, key=str))

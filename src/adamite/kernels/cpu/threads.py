@@ -31,7 +31,8 @@ if sys.platform != "win32":
 @functools.cache
 def entry_point() -> Any:
     library = Path(torch.__file__).parent / "lib" / _LIBRARIES.get(sys.platform, "libtorch_cpu.so")
-    function = ctypes.CDLL(str(library)).torch_parallel_for
+    # conda keeps it elsewhere. torch has already loaded it, so its bare name then finds it.
+    function = ctypes.CDLL(str(library) if library.exists() else library.name).torch_parallel_for
     function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
     function.restype = ctypes.c_int32
     return function

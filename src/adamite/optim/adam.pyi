@@ -1,0 +1,2 @@
+from adamite.functional import adam as adam
+from adamite.optimizers.adam import Adam as Adam

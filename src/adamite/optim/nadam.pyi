@@ -1,0 +1,2 @@
+from adamite.functional import nadam as nadam
+from adamite.optimizers.nadam import NAdam as NAdam

@@ -1,0 +1,2 @@
+from adamite.functional import radam as radam
+from adamite.optimizers.radam import RAdam as RAdam

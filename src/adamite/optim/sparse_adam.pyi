@@ -1,0 +1,1 @@
+from adamite.optimizers.sparse_adam import SparseAdam as SparseAdam

@@ -1,0 +1,96 @@
+"""Finding, for each live group and parameter, its counterpart in a state dict."""
+
+import reprlib
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from adamite.optimizers import migration
+from adamite.optimizers.arguments import Group
+
+_short = reprlib.repr
+
+
+def match(live: list[Group], given: Any) -> list[tuple[Group, list[Hashable]]]:
+    """For each live group: the saved group with its settings, and the saved key of each parameter."""
+    if not isinstance(given, Sequence) or isinstance(given, str):
+        raise ValueError(f"the 'param_groups' of the loaded state dict is {_short(given)}, not a list")
+    saved = [_well_formed(group, index) for index, group in enumerate(given)]
+    if len(live) != len(saved):
+        raise ValueError(
+            f"loaded state dict has a different number of parameter groups: {len(saved)}, not {len(live)}"
+        )
+
+    live_names = [name for group in live for name in group.get("param_names", ())]
+    key_of = {
+        name: key for group in saved for name, key in zip(group.get("param_names", ()), group["params"])
+    }
+    named_alike = key_of.keys() == set(live_names)
+    if named_alike and all(len(key_of) == sum(len(g["params"]) for g in side) for side in (live, saved)):
+        members = [frozenset(group.get("param_names", ())) for group in live]
+        by_members = {frozenset(group.get("param_names", ())): group for group in saved}
+        if len(by_members) == len(saved) and by_members.keys() == set(members):
+            saved = [by_members[names] for names in members]
+        return [
+            (theirs | {"param_names": ours["param_names"]}, [key_of[name] for name in ours["param_names"]])
+            if "param_names" in ours
+            else (theirs, [])
+            for ours, theirs in zip(live, saved)
+        ]
+
+    for index, (ours, theirs) in enumerate(zip(live, saved)):
+        if len(ours["params"]) != len(theirs["params"]):
+            raise ValueError(
+                "loaded state dict contains a parameter group that doesn't match the size of optimizer's "
+                f"group: group {index} has {len(theirs['params'])} parameters, not {len(ours['params'])}"
+            )
+    return [(group, group["params"]) for group in saved]
+
+
+def _well_formed(saved: Any, index: int) -> Group:
+    failure = f"cannot load parameter group {index}"
+    if not isinstance(saved, Mapping):
+        raise ValueError(f"{failure}: it is {_short(saved)}, not a dict")
+    if "params" not in saved:
+        raise ValueError(f"{failure}: it has no 'params' entry")
+    group = dict(saved)
+    for key in group.keys() & {"params", "param_names"}:
+        listed = _plain(saved[key])
+        is_list = isinstance(listed, Collection) and not isinstance(listed, str | Mapping)
+        if not (is_list and all(isinstance(_plain(item), Hashable) for item in listed)):
+            raise ValueError(f"{failure}: its {key!r} is {_short(saved[key])}")
+        group[key] = list(map(_plain, listed))
+    return group
+
+
+def _plain(value: Any) -> Any:
+    """A framework may have turned every number in a file into a tensor or an array."""
+    is_index = isinstance(value, np.ndarray) or (isinstance(value, Tensor) and not value.is_floating_point())
+    return value.tolist() if is_index else value
+
+
+def check_algorithm(saved: Group, live: Group, keys: tuple[str, ...], name: str) -> None:
+    """Adam's, RAdam's and SparseAdam's state look alike; only their groups tell them apart."""
+    foreign = saved.keys() & {"amsgrad", "weight_decay", "momentum_decay", "foreach", "fused"} - set(keys)
+    if saved.keys() >= set(keys) and foreign in ({"amsgrad"}, {"weight_decay"}):
+        return  # Neither comes alone in another class's group, so a user or a schedule wrote it.
+    theirs = saved.keys() - live.keys()
+    if "amsgrad" in theirs:
+        owner = "Adam or AdamW"
+    elif "momentum_decay" not in keys and theirs & {"momentum_decay", "schedule_decay"}:
+        owner = "NAdam"
+    elif "legacy_quirks" in theirs:
+        owner = "Caffe2's AdamOptimizer"
+    elif "weight_decay" in theirs and "betas" in saved:
+        owner = "an optimizer with weight decay"
+    elif (
+        "amsgrad" in keys
+        and not saved.keys() & {"amsgrad", "fused"}
+        and ("decoupled_weight_decay" in saved or migration.is_original_radam(saved))
+    ):
+        owner = "RAdam"
+    else:
+        return
+    raise ValueError(f"it was saved by {owner}, not by {name}")

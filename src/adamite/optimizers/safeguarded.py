@@ -1,0 +1,113 @@
+"""An optimizer's side of clipping, skipping and unscaling: the settings, and what steps report back."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from adamite import _torch
+from adamite.optimizers.report import Report
+from adamite.optimizers.schema import Schema
+from adamite.optimizers.stepping import Stepper
+
+
+class Safeguarded(_torch.Optimizer):
+    """Part of `AdamFamily`, which gives it the attributes below."""
+
+    _schema: Schema
+    _stepper: Stepper
+    _report: Report
+    _is_under_zero = False
+    _has_plain_step: ClassVar[bool]
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        """The constructor's argument. It can be set at any time, and is checked in the same way."""
+        limit: float | None = self._safeguard("max_grad_norm")
+        return limit
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float | None) -> None:
+        self._set_safeguard("max_grad_norm", value)
+
+    @property
+    def skip_nonfinite(self) -> bool:
+        """The constructor's argument. It can be set at any time, and is checked in the same way."""
+        return bool(self._safeguard("skip_nonfinite"))
+
+    @skip_nonfinite.setter
+    def skip_nonfinite(self, value: bool) -> None:
+        self._set_safeguard("skip_nonfinite", value)
+
+    def _safeguard(self, key: str) -> Any:
+        return vars(self)[key] if key in vars(self) else self._schema.unsaved[key]
+
+    def _set_safeguard(self, key: str, value: Any) -> None:
+        # A subclass may have yet to call `__init__`, which will then take the value from here.
+        if not hasattr(self, "_stepper"):
+            vars(self)[key] = value
+            return
+        value = self._schema.checks()[key](key, value)
+        self._check_safeguard(key, value)
+        if value and self._stepper.before_step is not None:
+            raise ValueError(
+                f"step_in_backward cannot be combined with {key}, which needs all gradients first"
+            )
+        vars(self).pop(key, None)
+        self._schema.set_unsaved(key, value)
+
+    def _check_safeguard(self, key: str, value: Any) -> None:
+        if value and self._is_under_zero:
+            raise ValueError(
+                f"{key} does not work under ZeroRedundancyOptimizer, where each rank's optimizer sees "
+                "only some of the gradients"
+            )
+        if value and not self._has_plain_step:
+            raise ValueError(f"{type(self).__name__} does not support {key}")
+
+    def _ensure_report(self) -> Report:
+        """A subclass may assign `grad_norm` or `skipped_steps` before it calls `__init__`."""
+        if "_report" not in vars(self):
+            self._report = Report()
+        return self._report
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's gradient norm before clipping, as a float64 tensor.
+
+        None until a step with `max_grad_norm` or `skip_nonfinite` has measured one.
+        """
+        return self._report.grad_norm
+
+    @grad_norm.setter
+    def grad_norm(self, value: Tensor | None) -> None:
+        self._ensure_report().grad_norm = value
+
+    @property
+    def skipped_steps(self) -> Tensor:
+        """How many steps `skip_nonfinite` has skipped, as an int64 tensor."""
+        return self._report.skipped_steps
+
+    @skipped_steps.setter
+    def skipped_steps(self, value: Tensor | int) -> None:
+        self._ensure_report().skipped_steps.fill_(int(value))  # A captured graph may hold the tensor.
+
+    def _announce_amp_support(self) -> None:
+        # Only on request: Lightning refuses to clip gradients for an optimizer with this flag.
+        if self._schema.options(self.defaults).fused:
+            _torch.set_unscales_in_step(self, True)
+
+    def _must_unscale(self) -> bool:
+        # GradScaler refuses float16 gradients, because they would underflow in place.
+        return self._has_plain_step and any(
+            param.grad is not None and param.grad.dtype == torch.float16
+            for group in self.param_groups
+            if group.get("master_weights")
+            for param in group["params"]
+        )
+
+    def _place_skip_count(self) -> None:
+        """Ahead of a step that is traced or captured, in which it could not move."""
+        params = (param for group in self.param_groups for param in group["params"] if self.state.get(param))
+        if self._schema.unsaved["skip_nonfinite"] and (first := next(params, None)) is not None:
+            self._report.skipped_steps_on(first.device)
