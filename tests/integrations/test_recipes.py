@@ -116,6 +116,22 @@ class Regression(lightning.LightningModule):
         self.validated = copy.deepcopy(self.state_dict())
 
 
+def test_lightnings_clipping_does_nothing_when_stepping_in_backward():
+    def run(limit, in_backward):
+        module = Regression()
+        optimizer = adamite.AdamW(module.parameters(), lr=0.01)
+        if in_backward:
+            adamite.step_in_backward(optimizer)
+        module.configure_optimizers = lambda: optimizer
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, gradient_clip_val=limit, **QUIET)
+        trainer.fit(module, batches())
+        return module.network[0].weight
+
+    unclipped = run(None, False)
+    assert_identical([run(None, True), run(0.01, True)], [unclipped] * 2)
+    assert not torch.equal(run(0.01, False), unclipped)
+
+
 def by_lightning_recipe(*callbacks, base=Regression):
     names = run_recipe("Lightning", MyLightningModule=base)
     settings = QUIET | {"enable_checkpointing": True, "callbacks": [*callbacks, names["UseAverage"]()]}
@@ -247,22 +263,26 @@ for name in ("nadamw", "cadamw", "adamwlegacy", "radamlegacy"):
     pytest.raises(TypeError, converted, name)
 
 # Whether training goes on as in timm, and the keys that are warned of.
-def loaded(name, kind, **settings):
+def loaded(name, kind, decouples=True, **settings):
     theirs = train(timm.optim.create_optimizer_v2(parameters(), name, 0.1, 0.1, **settings), 7)
     ours = kind(copy.deepcopy(params_of(theirs)))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         ours.load_state_dict(theirs.state_dict())
-    if name == "radamlegacy":
+    if name == "radamlegacy" and decouples:
         ours.param_groups[0]["decoupled_weight_decay"] = True
     for optimizer in (theirs, ours):
         optimizer.param_groups[0]["lr"] = 0.05
     pairs = zip(params_of(train(ours, 2, 7)), params_of(train(theirs, 2, 7)))
-    keys = [re.search("timm's (.*?)=", str(warning.message))[1] for warning in caught]
+    keys = [re.search("([a-z_]+)=", str(warning.message))[1] for warning in caught]
     return all(torch.allclose(x, y, atol=1e-6) for x, y in pairs), *keys
 
 assert loaded("adamwlegacy", adamite.AdamW) == loaded("radamlegacy", adamite.RAdam) == (True,)
 assert loaded("nadamlegacy", adamite.NAdam) == (True,)
+assert loaded("radamlegacy", adamite.RAdam, decouples=False) == (False,)
+assert loaded("adam", adamite.Adam) == loaded("adamw", adamite.AdamW) == (True,)
+assert loaded("nadam", adamite.NAdam) == loaded("radam", adamite.RAdam) == (True,)
+assert loaded("radamw", adamite.RAdam) == (True, "decoupled_weight_decay")
 assert loaded("cadamw", adamite.AdamW) == (False, "caution")
 assert loaded("adamc", adamite.AdamW) == (False, "corrected_weight_decay")
 assert loaded("adamwlegacy", adamite.AdamW, clipping_threshold=0.5) == (False, "clipping_threshold")

@@ -16,7 +16,7 @@ from helpers import assert_identical, draw, paths_taken
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -407,6 +407,83 @@ def a_sharded_optimizer_is_converted(folder):
     theirs = torch.optim.AdamW(model.parameters(), lr=0.01)
     fit(model, theirs, range(3))
     torch.testing.assert_close(fit(model, adamite.from_torch(theirs), range(3, 7)), unsharded_torch())
+
+
+@scenario
+def ddp_clips_and_skips_on_all_ranks_alike(folder):
+    model, plain, norms = DistributedDataParallel(network()), network(), []
+    optimizer = adamite.AdamW(model.parameters(), lr=0.01, max_grad_norm=0.05, skip_nonfinite=True)
+    model(torch.full((5,), [1.0, math.nan][dist.get_rank()])).backward()
+    optimizer.step()
+    assert optimizer.skipped_steps == 1
+    expected = fit(
+        plain,
+        torch.optim.AdamW(plain.parameters(), lr=0.01),
+        ranks=(0, 1),
+        before_step=lambda: norms.append(nn.utils.clip_grad_norm_(plain.parameters(), 0.05)),
+    )
+    torch.testing.assert_close(fit(model, optimizer), expected)
+    torch.testing.assert_close(optimizer.grad_norm.float(), norms[-1])
+    of_each_rank = [None, None]
+    dist.all_gather_object(of_each_rank, optimizer.grad_norm)
+    assert_identical(*of_each_rank)
+
+
+@scenario
+def pipeline_stages_clip_and_skip_by_their_own_parameters(folder):
+    stage = nn.Parameter(torch.ones(4))
+    stage.grad = torch.full((4,), [3.0, math.inf][dist.get_rank()])
+    optimizer = adamite.AdamW([stage], max_grad_norm=1.0, skip_nonfinite=True)
+    optimizer.step()
+    assert optimizer.skipped_steps == dist.get_rank()
+    assert dist.get_rank() or optimizer.grad_norm == 6
+
+
+@scenario
+def init_state_lets_checkpoints_pass_to_and_from_torch(folder):
+    model = sharded()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    for turn, library in enumerate((adamite, torch.optim)):
+        fit(model, optimizer, range(2 * turn, 2 * turn + 2))
+        save(model, optimizer, folder / f"turn-{turn}")
+        model = sharded()
+        optimizer = library.AdamW(model.parameters())
+        if library is adamite:
+            adamite.init_state(optimizer)
+        load(model, optimizer, folder / f"turn-{turn}")
+    torch.testing.assert_close(fit(model, optimizer, range(4, 7)), unsharded_torch())
+
+
+def accumulated(model, before_each=lambda is_last: None):
+    """The sum that the optimizer sees of a gradient of 1 and four that bfloat16 would lose beside it."""
+    optimizer = adamite.AdamW(model.parameters(), betas=(0.0, 0.0), master_weights=True)
+    for number, size in enumerate([1.0] + [2**-9] * 4):
+        before_each(number == 4)
+        model(torch.full((2,), size, dtype=torch.bfloat16)).sum().backward()
+    optimizer.step()
+    (total,) = whole(state["exp_avg"] for state in optimizer.state.values())
+    return total.unique().item()
+
+
+def bfloat16_layer():
+    return nn.Linear(2, 2, bias=False, dtype=torch.bfloat16)
+
+
+@scenario
+def fsdp2_accumulates_in_float32_by_its_policy_and_without_syncing(folder):
+    mesh, policy = init_device_mesh("cpu", (2,)), MixedPrecisionPolicy(reduce_dtype=torch.float32)
+    model, syncing = (fully_shard(bfloat16_layer(), mesh=mesh, mp_policy=policy) for _ in range(2))
+    assert accumulated(model, model.set_requires_gradient_sync) == 1 + 2**-7
+    assert accumulated(syncing) == 1
+
+
+@scenario
+def ddp_does_not_support_a_float32_gradient(folder):
+    alone, replicated = bfloat16_layer(), bfloat16_layer()
+    alone.weight.grad_dtype = replicated.weight.grad_dtype = torch.float32
+    assert accumulated(alone) == 1 + 2**-7
+    with pytest.raises(RuntimeError, match="Expected BFloat16"):
+        accumulated(DistributedDataParallel(replicated))
 
 
 def main(rank, folder):
