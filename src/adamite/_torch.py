@@ -113,18 +113,34 @@ class Optimizer(torch.optim.Optimizer):
         """Whether the coming step has gradients that it can unscale and GradScaler cannot."""
         raise NotImplementedError
 
-    def _list_for_tracing(self, group: dict[str, Any], *lists: list[Any]) -> str:
+    def _list_for_tracing(self, group: dict[str, Any], *lists: list[Any]) -> None:
         """Fill the empty `lists` from the real group. See `list_while_tracing`."""
         raise NotImplementedError
 
     def _init_group(self, group: dict[str, Any], *lists: list[Any]) -> Any:
         self._opt_called = True
-        return self._list_for_tracing(group, *lists)
+        self._list_for_tracing(group, *lists)
 
 
-def list_while_tracing(optimizer: Optimizer, group: dict[str, Any], *lists: list[Any]) -> Any:
-    """Have Dynamo run `_list_for_tracing` for real, once, and trace on with its result and its `lists`."""
-    return optimizer._init_group(group, *lists)
+def list_while_tracing(optimizer: Optimizer, group: dict[str, Any], *lists: list[Any]) -> None:
+    """Have Dynamo run `_list_for_tracing` for real, once, and trace on with what it put in `lists`."""
+    optimizer._init_group(group, *lists)
+
+
+def guard_trace(watched: object, attribute: str) -> None:
+    """From `_list_for_tracing`: the graph being traced is used only while this bool keeps its value.
+
+    Dynamo holds `watched` weakly, so the caller has to keep it.
+    """
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource, GlobalWeakRefSource
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    if torch._guards.TracingContext.try_get() is not None:  # After a graph break, the listing runs eagerly.
+        name = InstructionTranslator.current_tx().store_global_weakref_by_id("__adamite", watched)
+        install_guard(
+            AttrSource(GlobalWeakRefSource(name), attribute).make_guard(GuardBuilder.CONSTANT_MATCH)
+        )
 
 
 def preserves_state_dtype() -> bool:

@@ -71,8 +71,8 @@ def converted(value, convert):
 
 @pytest.mark.parametrize(
     "convert",
-    [torch.tensor, np.array, lambda x: torch.tensor(float(x) if isinstance(x, bool) else x)],
-    ids=["tensors", "arrays", "float flags"],
+    [torch.tensor, np.array, lambda x: torch.tensor(float(x))],
+    ids=["tensors", "arrays", "floats"],
 )
 @pytest.mark.filterwarnings("error")
 def test_a_file_in_which_every_number_and_flag_became_a_tensor_loads(algorithm, convert):
@@ -109,6 +109,7 @@ def in_state(**values):
         (in_group(params="abc"), "group 0: its 'params' is 'abc'"),
         (in_group(params=[[0], [1], [2]]), "group 0: its 'params' is"),
         (in_group(params=torch.tensor(3)), "group 0: its 'params' is"),
+        (in_group(params=torch.tensor(0.5)), "group 0: its 'params' is"),
         (in_group(param_names=[["a"], ["b"], ["c"]]), "group 0: its 'param_names' is"),
         (in_group(maximize=torch.tensor(2)), "group 0: maximize must be True or False"),
         (in_group(maximize=torch.ones(2)), "group 0: maximize must be True or False"),
@@ -210,3 +211,32 @@ def test_an_explicit_state_dtype_comes_first(context):
     with context():
         optimizer.load_state_dict(train(torch.optim.Adam(parameters()), 1).state_dict())
     assert set(moment_dtypes(train(optimizer, 1))) == {BF16}
+
+
+def test_preserved_bfloat16_moments_still_decay():
+    saved = train(torch.optim.Adam(parameters([(2000,)], BF16)), 1).state_dict()
+    saved["state"][0]["exp_avg_sq"].fill_(1)
+    optimizer = adamite.Adam(parameters([(2000,)]))
+    with preserving():
+        optimizer.load_state_dict(saved)
+    (state,) = train(optimizer, 100, scale=0.0).state.values()
+    assert state["exp_avg_sq"].dtype == BF16
+    assert state["exp_avg_sq"].float().mean().item() == pytest.approx(0.999**100, abs=0.002)
+
+
+def test_moments_that_differ_take_the_wider_dtype_and_float16_is_widened_with_a_warning():
+    saved = train(torch.optim.Adam(parameters([(3,)] * 2, torch.float16)), 1).state_dict()
+    saved["state"][1]["exp_avg_sq"] = saved["state"][1]["exp_avg_sq"].double()
+    optimizer = adamite.Adam(parameters([(3,)] * 2, BF16))
+    with preserving(), pytest.warns(UserWarning, match="float16 moments would underflow") as caught:
+        optimizer.load_state_dict(saved)
+    assert moment_dtypes(optimizer) == [torch.float32] * 2 + [torch.float64] * 2
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "preserve_state_dtype_on_load"), reason="needs torch 2.16")
+def test_from_torch_keeps_moments_that_torch_has_preserved():
+    theirs = torch.optim.Adam(parameters(dtype=BF16))
+    with preserving():
+        theirs.load_state_dict(train(torch.optim.Adam(parameters()), 1).state_dict())
+    assert set(moment_dtypes(train(adamite.from_torch(theirs), 1))) == {torch.float32}

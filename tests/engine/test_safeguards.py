@@ -257,6 +257,7 @@ def test_both_options_can_be_read_and_set_in_mid_run(path):
         train(ours, 1, step), give_gradients(params_of(theirs), step)
         torch.nn.utils.clip_grad_norm_(params_of(theirs), limit or math.inf)
         theirs.step()
+    assert ours.grad_norm is None
     ours.skip_nonfinite = True
     assert train(ours, 1, scale=math.nan).skipped_steps == 1
     assert_agree(ours, theirs)
@@ -291,6 +292,15 @@ def test_setting_one_is_refused_where_it_could_not_work(key):
         with pytest.raises(ValueError, match=f"(combined with|does not support) {key}"):
             setattr(optimizer, key, 1)
         assert not getattr(optimizer, key)
+
+
+def test_a_subclass_can_keep_the_name_for_itself():
+    class Own(adamite.Adam):
+        max_grad_norm = None
+
+    optimizer = Own(parameters())
+    optimizer.max_grad_norm = -1
+    assert train(optimizer, 1).grad_norm is None
 
 
 def test_a_subclass_can_set_the_limit_before_it_calls_init():

@@ -212,6 +212,17 @@ def step_in_backward_refuses_ddp(folder):
 
 
 @scenario
+def step_in_backward_refuses_fsdp1_that_came_later(folder):
+    model = network()
+    optimizer = adamite.AdamW(model.parameters())
+    adamite.step_in_backward(optimizer)
+    wrapped = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+    with pytest.raises(ValueError, match="FullyShardedDataParallel"):
+        fit(wrapped, optimizer, range(1))
+    assert not optimizer.state
+
+
+@scenario
 def step_in_backward_under_fsdp2(folder):
     model = sharded()
     optimizer = adamite.AdamW(model.parameters(), lr=0.01)

@@ -278,3 +278,16 @@ def test_a_gradient_of_exactly_zero_has_a_finite_meta_gradient(algorithm, dtype)
 
     grad = torch.tensor([0.5, 0.0, -2.0], dtype=dtype, requires_grad=True)
     assert torch.autograd.gradcheck(stepped, (grad, torch.tensor(0.1, dtype=torch.float64).requires_grad_()))
+
+
+def test_it_is_finite_for_a_batch_of_tasks_too():
+    def stepped(grad):
+        weight, m, v = grad * 0 + 1, grad * 0, grad * 0
+        settings = {"beta1": 0.9, "beta2": 0.999, "lr": 0.1, "weight_decay": 0, "eps": 0.5, "maximize": False}
+        lists = [weight], [grad], [m], [v], [], [torch.zeros(())]
+        adamite.functional.adam(*lists, differentiable=True, amsgrad=False, **settings)
+        return weight
+
+    grads = torch.tensor([[0.0, 1.0], [2.0, 0.0]], requires_grad=True)
+    torch.vmap(stepped)(grads).sum().backward()
+    torch.testing.assert_close(grads.grad, -0.1 * 0.5 / (grads.detach() + 0.5) ** 2)

@@ -11,11 +11,11 @@ import pytest
 import torch
 from helpers import give_gradients, parameters, run_code, train
 from sources import TREES, imported_names, nodes
+from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import adamite
 from adamite import _torch
-from adamite.optimizers.traced_looks import TracedLooks
 
 SPEED_ONLY = [
     tuple(argument.value for argument in call.args[:2])
@@ -122,18 +122,16 @@ def test_dynamo_runs_the_listing_for_real():
     assert [state["step"] for state in optimizer.state.values()] == [1] * len(params)
 
 
-def test_dynamo_checks_an_attribute_that_a_trace_asked_for_before_each_run():
-    """`optimizers/traced_looks.py` counts on this."""
-    weight, looks, traces = torch.ones(2), TracedLooks(), []
-    name = looks.note([weight])
-    compiled = torch.compile(
-        lambda x: x + hasattr(looks, name), backend=lambda graph, _: traces.append(graph) or graph
-    )
-    compiled(torch.ones(1)), compiled(torch.ones(1))
-    assert len(traces) == 1
-    weight.data = weight.double()
-    compiled(torch.ones(1))
-    assert len(traces) == 2
+def test_a_trace_is_used_only_while_its_own_guard_holds():
+    torch.compiler.reset()
+    params, counter = parameters(), CompileCounter()
+    step = torch.compile(adamite.Adam(params).step, backend=counter, fullgraph=True)
+    for layout, traces in [(None, 1), (None, 1), ("transposed", 2), ("transposed", 2), (None, 2)]:
+        give_gradients(params, 0)
+        if layout:
+            params[0].grad = params[0].grad.t().contiguous().t()
+        step()
+        assert counter.frame_count == traces
 
 
 def test_the_policy_for_loading_dtypes_is_seen():

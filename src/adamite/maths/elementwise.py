@@ -62,7 +62,7 @@ class TensorOps:
         return select(condition, if_true, if_false)
 
     def sqrt(self, x: Value) -> Value:
-        if isinstance(x, Tensor) and x.requires_grad:
+        if isinstance(x, Tensor) and torch.is_grad_enabled():  # Only in a differentiable step.
             # The root's derivative at zero is infinite, and that of the square inside it zero: 0·∞ is NaN.
             is_zero = x == 0
             return (x.masked_fill(is_zero, 1) ** 0.5).masked_fill(is_zero, 0)

@@ -23,6 +23,7 @@ from adamite.maths.slots import (
     SLOTS,
     Shape,
     StateOptions,
+    moment_dtype,
 )
 
 PARAM = "param"
@@ -77,7 +78,9 @@ def formats_of(param: Tensor, grad: Tensor, arrays: Mapping[str, Tensor], option
     stochastic, rowwise = [], []
     if options.stochastic_rounding and param.dtype == torch.bfloat16 and MASTER_REMAINDER.key not in arrays:
         stochastic.append(PARAM)
-    if options.stochastic_rounding or options.state_dtype is not None:
+    # Only the default, bfloat16 moments beside a bfloat16 weight, is rounded to nearest as in torch.
+    is_asked_for = options.state_dtype is not None or moment_dtype(param.dtype, options) != torch.bfloat16
+    if options.stochastic_rounding or is_asked_for:
         stochastic += [key for key, dtype in state if dtype == torch.bfloat16 and key in VARIABLE_KEYS]
     if PACKED_MOMENTS.key in arrays:
         stochastic.append(PACKED_MOMENTS.key)

@@ -189,6 +189,8 @@ class BackwardHandle:
         assert optimizer is not None
         updated, stamps = self._updated, self._stamps
         self._updated, self._settings, self._stamps = {}, {}, {}
+        if not self._wrappers_checked:  # Under FullyShardedDataParallel the hooks are never called.
+            _refuse_conflicts(optimizer)
         if hasattr(optimizer, "found_inf"):
             raise RuntimeError(
                 "step_in_backward does not work with GradScaler, which must see all gradients first. "

@@ -125,12 +125,11 @@ class AdamFamily(Safeguarded):
         elif not stepper.can_be_traced(self, schema):
             _step_outside_dynamo(stepper, self, schema, report)
         else:
-            stepping.traced_step(self, schema, report, stepper.traced_looks)
+            stepping.traced_step(self, schema, report)
 
-    def _list_for_tracing(self, group: Group, *lists: list[Any]) -> str:
-        looks = self._stepper.list_for_tracing(self, self._schema, group, *lists)
+    def _list_for_tracing(self, group: Group, *lists: list[Any]) -> None:
+        self._stepper.list_for_tracing(self, self._schema, group, *lists)
         self._place_skip_count()
-        return looks
 
     def master_parameters(self) -> Iterator[Tensor]:
         """Yield each parameter, in group order, at the precision it is being trained in.
@@ -173,7 +172,7 @@ class AdamFamily(Safeguarded):
 
         loaded = checkpoint.read(state_dict, self, self._schema, self._adopted, self._stepper.preserved)
         for message in loaded.warnings:
-            warnings.warn(message, stacklevel=2)
+            warnings.warn(message, stacklevel=4)  # Past the two frames of `outside_dynamo`.
         with torch.no_grad():
             for tensor, value in loaded.refills:
                 tensor.fill_(value)

@@ -14,13 +14,14 @@ from adamite import _torch, engine
 from adamite.engine import shards
 from adamite.kernels.batch import State
 from adamite.maths.coefficients import NUMBERS
-from adamite.maths.slots import EXP_AVG, SLOTS, STEP, WEIGHT_EMA, first_moment_in
-from adamite.maths.storage import SUPPORTED_DTYPES
+from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, SLOTS, STEP, WEIGHT_EMA, first_moment_in
 from adamite.optimizers import arguments, masters, matching, migration, saved_state, values
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.schema import Schema, describe
 from adamite.optimizers.state import Preserved, with_preserved_dtype
 
+_MOMENT_DTYPES = torch.float64, torch.float32, torch.bfloat16, torch.float16
+_FLOAT16_WARNING = "float16 moments would underflow, so they are loaded as float32 despite the dtype policy"
 _FLAG_CHECKS = values.flag, values.optional_flag
 # Settings with which timm's AdamW and NAdamW compute something else than torch's.
 _TIMM_ONLY = "caution", "corrected_weight_decay", "clipping_threshold"
@@ -72,7 +73,7 @@ def read(
             try:
                 if found is not None:
                     owned = optimizer.state.get(param, {})
-                    loaded.preserved.update(_preserved(param, found, owned, preserved))
+                    _preserve_dtype(param, found, owned, preserved, loaded)
                     own_options = with_preserved_dtype(options, param, loaded.preserved)
                     loaded.state[param] = saved_state.read(schema, param, found, owned, own_options)
             except (TypeError, ValueError) as error:
@@ -96,14 +97,20 @@ def read(
     return loaded
 
 
-def _preserved(param: Tensor, saved: Any, owned: State, so_far: Preserved) -> Preserved:
-    moment = saved.get(EXP_AVG.key) if isinstance(saved, Mapping) else None
-    if not (isinstance(moment, Tensor) and moment.is_floating_point() and moment.dtype in SUPPORTED_DTYPES):
-        return {}
-    if _torch.preserves_state_dtype():
-        return {param: (param.dtype, moment.dtype)}
-    # Accelerate loads an optimizer's own state back into it, which must change nothing.
-    return {param: so_far[param]} if param in so_far and moment is owned.get(EXP_AVG.key) else {}
+def _preserve_dtype(param: Tensor, saved: Any, owned: State, so_far: Preserved, loaded: Loaded) -> None:
+    moments = [saved.get(slot.key) for slot in (EXP_AVG, EXP_AVG_SQ)] if isinstance(saved, Mapping) else []
+    dtypes = [x.dtype for x in moments if isinstance(x, Tensor) and x.dtype in _MOMENT_DTYPES]
+    if len(dtypes) < 2:
+        return
+    if not _torch.preserves_state_dtype():
+        # Accelerate loads an optimizer's own state back into it, which must change nothing.
+        if param in so_far and moments[0] is owned.get(EXP_AVG.key):
+            loaded.preserved[param] = so_far[param]
+        return
+    dtype = torch.promote_types(*dtypes)
+    if dtype == torch.float16 and _FLOAT16_WARNING not in loaded.warnings:
+        loaded.warnings.append(_FLOAT16_WARNING)
+    loaded.preserved[param] = param.dtype, torch.float32 if dtype == torch.float16 else dtype
 
 
 def _read_group(

@@ -1,6 +1,7 @@
 """Turning an optimizer that a framework has built into Adamite's."""
 
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -57,7 +58,8 @@ def from_torch(optimizer: Optimizer, **options: Any) -> AdamFamily:
         for key, state in theirs.state.items()
         if key in keys or not isinstance(key, torch.Tensor)
     }
-    ours.load_state_dict(saved)
+    with _keeping_dtypes(theirs):
+        ours.load_state_dict(saved)
     _torch.copy_hooks(theirs, ours)
     if _torch.has_scheduler(theirs):
         warnings.warn(
@@ -85,6 +87,15 @@ def _namesake(optimizer: object) -> Any:
             f"not a {kind.__module__}.{kind.__name__}{hint}"
         )
     return _NAMESAKES[kind]
+
+
+def _keeping_dtypes(theirs: Optimizer) -> AbstractContextManager[object]:
+    """From torch 2.16 on, a load can leave moments wider than their parameter. They must stay so."""
+    moments = [
+        (p, theirs.state.get(p, {}).get("exp_avg", p)) for g in theirs.param_groups for p in g["params"]
+    ]
+    is_wider = any(moment.itemsize > param.itemsize for param, moment in moments)
+    return getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)(is_wider)
 
 
 def _own(value: Any) -> Any:

@@ -67,8 +67,12 @@ def _well_formed(saved: Any, index: int) -> Group:
 
 def _plain(value: Any) -> Any:
     """A framework may have turned every number in a file into a tensor or an array."""
-    is_index = isinstance(value, np.ndarray) or (isinstance(value, Tensor) and not value.is_floating_point())
-    return value.tolist() if is_index else value
+    if not isinstance(value, Tensor | np.ndarray):
+        return value
+    if value.ndim:
+        return list(map(_plain, value))
+    plain = value.item()
+    return int(plain) if isinstance(plain, float) and plain.is_integer() else plain
 
 
 def check_algorithm(saved: Group, live: Group, keys: tuple[str, ...], name: str) -> None:

@@ -39,22 +39,30 @@ class Safeguarded(_torch.Optimizer):
     def skip_nonfinite(self, value: bool) -> None:
         self._set_safeguard("skip_nonfinite", value)
 
+    def _itself(self) -> "Safeguarded":
+        """Lightning's wrappers make themselves a subclass of the optimizer that they hold."""
+        inner = getattr(self, "optimizer", None)
+        return inner if "_stepper" not in vars(self) and isinstance(inner, Safeguarded) else self
+
     def _safeguard(self, key: str) -> Any:
-        return vars(self)[key] if key in vars(self) else self._schema.unsaved[key]
+        return vars(self)[key] if key in vars(self) else self._itself()._schema.unsaved[key]
 
     def _set_safeguard(self, key: str, value: Any) -> None:
         # A subclass may have yet to call `__init__`, which will then take the value from here.
         if not hasattr(self, "_stepper"):
             vars(self)[key] = value
             return
-        value = self._schema.checks()[key](key, value)
-        self._check_safeguard(key, value)
+        schema = self._itself()._schema
+        value = schema.checks()[key](key, value)
+        self._itself()._check_safeguard(key, value)
         if value and self._stepper.before_step is not None:
             raise ValueError(
                 f"step_in_backward cannot be combined with {key}, which needs all gradients first"
             )
         vars(self).pop(key, None)
-        self._schema.set_unsaved(key, value)
+        schema.set_unsaved(key, value)
+        if not (self.max_grad_norm or self.skip_nonfinite):
+            self._report.grad_norm = None
 
     def _check_safeguard(self, key: str, value: Any) -> None:
         if value and self._is_under_zero:

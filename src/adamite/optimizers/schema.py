@@ -93,6 +93,8 @@ class Schema:
     def make_options(self, written: Sequence[Any]) -> Options:
         given = {**self.unsaved, **dict(zip((*self._option_keys, "ema"), written))}
         given["clips"] = given["max_grad_norm"] is not None
+        # torch 2.16's Dynamo puts something in this place that is no constant until it has been tested.
+        given["capturable"] = True if given.get("capturable") else False  # noqa: SIM210
         state = StateOptions(
             self.algorithm, **{key: given[key] for key in StateOptions._fields if key in given}
         )

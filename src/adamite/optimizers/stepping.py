@@ -1,6 +1,6 @@
 """The adapter from an optimizer to the engine: it makes a `Batch` of the groups and their state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import compress, repeat
 from operator import is_
 from typing import Any
@@ -75,7 +75,7 @@ class Stepper:
         # Set by `ema_weights`, while the parameters hold their averages.
         self.holds_averages = False
         self.preserved: Preserved = {}
-        self.traced_looks = TracedLooks()
+        self._traced_looks: dict[Hashable, TracedLooks] = {}
         self._skip_watch = SkipWatch()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -136,11 +136,8 @@ class Stepper:
                 "their averages"
             )
 
-    def list_for_tracing(self, optimizer: Optimizer, schema: Schema, group: Group, *lists: list[Any]) -> str:
-        """Check one group and create its state as an eager step would, then fill `traced_step`'s lists.
-
-        Returns their name in `traced_looks`.
-        """
+    def list_for_tracing(self, optimizer: Optimizer, schema: Schema, group: Group, *lists: list[Any]) -> None:
+        """Check one group and create its state as an eager step would, then fill `traced_step`'s lists."""
         groups, count = optimizer.param_groups, len(group["params"])
         number = next(number for number, other in enumerate(groups) if other is group)
         first = sum(len(earlier["params"]) for earlier in groups[:number])
@@ -159,18 +156,19 @@ class Stepper:
         for param in batch.params:
             keys.append(tuple(slot.key for slot in slots.present(param.dtype, schema.options(group).state)))
             tensors += [optimizer.state[param][key] for key in keys[-1]]
-        return self.traced_looks.note(params)
+        looks = TracedLooks(params)
+        _torch.guard_trace(self._traced_looks.setdefault(looks.key, looks), "holds")
 
 
-def traced_step(optimizer: _torch.Optimizer, schema: Schema, report: Report, looks: TracedLooks) -> None:
+def traced_step(optimizer: _torch.Optimizer, schema: Schema, report: Report) -> None:
     """The step as Dynamo traces it. It can be handed flat lists only, so the states are put together here."""
     batch: Any = Batch([], [], [], [], [], {})
     with torch.no_grad():
         for number, group in enumerate(optimizer.param_groups):
             lists: tuple[list[Any], ...] = [], [], [], [], []
-            name = _torch.list_while_tracing(optimizer, group, *lists)
+            _torch.list_while_tracing(optimizer, group, *lists)
             params, grads, positions, keys, tensors = lists
-            if params and hasattr(looks, name):
+            if params:
                 batch.params.extend(params)
                 batch.grads.extend(grads)
                 batch.states.extend(slots.unflatten(keys, tensors))
