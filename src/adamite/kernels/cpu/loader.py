@@ -30,16 +30,16 @@ def _uninterrupted(function: Callable[..., Result], *arguments: Any) -> Result:
 
 
 @functools.cache
-def _load() -> tuple[Any, tuple[str, Exception] | None]:
+def _load() -> tuple[Any, tuple[str, str] | None]:
     """The module of the loops, or what is missing and why."""
     try:
         threads.entry_point()
     except (OSError, AttributeError) as error:
-        return None, ("torch's thread pool", error)
+        return None, ("torch's thread pool", f"{type(error).__name__}: {error}")
     try:
         return _uninterrupted(importlib.import_module, "adamite.kernels.cpu.loops"), None
     except Exception as error:  # A mismatched NumPy or LLVM shows itself in many ways.
-        return None, ("numba", error)
+        return None, ("numba", f"{type(error).__name__}: {error}")
 
 
 @functools.cache
@@ -53,8 +53,7 @@ def obstacle(formats: Formats, required: bool) -> str | None:
     """Why the fused kernel cannot run on this machine, if it cannot."""
     module, failure = _load()
     if failure:
-        needed, error = failure
-        cause = f"{type(error).__name__}: {error}"
+        needed, cause = failure
         problem = f"Adamite's fused CPU kernel needs {needed}, which could not be loaded ({cause})"
         if required:
             raise RuntimeError(f"fused=True cannot be honoured. {problem}")
