@@ -226,8 +226,11 @@ def test_every_function_takes_a_wrapped_optimizer(wrap):
 
 def test_the_limit_can_be_set_through_lightnings_wrapper():
     optimizer = train(adamite.Adam(network().parameters()), 1)
-    LightningOptimizer(optimizer).max_grad_norm = 0.5
-    assert optimizer.max_grad_norm == 0.5 and train(optimizer, 1).grad_norm > 0.5
+    wrapped = LightningOptimizer(optimizer)
+    wrapped.max_grad_norm = 2.0
+    optimizer.load_state_dict(optimizer.state_dict())
+    wrapped.max_grad_norm = 0.5
+    assert optimizer.max_grad_norm == wrapped.max_grad_norm == 0.5 and train(optimizer, 1).grad_norm > 0.5
 
 
 TIMM = """

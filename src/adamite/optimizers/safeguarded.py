@@ -52,15 +52,17 @@ class Safeguarded(_torch.Optimizer):
         if not hasattr(self, "_stepper"):
             vars(self)[key] = value
             return
-        schema = self._itself()._schema
-        value = schema.checks()[key](key, value)
-        self._itself()._check_safeguard(key, value)
+        if self._itself() is not self:
+            setattr(self._itself(), key, value)
+            return
+        value = self._schema.checks()[key](key, value)
+        self._check_safeguard(key, value)
         if value and self._stepper.before_step is not None:
             raise ValueError(
                 f"step_in_backward cannot be combined with {key}, which needs all gradients first"
             )
         vars(self).pop(key, None)
-        schema.set_unsaved(key, value)
+        self._schema.set_unsaved(key, value)
         if not (self.max_grad_norm or self.skip_nonfinite):
             self._report.grad_norm = None
 
