@@ -6,6 +6,7 @@ The names in the first section only buy speed. If a release of torch drops one, 
 import functools
 import gc
 import importlib
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence, Set
@@ -120,6 +121,10 @@ class Optimizer(torch.optim.Optimizer):
     def _init_group(self, group: dict[str, Any], *lists: list[Any]) -> Any:
         self._opt_called = True
         self._list_for_tracing(group, *lists)
+
+
+def constructor_arguments(kind: type[Optimizer]) -> set[str]:
+    return set(inspect.signature(kind.__init__).parameters)
 
 
 def list_while_tracing(optimizer: Optimizer, group: dict[str, Any], *lists: list[Any]) -> None:

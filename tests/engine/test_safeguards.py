@@ -298,9 +298,43 @@ def test_a_subclass_can_keep_the_name_for_itself():
     class Own(adamite.Adam):
         max_grad_norm = None
 
+        def __init__(self, params):
+            self.max_grad_norm = 0
+            super().__init__(params)
+
     optimizer = Own(parameters())
+    assert optimizer.max_grad_norm == 0
     optimizer.max_grad_norm = -1
     assert train(optimizer, 1).grad_norm is None
+
+
+@pytest.mark.parametrize("assigns_first", [False, True])
+@pytest.mark.parametrize("limit", [-1, 0, 0.01])
+def test_a_subclass_that_does_not_hand_its_argument_on_keeps_the_attribute(limit, assigns_first):
+    class BertAdam(adamite.Adam):
+        def __init__(self, params, max_grad_norm, skip_nonfinite="never"):
+            if assigns_first:
+                self.max_grad_norm = max_grad_norm
+            super().__init__(params)
+            self.max_grad_norm, self.skip_nonfinite = max_grad_norm, skip_nonfinite
+
+    class Derived(BertAdam):
+        def __init__(self, *args):
+            super().__init__(*args)
+
+    optimizer = train(Derived(parameters(), limit), 2)
+    assert (optimizer.max_grad_norm, optimizer.skip_nonfinite, optimizer.grad_norm) == (limit, "never", None)
+    assert_agree(optimizer, train(adamite.Adam(parameters()), 2))
+
+
+def test_a_subclass_that_hands_its_argument_on_can_change_the_limit():
+    class Clipping(adamite.Adam):
+        def __init__(self, params, max_grad_norm=None):
+            super().__init__(params, max_grad_norm=max_grad_norm)
+
+    optimizer = Clipping(parameters())
+    optimizer.max_grad_norm = 0.5
+    assert_agree(train(optimizer, 2), train(adamite.Adam(parameters(), max_grad_norm=0.5), 2))
 
 
 def test_a_subclass_can_set_the_limit_before_it_calls_init():

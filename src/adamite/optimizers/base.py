@@ -47,7 +47,7 @@ class AdamFamily(Safeguarded):
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {min(unknown)!r}")
         # An extra group key would break distributed checkpoints, so these live beside the groups.
         self._unsaved = arguments.unsaved_defaults(self._group_keys)
-        assigned = {key: vars(self).pop(key) for key in arguments.NOT_PER_GROUP if key in vars(self)}
+        assigned = self._safeguards_assigned_early(options)
         given = {**arguments.IN_EVERY_CLASS, **assigned, **settings, **options, **self._fixed_settings}
         given = arguments.checked(given, self._make_schema().checks())
         self._is_under_zero = _torch.called_by_zero()

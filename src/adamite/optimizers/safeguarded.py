@@ -1,11 +1,13 @@
 """An optimizer's side of clipping, skipping and unscaling: the settings, and what steps report back."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from adamite import _torch
+from adamite.optimizers.arguments import NOT_PER_GROUP
 from adamite.optimizers.report import Report
 from adamite.optimizers.schema import Schema
 from adamite.optimizers.stepping import Stepper
@@ -19,6 +21,24 @@ class Safeguarded(_torch.Optimizer):
     _report: Report
     _is_under_zero = False
     _has_plain_step: ClassVar[bool]
+    # The safeguards whose names a subclass has given to arguments of its own constructor.
+    _named_by_subclass: ClassVar[frozenset[str]] = frozenset()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._named_by_subclass |= _torch.constructor_arguments(cls).intersection(NOT_PER_GROUP)
+
+    def _safeguards_assigned_early(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """What a subclass assigned before it called `__init__`, to be taken as arguments.
+
+        A subclass that takes such an argument and does not hand it on sees to that job itself, as BertAdam
+        does with `max_grad_norm=-1`. The name then stays in `vars(self)`, as an ordinary attribute.
+        """
+        ours = {key for key in NOT_PER_GROUP if getattr(type(self), key) is getattr(Safeguarded, key)}
+        kept = (ours & self._named_by_subclass) - options.keys()
+        for key in kept:
+            vars(self).setdefault(key, None)
+        return {key: vars(self).pop(key) for key in ours - kept if key in vars(self)}
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -33,7 +53,8 @@ class Safeguarded(_torch.Optimizer):
     @property
     def skip_nonfinite(self) -> bool:
         """The constructor's argument. It can be set at any time, and is checked in the same way."""
-        return bool(self._safeguard("skip_nonfinite"))
+        skips: bool = self._safeguard("skip_nonfinite")
+        return skips
 
     @skip_nonfinite.setter
     def skip_nonfinite(self, value: bool) -> None:
@@ -45,11 +66,12 @@ class Safeguarded(_torch.Optimizer):
         return inner if "_stepper" not in vars(self) and isinstance(inner, Safeguarded) else self
 
     def _safeguard(self, key: str) -> Any:
-        return vars(self)[key] if key in vars(self) else self._itself()._schema.unsaved[key]
+        itself = self._itself()
+        return vars(itself)[key] if key in vars(itself) else itself._schema.unsaved[key]
 
     def _set_safeguard(self, key: str, value: Any) -> None:
-        # A subclass may have yet to call `__init__`, which will then take the value from here.
-        if not hasattr(self, "_stepper"):
+        # A subclass may keep the name for itself, or have yet to call `__init__`.
+        if key in vars(self) or not hasattr(self, "_stepper"):
             vars(self)[key] = value
             return
         if self._itself() is not self:
@@ -61,9 +83,8 @@ class Safeguarded(_torch.Optimizer):
             raise ValueError(
                 f"step_in_backward cannot be combined with {key}, which needs all gradients first"
             )
-        vars(self).pop(key, None)
         self._schema.set_unsaved(key, value)
-        if not (self.max_grad_norm or self.skip_nonfinite):
+        if not any(self._schema.unsaved[key] for key in NOT_PER_GROUP):
             self._report.grad_norm = None
 
     def _check_safeguard(self, key: str, value: Any) -> None:
