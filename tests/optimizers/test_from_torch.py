@@ -144,3 +144,10 @@ def test_a_bad_option_is_refused_and_changes_nothing():
         with pytest.raises((TypeError, RuntimeError), match=message):
             adamite.from_torch(theirs, **options)
     assert_unchanged(theirs, before)
+
+
+def test_amsgrad_can_be_turned_on_only_before_the_first_step():
+    theirs = torch.optim.Adam(parameters())
+    assert adamite.from_torch(theirs, amsgrad=True).param_groups[0]["amsgrad"]
+    with pytest.raises(ValueError, match="cannot turn on amsgrad"):
+        adamite.from_torch(train(theirs, 1), amsgrad=True)

@@ -46,6 +46,16 @@ def from_torch(optimizer: Optimizer, **options: Any) -> AdamFamily:
     groups = [{key: _own(options.get(key, x)) for key, x in group.items()} for group in theirs.param_groups]
     ours: AdamFamily = kind(groups, **settings | options)
 
+    if options.get("amsgrad") and any(
+        theirs.state.get(param) and "max_exp_avg_sq" not in theirs.state[param]
+        for group in theirs.param_groups
+        for param in group["params"]
+    ):
+        raise ValueError(
+            "from_torch() cannot turn on amsgrad for an optimizer that has stepped without it, because the "
+            "running maximum of those steps was not kept"
+        )
+
     saved = ours.state_dict()
     keys = {
         param: key
