@@ -139,21 +139,23 @@ def functional_step(params, states):
         )
 
 
-def test_functions_remember_any_number_of_tensors_until_they_are_released(monkeypatch, records):
+def test_functions_remember_any_number_of_tensors_until_they_are_released(records):
     shared = step._SHARED_PLAN
-    gc.collect()
-    before, params = len(shared._records), parameters([(2,)] * 3000)
+    # What earlier tests have left could be forgotten at any moment, and spoil the count.
+    for key in list(shared._records):
+        shared._forget(key, None)
+    params = parameters([(2,)] * 3000)
     states = [(torch.zeros(2), torch.zeros(2), torch.zeros(())) for _ in params]
     theirs = train(reference("AdamW", params), 2)
     for number in range(2):
         give_gradients(params, number)
         functional_step(params, states)
     torch.testing.assert_close(params, params_of(theirs))
-    assert len(records) == len(params)
+    assert len(records) == len(shared._records) == len(params)
 
     del states
-    assert len(shared._records) == before
-    assert len(shared._lineups) <= 4 * before
+    assert not shared._records
+    assert not shared._lineups
 
 
 def with_masters():
