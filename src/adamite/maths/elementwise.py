@@ -4,7 +4,7 @@ They are written against `xp`, an `Elementwise` namespace, so that the same line
 tensors, emit the vector instructions of the CPU kernel and write the source of the Triton kernel.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import torch
@@ -14,6 +14,8 @@ from adamite.maths.coefficients import Scalar, select
 
 # A tensor, or a variable of the kernel being generated.
 Value: TypeAlias = Any
+# Pairs of a float32 value and the largest that it may be.
+Limits: TypeAlias = Sequence[tuple[Value, float]]
 
 
 class Elementwise(Protocol):
@@ -29,8 +31,8 @@ class Elementwise(Protocol):
 
     def at_least(self, x: Value, limit: Value) -> Value: ...
 
-    def shortcut(self, applies: Value, quick: Callable[[], Value], general: Callable[[], Value]) -> Value:
-        """`general()`, which `quick()` equals wherever it `applies`.
+    def shortcut(self, limits: Limits, quick: Callable[[], Value], general: Callable[[], Value]) -> Value:
+        """`general()`. `quick()` must equal it wherever each value is between zero and its limit.
 
         Only the CPU loop gains by this. It takes the quick way for a vector whose elements all allow it.
         """
@@ -77,7 +79,7 @@ class TensorOps:
     def at_least(self, x: Tensor, limit: Scalar) -> Tensor:
         return x.clamp_min(limit)
 
-    def shortcut(self, applies: Tensor, quick: Callable[[], Value], general: Callable[[], Value]) -> Value:
+    def shortcut(self, limits: Limits, quick: Callable[[], Value], general: Callable[[], Value]) -> Value:
         return general()
 
     def gate(self, coefficient: Scalar, x: Tensor) -> Scalar:

@@ -45,18 +45,20 @@ def unpack(xp: Elementwise, packed: Value) -> tuple[Value, Value]:
     unit = ((v_bits >> 1) + (127 << 22)) & _FLOAT32_INFINITY
     sign = (word >> 15) << 31
     units = _as_float(xp, ((word & _M_FIELD) << _M_DROPS) + (_M_BASE << _M_DROPS)) - _KNEE
-    m_bits = _as_bits(xp, units * _as_float(xp, unit | sign))
+    m = units * _as_float(xp, unit | sign)
     v_bits = xp.where(v_field != 0, v_bits, 0)
+    v = _as_float(xp, v_bits)
 
-    def unless_nan(bits: Value) -> Value:
-        return xp.where((word & _NAN) <= _INFINITY, bits, _FLOAT32_NAN)
+    def with_reserved_codes() -> tuple[Value, Value]:
+        is_number = (word & _NAN) <= _INFINITY
+        v_or_infinity = xp.where(v_field != _V_FIELD, v_bits, _FLOAT32_INFINITY)
+        return (
+            _as_float(xp, xp.where(is_number, _as_bits(xp, m), _FLOAT32_NAN)),
+            _as_float(xp, xp.where(is_number, v_or_infinity, _FLOAT32_NAN)),
+        )
 
-    is_finite = v_field != _V_FIELD
-    m = xp.shortcut(is_finite, lambda: m_bits, lambda: unless_nan(m_bits))
-    v = xp.shortcut(
-        is_finite, lambda: v_bits, lambda: unless_nan(xp.where(is_finite, v_bits, _FLOAT32_INFINITY))
-    )
-    return _as_float(xp, m), _as_float(xp, v)
+    moments: tuple[Value, Value] = xp.shortcut([(v, _LARGEST_V)], lambda: (m, v), with_reserved_codes)
+    return moments
 
 
 def pack(xp: Elementwise, m: Value, v: Value, bits: Value) -> Value:
@@ -91,8 +93,8 @@ def pack(xp: Elementwise, m: Value, v: Value, bits: Value) -> Value:
         return xp.where((size <= _LARGEST_FLOAT32) & (v >= 0.0), word, _NAN)
 
     units = in_units(v_head)
-    in_range = (v >= 0.0) & (v <= _LARGEST_V) & (units <= _M_TOP)
-    return xp.cast(xp.shortcut(in_range, lambda: joined(v_head, units), saturated), torch.int16)
+    limits = [(v, _LARGEST_V), (units, _M_TOP)]
+    return xp.cast(xp.shortcut(limits, lambda: joined(v_head, units), saturated), torch.int16)
 
 
 def limit_gradient(xp: Elementwise, scale: Value, v: Value, grad: Value) -> Value:
@@ -107,7 +109,7 @@ def limit_gradient(xp: Elementwise, scale: Value, v: Value, grad: Value) -> Valu
         clipped = xp.at_least(xp.at_most(grad, limit), -limit)
         return xp.where((v >= _NEARLY_FULL) & (abs(grad) <= _LARGEST_FLOAT32), clipped, grad)
 
-    return xp.shortcut(v < _NEARLY_FULL, lambda: grad, limited)
+    return xp.shortcut([(v, _NEARLY_FULL / 2)], lambda: grad, limited)
 
 
 def _as_float(xp: Elementwise, bits: Value) -> Value:

@@ -13,6 +13,7 @@ from numba.extending import intrinsic
 
 from adamite.kernels.cpu import spans
 from adamite.kernels.cpu.jobs import Terms
+from adamite.kernels.cpu.lanes import INDEX
 from adamite.maths.storage import Formats
 
 IS_X86 = spans.TARGET.triple.startswith("x86_64")
@@ -92,6 +93,20 @@ def _pointer_to(element: Any) -> Any:
 
 words_at = _pointer_to(types.int64)
 doubles_at = _pointer_to(types.float64)
+
+
+def _take_ticket(typing_context: Any, address: Any) -> Any:
+    """Add one to the int64 at `address`, and return what it was. No two threads get the same number."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.atomic_rmw(
+            "add", builder.inttoptr(arguments[0], INDEX.as_pointer()), INDEX(1), "monotonic"
+        )
+
+    return types.int64(types.int64), generate
+
+
+take_ticket = intrinsic(_take_ticket)
 
 
 def _access_mxcsr(builder: Any, instruction: str, slot: Any) -> None:

@@ -16,8 +16,10 @@ from torch import Tensor
 from adamite.kernels import tables
 from adamite.kernels.batch import Batch, Ticks, Verdict
 
-# Threads share out the elements of dense tensors in chunks of this many.
+# The gradient norm keeps a partial sum for each chunk of this many elements.
 CHUNK = 4096
+# A thread takes this many elements at a time. For fewer, waking it costs more than it saves.
+BLOCK = 8 * CHUNK
 
 # What to do with a sparse row that is listed twice.
 DUPLICATES = {"sum": 0, "mean": 1, "each": 2}
@@ -35,6 +37,10 @@ class DenseJob(NamedTuple):
     # Which row of coefficients each tensor takes.
     coefficient_rows: int
     may_flush: int
+    # The blocks are divided into a share for each thread. `tickets` counts how many of each have been taken.
+    blocks: int
+    shares: int
+    tickets: int
 
 
 class SquaresJob(NamedTuple):

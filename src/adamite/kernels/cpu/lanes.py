@@ -6,6 +6,7 @@ what the optimiser can prove.
 """
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from adamite.maths import rounding
-from adamite.maths.elementwise import upper_half
+from adamite.maths.elementwise import Limits, upper_half
 
 _TYPES = {
     torch.float64: ir.DoubleType(),
@@ -55,6 +56,8 @@ class Lanes:
         # What is known at compile time: that it is the product of these, or that it is never zero.
         self.factors: tuple[Lanes, Lanes] | None = None
         self.nonzero = False
+        # The float32 of which this is the nearest bfloat16.
+        self.rounded_from: Lanes | None = None
 
     _plus = _operator("fadd", "add")
     _times = _operator("fmul", "mul")
@@ -107,6 +110,7 @@ class VectorOps:
 
     def __init__(self, builder: Any, width: int) -> None:
         self.builder, self.width = builder, width
+        self.assumed: list[tuple[Lanes, float]] | None = None
 
     def offsets(self) -> Lanes:
         """Which element each lane holds, counted from the first."""
@@ -152,7 +156,8 @@ class VectorOps:
     def call(self, intrinsic: str, *operands: Lanes) -> Lanes:
         dtype = operands[0].dtype
         signature = ir.FunctionType(self.vector_type(dtype), [self.vector_type(dtype)] * len(operands))
-        name = f"llvm.{intrinsic}.v{self.width}f{8 * dtype.itemsize}"
+        kind = "f" if dtype.is_floating_point else "i"
+        name = f"llvm.{intrinsic}.v{self.width}{kind}{8 * dtype.itemsize}"
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         return Lanes(self, self.builder.call(function, [x.value for x in operands]), dtype)
 
@@ -177,18 +182,30 @@ class VectorOps:
     def at_least(self, x: Lanes, limit: Any) -> Any:
         return self.where(x > limit, x, limit)
 
-    def shortcut(self, applies: Lanes, quick: Callable[[], Any], general: Callable[[], Any]) -> Any:
-        builder, mask = self.builder, ir.IntType(self.width)
-        everywhere = builder.icmp_signed("==", builder.bitcast(applies.value, mask), mask(-1))
-        ends = []
-        with builder.if_else(everywhere, likely=True) as branches:
-            for branch, emit in zip(branches, (quick, general)):
-                with branch:
-                    ends.append((emit(), builder.block))
-        merged = builder.phi(ends[0][0].value.type)
-        for result, block in ends:
-            merged.add_incoming(result.value, block)
-        return Lanes(self, merged, ends[0][0].dtype)
+    def shortcut(self, limits: Limits, quick: Callable[[], Any], general: Callable[[], Any]) -> Any:
+        if self.assumed is None:
+            return general()
+        self.assumed += limits
+        return quick()
+
+    def assuming_shortcuts(self, emit: Callable[[], Any]) -> tuple[Any, Any]:
+        """What `emit` gives if every `shortcut` is taken, and an LLVM flag for whether all lanes allow that.
+
+        The flag is None if there was no shortcut.
+        """
+        self.assumed = []
+        result, limits, self.assumed = emit(), self.assumed, None
+        tightest = {id(x): (x, limit) for x, limit in sorted(limits, key=itemgetter(1), reverse=True)}
+        if not tightest:
+            return result, None
+        # Positive floats are in the same order as their bits. So a sign bit gets set by any value that is
+        # negative, too large or NaN, which takes fewer instructions than comparing floats.
+        signs = self.constant([0] * self.width, torch.int32)
+        for x, limit in tightest.values():
+            bits = self.bitcast(x, torch.int32)
+            signs = signs | bits | (self.bitcast(self.like(x, limit), torch.int32) - bits)
+        mask = ir.IntType(self.width)
+        return result, self.builder.icmp_signed("==", self.builder.bitcast((signs < 0).value, mask), mask(0))
 
     def gate(self, coefficient: Lanes | float, x: Lanes) -> Any:
         return self.where(getattr(coefficient, "nonzero", False) or coefficient != 0.0, x, 0.0)
@@ -236,14 +253,30 @@ class PairedOps(VectorOps):
 
     def store(self, address: Any, index: Any, x: Lanes) -> None:
         half, middle = VectorOps(self.builder, self.width // 2), self.width // 2
+        whole = x if x.rounded_from is None else self.bitcast(x.rounded_from, torch.int32)
         even, odd = (
-            Lanes(half, self._pick(x, x, range(first, first + middle)), torch.int32) for first in (0, middle)
+            Lanes(half, self._pick(whole, whole, range(first, first + middle)), torch.int32)
+            for first in (0, middle)
         )
-        low, high = (self.bitcast(words, torch.bfloat16) for words in (even >> 16, odd))
+        upper = self._in_order(even >> 16, odd)
+        if x.rounded_from is not None:
+            # Rounding here, in 16-bit lanes, takes a fifth fewer instructions than rounding each float.
+            # Taking 1 off the lower half makes a tie round down beside an even upper half.
+            lower = self.call("usub.sat", self._in_order(even, odd << 16), (upper ^ -1) & 1)
+            upper = upper + (lower >> 15)
+        super().store(address, index, upper)
+
+    def _in_order(self, even: Lanes, odd: Lanes) -> Lanes:
+        """The lower half of each word of `even`, in turn with the upper half of each word of `odd`."""
         alternating = [lane + self.width * (lane % 2) for lane in range(self.width)]
-        super().store(address, index, Lanes(self, self._pick(low, high, alternating), torch.bfloat16))
+        halves = self.bitcast(even, torch.int16), self.bitcast(odd, torch.int16)
+        return Lanes(self, self._pick(*halves, alternating), torch.int16)
 
     def cast(self, x: Lanes, dtype: torch.dtype) -> Lanes:
+        if (x.dtype, dtype) == (torch.float32, torch.bfloat16):
+            rounded = super().cast(x, dtype)
+            rounded.rounded_from = x
+            return rounded
         if {x.dtype, dtype} != {torch.int16, torch.int32}:
             return super().cast(x, dtype)
         shift = self.builder.shl if dtype == torch.int16 else self.builder.ashr

@@ -24,12 +24,13 @@ from adamite.kernels.cpu.intrinsics import (
     prefetch_span,
     restore_mode,
     sum_of_squares,
+    take_ticket,
     update_elements,
     update_row,
     variant_of,
     words_at,
 )
-from adamite.kernels.cpu.jobs import CHUNK, DUPLICATES, DenseJob, RowsJob, SquaresJob, Terms
+from adamite.kernels.cpu.jobs import BLOCK, CHUNK, DUPLICATES, DenseJob, RowsJob, SquaresJob, Terms
 from adamite.kernels.cpu.spans import TARGET
 from adamite.kernels.tables import SCALE, SKIP
 from adamite.maths.storage import Formats
@@ -70,23 +71,35 @@ tensor_at = numba.njit(inline="always")(_tensor_at)
 
 
 def dense(variant: str) -> Loop:
-    """Update chunks of the index space in which all tensors lie end to end."""
+    """Update blocks of the index space in which all tensors lie end to end.
 
-    def loop(begin: int, end: int, job: Any) -> None:
+    Each thread starts on a share of its own, which may still be in its cache from the last step, and then
+    helps with the others. So a core that is slower, or busy with other work, does not hold up the step.
+    """
+
+    def loop(own_share: int, _: int, job: Any) -> None:
         count, bounds, grads = job[DENSE.tensors], words_at(job[DENSE.bounds]), words_at(job[DENSE.grads])
         coefficients, coefficient_rows = job[DENSE.coefficients], words_at(job[DENSE.coefficient_rows])
         scale = doubles_at(coefficients)[SCALE]
         mode = flush_denormals(job[DENSE.may_flush] != 0 and abs(scale) > SMALLEST_SCALE)
-        start, stop = begin * CHUNK, end * CHUNK
-        tensor = tensor_at(start, bounds, count)
-        while tensor < count and bounds[tensor] < stop:
-            base, limit = bounds[tensor], bounds[tensor + 1]
-            first, last = (start if start > base else base) - base, (stop if stop < limit else limit) - base
-            scalars = coefficients + coefficient_rows[tensor] * COEFFICIENT_STRIDE
-            if doubles_at(scalars)[SKIP] == 0:
-                addresses = job[DENSE.addresses] + tensor * job[DENSE.address_stride]
-                update_elements(variant, (addresses, scalars, grads[tensor], first, last))
-            tensor += 1
+        shares, blocks, shares_finished = job[DENSE.shares], job[DENSE.blocks], 0
+        while shares_finished < shares:
+            share = (own_share + shares_finished) % shares
+            block = share * blocks // shares + take_ticket(job[DENSE.tickets] + 8 * share)
+            if block >= (share + 1) * blocks // shares:
+                shares_finished += 1
+                continue
+            start, stop = block * BLOCK, (block + 1) * BLOCK
+            tensor = tensor_at(start, bounds, count)
+            while tensor < count and bounds[tensor] < stop:
+                base, limit = bounds[tensor], bounds[tensor + 1]
+                first = (start if start > base else base) - base
+                last = (stop if stop < limit else limit) - base
+                scalars = coefficients + coefficient_rows[tensor] * COEFFICIENT_STRIDE
+                if doubles_at(scalars)[SKIP] == 0:
+                    addresses = job[DENSE.addresses] + tensor * job[DENSE.address_stride]
+                    update_elements(variant, (addresses, scalars, grads[tensor], first, last))
+                tensor += 1
         restore_mode(mode)
 
     return loop

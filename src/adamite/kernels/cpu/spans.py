@@ -17,6 +17,7 @@ from adamite.kernels.cpu.jobs import Terms
 from adamite.kernels.cpu.lanes import INDEX, Lanes, PairedOps, VectorOps
 from adamite.maths import rounding, rule, storage
 from adamite.maths.coefficients import Coefficients
+from adamite.maths.slots import PACKED_MOMENTS
 from adamite.maths.storage import Formats
 
 
@@ -33,19 +34,31 @@ TARGET = Target(*cpu_target.target_context.codegen().magic_tuple())
 WIDTH = 16
 # A register holds twice as many pairs of bfloat16. With narrower registers, 32 lanes would spill.
 PAIRED_WIDTH = 32 if "+avx512bw" in TARGET.features else 16
-PREFETCH_BYTES = 1024
+# The loop for packed moments spills in any case, and is faster with more independent work in flight.
+PACKED_WIDTH = 32 if "+avx2" in TARGET.features else 16
+# For the rare vector that has a value beyond the range of packed moments.
+RETRY_WIDTH = 8
+
 CACHE_LINE = 64
+PREFETCH_BYTES = 1024
+# How far ahead the update of a dense tensor prefetches. Hints that gain a tenth on one processor have lost a
+# fifth on another, so a processor is listed only once they have been measured to help on it.
+UPDATE_PREFETCH_BYTES = {"znver3": 512}.get(TARGET.processor)
+
+Body = Callable[[VectorOps, Any], None]
 
 
-def sweep(
-    builder: Any, start: Any, stop: Any, body: Callable[[VectorOps, Any], None], paired: bool = False
-) -> None:
+def repeat(xp: VectorOps, start: Any, stop: Any, body: Body) -> None:
+    with cgutils.for_range_slice(xp.builder, start, stop, INDEX(xp.width)) as (index, _):
+        body(xp, index)
+
+
+def sweep(builder: Any, start: Any, stop: Any, body: Body, wide: VectorOps | None = None) -> None:
     """Emit `body` twice: for whole vectors, then for what is left."""
-    wide = PairedOps(builder, PAIRED_WIDTH) if paired else VectorOps(builder, WIDTH)
+    wide = wide or VectorOps(builder, WIDTH)
     tail = builder.sub(stop, builder.urem(builder.sub(stop, start), INDEX(wide.width)))
-    for xp, first, last in ((wide, start, tail), (VectorOps(builder, 1), tail, stop)):
-        with cgutils.for_range_slice(builder, first, last, INDEX(xp.width)) as (index, _):
-            body(xp, index)
+    repeat(wide, start, tail, body)
+    repeat(VectorOps(builder, 1), tail, stop, body)
 
 
 def total(builder: Any, start: Any, stop: Any, term: Callable[[VectorOps, Any], Lanes]) -> Any:
@@ -69,9 +82,11 @@ def total(builder: Any, start: Any, stop: Any, term: Callable[[VectorOps, Any], 
     return result
 
 
-def prefetch(xp: VectorOps, address: Any, index: Any, dtype: torch.dtype) -> None:
+def prefetch(xp: VectorOps, address: Any, index: Any, dtype: torch.dtype, bytes_ahead: int) -> None:
+    """Ask for the cache lines of a later vector."""
     if xp.width > 1:
-        xp.prefetch(address, xp.builder.add(index, INDEX(PREFETCH_BYTES // dtype.itemsize)), dtype)
+        for offset in range(bytes_ahead, bytes_ahead + xp.width * dtype.itemsize, CACHE_LINE):
+            xp.prefetch(address, xp.builder.add(index, INDEX(offset // dtype.itemsize)), dtype)
 
 
 def prefetch_span(builder: Any, address: Any, length: Any) -> None:
@@ -86,7 +101,7 @@ def prefetch_span(builder: Any, address: Any, length: Any) -> None:
 
 def sum_of_squares(builder: Any, formats: Formats, grad: Any, start: Any, stop: Any) -> Any:
     def square(xp: VectorOps, index: Any) -> Lanes:
-        prefetch(xp, grad, index, formats.grad)
+        prefetch(xp, grad, index, formats.grad, PREFETCH_BYTES)
         g = xp.cast(xp.load(grad, index, formats.grad), torch.float64)
         return g * g
 
@@ -133,10 +148,17 @@ class Update:
 
     def elements(self, start: Any, stop: Any) -> None:
         def body(xp: VectorOps, index: Any) -> None:
-            self._store(xp, index, self._updated(xp, index, {}, None))
+            if UPDATE_PREFETCH_BYTES:
+                prefetch(xp, self.grad, index, self.formats.grad, UPDATE_PREFETCH_BYTES)
+                for key, dtype in self.per_element.items():
+                    prefetch(xp, self.row[key], index, dtype, UPDATE_PREFETCH_BYTES)
+            self._update(xp, index)
 
         all_narrow = {self.formats.grad, *self.per_element.values()} <= {torch.bfloat16, torch.int16}
-        sweep(self.builder, start, stop, body, paired=all_narrow and sys.byteorder == "little")
+        ops = PairedOps if all_narrow and sys.byteorder == "little" else VectorOps
+        is_packed = PACKED_MOMENTS.key in self.per_element
+        width = PACKED_WIDTH if is_packed else PAIRED_WIDTH if all_narrow else WIDTH
+        sweep(self.builder, start, stop, body, ops(self.builder, width))
 
     def prefetch_row(self, number: Any, width: Any) -> None:
         for key, dtype in self.formats.stored.items():
@@ -150,7 +172,7 @@ class Update:
         start = builder.mul(number, width)
         stop = builder.add(start, width)
         if not formats.rowwise:
-            sweep(builder, start, stop, lambda xp, i: self._store(xp, i, self._updated(xp, i, {}, None)))
+            sweep(builder, start, stop, self._update)
             return
 
         def square(xp: VectorOps, index: Any) -> Lanes:
@@ -171,6 +193,23 @@ class Update:
         for key in self.per_row:
             scalar.store(self.row[key], number, first[key])
         sweep(builder, start, stop, lambda xp, index: self._store(xp, index, updated(xp, index)))
+
+    def _update(self, xp: VectorOps, index: Any) -> None:
+        """Take all shortcuts and test them with one branch, which is far cheaper than a branch for each."""
+        if xp.width <= RETRY_WIDTH:
+            self._store(xp, index, self._updated(xp, index, {}, None))
+            return
+        values, allowed = xp.assuming_shortcuts(lambda: self._updated(xp, index, {}, None))
+        if allowed is None:
+            self._store(xp, index, values)
+            return
+        with self.builder.if_else(allowed, likely=True) as (then, otherwise):
+            with then:
+                self._store(xp, index, values)
+            with otherwise:
+                # Being narrower, this starts again from memory, and ties up no registers in the usual case.
+                stop = self.builder.add(index, INDEX(xp.width))
+                repeat(VectorOps(self.builder, RETRY_WIDTH), index, stop, self._update)
 
     def _updated(self, xp: VectorOps, index: Any, shared: dict[str, Lanes], square: Any) -> dict[str, Lanes]:
         stored, grad = self._load(xp, index) | shared, xp.load(self.grad, index, self.formats.grad)

@@ -7,7 +7,7 @@ import torch
 
 from adamite.maths import rounding
 from adamite.maths.coefficients import Symbol
-from adamite.maths.elementwise import upper_half
+from adamite.maths.elementwise import Limits, upper_half
 
 TYPES = {
     torch.float64: "tl.float64",
@@ -117,7 +117,7 @@ class SourceOps:
     def at_least(self, x: Expression, limit: Any) -> Expression:
         return self.assign(f"tl.maximum({x}, {limit})", x.dtype)
 
-    def shortcut(self, applies: Expression, quick: Callable[[], Any], general: Callable[[], Any]) -> Any:
+    def shortcut(self, limits: Limits, quick: Callable[[], Any], general: Callable[[], Any]) -> Any:
         return general()
 
     def gate(self, coefficient: Expression, x: Expression) -> Expression:
