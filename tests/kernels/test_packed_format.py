@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import RECORDINGS, assert_identical
+from helpers import FUSED, RECORDINGS, Path, assert_identical
 
 import adamite
 from adamite.maths import packing, rounding, storage
@@ -76,6 +76,22 @@ def test_every_path_reads_and_writes_every_code(path, dtype):
     bits = storage.stirred(TENSOR_OPS, formats, bits, {"packed_moments": CODES}, torch.zeros(()))
     assert_identical(unpack(packed), unpack(pack(m, v, bits)))
     torch.testing.assert_close(weights, (-m / (v.sqrt() + 2.0**-60)).to(dtype), equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("odd_one", ["infinite", "nan", "full", "huge gradient", "nan gradient"])
+def test_one_element_beyond_the_range_is_noticed_in_any_lane(dtype, odd_one):
+    """The CPU loop tests a whole vector at once. As every 33rd element, the odd one visits each lane."""
+    usual, full = (pack(torch.tensor(0.5), torch.tensor(v), packing.TO_NEAREST) for v in (1.0, 2.0**30))
+    codes, grad = usual.repeat(33 * 32), torch.ones(33 * 32)
+    codes[::33] = {"infinite": INFINITY, "nan": NAN, "full": full}.get(odd_one, usual)
+    grad[::33] = {"full": 1e5, "huge gradient": 1e12, "nan gradient": torch.nan}.get(odd_one, 1.0)
+    tensor_ops = Path("single", {"foreach": False})
+    (weights, packed), (their_weights, their_packed) = (
+        stepped(path, codes, grad, dtype, lr=1.0, betas=(0.75, 1 - 2.0**-10)) for path in (FUSED, tensor_ops)
+    )
+    assert_identical(unpack(packed), unpack(their_packed))
+    torch.testing.assert_close(weights, their_weights, equal_nan=True)
 
 
 @pytest.mark.parametrize("v", [3e-27, 1.03, 1.93, 3.99, 7e8])

@@ -1,6 +1,7 @@
 """Every path against two oracles: torch.optim, and the papers in float64."""
 
 import math
+import struct
 
 import numpy as np
 import pytest
@@ -23,6 +24,8 @@ from oracle import Oracle, as_array
 from strategies import configurations
 
 import adamite
+from adamite.kernels.cpu import threads
+from adamite.kernels.cpu.jobs import BLOCK
 
 shapes = st.lists(st.lists(st.integers(0, 9), max_size=3).map(tuple), min_size=1, max_size=3)
 
@@ -236,15 +239,70 @@ def test_differentiable_step_has_the_right_derivatives(algorithm, steps):
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)
 @pytest.mark.parametrize("options", [{}, {"stochastic_rounding": True, "max_grad_norm": 1.0}])
 def test_fused_bits_do_not_depend_on_the_thread_count(algorithm, dtype, options, restore_threads):
-    def run(threads):
-        torch.set_num_threads(threads)
+    def run(count):
+        torch.set_num_threads(count)
         params = parameters([(100_003,), (7,), (301, 211)], dtype)
         optimizer = train(getattr(adamite, algorithm)(params, **options), 3)
         return params, optimizer.state_dict()["state"], optimizer.grad_norm
 
     first = run(1)
-    for threads in (2, 5):
-        assert_identical(run(threads), first)
+    for count in (2, 5):
+        assert_identical(run(count), first)
+
+
+@pytest.mark.parametrize("starters", [[0], [2], [4, 3, 2, 1, 0]], ids=str)
+def test_threads_that_run_update_the_share_of_those_that_are_late_exactly_once(
+    starters, monkeypatch, restore_threads
+):
+    def in_turn(count, grain, loop, job):
+        assert count == 5
+        words = struct.pack("q" * len(job), *job)
+        for share in starters:
+            assert threads.entry_point()(share, share + 1, 1, loop, words) == 0
+
+    def run():
+        return params_of(train(adamite.AdamW(parameters([(5 * BLOCK + 1,), (0,), (7,), (2 * BLOCK,)])), 2))
+
+    torch.set_num_threads(1)
+    expected = run()
+    torch.set_num_threads(5)
+    monkeypatch.setattr(threads, "parallel_for", in_turn)
+    assert_identical(run(), expected)
+
+
+def test_bfloat16_ties_round_to_even(path):
+    """With β₁ = ½ the new first moment is a mean, and that of two neighbouring values is a tie."""
+    codes = torch.arange(0x2000, 0x5000, 7, dtype=torch.int16)
+    m, g = (torch.cat([x, -x]) for x in (codes.view(torch.bfloat16), (codes + 1).view(torch.bfloat16)))
+    (param,) = path.params([m.shape], torch.bfloat16)
+    optimizer = train(path.optimizer("Adam", [param], betas=(0.5, 0.9)), 1)
+    optimizer.state[param]["exp_avg"].copy_(m)
+    param.grad.copy_(g)
+    optimizer.step()
+    assert_identical(optimizer.state[param]["exp_avg"].cpu(), ((m.float() + g.float()) / 2).bfloat16())
+
+
+@pytest.mark.parametrize("grad_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_bfloat16_tensors_of_any_layout_share_a_foreach_bucket(grad_dtype):
+    def run(foreach):
+        values = [
+            draw(shape, torch.bfloat16, 0) for shape in [(), (0, 3), (2, 3, 4, 5), (6, 8), (6, 8), (9,)]
+        ]
+        values[2] = values[2].to(memory_format=torch.channels_last)
+        values[3], values[4] = values[3].t(), values[4][::2, ::2]
+        params = [torch.nn.Parameter(value) for value in values]
+        optimizer = adamite.AdamW(params, lr=0.1, amsgrad=True, foreach=foreach)
+        for step in range(3):
+            for index, param in enumerate(params):
+                param.grad_dtype, param.grad = grad_dtype, None
+                param.grad = draw(param.shape, grad_dtype, 10 * step + index)
+            optimizer.step()
+        return optimizer
+
+    joined, apart = run(True), run(False)
+    assert set(paths_taken(joined)) == {"foreach"}
+    torch.testing.assert_close(params_of(joined), params_of(apart))
+    torch.testing.assert_close(joined.state_dict()["state"], apart.state_dict()["state"])
 
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)

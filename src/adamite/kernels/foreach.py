@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from adamite import _torch
-from adamite.kernels import in_place, load_store, single_tensor
+from adamite.kernels import in_place, joined, load_store, single_tensor
 from adamite.kernels.batch import Batch, Entry, Tick, Ticks, Verdict
 from adamite.kernels.devices import scalar_for
 from adamite.kernels.kernel import Kernel, Member, Run
@@ -20,7 +20,9 @@ from adamite.maths.rule import Variables
 class Foreach(Kernel):
     def __init__(self, members: Sequence[Member], batch: Batch) -> None:
         self._formats = members[0].formats
-        self._is_wide = load_store.is_wide(self._formats) and not any(map(Tensor.is_complex, batch.params))
+        is_real = not any(map(Tensor.is_complex, batch.params))
+        self._is_wide = is_real and load_store.is_wide(self._formats)
+        self._can_join = is_real and joined.applies(self._formats)
 
     def prepare(self, batch: Batch, ticks: Ticks) -> Run:
         return partial(self._run_on_device if ticks.on_device else self._run, batch, ticks)
@@ -37,7 +39,10 @@ class Foreach(Kernel):
             operands = in_place.with_tensor_scalars(k, compute) if param.is_cpu else k
             for bucket in load_store.buckets(entries):
                 pieces = [piece for _, piece in bucket]
-                self._update(_HOST_SCALAR_OPS, operands, pieces, [Tick(clock, k)] * len(pieces))
+                if self._can_join:
+                    joined.update(operands, self._formats, pieces)
+                else:
+                    self._update(_HOST_SCALAR_OPS, operands, pieces, [Tick(clock, k)] * len(pieces))
 
     @torch.no_grad()
     def _run_on_device(self, batch: Batch, ticks: Ticks, verdict: Verdict) -> None:
