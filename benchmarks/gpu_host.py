@@ -6,11 +6,10 @@ A GPU adds the cost of a real upload and of real launches to each figure.
 import argparse
 import cProfile
 
-import torch
 from gpu_cases import CONTENDERS, SETS
 from gpu_measure import use_cpu_as_gpu
 from models import Workload
-from timing import medians, print_table, processor
+from timing import medians, print_table
 
 LABELS = ["Adamite", "Adamite fused=True", "Adamite max_grad_norm", "Adamite NAdam", "torch fused"]
 NAMES = ["MLP", "GPT-2", "LoRA", "1,000 vectors", "GPT-2, 148 groups"]
@@ -42,8 +41,9 @@ def main():
         return
 
     results = [medians(contenders(name), args.seconds) for name in NAMES]
-    print(f"Microseconds a step; torch {torch.__version__}, {processor()}\n")
-    print_table(["", *NAMES], [[x, *(f"{times[x] * 1e6:,.0f}" for times in results)] for x in LABELS])
+    print_table(
+        ["µs a step", *NAMES], [[x, *(f"{times[x] * 1e6:,.0f}" for times in results)] for x in LABELS]
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Memory beyond parameters and state: a step's scratch, gradients during backward, and growth with size.
+"""Memory beyond parameters and state: a step's scratch, gradients during backward, and packed moments.
 
 Sizes are peaks of the resident set, so they include what torch's allocator does not see. Linux only.
 """
@@ -16,6 +16,11 @@ import adamite
 
 M_MMAP_THRESHOLD = -3
 libc = ctypes.CDLL(None)
+
+
+def fix_mmap_threshold():
+    """Left to itself, malloc raises it, and freed tensors then stay in the resident set."""
+    libc.mallopt(M_MMAP_THRESHOLD, 1 << 17)
 
 
 def resident(field):
@@ -111,19 +116,8 @@ def packed():
     print_table(["bytes a parameter", "training", "step_in_backward", "loading torch's", "scratch, MB"], rows)
 
 
-def growth():
-    rows = []
-    for count, size in ((1000, 64), (10_000, 64), (100, 200_000), (100, 2_000_000)):
-        workload = Workload([(size,)] * count)
-        workload.fresh_gradients()
-        optimizer = adamite.AdamW(workload.params)
-        rows.append([f"{count:,} tensors of {size:,}", megabytes(peak(optimizer.step))])
-        del workload, optimizer
-    print_table(["AdamW, float32", "state and plan, MB"], rows)
-
-
 if __name__ == "__main__":
-    libc.mallopt(M_MMAP_THRESHOLD, 1 << 17)  # Fixed, so that freed tensors leave the resident set.
-    for part in (scratch, gradients, packed, growth):
+    fix_mmap_threshold()
+    for part in (scratch, gradients, packed):
         part()
         print()

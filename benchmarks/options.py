@@ -4,8 +4,8 @@ import argparse
 from functools import partial
 
 import torch
-from models import PACKED, SHAPES, Lookups, Workload, elements, followed_by_ema
-from timing import medians, milliseconds, print_table, versus
+from models import PACKED, SHAPES, Lookups, Workload, followed_by_ema
+from timing import medians, print_table, versus
 
 import adamite
 
@@ -107,19 +107,6 @@ def sparse(budget):
     compare(workload.title, contenders, budget)
 
 
-def scaling(budget):
-    sets = {
-        "1,000 tensors of 64": [(64,)] * 1000,
-        "10,000 tensors of 64": [(64,)] * 10_000,
-        "100 tensors of 200,000": [(200_000,)] * 100,
-        "100 tensors of 2,000,000": [(2_000_000,)] * 100,
-    }
-    workloads = {label: Workload(shapes) for label, shapes in sets.items()}
-    times = medians({x: w.contender(adamite.AdamW(w.params).step) for x, w in workloads.items()}, budget)
-    rows = [[x, milliseconds(times[x]), f"{times[x] / elements(sets[x]) * 1e9:.2f}"] for x in sets]
-    print_table(["AdamW, float32", "ms", "ns an element"], rows)
-
-
 def compare(title, contenders, budget):
     times = medians(contenders, budget)
     first = next(iter(times.values()))
@@ -127,11 +114,13 @@ def compare(title, contenders, budget):
 
 
 def main():
-    parts = {part.__name__: part for part in (precision, tensor_ops, clipping, ema, sparse, scaling)}
+    parts = {part.__name__: part for part in (precision, tensor_ops, clipping, ema, sparse)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}")
     parser.add_argument("--seconds", type=float, default=10, help="time to spend on each part, at least")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     args = parser.parse_args()
+    torch.set_num_threads(args.threads)
     for name in args.parts:
         torch.manual_seed(0)
         parts[name](args.seconds)

@@ -64,17 +64,26 @@ def main():
         "--cold", action="store_true", help="time each step straight after another contender's"
     )
     parser.add_argument("--json", type=Path, help="also write the medians here, for chart.py")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     args = parser.parse_args()
 
     torch.manual_seed(0)
+    torch.set_num_threads(args.threads)
     results = {case: measure(case, args.seconds, not args.fused_only, args.cold) for case in args.cases}
-    where = f"{torch.get_num_threads()} threads"
-    print(f"Milliseconds a step (speed against {BASELINE}); torch {torch.__version__}, {where}\n")
     labels = next(iter(results.values()))
     rows = [
         [label, *(versus(times[label], times[BASELINE]) for times in results.values())] for label in labels
     ]
-    print_table(["", *(case.replace("/", " ") for case in results)], rows)
+    headings = [case.replace("/", " ") for case in results]
+    print_table(["ms", *headings], rows)
+    if not args.fused_only:
+        print()
+        pairs = [f"{name} {path}" for path in ("foreach", "single-tensor") for name in ALGORITHMS]
+        rows = [
+            [x, *(f"{times[f'torch {x}'] / times[f'adamite {x}']:.2f}" for times in results.values())]
+            for x in pairs
+        ]
+        print_table(["times as fast as torch", *headings], rows)
     if args.json:
         args.json.write_text(json.dumps(results, indent=1))
 

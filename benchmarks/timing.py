@@ -8,6 +8,8 @@ import sys
 import time
 from pathlib import Path
 
+import torch
+
 SHORT_CALL = 0.1
 
 
@@ -69,4 +71,5 @@ def table(headings, rows):
 
 
 def print_table(headings, rows):
+    print(f"{processor()}; threads: {torch.get_num_threads()}; torch {torch.__version__}\n")
     print(table(headings, rows))
