@@ -23,6 +23,7 @@ import adamite
 
 DOCS = Path(__file__).parent.parent / "docs"
 sys.path.insert(0, str(DOCS / "examples"))
+import float32_matmul  # noqa: E402
 import train as example  # noqa: E402
 
 # `label: (dtype, options, line style)`. The styles differ because several curves coincide.
@@ -150,7 +151,12 @@ def main():
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--lr", type=float, default=5e-5, help="for the precision part")
     parser.add_argument("--plot", type=Path, default=DOCS / "convergence.png", help="for the precision part")
+    parser.add_argument(
+        "--float32-matmul", action="store_true", help="for a processor without bfloat16 arithmetic"
+    )
     args = parser.parse_args()
+    if args.float32_matmul:
+        float32_matmul.switch_on()
     for name in args.parts:
         parts[name](args)
         print()

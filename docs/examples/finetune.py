@@ -1,44 +1,212 @@
-"""Fine-tune distilgpt2 on Python's help topics for a few steps, with Hugging Face's Trainer."""
+"""Fine-tune distilgpt2 under Hugging Face's Trainer with several optimizers, and compare them.
+
+All get the same seed, batches and clipping. Each runs in a process of its own, for the sake of its peak
+memory. They take turns, one iteration at a time, so that a busy spell on the machine slows them all alike.
+That needs about 2.5 GB for each.
+"""
 
 import argparse
+import importlib.util
+import multiprocessing
+import resource
+import statistics
+import sys
 import tempfile
+import time
+from pathlib import Path
 from pydoc_data.topics import topics
+from typing import NamedTuple
 
+import float32_matmul
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+import transformers
+from tqdm import tqdm
 
 import adamite
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hub, or a folder")
-parser.add_argument("--steps", type=int, default=10)
-args = parser.parse_args()
-
-model = AutoModelForCausalLM.from_pretrained(args.model)
-tokenizer = AutoTokenizer.from_pretrained(args.model)
-tokens = torch.tensor(tokenizer("\n".join(topics.values())[:100_000], verbose=False).input_ids)
-rows = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, 64, 64)]
+HELD_OUT_ROWS = 32
 
 
-class AdamiteTrainer(Trainer):
+class Contender(NamedTuple):
+    label: str
+    # The optimizer that Trainer builds, and the options with which Adamite takes it over, if it does.
+    optim: str = "adamw_torch"
+    options: dict | None = None
+    dtype: torch.dtype = torch.float32
+
+
+CONTENDERS = {
+    "torch": Contender("torch AdamW"),
+    "torch-fused": Contender("torch AdamW, fused", "adamw_torch_fused"),
+    "adamite": Contender("Adamite", options={}),
+    "packed": Contender("Adamite, packed", options={"state_dtype": "packed"}),
+    "bfloat16": Contender(
+        "Adamite, bfloat16, master weights, packed",
+        options={"state_dtype": "packed", "master_weights": True},
+        dtype=torch.bfloat16,
+    ),
+}
+if importlib.util.find_spec("bitsandbytes"):
+    CONTENDERS["bitsandbytes"] = Contender("bitsandbytes AdamW8bit", "adamw_bnb_8bit")
+
+
+class AdamiteTrainer(transformers.Trainer):
+    """This class is all that your own script needs."""
+
+    def __init__(self, *args, options, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.options = options
+
     def create_optimizer(self, *args, **kwargs):
         if self.optimizer is None:
-            self.optimizer = adamite.from_torch(super().create_optimizer(*args, **kwargs))
+            self.optimizer = adamite.from_torch(super().create_optimizer(*args, **kwargs), **self.options)
         return self.optimizer
 
 
-with tempfile.TemporaryDirectory() as folder:
-    trainer = AdamiteTrainer(
-        model,
-        TrainingArguments(
-            folder, max_steps=args.steps, per_device_train_batch_size=2, save_strategy="no", report_to="none"
-        ),
-        train_dataset=rows[8:],
-        eval_dataset=rows[:8],
-    )
-    before = trainer.evaluate()["eval_loss"]
-    trainer.train()
-    after = trainer.evaluate()["eval_loss"]
+class Meter(transformers.TrainerCallback):
+    """Waits for its turn before each iteration, and measures it."""
 
-print(adamite.explain(trainer.optimizer))
-print(f"validation loss: {before:.3f} before, {after:.3f} after")
+    def __init__(self, pipe):
+        self.pipe, self.steps, self.iterations, self.peak_bytes = pipe, [], [], 0
+
+    def wait_for_turn(self):
+        self.pipe.send(None)
+        self.pipe.recv()
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        self.wait_for_turn()
+        self.iteration_start = now(args.device)
+
+    def on_pre_optimizer_step(self, args, state, control, **kwargs):
+        self.step_start = now(args.device)
+
+    def on_optimizer_step(self, args, state, control, **kwargs):
+        self.steps.append(now(args.device) - self.step_start)
+
+    def on_step_end(self, args, state, control, **kwargs):
+        self.iterations.append(now(args.device) - self.iteration_start)
+        self.peak_bytes = peak_bytes(args.device)
+
+
+def now(device):
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+def peak_bytes(device):
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def load_rows(args):
+    """Rows to train on, and rows from the end of the text that are held out."""
+    text = args.file.read_text(encoding="utf-8") if args.file else "\n\n".join(topics.values())
+    # A paragraph that came twice could be both trained on and held out.
+    paragraphs = dict.fromkeys(" ".join(paragraph.split()) for paragraph in text.split("\n\n"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    tokens = tokenizer("\n".join(paragraphs), verbose=False).input_ids
+    rows = [tokens[end - args.length : end] for end in range(args.length, len(tokens) + 1, args.length)]
+    if len(rows) < 2 * HELD_OUT_ROWS:
+        sys.exit(f"The text has {len(tokens):,} tokens; it needs {2 * HELD_OUT_ROWS * args.length:,}.")
+    rows = [{"input_ids": row, "labels": row} for row in rows]
+    return rows[:-HELD_OUT_ROWS], rows[-HELD_OUT_ROWS:]
+
+
+def fine_tune(contender, args, training, held_out, pipe):
+    """Runs in the contender's own process. Sends None for each turn that it wants, and then its results."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if args.float32_matmul and contender.dtype != torch.float32:
+        float32_matmul.switch_on()
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=contender.dtype)
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            optim=contender.optim,
+            seed=args.seed,
+            max_grad_norm=1.0,
+            weight_decay=0.01,
+            max_steps=args.steps,
+            save_steps=args.steps,
+            per_device_train_batch_size=args.batch,
+            per_device_eval_batch_size=args.batch,
+            dataloader_pin_memory=False,
+            disable_tqdm=True,
+            report_to="none",
+        )
+        meter = Meter(pipe)
+        data = {"train_dataset": training, "eval_dataset": held_out, "callbacks": [meter]}
+        if contender.options is None:
+            trainer = transformers.Trainer(model, arguments, **data)
+        else:
+            trainer = AdamiteTrainer(model, arguments, options=contender.options, **data)
+        trainer.remove_callback(transformers.PrinterCallback)
+        before = trainer.evaluate()["eval_loss"]
+        trainer.train()
+        checkpoint_bytes = sum(file.stat().st_size for file in Path(folder).glob("checkpoint-*/*"))
+        after = trainer.evaluate()["eval_loss"]
+    step, iteration = (1000 * statistics.median(times) for times in (meter.steps, meter.iterations))
+    sizes = (f"{size / 1e6:,.0f} MB" for size in (meter.peak_bytes, checkpoint_bytes))
+    pipe.send([f"{before:.4f} → {after:.4f}", f"{step:,.0f} ms", f"{iteration:,.0f} ms", *sizes])
+
+
+def compare(names, args):
+    """Each contender's row of the table."""
+    context, rows, pipes, processes = multiprocessing.get_context("spawn"), load_rows(args), {}, []
+
+    def receive(name):
+        try:
+            return pipes[name].recv()
+        except EOFError:
+            sys.exit(f"The process of {name!r} has ended early. If memory ran out, name fewer with --only.")
+
+    for name in tqdm(names, "loading"):
+        pipes[name], far_end = context.Pipe()
+        process = context.Process(
+            target=fine_tune, args=(CONTENDERS[name], args, *rows, far_end), daemon=True
+        )
+        process.start()
+        processes.append(process)
+        far_end.close()
+        receive(name)
+    results = {}
+    for _ in tqdm(range(args.steps), "training"):
+        for name, pipe in pipes.items():
+            pipe.send(None)
+            results[name] = receive(name)
+    for process in processes:
+        process.join()
+    return results
+
+
+def positive(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", nargs="?", type=Path, help="UTF-8 text; the default is Python's help topics")
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hub, or a folder")
+    parser.add_argument("--steps", type=positive, default=60)
+    parser.add_argument("--batch", type=positive, default=2, help="rows in a batch")
+    parser.add_argument("--length", type=positive, default=128, help="tokens in a row")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--float32-matmul", action="store_true", help="for a processor without bfloat16 arithmetic"
+    )
+    args = parser.parse_args()
+
+    results = compare(dict.fromkeys(args.only), args)
+    print("| Optimizer | Held-out loss | Optimizer step | Whole iteration | Peak memory | Checkpoint |")
+    print("|---|---|---|---|---|---|")
+    for name, cells in results.items():
+        print("|", " | ".join([CONTENDERS[name].label, *cells]), "|")
+
+
+if __name__ == "__main__":
+    main()

@@ -114,8 +114,18 @@ def test_settings_from_a_config_library():
     assert_same_bits(optimizer, train(adamite.AdamW(parameters(), lr=0.01, betas=(0.0, 0.99)), 2))
 
 
-def test_the_fine_tuning_example():
-    output = run_python(ROOT / "docs" / "examples" / "finetune.py", "--steps", 2)
-    before, after = map(float, re.search(r"(\S+) before, (\S+) after", output).groups())
-    assert after < before
-    assert "single-tensor" not in output
+def fine_tuned(*flags):
+    """`label: [loss before, loss after, step, iteration, peak memory, checkpoint]`"""
+    output = run_python(ROOT / "docs" / "examples" / "finetune.py", "--length", 16, *flags)
+    rows = [line.replace(",", "").strip("| ").split(" | ", 1) for line in output.splitlines()[2:]]
+    return {label: list(map(float, re.findall(r"[\d.]+", cells))) for label, cells in rows}
+
+
+def test_the_fine_tuning_example_follows_torch_and_saves_what_it_should():
+    names = "torch-fused", "adamite", "bfloat16"
+    theirs, ours, small = fine_tuned("--steps", 3, "--float32-matmul", "--only", *names).values()
+    for before, after, step, iteration, _, _ in (theirs, ours, small):
+        assert after < before and 0 < step < iteration
+    assert ours[:2] == pytest.approx(theirs[:2], abs=2e-4)
+    # distilgpt2 has 82 million parameters, which take 12 bytes each in a checkpoint, or 6.
+    assert [row[-1] for row in (theirs, ours, small)] == pytest.approx([983, 983, 492], abs=2)
