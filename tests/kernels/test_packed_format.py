@@ -94,6 +94,14 @@ def test_one_element_beyond_the_range_is_noticed_in_any_lane(dtype, odd_one):
     torch.testing.assert_close(weights, their_weights, equal_nan=True)
 
 
+def test_a_neighbour_beyond_the_range_changes_no_bit_of_an_element():
+    generator = torch.Generator().manual_seed(0)
+    m, root, grad = torch.randn(3, 4096, generator=generator)
+    codes, others = pack(m, m**2 + root**2), torch.arange(4096) % 16 != 0
+    usual, beside_nan = (stepped(FUSED, x, grad) for x in (codes, codes.where(others, NAN)))
+    assert_identical([x[others] for x in beside_nan], [x[others] for x in usual])
+
+
 @pytest.mark.parametrize("v", [3e-27, 1.03, 1.93, 3.99, 7e8])
 @pytest.mark.parametrize("ratio", [0.0, 0.003, -0.13, 0.97, -7.2])
 def test_both_roundings_are_unbiased(ratio, v):

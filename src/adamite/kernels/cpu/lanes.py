@@ -186,7 +186,11 @@ class VectorOps:
         if self.assumed is None:
             return general()
         self.assumed += limits
-        return quick()
+        result = quick()
+        # `general` gives no bare product to fuse into a later sum, and both ways must round alike.
+        for x in result if isinstance(result, tuple) else [result]:
+            x.factors = None
+        return result
 
     def assuming_shortcuts(self, emit: Callable[[], Any]) -> tuple[Any, Any]:
         """What `emit` gives if every `shortcut` is taken, and an LLVM flag for whether all lanes allow that.
