@@ -30,11 +30,12 @@ def settings(options: Options, hyper: Hyperparameters) -> Settings:
         beyond_lr = has_tensors and tensors != ["lr"]
         on_device = not all([getattr(hyper, name).is_cpu for name in tensors])  # noqa: C419
         if beyond_lr or on_device:
-            # Not `_replace`, whose result torch 2.11's Dynamo does not take for a constant.
+            # `_replace` is avoided because torch 2.11's Dynamo does not treat its result as a constant.
             fields: dict[str, Any] = dict(zip(Options._fields, options))
             fields["has_tensor_settings"], fields["has_device_settings"] = beyond_lr, on_device
             options = Options(**fields)
-    if not is_dynamo_compiling():  # A comparison would make Dynamo guard on the value.
+    # While tracing, this check would make Dynamo compile again for each new rate.
+    if not is_dynamo_compiling():
         check_rates(hyper)
     return Settings(options, hyper, has_tensors)
 
@@ -45,7 +46,11 @@ def are_plain_rates(rates: Sequence[Any]) -> bool:
 
 
 def check_rates(hyper: Hyperparameters) -> None:
-    """A kernel would make every weight infinite, and tensor ops would raise with the state half written."""
+    """Refuse huge rates.
+
+    With one, a kernel would make every weight infinite, and tensor ops would raise with the state half
+    written.
+    """
     for name, value in (("lr", hyper.lr), ("weight_decay", hyper.weight_decay)):
         if type(value) is float and abs(value) > _LARGEST_RATE:
             raise ValueError(f"{name} is {value:g}; beyond {_LARGEST_RATE:g} a step can overflow float32")
@@ -106,7 +111,7 @@ def check_entry(
 
 
 def check_param(param: Tensor, options: Options, position: int) -> None:
-    """What can be wrong with one parameter and right with another that looks the same."""
+    """The checks that each parameter needs for itself, even if another of its type and shape has passed."""
     if (options.clips or options.skip_nonfinite) and _torch.is_fsdp1_shard(param):
         raise ParameterError(
             position,

@@ -36,7 +36,11 @@ torch.library.register_fake(OPERATOR, lambda params, state, grads, numbers, *_: 
 
 
 def with_tensor_settings(batch: Batch) -> Batch:
-    """A product is one of the few uses of a number that does not compile a graph for each of its values."""
+    """Turn float settings into tensors, so that a new value needs no new graph.
+
+    They are multiplied by a tensor of 1, because most other conversions make Dynamo compile again for each
+    value.
+    """
     settings = {}
     for param, group in zip(batch.params, batch.groups):
         if group not in settings:
@@ -51,7 +55,7 @@ def _times(one: Tensor, name: str, value: Scalar) -> Tensor:
 
 
 def is_one_operator(batch: Batch) -> bool:
-    from adamite.engine import outlines  # It imports Dynamo, which takes over a second.
+    from adamite.engine import outlines  # Imported here because it imports Dynamo, which takes over a second.
 
     # Inductor cannot hand complex tensors to an operator that writes them.
     plain = [type(p) in PLAIN_TYPES and not p.is_complex() for p in batch.params]
@@ -93,7 +97,7 @@ def unpack(
     from adamite.engine import outlines
 
     outline, settings = outlines.FILED[number], {}
-    # Reading them from a GPU would wait for it. There the clock program takes each by its address.
+    # Reading the settings from a GPU would make the host wait. The kernel reads them itself.
     values = numbers.tolist() if numbers.is_cpu else numbers.unbind()
     for index, (group, options, switches) in enumerate(outline.settings):
         row = values[index * len(NUMBERS) : (index + 1) * len(NUMBERS)]

@@ -76,7 +76,10 @@ class Lineup:
         self.tasks = [self._task(indices, batch) for indices in self._share_out(batch)]
 
     def stretches(self) -> list[Stretch]:
-        """Brought up to date only now, since many lineups serve a single step."""
+        """The stretches to compare on the next step.
+
+        They are updated on demand, because many lineups serve only one step.
+        """
         if not self._stretches_are_renewed:
             self._stretches, self._stretches_are_renewed = renewed(self._stretches, self.records), True
         return self._stretches
@@ -86,7 +89,7 @@ class Lineup:
         return not (self._has_aliased_grads or self._footprint.touches(grad_addresses, self._grad_lengths))
 
     def _find_overlaps(self, grad_addresses: Sequence[int]) -> set[int]:
-        """The parameters whose result depends on the order in which they are updated."""
+        """Find the parameters that share memory, whose result depends on the order of their updates."""
         packed = [record.starts for record in self.records]
         starts = np.frombuffer(b"".join(packed), np.uint64)
         ends = starts + np.frombuffer(b"".join([r.look.packed_lengths for r in self.records]), np.uint64)
@@ -108,7 +111,8 @@ class Lineup:
     def _share_out(self, batch: Batch) -> list[Sequence[int]]:
         """The indices of each kernel's parameters. Which groups they are in makes no difference."""
         cohorts: list[Hashable] = [record.cohort for record in self.records]
-        if batch.shards:  # A kernel may add up its norms, so they must be spread over the same ranks.
+        # A kernel sums its parameters' norms, so they must all be sharded over the same ranks.
+        if batch.shards:
             cohorts = [(each, shard.spread) for each, shard in zip(cohorts, batch.shards)]
         on_device = any(self.records[index].look.counters_stay_on_device for index in self.overlapping)
         for index in self.overlapping:

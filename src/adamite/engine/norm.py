@@ -9,7 +9,8 @@ from adamite import _torch
 from adamite.kernels import load_store, memory, sparse_rows
 from adamite.maths.coefficients import widest_float
 
-# Short enough that torch gives each row to a single thread.
+# Sums are taken over rows of this length. torch gives so short a row to a single thread, so the result does
+# not depend on the number of threads.
 _ROW = 4096
 
 
@@ -24,7 +25,8 @@ def of(x: Tensor) -> Tensor:
     dtype = widest_float(x.device)
     if x.numel() == 0:
         return x.new_zeros((), dtype=dtype)
-    if x.dtype != dtype and dtype == torch.float64:  # Its squares fit.
+    # The square of a narrower float cannot overflow float64, so it needs no scaling.
+    if x.dtype != dtype and dtype == torch.float64:
         return _in_fixed_order(x.reshape(-1), dtype)
     largest = x.abs().amax().to(dtype)
     unit = torch.where(largest.isfinite() & (largest > 1), largest, 1.0)

@@ -14,7 +14,7 @@ Addresses: TypeAlias = NDArray[np.uint64]
 # Up to this many spans are looked up one by one in less time than it takes to call NumPy.
 _FEW = 32
 
-# What a search for the next start finds when it runs off the end.
+# A sentinel, which a search for the next start finds if there is none.
 _BEYOND_ALL_MEMORY = np.array([np.iinfo(np.uint64).max], np.uint64)
 
 

@@ -43,7 +43,8 @@ class Plan:
 
     def clear(self) -> None:
         self._records: dict[int, Record] = {}
-        # By first and last key: a lineup, and all that it depends on apart from the tensors themselves.
+        # Each lineup is found by the keys of its first and last parameters. It is stored with the positions,
+        # groups and options that it was made for.
         self._lineups: dict[tuple[int, int], tuple[Lineup, object]] = {}
         self._lined_up = 0
         self._overlapping: set[int] = set()
@@ -57,7 +58,8 @@ class Plan:
         Returns the lineup, the batch as kernels take it, and the arrays that the step will write.
         States that the keeper has made anew are put in `mended`.
         """
-        if self._releases != offload.Region.releases:  # An address no longer proves that memory is pinned.
+        # Pinned memory has been released, so a recorded address may now be ordinary memory.
+        if self._releases != offload.Region.releases:
             self.clear()
         batch = shards.localize(given)
         keys = self._keys(batch)
@@ -105,7 +107,7 @@ class Plan:
         return batch.positions
 
     def _records_for(self, keys: Sequence[int], batch: Batch) -> list[Record | None]:
-        """A record that was made under other options counts as none."""
+        """Each parameter's record, or None if it has none that was made under these options."""
         options = {group: settings.options for group, settings in batch.settings.items()}
         return [
             record if record and record.look.options == options[group] else None
@@ -113,7 +115,10 @@ class Plan:
         ]
 
     def _look_of(self, batch: Batch, index: int) -> Look:
-        """Most layers of a model look like an earlier one, and a tensor that has moved looks as it did."""
+        """Reuse a known look if one fits.
+
+        Most layers resemble an earlier one, and a tensor that has only moved keeps its look.
+        """
         param = batch.params[index]
         kind = param.shape, param.dtype, batch.settings_of(index).options
         look = self._looks.get(kind)

@@ -65,16 +65,17 @@ class Look:
         self.pick = itemgetter(*self.keys)
         self.guard = _torch.guard(entry.grad, entry.param, *self.pick(state))
         self.has_address = None if all(spans.values()) else [span is not None for span in spans.values()]
-        # These two are for the tensors that have an address.
+        # The names and byte lengths of the tensors that have an address.
         self.located_keys = [key for key, span in spans.items() if span]
         self.lengths = [span.length for span in spans.values() if span]
-        # These go with a record's `starts`.
+        # The lengths of the tensors that are not empty, as uint64, in the order of `Record.starts`.
         self.packed_lengths = array("Q", filter(None, self.lengths)).tobytes()
         self.row_head = tables.row_head(entry.param)
         self.grad_length, self.grad_itemsize = grad_span.length if grad_span else 0, entry.grad.itemsize
-        # Dense, not empty, and in a flat address space.
+        # An ordinary parameter is dense, is not empty, and has a plain address for each of its tensors.
         is_ordinary = self.has_address is None and self.grad_length > 0
-        # Neighbours that agree in this, unless it is None, can be compared with their records together.
+        # Neighbouring parameters with the same keys are checked together, which is faster. None means that
+        # this one is checked alone.
         self.stretch_keys = self.keys if is_ordinary else None
         # A misaligned tensor may have been kept off a path that others of its look can take.
         self._can_be_shared = is_ordinary and _are_aligned(entry.grad, entry.param, *self.pick(state))
@@ -90,7 +91,7 @@ class Look:
         return _torch.guard_holds(self.guard, *tensors) and _are_aligned(*tensors)
 
     def was_made_for(self, options: Options) -> bool:
-        """Leaves out what follows from a group's hyperparameters or from a subclass's step."""
+        """Compare the options, except those that follow from hyperparameters or from a subclass's step."""
         return options == self.options._replace(
             state=self.options.state._replace(algorithm=options.state.algorithm),
             has_tensor_settings=False,
@@ -129,7 +130,7 @@ class Record:
         self.look, self.addresses = look, addresses
         # The first byte of each tensor that is not empty, as uint64.
         self.starts = array("Q", [*compress(addresses, look.lengths)]).tobytes()
-        # The kernel for sparse rows takes one table.
+        # The kernel for sparse rows takes one table at a time, so each gets a cohort of its own.
         self.cohort = object() if look.route.path is Path.FUSED_ROWS else look.cohort
         row, counters, self.cells = b"", {}, None
         if look.by_address:

@@ -94,7 +94,10 @@ def _choose(
 
 
 def puts_counters_on_device(param: Tensor, options: Options) -> bool:
-    """Where new counters go. They are on the host, as in torch, unless that would make steps wait."""
+    """Whether new counters are created on the device.
+
+    They are on the host, as in torch, unless that would make steps wait.
+    """
     if options.capturable or options.fused:
         return True
     if not (options.skip_nonfinite or options.has_device_settings):
@@ -121,13 +124,16 @@ def counters_stay_on_device(path: Path, param: Tensor, step: Tensor, options: Op
 
 
 def has_clock_program(path: Path, param: Tensor, step: Tensor, options: Options) -> bool:
-    """A user's algorithm may call any torch function, or change its mind, so it keeps to tensor ops."""
+    """Whether the Triton kernel advances the counters itself.
+
+    It does not for a user's own algorithm, which may call any torch function or depend on outside state.
+    """
     is_built_in = options.state.algorithm in BUILT_IN
     return path is Path.TRITON and is_built_in and counters_stay_on_device(path, param, step, options)
 
 
 def takes_triton(device: torch.device, options: Options) -> bool:
-    """Whether an ordinary parameter would, as far as is known before its variant has been tried."""
+    """Whether an ordinary parameter would take the Triton kernel, assuming that its trial passes."""
     return _wants_triton(device.type, options) and triton.trial.may_work(device)
 
 

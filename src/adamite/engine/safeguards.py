@@ -40,7 +40,8 @@ def judge(batch: Batch, jobs: Sequence[Job], safeguards: Safeguards) -> tuple[Ve
 def count_if_nonfinite(norm: Tensor, safeguards: Safeguards) -> Tensor:
     is_nonfinite, count = ~norm.isfinite(), safeguards.skipped_steps
     if count is not None:
-        count.add_(is_nonfinite.to(count.device))  # In place, so that a replayed graph counts too.
+        # The count is updated in place, so that replays of a CUDA graph count too.
+        count.add_(is_nonfinite.to(count.device))
     return is_nonfinite
 
 

@@ -14,12 +14,16 @@ from adamite.maths import slots
 
 
 def is_distributed(tensor: object) -> bool:
-    # Importing the module takes most of a second, and no DTensor can exist until someone has.
+    # This avoids importing DTensor's module, which takes most of a second. No DTensor can exist unless it has
+    # been imported already.
     return type(tensor).__name__ == "DTensor" and "torch.distributed.tensor" in sys.modules
 
 
 def localize(batch: Batch) -> Batch:
-    """With this rank's part of each DTensor. A state that does not fit its parameter is left empty."""
+    """The batch with each DTensor replaced by this rank's shard.
+
+    A state that does not fit its parameter is left empty.
+    """
     if PLAIN_TYPES.issuperset(map(type, batch.params)) or not any(map(is_distributed, batch.params)):
         return batch
     params, grads, states = list(batch.params), list(batch.grads), list(batch.states)
@@ -33,7 +37,8 @@ def localize(batch: Batch) -> Batch:
                 params[index], shards[index] = param.to_local(), _locate(param)
             try:
                 states[index] = local_state(param, states[index], options, position)
-            except ParameterError:  # The plan then has it mended, or asks again and raises.
+            except ParameterError:
+                # An empty state makes the plan repair the real one, or report what is wrong with it.
                 states[index] = {}
     return Batch(params, grads, states, batch.positions, batch.groups, batch.settings, shards)
 

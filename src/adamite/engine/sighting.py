@@ -1,4 +1,7 @@
-"""Proving on every step that tensors are as their records say. On small parameters this is most of a step."""
+"""Checking on every step that each tensor still matches its record.
+
+With small parameters this takes most of the step's time.
+"""
 
 from collections.abc import Iterable, Sequence
 from itertools import chain, compress, groupby
@@ -37,12 +40,15 @@ class Sighting:
         self.grad_addresses = [0] * count
 
     def note(self, look: Look, batch: Batch, index: int) -> None:
-        """Take in a parameter whose record has just been made."""
+        """Add the gradient's address and the written tensors of a parameter that has just got a record."""
         self.locate(look, batch.grads[index], index)
         self.written += (batch.params[index], *look.pick(batch.states[index]))[: look.array_count]
 
     def locate(self, look: Look, grad: Tensor, index: int) -> bool:
-        """False if the gradient's storage has been freed. Its address is then only its offset."""
+        """Note the gradient's address.
+
+        Returns False if its storage has been freed, in which case `data_ptr()` gives only its offset.
+        """
         if not look.grad_length:
             return True
         address = self.grad_addresses[index] = _address(grad)
@@ -93,7 +99,8 @@ class Pattern:
         columns = [tensors[start : start + count] for start in range(0, len(tensors), count)]
         if not all(map(_torch.guard_holds, self._guards, grads, *columns)):
             return False
-        # One guard for all is a third quicker to ask but slow to make, so it waits for a second visit.
+        # One guard for the whole stretch is a third quicker to check, but slow to build. So it is built only
+        # when the pattern is seen a second time.
         if self._has_held and self._guard_of_all is None:
             self._guard_of_all = _torch.guard(*grads, *tensors)
         self._has_held = True
@@ -101,7 +108,10 @@ class Pattern:
 
 
 class UniformStretch(Stretch):
-    """Ordinary records with the same slots. It compares them in half the time, by loops that run in C."""
+    """A stretch of ordinary parameters with the same slots.
+
+    It is compared in half the time, by loops that run in C.
+    """
 
     def __init__(self, records: Sequence[Record], start: int) -> None:
         super().__init__(records, start)
@@ -146,7 +156,7 @@ def stretches_of(records: Sequence[Record | None], start: int = 0) -> list[Stret
 
 
 def renewed(stretches: Iterable[Stretch], records: Sequence[Record]) -> list[Stretch]:
-    """The stretches, with each that has a record that has since been replaced made again."""
+    """The same stretches, except that any whose records have been replaced is built again."""
     found = []
     for stretch in stretches:
         now = records[stretch.where]

@@ -43,7 +43,8 @@ def update(
             return compiled.call_operator(batch, safeguards)
         batch = shards.localize(batch)
         return _write(batch, compiled.traced_jobs(batch), safeguards)
-    # Dynamo may have given up on this frame, and would then still trace the calls that it makes.
+    # Even when Dynamo has given up on tracing this function, it would still trace the functions called from
+    # here.
     run = _update_outside_dynamo if _torch.dynamo_is_watching() else _update_eagerly
     return run(batch, safeguards, plan, keeper)
 

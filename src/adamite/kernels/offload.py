@@ -56,7 +56,7 @@ def unpin(address: int, device: torch.device) -> None:
 
 
 def synchronize(device: torch.device) -> None:
-    """For all of its streams: a step may have been queued on any, or by a graph."""
+    """Wait for all of the device's streams, since a step may have been queued on any, or by a graph."""
     torch.cuda.synchronize(device)
 
 
@@ -75,7 +75,7 @@ class Region(mmap.mmap):
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self))
         try:
             pin(self.address, len(self), device)
-        except torch.cuda.CudaError as error:  # By itself, it would read as if the GPU were full.
+        except torch.cuda.CudaError as error:  # CUDA's own message would suggest that the GPU is full.
             raise ValueError(
                 f"offload_state=True could not pin {size:,} bytes of host memory: {error}"
             ) from None

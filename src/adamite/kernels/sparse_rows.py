@@ -98,7 +98,8 @@ def advance(k: Coefficients, old: Variables, grad: Tensor, index: Index) -> Vari
     if old.v.dim() == old.p.dim():
         if isinstance(k.momentum, Tensor):
             return rule.update(TENSOR_OPS, k, old, grad)
-        in_place.update_(in_place.OneTensorOps, k, old, grad)  # A third as many ops.
+        # This takes a third as many ops as the pure rule.
+        in_place.update_(in_place.OneTensorOps, k, old, grad)
         return old
     squares = rule.weighted_square(k, rule.effective_gradient(TENSOR_OPS, k, old.p, grad))
     v, v_max = [None if x is None else per_row(x, grad) for x in (old.v, old.v_max)]

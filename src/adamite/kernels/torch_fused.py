@@ -21,7 +21,7 @@ from adamite.maths.storage import Formats
 
 
 def serves(device: str) -> bool:
-    """On the CPU Adamite has a kernel of its own."""
+    """Whether torch's operator is used on this type of device. On the CPU Adamite has a kernel of its own."""
     return device != "cpu" and device in _torch.fused_devices()
 
 
@@ -82,7 +82,8 @@ class TorchFused(Kernel):
     def _run_scaled(self, operator: Any, group: Batch, steps: list[Tensor], factor: Tensor) -> None:
         """The operator writes unscaled gradients back, so it gets copies, a bucket at a time."""
         device, dtype = group.params[0].device, group.params[0].dtype
-        if self._heeds_scaler_arguments and dtype.itemsize == 2:  # Scaling the copies would round them.
+        # Scaling 16-bit copies would round them, so the operator is left to apply the factor.
+        if self._heeds_scaler_arguments and dtype.itemsize == 2:
             operator = partial(operator, grad_scale=factor.reciprocal().to(device, torch.float32))
             factor = torch.ones_like(factor)
         for bucket in load_store.buckets(group.entries(self._formats)):

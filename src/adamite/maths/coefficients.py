@@ -36,6 +36,8 @@ def as_scalar(name: str, value: object) -> Scalar:
 
 
 class Hyperparameters(NamedTuple):
+    """A group's settings for one step."""
+
     lr: Scalar
     beta1: Scalar
     beta2: Scalar

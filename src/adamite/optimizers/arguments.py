@@ -133,7 +133,10 @@ def checked(given: Mapping[str, Any], checks: Mapping[str, Check]) -> Group:
 
 
 def without_numpy(group: Group) -> Group:
-    """A schedule written with NumPy leaves values in a group that `torch.load` would refuse."""
+    """Turn NumPy values into plain ones.
+
+    A schedule may leave them in a group, and `torch.load` would refuse them.
+    """
 
     def plain(value: Any, is_option: bool) -> Any:
         if type(value) in (tuple, list):
@@ -145,7 +148,7 @@ def without_numpy(group: Group) -> Group:
 
 
 def is_on(value: Any) -> bool:
-    """A decay of 0 is on, since a warm-up may start there."""
+    """Whether an option is switched on. An `ema_decay` of 0 counts as on, since a warm-up may start there."""
     return value is not None and value is not False
 
 

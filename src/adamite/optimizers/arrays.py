@@ -12,7 +12,7 @@ from adamite.maths.slots import PACKED_MOMENTS, Slot
 
 
 def problem(slot: Slot, value: Any, param: Tensor, options: Options) -> str | None:
-    """Why no copy of `value` could serve as this slot."""
+    """Why `value` cannot be used for this slot even after a copy or a cast, or None if it can."""
     key = slot.key
     if not isinstance(value, Tensor):
         return f"{key} is a {type(value).__name__}, not a tensor"
@@ -33,7 +33,7 @@ def _is_offloaded(param: Tensor, options: Options, by_rows: bool) -> bool:
 
 def is_in_place(value: Tensor, param: Tensor, options: Options) -> bool:
     if _is_offloaded(param, options, by_rows=value.shape != param.shape):
-        # No other path could take over from the kernel if the strides differed.
+        # Only the Triton kernel can update offloaded state, and it needs the parameter's strides.
         return offload.device_of(value) == param.device and memory.same_layout(param, value)
     on_device = value.device == param.device and offload.device_of(value) is None
     return on_device and shards.is_distributed(value) >= shards.is_distributed(param)

@@ -76,7 +76,8 @@ class BackwardHandle:
         # These two are keyed by `id`, because hashing a tensor is a call into Python.
         self._places: dict[int, _Places] = {}
         self._updated: dict[int, tuple[Tensor, int]] = {}
-        # By group: its settings with the values that they were read from, and what this round first used.
+        # Both are keyed by group. The first caches its settings, with the values that they were read from.
+        # The second has the settings that this backward began with, so that `step()` can notice a change.
         self._settings: dict[int, tuple[Settings, list[Any]]] = {}
         self._stamps: dict[int, list[Any]] = {}
         self._held = 0
@@ -89,7 +90,8 @@ class BackwardHandle:
         hooks = [param.register_post_accumulate_grad_hook(self._on_gradient) for param in params]
         self._remove_hooks = weakref.finalize(optimizer, lambda: [hook.remove() for hook in hooks])
         stepper.before_step = self._before_step
-        # With this flag GradScaler shows itself to `step()`, which can then refuse it.
+        # This flag makes GradScaler pass its scale to `step()`, which can then notice the scaler and refuse
+        # it.
         _torch.set_unscales_in_step(optimizer, True)
 
     @contextmanager
@@ -150,7 +152,8 @@ class BackwardHandle:
             try:
                 self._stepper.update(optimizer, batch)
             except Exception:
-                self._settings.clear()  # The user may now mend a list of betas in place.
+                # The user may fix a list of betas in place, which the cache would not notice.
+                self._settings.clear()
                 raise
             for number in settings.keys() - self._stamps.keys():
                 self._stamps[number] = _stamp(settings[number])
@@ -160,7 +163,7 @@ class BackwardHandle:
     _update_outside_dynamo = _torch.outside_dynamo(_update)
 
     def _settings_of(self, optimizer: AdamFamily, number: int) -> Settings:
-        """Read once in each round, and again if the group is written to."""
+        """A group's settings. They are read once for each backward, and again if the group is edited."""
         group = optimizer.param_groups[number]
         settings, values = self._settings.get(number, (None, []))
         if settings is None or len(values) != len(group) or not all(map(is_, values, group.values())):
@@ -171,7 +174,10 @@ class BackwardHandle:
         return settings
 
     def _locate(self, optimizer: AdamFamily, param: Tensor) -> _Places | None:
-        """Users may edit the groups, so what is known is checked first."""
+        """Where the optimizer lists a parameter.
+
+        Users may edit the groups, so the remembered place is checked first.
+        """
         groups, places = optimizer.param_groups, self._places.get(id(param))
         if places is None or not places.hold(groups, param):
             self._places = {}
@@ -184,7 +190,7 @@ class BackwardHandle:
         return self._places.get(id(param))
 
     def _before_step(self) -> None:
-        """Close the round. `step()` then updates whatever still has a gradient."""
+        """End this backward's updates. `step()` then updates whatever still has a gradient."""
         optimizer = self._optimizer()
         assert optimizer is not None
         updated, stamps = self._updated, self._stamps
@@ -213,7 +219,11 @@ class BackwardHandle:
 
 
 def _ready_in_backward(optimizer: AdamFamily) -> list[Tensor]:
-    """Not those that share memory: the backward of one may still need what the update of another changes."""
+    """The parameters that can be updated during backward.
+
+    Those that share memory cannot, because the backward of one may still need values that the update of
+    another would change.
+    """
     params = list(dict.fromkeys(param for group in optimizer.param_groups for param in group["params"]))
     spans = {p: span for p in params if (span := memory.span(shards.local(p))) and span.start and span.length}
     starts, ends = np.array(list(spans.values()), np.uint64).reshape(-1, 2).T

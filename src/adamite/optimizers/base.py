@@ -119,7 +119,7 @@ class AdamFamily(Safeguarded):
     def _update_parameters(self) -> None:
         stepper, schema, report = self._stepper, self._schema, self._report
         if not is_dynamo_compiling():
-            # Dynamo may have given up on this frame and still be waiting to trace the next.
+            # Even when Dynamo has given up on tracing this function, it may still trace the next call.
             step = _step_outside_dynamo if _torch.dynamo_is_watching() else stepping.Stepper.step
             step(stepper, self, schema, report)
         elif not stepper.can_be_traced(self, schema):
@@ -172,13 +172,16 @@ class AdamFamily(Safeguarded):
 
         loaded = checkpoint.read(state_dict, self, self._schema, self._adopted, self._stepper.preserved)
         for message in loaded.warnings:
-            warnings.warn(message, stacklevel=4)  # Past the two frames of `outside_dynamo`.
+            # The level skips the two frames of `outside_dynamo`, to point at the user's call.
+            warnings.warn(message, stacklevel=4)
         with torch.no_grad():
             for tensor, value in loaded.refills:
                 tensor.fill_(value)
         ours = {"_adopted": loaded.adopted, "_preserved": loaded.preserved}
         self.__setstate__({"state": loaded.state, "param_groups": loaded.groups, **ours})
-        if loaded.has_left_over_masters:  # A record that happened to fit the new addresses would miss them.
+        # An old record might match the new addresses by chance, and the step would then overlook these
+        # masters.
+        if loaded.has_left_over_masters:
             self._stepper.plan.clear()
         self._prepare_for_capture()
 
@@ -214,7 +217,8 @@ class AdamFamily(Safeguarded):
         vars(self).setdefault("_stepper", stepping.Stepper())
         self._stepper.preserved = vars(self).pop("_preserved", self._stepper.preserved)
         if "differentiable" not in self._group_keys:
-            del self.defaults["differentiable"]  # `Optimizer` has just added it.
+            # torch's `__setstate__` adds this key, which this class does not have.
+            del self.defaults["differentiable"]
 
         for group in (self.defaults, *self.param_groups):
             states.replace_contents(

@@ -156,7 +156,7 @@ def _read_group(
             f"(decoupled_weight_decay={decoupled}): the checkpoint and the optimizer disagree"
         )
     for key in _TIMM_ONLY:
-        # A subclass that implements one has it among its defaults.
+        # A subclass that implements one of these settings has it in `defaults`, and needs no warning.
         if _as_flag(group.get(key)) not in (None, False) and key not in optimizer.defaults:
             loaded.warnings.append(
                 f"parameter group {index} was trained with timm's {key}={group[key]}, which Adamite does "

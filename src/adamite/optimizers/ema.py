@@ -78,7 +78,7 @@ def ema_weights(optimizer: Optimizer) -> Iterator[None]:
 
 
 def _averages(optimizer: AdamFamily, caller: str) -> dict[Tensor, Tensor]:
-    """Those that have had an update. Any other is still equal to its weight."""
+    """Each parameter's average. One that has had no update yet is left out, since it equals the weight."""
     schema, groups = internals(optimizer).schema, optimizer.param_groups
     if not any(schema.options(group).state.ema for group in groups):
         raise ValueError(f"{caller}() needs an optimizer with ema_decay, and no group of this one has it")
@@ -96,7 +96,7 @@ def _averages(optimizer: AdamFamily, caller: str) -> dict[Tensor, Tensor]:
 
 @torch.no_grad()
 def _assign(values: dict[Tensor, Tensor]) -> None:
-    """Also drop the copies of the weights that autocast and FSDP2 keep from one forward to the next."""
+    """Overwrite the weights, and drop the copies that autocast and FSDP2 keep between forward passes."""
     torch.clear_autocast_cache()
     if any(map(shards.is_distributed, values)) and (fsdp := sys.modules.get("torch.distributed.fsdp")):
         for module in _torch.instances_of(fsdp.FSDPModule):

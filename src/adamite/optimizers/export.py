@@ -75,7 +75,11 @@ def _copied(value: Any) -> Any:
 
 
 def _group(saved: Group, params: Sequence[Tensor]) -> Group:
-    """torch takes its path from the file, so one that it cannot follow for these parameters is left out."""
+    """A group for torch.optim.
+
+    torch obeys the file's `fused` and `capturable`, so a choice that it cannot follow for these parameters is
+    switched off.
+    """
     group = {key: _copied(value) for key, value in saved.items() if key not in arguments.SAVED_WHILE_ON}
     if group.get("capturable") and any(param.is_cpu for param in params):
         group["capturable"] = False

@@ -27,7 +27,7 @@ def forecast(param: Tensor, options: Options) -> tuple[str, str]:
         if slot.is_counter:
             counters[slot.key] = states.counter(0, param, options)
         else:
-            # Left unwritten, so that its pages are never allocated.
+            # The stand-in is never written, so its pages take no memory.
             dtype = slot.dtype(param.dtype, options.state)
             arrays[slot.key] = weight if dtype == weight.dtype else torch.empty_like(weight, dtype=dtype)
     entry, formats = Entry(weight, grad, arrays), formats_of(weight, grad, arrays, options.state)

@@ -23,7 +23,10 @@ def is_narrow(param: Tensor) -> bool:
 
 
 def is_intact(slot: Slot, value: Any, param: Tensor, options: Options) -> bool:
-    """torch's loader casts state to the parameter's dtype, which destroys a master."""
+    """Whether a master is still usable.
+
+    torch's loader casts state to the parameter's dtype, which destroys it.
+    """
     return isinstance(value, Tensor) and value.dtype == slot.dtype(param.dtype, options.state)
 
 

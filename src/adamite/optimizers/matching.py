@@ -79,7 +79,9 @@ def check_algorithm(saved: Group, live: Group, keys: tuple[str, ...], name: str)
     """Adam's, RAdam's and SparseAdam's state look alike; only their groups tell them apart."""
     foreign = saved.keys() & {"amsgrad", "weight_decay", "momentum_decay", "foreach", "fused"} - set(keys)
     if saved.keys() >= set(keys) and foreign in ({"amsgrad"}, {"weight_decay"}):
-        return  # Neither comes alone in another class's group, so a user or a schedule wrote it.
+        # Another algorithm's group would have more foreign keys than one, so a user or a schedule added this
+        # one.
+        return
     theirs = saved.keys() - live.keys()
     if "amsgrad" in theirs:
         owner = "Adam or AdamW"

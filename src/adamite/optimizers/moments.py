@@ -59,7 +59,11 @@ def _checked(form: Sequence[Slot], state: State, param: Tensor, options: Options
 
 
 def _pack(m: Tensor, v: Tensor) -> list[Tensor]:
-    """To nearest: a single rounding has no bias that could build up, and this halves its largest error."""
+    """Round to the nearest code.
+
+    A single rounding has no bias that could build up, and this has half the largest error of a stochastic
+    one.
+    """
     bits = torch.full((), packing.TO_NEAREST, dtype=torch.int64, device=m.device)
     return [packing.pack(TENSOR_OPS, m.float(), v.float(), bits)]
 

@@ -61,7 +61,10 @@ class Safeguarded(_torch.Optimizer):
         self._set_safeguard("skip_nonfinite", value)
 
     def _itself(self) -> "Safeguarded":
-        """Lightning's wrappers make themselves a subclass of the optimizer that they hold."""
+        """The real optimizer.
+
+        Lightning's wrappers make themselves a subclass of the optimizer that they hold.
+        """
         inner = getattr(self, "optimizer", None)
         return inner if "_stepper" not in vars(self) and isinstance(inner, Safeguarded) else self
 
@@ -121,10 +124,12 @@ class Safeguarded(_torch.Optimizer):
 
     @skipped_steps.setter
     def skipped_steps(self, value: Tensor | int) -> None:
-        self._ensure_report().skipped_steps.fill_(int(value))  # A captured graph may hold the tensor.
+        # The tensor is refilled and not replaced, because a captured graph may still use it.
+        self._ensure_report().skipped_steps.fill_(int(value))
 
     def _announce_amp_support(self) -> None:
-        # Only on request: Lightning refuses to clip gradients for an optimizer with this flag.
+        # The step offers to unscale only with `fused=True`, because Lightning refuses to clip gradients for
+        # an optimizer that does.
         if self._schema.options(self.defaults).fused:
             _torch.set_unscales_in_step(self, True)
 
@@ -138,7 +143,10 @@ class Safeguarded(_torch.Optimizer):
         )
 
     def _place_skip_count(self) -> None:
-        """Ahead of a step that is traced or captured, in which it could not move."""
+        """Move the count of skipped steps to the parameters' device.
+
+        A traced or captured step could not move it.
+        """
         params = (param for group in self.param_groups for param in group["params"] if self.state.get(param))
         if self._schema.unsaved["skip_nonfinite"] and (first := next(params, None)) is not None:
             self._report.skipped_steps_on(first.device)

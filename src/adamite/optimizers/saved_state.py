@@ -26,7 +26,7 @@ def read(schema: Schema, param: Tensor, saved: Any, owned: State, options: Optio
     if not isinstance(saved, Mapping):
         raise ValueError(f"it is a {type(saved).__name__}, not a dict")
     if is_lazy(param) and (moment := slots.first_moment_in(saved)) is not None:
-        # It has no shape yet, so the file's is taken on trust until the first step.
+        # A lazy parameter has no shape yet, so the file's shape is trusted until the first step.
         shape = _as_tensor(slots.EXP_AVG.key, moment).shape
         param = torch.empty(shape, dtype=param.dtype, device=param.device)
     wanted, state = slots.present(param.dtype, options.state), {}
@@ -35,7 +35,8 @@ def read(schema: Schema, param: Tensor, saved: Any, owned: State, options: Optio
             state[key] = value
             continue
         array = _as_tensor(key, value)
-        # Even one that is about to be dropped shows whether the file belongs to this model.
+        # Even an array that will be dropped is checked, since it shows whether the file belongs to this
+        # model.
         if slot.is_disposable and (problem := arrays.problem(slot, array, param, options)):
             raise ValueError(problem)
         if slot in wanted or not slot.is_disposable or masters.is_left_over(slot, param):

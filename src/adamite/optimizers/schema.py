@@ -93,7 +93,7 @@ class Schema:
     def make_options(self, written: Sequence[Any]) -> Options:
         given = {**self.unsaved, **dict(zip((*self._option_keys, "ema"), written))}
         given["clips"] = given["max_grad_norm"] is not None
-        # torch 2.16's Dynamo puts something in this place that is no constant until it has been tested.
+        # In torch 2.16, Dynamo swaps this value for one that becomes a constant only in an `if`.
         given["capturable"] = True if given.get("capturable") else False  # noqa: SIM210
         state = StateOptions(
             self.algorithm, **{key: given[key] for key in StateOptions._fields if key in given}
@@ -117,7 +117,7 @@ class Schema:
         listed = [groups[number] for number in numbers]
         try:
             rates = list(map(itemgetter(*AlikeSettings.RATES), listed))
-            # A set goes by hashes. `==` on a tensor would wait for its device.
+            # A set compares tensors by identity, whereas `==` on a tensor would wait for its device.
             kinds = set(map(itemgetter(*self._shared_keys & set().union(*listed)), listed))
         except (KeyError, TypeError):  # A key that only some groups have, or a value that cannot be hashed.
             return None
@@ -140,7 +140,7 @@ class Schema:
         """For a class with other names for its settings, which users may write into a group at any time."""
 
     def finish_state(self, state: State, param: Tensor) -> State:
-        """A class's last word on a parameter's loaded state. It may raise ValueError."""
+        """A subclass can adjust a parameter's loaded state here, or refuse it with ValueError."""
         return state
 
 

@@ -56,14 +56,18 @@ class Keeper:
 
 
 def replace_contents(live: dict[str, Any], new: Mapping[str, Any]) -> None:
-    """In an order that loses nothing if Ctrl-C comes in between."""
+    """Make one dict equal to another, in an order that loses nothing if Ctrl-C comes in between."""
     live.update(new)
     for key in live.keys() - new.keys():
         del live[key]
 
 
 def _conformed(param: Tensor, state: State, options: Options) -> State:
-    """Each tensor that fits is kept. So is each that is beyond repair, for the engine to name its fault."""
+    """The state as the next update needs it.
+
+    Tensors that fit are kept. So are those beyond repair, so that the engine can report what is wrong with
+    them.
+    """
     wanted = slots.present(param.dtype, options.state)
     new = {key: value for key, value in state.items() if _is_kept(SLOTS.get(key), value, param, options)}
     is_first_step = all(slot.is_disposable or slot.key not in new for slot in wanted)

@@ -47,9 +47,10 @@ def batch_of(
 
 
 def states_of(optimizer: Optimizer, params: Sequence[Tensor]) -> list[State]:
-    """An empty dict, which the optimizer does not keep, for a parameter that has no state."""
+    """Each parameter's state. One that has none gets an empty dict, which is not added to the optimizer."""
     state = optimizer.state
-    # Hashing a tensor is a call into Python. States are created in group order, so it can usually be spared.
+    # Looking up each parameter is slow, because hashing a tensor calls into Python. States are created in
+    # group order, so the lookups can usually be skipped.
     if len(state) == len(params) and all(map(is_, state, params)):
         return list(state.values())
     return list(map(state.get, params, repeat({})))

@@ -1,4 +1,4 @@
-"""What all ways to get at the counters have in common."""
+"""The interface for reading and advancing counters, wherever they are kept."""
 
 from abc import ABC, abstractmethod
 
@@ -12,15 +12,18 @@ from adamite.maths.slots import MU_PRODUCT, STEP
 
 
 class Clocks(ABC):
-    """One way to get at the counters of a batch."""
+    """Reads and advances the counters (`step`, `mu_product`) of a batch."""
 
     @abstractmethod
     def read(self, batch: Batch) -> Ticks:
-        """The ticks of the coming update. Writes nothing."""
+        """The counters' next values, with the coefficients that follow from them. Writes nothing."""
 
     @abstractmethod
     def advance(self, batch: Batch, ticks: Ticks, skip: bool | Tensor) -> None:
-        """Write the new clocks. Only clocks on the device are asked to for a step that may be skipped."""
+        """Write the new counters.
+
+        If the step may be skipped, this is called only for counters on the device.
+        """
 
 
 def stay_on_device(step: Tensor, options: Options) -> bool:

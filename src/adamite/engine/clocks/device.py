@@ -1,4 +1,7 @@
-"""Counters that must not be read back. Ticks are float64 tensors."""
+"""Counters that stay on the device, because reading them would make the host wait.
+
+Coefficients are computed there, as float64 tensors.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -32,7 +35,10 @@ def _tick_on_device(settings: Settings, step: Tensor, mu_product: Tensor | None)
 
 
 class DeviceClocks(Clocks):
-    """A tick for each parameter, which autograd and Dynamo can follow. One listed twice ticks twice."""
+    """Computes each parameter's coefficients by itself, in ops that autograd and Dynamo can follow.
+
+    A parameter that is listed twice advances twice.
+    """
 
     def read(self, batch: Batch) -> Ticks:
         advanced: dict[Tensor, Any] = {}

@@ -1,4 +1,7 @@
-"""Counters that can be read. Ticks are floats, one for each distinct clock of a group."""
+"""Counters that the host can read.
+
+Coefficients are floats, computed once for all parameters of a group that have made the same number of steps.
+"""
 
 import ctypes
 import functools
@@ -26,7 +29,7 @@ def _with_floats(settings: Settings) -> Settings:
     if not settings.has_tensors:
         return settings
     hyper = settings.hyper.converted(lambda name, value: float(value))
-    check_rates(hyper)  # Only now are the values of tensors known.
+    check_rates(hyper)  # A rate that was given as a tensor could not be checked until it was read.
     return Settings(settings.options, hyper)
 
 
@@ -55,7 +58,7 @@ def _float32(x: float) -> float:
 
 
 class HostClocks(Clocks):
-    """With tensor ops, one counter at a time. A parameter that is listed twice ticks twice."""
+    """Reads and writes each counter with tensor ops. A parameter that is listed twice advances twice."""
 
     def read(self, batch: Batch) -> Ticks:
         settings = {group: _with_floats(given) for group, given in batch.settings.items()}
@@ -116,7 +119,10 @@ def _table_of_groups(groups: Mapping[int, Settings], step: float, mu_product: fl
 
 
 class AddressedClocks(Clocks):
-    """Through their addresses. A torch call for each would cost more than the update of a small tensor."""
+    """Reads and writes counters through their addresses.
+
+    A torch call for each would cost more than the update of a small tensor.
+    """
 
     def __init__(self, members: Sequence[Cells]) -> None:
         self._steps, products = zip(*members)

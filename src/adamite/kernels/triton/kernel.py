@@ -90,7 +90,7 @@ class Triton(Kernel):
     def _launch(
         self, batch: Batch, header: Header, ticks: Ticks | None, verdict: Verdict = _NO_VERDICT
     ) -> None:
-        """Without ticks, only the norm is found."""
+        """Upload the step's table and launch its programs. Without ticks, only the norm is computed."""
         data = header.packed() + array("Q", batch.grad_addresses).tobytes()
         # Copies that the clock program will read. They have to outlive the allocations below.
         converted: list[Tensor] = []

@@ -134,7 +134,7 @@ def norm(
     while block < end_block:
         g = gradient_block(rows, owners, words, block, GRAD)
         squares += g * g
-        if tl.float64 == GRAD:  # Only its squares can overflow.
+        if tl.float64 == GRAD:  # Only the squares of float64 gradients can overflow.
             shrunk_squares += (g * SHRINK) * (g * SHRINK)
         block += tl.num_programs(0)
     total = tl.sum(squares)

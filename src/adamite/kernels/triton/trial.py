@@ -57,7 +57,8 @@ _LENGTH = 2 * BLOCK + 32
 _MAX_GRAD_NORM, _GRAD_SCALE = 16.0, 2.0
 
 _passed: set[tuple[torch.device, Variant]] = set()
-# For each device that reaches pinned memory, the word that showed it. Releasing one would clear every plan.
+# The pinned word with which each device passed its test. It is kept because releasing it would clear every
+# plan.
 _host_words: dict[torch.device, Tensor] = {}
 # After one failure no further variant is tried on that device.
 _failures: dict[torch.device, str] = {}
@@ -81,7 +82,8 @@ def failure(device: torch.device, variant: Variant) -> str | None:
     if (device, variant) in _passed:
         return None
     if device not in _failures:
-        if devices.is_capturing(device):  # A result cannot be read back now.
+        # The trial has to read its result back, which a capture does not allow.
+        if devices.is_capturing(device):
             return (
                 "the Triton kernel cannot be checked during a graph capture; take one step before capturing"
             )
@@ -225,7 +227,10 @@ def _comparable(formats: Formats, tensors: dict[str, Tensor]) -> dict[str, Tenso
 
 
 def _agree(actual: Tensor, expected: Tensor, formats: Formats, name: str) -> bool:
-    """A GPU fuses multiplies with adds. Now and then that makes a 16-bit value round the other way."""
+    """Whether the results are close enough.
+
+    A GPU fuses multiplies with adds, which now and then makes a 16-bit value round the other way.
+    """
     error = (actual.double() - expected.double()).abs() / (1 + expected.double().abs())
     # A float32 `mu_product` is rounded in the kernel and not here.
     is_off = ~(error <= (1e-6 if formats.compute == torch.float64 else 1e-5))
