@@ -81,11 +81,11 @@ def test_every_path_reads_and_writes_every_code(path, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("odd_one", ["infinite", "nan", "full", "huge gradient", "nan gradient"])
 def test_one_element_beyond_the_range_is_noticed_in_any_lane(dtype, odd_one):
-    """The CPU loop tests a whole vector at once. As every 33rd element, the odd one visits each lane."""
+    """The CPU loop tests a whole vector at once. As every 65th element, the odd one visits each lane."""
     usual, full = (pack(torch.tensor(0.5), torch.tensor(v), packing.TO_NEAREST) for v in (1.0, 2.0**30))
-    codes, grad = usual.repeat(33 * 32), torch.ones(33 * 32)
-    codes[::33] = {"infinite": INFINITY, "nan": NAN, "full": full}.get(odd_one, usual)
-    grad[::33] = {"full": 1e5, "huge gradient": 1e12, "nan gradient": torch.nan}.get(odd_one, 1.0)
+    codes, grad = usual.repeat(65 * 64), torch.ones(65 * 64)
+    codes[::65] = {"infinite": INFINITY, "nan": NAN, "full": full}.get(odd_one, usual)
+    grad[::65] = {"full": 1e5, "huge gradient": 1e12, "nan gradient": torch.nan}.get(odd_one, 1.0)
     tensor_ops = Path("single", {"foreach": False})
     (weights, packed), (their_weights, their_packed) = (
         stepped(path, codes, grad, dtype, lr=1.0, betas=(0.75, 1 - 2.0**-10)) for path in (FUSED, tensor_ops)

@@ -34,16 +34,18 @@ TARGET = Target(*cpu_target.target_context.codegen().magic_tuple())
 WIDTH = 16
 # A register holds twice as many pairs of bfloat16. With narrower registers, 32 lanes would spill.
 PAIRED_WIDTH = 32 if "+avx512bw" in TARGET.features else 16
-# The loop for packed moments spills in any case, and is faster with more independent work in flight.
-PACKED_WIDTH = 32 if "+avx2" in TARGET.features else 16
+# The loop for packed moments spills in any case, and is fastest with four registers of independent work.
+PACKED_WIDTH = 64 if "+avx512bw" in TARGET.features else 32 if "+avx2" in TARGET.features else 16
 # For the rare vector that has a value beyond the range of packed moments.
 RETRY_WIDTH = 8
 
 CACHE_LINE = 64
-PREFETCH_BYTES = 1024
-# How far ahead the update of a dense tensor prefetches. Hints that gain a tenth on one processor have lost a
+# How far ahead the loops over dense tensors prefetch. Hints that gain a tenth on one processor have lost a
 # fifth on another, so a processor is listed only once they have been measured to help on it.
-UPDATE_PREFETCH_BYTES = {"znver3": 512}.get(TARGET.processor)
+UPDATE_PREFETCH_BYTES = {"znver3": 512, "znver4": 256}.get(TARGET.processor)
+NORM_PREFETCH_BYTES = {"znver3": 1024}.get(TARGET.processor)
+# How much of a sparse row is asked for in advance.
+ROW_PREFETCH_BYTES = 1024
 
 Body = Callable[[VectorOps, Any], None]
 
@@ -82,16 +84,16 @@ def total(builder: Any, start: Any, stop: Any, term: Callable[[VectorOps, Any], 
     return result
 
 
-def prefetch(xp: VectorOps, address: Any, index: Any, dtype: torch.dtype, bytes_ahead: int) -> None:
-    """Ask for the cache lines of a later vector."""
-    if xp.width > 1:
+def prefetch(xp: VectorOps, address: Any, index: Any, dtype: torch.dtype, bytes_ahead: int | None) -> None:
+    """Ask for the cache lines of a later vector, unless `bytes_ahead` is None."""
+    if bytes_ahead is not None and xp.width > 1:
         for offset in range(bytes_ahead, bytes_ahead + xp.width * dtype.itemsize, CACHE_LINE):
             xp.prefetch(address, xp.builder.add(index, INDEX(offset // dtype.itemsize)), dtype)
 
 
 def prefetch_span(builder: Any, address: Any, length: Any) -> None:
     """Ask for the start of `length` bytes. The processor finds the rest of a long span by itself."""
-    limit = INDEX(PREFETCH_BYTES)
+    limit = INDEX(ROW_PREFETCH_BYTES)
     length = builder.select(builder.icmp_signed("<", length, limit), length, limit)
     # One line more, for a span that starts in the middle of one.
     stop = builder.add(length, builder.urem(address, INDEX(CACHE_LINE)))
@@ -101,7 +103,7 @@ def prefetch_span(builder: Any, address: Any, length: Any) -> None:
 
 def sum_of_squares(builder: Any, formats: Formats, grad: Any, start: Any, stop: Any) -> Any:
     def square(xp: VectorOps, index: Any) -> Lanes:
-        prefetch(xp, grad, index, formats.grad, PREFETCH_BYTES)
+        prefetch(xp, grad, index, formats.grad, NORM_PREFETCH_BYTES)
         g = xp.cast(xp.load(grad, index, formats.grad), torch.float64)
         return g * g
 
@@ -148,10 +150,9 @@ class Update:
 
     def elements(self, start: Any, stop: Any) -> None:
         def body(xp: VectorOps, index: Any) -> None:
-            if UPDATE_PREFETCH_BYTES:
-                prefetch(xp, self.grad, index, self.formats.grad, UPDATE_PREFETCH_BYTES)
-                for key, dtype in self.per_element.items():
-                    prefetch(xp, self.row[key], index, dtype, UPDATE_PREFETCH_BYTES)
+            prefetch(xp, self.grad, index, self.formats.grad, UPDATE_PREFETCH_BYTES)
+            for key, dtype in self.per_element.items():
+                prefetch(xp, self.row[key], index, dtype, UPDATE_PREFETCH_BYTES)
             self._update(xp, index)
 
         all_narrow = {self.formats.grad, *self.per_element.values()} <= {torch.bfloat16, torch.int16}

@@ -1,0 +1,39 @@
+"""The CPU loops are tuned for each processor. Every tuning is compiled here, whatever runs the tests."""
+
+import functools
+
+import pytest
+import torch
+from helpers import assert_identical, parameters, train
+
+import adamite
+from adamite.kernels.cpu import loader, loops, spans
+
+CONSTANTS = "PAIRED_WIDTH", "PACKED_WIDTH", "UPDATE_PREFETCH_BYTES", "NORM_PREFETCH_BYTES"
+TUNINGS = {"no AVX2": (16, 16, None, None), "Zen 3": (16, 32, 512, 1024), "Zen 4": (32, 64, 256, None)}
+FORMATS = {
+    "bfloat16": (torch.bfloat16, {}),
+    "packed and clipped": (torch.float32, {"state_dtype": "packed", "max_grad_norm": 1.0}),
+    "packed, stochastic": (torch.bfloat16, {"state_dtype": "packed", "stochastic_rounding": True}),
+}
+
+
+@pytest.mark.parametrize("tuning", TUNINGS)
+@pytest.mark.parametrize("kind", FORMATS)
+def test_another_processor_s_tuning_gives_the_same_bits(kind, tuning, monkeypatch):
+    dtype, options = FORMATS[kind]
+
+    def run():
+        params = parameters([(1023,), (64,), (33, 3)], dtype)
+        return params, train(adamite.AdamW(params, **options), 3).state_dict()["state"]
+
+    expected = run()
+    for name, value in zip(CONSTANTS, TUNINGS[tuning], strict=True):
+        monkeypatch.setattr(spans, name, value)
+    # Each cache has to miss, or this processor's own loop would run again.
+    compiled = functools.cache(loops.compiled.__wrapped__)
+    monkeypatch.setattr(loops, "compiled", compiled)
+    monkeypatch.setattr(loops, "_sources", lambda sources=loops._sources: sources() + tuning.encode())
+    monkeypatch.setattr(loader, "address", loader.address.__wrapped__)
+    assert_identical(run(), expected)
+    assert compiled.cache_info().misses
