@@ -5,21 +5,24 @@ theme:
   font: false
   features: [content.code.copy]
 nav:
-  - Usage: index.md
-  - Differences from torch: differences.md
-  - Checkpoints: checkpoints.md
-  - bfloat16 and float16: precision.md
-  - An average of the weights: ema.md
-  - Less memory: memory.md
-  - Clipping, skipping and backward: gradients.md
-  - Sparse gradients: sparse.md
-  - Frameworks: frameworks.md
-  - Training stacks: integrations.md
-  - GPU: gpu.md
-  - Caffe2, timm and old torch: migration.md
-  - Benchmarks: benchmarks.md
-  - Architecture: architecture.md
-  - API reference: api.md
+  - Start here: index.md
+  - Guides:
+      - Less memory: memory.md
+      - bfloat16 and float16: precision.md
+      - An EMA of the weights: ema.md
+      - Sparse gradients: sparse.md
+      - Clipping, skipping and backward: gradients.md
+      - Frameworks: frameworks.md
+      - torch.compile, AMP and distributed: integrations.md
+      - Checkpoints: checkpoints.md
+      - GPU: gpu.md
+      - Caffe2, timm and old torch: migration.md
+  - Reference:
+      - Options, paths and errors: usage.md
+      - Differences from torch: differences.md
+      - Benchmarks: benchmarks.md
+      - API reference: api.md
+      - Architecture: architecture.md
 markdown_extensions:
   - attr_list
   - pymdownx.highlight

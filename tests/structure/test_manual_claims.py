@@ -43,7 +43,7 @@ BF16, F16 = torch.bfloat16, torch.float16
 LIBRARIES = torch.optim, adamite
 
 
-# index.md
+# usage.md
 
 
 class OutOfMemory(TorchDispatchMode):

@@ -113,32 +113,7 @@ def test_each_choice_of_precision_trains_in_the_bytes_it_states(row, algorithm):
     assert fit(algorithm, getattr(torch, model), options, scales="GradScaler" in advice) == int(size)
 
 
-def test_packing_takes_off_those_choices_what_the_line_below_them_says():
-    line = re.search(r"^Packed moments take (.*)", text_of("precision.md"), re.MULTILINE)[1]
-    ordinals = "first", "second", "third", "fourth", "fifth", "sixth"
-    savings = [
-        (PRECISIONS[ordinals.index(word)], int(saved))
-        for saved, words in re.findall(r"(\d+)(\D+)", line)
-        for word in re.findall("|".join(ordinals), words)
-    ]
-    assert savings
-    for (model, option, size, _), saved in savings:
-        options = keywords_in(option) | {"state_dtype": "packed"}
-        assert fit("AdamW", getattr(torch, model), options) == int(size) - saved
-
-
 MEMORY = table("memory.md", "Model", "Options")
-
-
-def memory_options(number):
-    """A row builds on the one just above with "the same", and on the last whole one with "that"."""
-    cell = MEMORY[number][1]
-    if cell.startswith("the same"):
-        return memory_options(number - 1) | keywords_in(cell)
-    if cell.startswith("that and"):
-        return memory_options(max(n for n in range(number) if MEMORY[n][1][0] == "`")) | keywords_in(cell)
-    assert cell.startswith(("none", "`"))
-    return keywords_in(cell)
 
 
 @each_row(MEMORY)
@@ -146,13 +121,14 @@ def test_each_way_to_save_memory_trains_in_the_bytes_it_states(row, algorithm):
     model, cell, figure = row
     size, largest = re.fullmatch(r"(\d+)(, and the largest gradient)?", figure).groups()
     assert [code for code in code_in(cell) if "=" not in code] == ["step_in_backward"] * bool(largest)
-    options = memory_options(MEMORY.index(row))
+    options = keywords_in(cell)
+    assert options or cell.startswith("none")
     assert fit(algorithm, getattr(torch, model), options, in_backward=bool(largest)) == int(size)
 
 
 # Paths
 
-PATHS = table("index.md", "Arguments", "On a CPU", "On an accelerator")
+PATHS = table("usage.md", "Arguments", "On a CPU", "On an accelerator")
 GPU_PATHS = table("gpu.md", "Arguments", "With Triton")
 UNSCALING = ", with GradScaler's unscaling inside it"
 # What a cell calls a path, and what `explain` calls it. None is an error.
@@ -241,7 +217,7 @@ def test_the_gpu_page_gives_the_path_with_triton_and_without(row, gpu, other_acc
 
 # Options
 
-OPTIONS = table("index.md", "Option", "Effect", "Per group")
+OPTIONS = table("usage.md", "Option", "Effect", "Per group")
 
 
 def has_key(key):
@@ -509,6 +485,7 @@ def test_an_example_is_run_by_some_test_and_has_the_help_it_promises(row, monkey
     assert (ROOT / script).is_file() and any(re.search(call, x.read_text(encoding="utf-8")) for x in runners)
     if "`--help`" in row[1]:
         monkeypatch.setattr("sys.argv", [script, "--help"])
+        monkeypatch.syspath_prepend((ROOT / script).parent)  # As Python does for a script.
         with pytest.raises(SystemExit, match="0"):
             runpy.run_path(str(ROOT / script), run_name="__main__")
         assert "--steps" in capsys.readouterr().out

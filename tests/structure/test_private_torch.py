@@ -5,11 +5,12 @@ FullyShardedDataParallel need two ranks, and are in `integrations/two_ranks.py`.
 """
 
 import ast
+import re
 import warnings
 
 import pytest
 import torch
-from helpers import give_gradients, parameters, run_code, train
+from helpers import ROOT, give_gradients, parameters, run_code, train
 from sources import TREES, imported_names, nodes
 from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -33,6 +34,18 @@ def test_no_other_module_looks_through_the_stack_or_the_heap():
     scanners = {"gc", "inspect", "traceback"}
     users = [module for module in TREES if scanners & {name.split(".")[0] for name in imported_names(module)}]
     assert users == ["adamite._torch"]
+
+
+def test_the_architecture_page_lists_every_name():
+    module = "adamite._torch"
+    own = {node.name for kind in (ast.FunctionDef, ast.ClassDef) for node in nodes(module, kind)}
+    texts = [node.attr for node in nodes(module, ast.Attribute)]
+    texts += [x.value for x in nodes(module, ast.Constant) if re.fullmatch(r"[\w.]*[^_]", str(x.value))]
+    used = {part for text in texts for part in str(text).split(".") if re.match("_[^_]", part)} - own
+    used |= {name.rpartition(".")[2] for name in imported_names(module) if "._" in name}
+    used -= {"_pre_hooks", "_post_hooks"}  # The ends of names that are put together.
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    assert len(used) > 30 and used - set(re.findall(r"\w+", page)) == set()
 
 
 @pytest.mark.parametrize(("module", "name"), SPEED_ONLY)
