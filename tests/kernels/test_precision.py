@@ -123,6 +123,16 @@ def test_nan_stays_nan(path, dtype, options):
         assert tensor.isnan().nonzero().flatten().tolist() == [1, 39]
 
 
+@pytest.mark.parametrize("options", [{}, {"stochastic_rounding": True}], ids=str)
+def test_a_nan_that_clipping_spreads_stays_nan(path, options):
+    (narrow,), (wide,) = path.params([(100,)], torch.bfloat16), path.params([(4,)])
+    optimizer = path.optimizer("AdamW", [narrow, wide], max_grad_norm=1.0, **options)
+    narrow.grad, wide.grad = torch.ones_like(narrow), torch.ones_like(wide)
+    wide.grad.view(torch.int32)[0] = 0x7FFFFFFF  # The NaN that NVIDIA's GPUs make.
+    optimizer.step()
+    assert narrow.isnan().all()
+
+
 @each_setting
 def test_every_path_rounds_alike(path, dtype, options):
     """With the same random bits, paths differ only where float32 noise crosses a rounding boundary."""

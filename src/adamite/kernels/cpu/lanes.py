@@ -287,7 +287,8 @@ class PairedOps(VectorOps):
         return Lanes(self, shift(x.value, self.constant([16] * self.width, torch.int32).value), dtype)
 
     def upper_half(self, bits: Lanes, x: Lanes) -> Lanes:
-        # Every NaN here comes from 16 bits or from the processor: its lower half is zero and cannot carry.
+        # Every NaN here comes from 16 bits, from the processor or from `jobs.coefficient_table`.
+        # So its lower half is zero, and rounding cannot carry out of it.
         return bits
 
     def _pick(self, x: Lanes, y: Lanes, lanes: Sequence[int]) -> Any:
