@@ -7,7 +7,6 @@ import torch
 from helpers import assert_identical, parameters, train
 
 import adamite
-from adamite.kernels.cpu import loader, loops, spans
 
 CONSTANTS = "PAIRED_WIDTH", "PACKED_WIDTH", "UPDATE_PREFETCH_BYTES", "NORM_PREFETCH_BYTES"
 TUNINGS = {"no AVX2": (16, 16, None, None), "Zen 3": (16, 32, 512, 1024), "Zen 4": (32, 64, 256, None)}
@@ -21,6 +20,9 @@ FORMATS = {
 @pytest.mark.parametrize("tuning", TUNINGS)
 @pytest.mark.parametrize("kind", FORMATS)
 def test_another_processor_s_tuning_gives_the_same_bits(kind, tuning, monkeypatch):
+    # These import numba, and the GPU tests must be collectable without it.
+    from adamite.kernels.cpu import loader, loops, spans
+
     dtype, options = FORMATS[kind]
 
     def run():
