@@ -113,6 +113,20 @@ def test_each_choice_of_precision_trains_in_the_bytes_it_states(row, algorithm):
     assert fit(algorithm, getattr(torch, model), options, scales="GradScaler" in advice) == int(size)
 
 
+def test_packing_takes_off_those_choices_what_the_line_below_them_says():
+    line = re.search(r"^Packed moments take (.*)", text_of("precision.md"), re.MULTILINE)[1]
+    ordinals = "first", "second", "third", "fourth", "fifth", "sixth"
+    savings = [
+        (PRECISIONS[ordinals.index(word)], int(saved))
+        for saved, words in re.findall(r"(\d+)(\D+)", line)
+        for word in re.findall("|".join(ordinals), words)
+    ]
+    assert savings
+    for (model, option, size, _), saved in savings:
+        options = keywords_in(option) | {"state_dtype": "packed"}
+        assert fit("AdamW", getattr(torch, model), options) == int(size) - saved
+
+
 MEMORY = table("memory.md", "Model", "Options")
 
 
