@@ -1,6 +1,6 @@
 """Whether models train as well with Adamite's options as in float32.
 
-precision  the example model at a low rate, in plain bfloat16 and with each precision option
+precision  the example model at a low rate, in bfloat16 and with each precision option
 packed     a small transformer with rare words, with packed moments
 noise      how far packed moments take a weight from float32's path, on made-up gradients
 """
@@ -9,6 +9,7 @@ import argparse
 import importlib.util
 import statistics
 import sys
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -30,9 +31,9 @@ import train as example  # noqa: E402
 SETTINGS = {
     "float32": (torch.float32, {}, "-"),
     "float32, state_dtype=bfloat16": (torch.float32, {"state_dtype": torch.bfloat16}, "--"),
-    "bfloat16": (torch.bfloat16, {}, "-"),
+    "bfloat16": (torch.bfloat16, {}, ":"),
     "bfloat16, master_weights": (torch.bfloat16, {"master_weights": True}, "-."),
-    "bfloat16, stochastic_rounding": (torch.bfloat16, {"stochastic_rounding": True}, ":"),
+    "bfloat16, stochastic_rounding=False": (torch.bfloat16, {"stochastic_rounding": False}, "-"),
 }
 EVALUATIONS = 10
 BETAS = [(0.9, 0.999), (0.9, 0.95), (0.99, 0.999)]
@@ -155,6 +156,7 @@ def main():
         "--float32-matmul", action="store_true", help="for a processor without bfloat16 arithmetic"
     )
     args = parser.parse_args()
+    warnings.filterwarnings("ignore", ".*is poor at betas")  # Those are measured on purpose.
     if args.float32_matmul:
         float32_matmul.switch_on()
     for name in args.parts:

@@ -57,7 +57,7 @@ VARIED = {
 }
 PRECISE = {
     "Adamite master_weights": Contender("adamite.AdamW", {"master_weights": True}),
-    "Adamite stochastic_rounding": Contender("adamite.AdamW", {"stochastic_rounding": True}),
+    "Adamite, rounding to nearest": Contender("adamite.AdamW", {"stochastic_rounding": False}),
 }
 # Packed moments are compared with what they replace: torch's fused AdamW on float32 weights.
 PACKED, PACKED_STOCHASTIC, TORCH_FLOAT32 = (
@@ -77,9 +77,7 @@ SMALL_AND_PRECISE = {
     "Adamite packed, master_weights": Contender(
         "adamite.AdamW", {"state_dtype": "packed", "master_weights": True}, TORCH_FLOAT32
     ),
-    PACKED_STOCHASTIC: Contender(
-        "adamite.AdamW", {"state_dtype": "packed", "stochastic_rounding": True}, TORCH_FLOAT32
-    ),
+    PACKED_STOCHASTIC: Contender("adamite.AdamW", {"state_dtype": "packed"}, TORCH_FLOAT32),
 }
 TORCH_AVERAGED = "torch fused, _foreach_lerp_"
 AVERAGED = {

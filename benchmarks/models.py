@@ -47,10 +47,7 @@ SHAPES = {
 PACKED = {
     "float32, packed": (torch.float32, {"state_dtype": "packed"}),
     "bfloat16, packed, master_weights": (torch.bfloat16, {"state_dtype": "packed", "master_weights": True}),
-    "bfloat16, packed, stochastic_rounding": (
-        torch.bfloat16,
-        {"state_dtype": "packed", "stochastic_rounding": True},
-    ),
+    "bfloat16, packed": (torch.bfloat16, {"state_dtype": "packed"}),
 }
 
 

@@ -5,11 +5,12 @@ from functools import partial
 
 import torch
 from models import PACKED, SHAPES, Lookups, Workload, followed_by_ema
-from timing import medians, print_table, versus
+from timing import medians, milliseconds, print_table, versus
 
 import adamite
 
-F32, BF16 = torch.float32, torch.bfloat16
+F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+NEAREST = {"stochastic_rounding": False}
 
 
 def bytes_per_parameter(optimizer, params):
@@ -23,13 +24,9 @@ def precision(budget):
     settings = {
         "torch fused, float32": (F32, torch.optim, {"fused": True}, "torch fused, float32"),
         "torch fused, bfloat16": (BF16, torch.optim, {"fused": True}, "torch fused, bfloat16"),
+        "bfloat16": (BF16, adamite, {}, "torch fused, bfloat16"),
+        "bfloat16, stochastic_rounding=False": (BF16, adamite, NEAREST, "torch fused, bfloat16"),
         "bfloat16, master_weights": (BF16, adamite, {"master_weights": True}, "torch fused, float32"),
-        "bfloat16, stochastic_rounding": (
-            BF16,
-            adamite,
-            {"stochastic_rounding": True},
-            "torch fused, bfloat16",
-        ),
         "float32, state_dtype=bfloat16": (F32, adamite, {"state_dtype": BF16}, "torch fused, float32"),
     }
     for label, (dtype, arguments) in PACKED.items():
@@ -59,6 +56,25 @@ def tensor_ops(budget):
     }
     contenders = {label: workload.contender(optimizer.step) for label, optimizer in optimizers.items()}
     compare("ResNet-50, AdamW, foreach=True", contenders, budget)
+
+
+def rounding(budget):
+    """What stochastic rounding costs on the tensor-op paths."""
+    paths = {
+        "foreach": {"foreach": True},
+        "single-tensor": {"foreach": False},
+        "foreach, capturable": {"foreach": True, "capturable": True},
+    }
+    rows = []
+    for model, dtype in (("gpt2", BF16), ("resnet50", BF16), ("resnet50", F16), ("lora", BF16)):
+        workload = Workload(SHAPES[model], dtype)
+        rows.append([f"{model}, {str(dtype).removeprefix('torch.')}"])
+        for arguments in paths.values():
+            optimizers = [adamite.AdamW(workload.params, **arguments, **x) for x in ({}, NEAREST)]
+            contenders = dict(enumerate(workload.contender(optimizer.step) for optimizer in optimizers))
+            default, nearest = medians(contenders, budget / len(paths)).values()
+            rows[-1].append(f"{milliseconds(default)} ({default / nearest:.2f} times)")
+    print_table(["ms, and against rounding to nearest", *paths], rows)
 
 
 def clipping(budget):
@@ -114,7 +130,7 @@ def compare(title, contenders, budget):
 
 
 def main():
-    parts = {part.__name__: part for part in (precision, tensor_ops, clipping, ema, sparse)}
+    parts = {part.__name__: part for part in (precision, tensor_ops, rounding, clipping, ema, sparse)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}")
     parser.add_argument("--seconds", type=float, default=10, help="time to spend on each part, at least")

@@ -24,7 +24,7 @@ CONTENDERS = {
     "optimi AdamW": (F32, "optimi", "AdamW", {}),
     "torch AdamW fused, bfloat16": (BF16, "torch.optim", "AdamW", {"fused": True}),
     "Adamite master_weights": (BF16, "adamite", "AdamW", {"master_weights": True}),
-    "Adamite stochastic_rounding": (BF16, "adamite", "AdamW", {"stochastic_rounding": True}),
+    "Adamite AdamW, bfloat16": (BF16, "adamite", "AdamW", {}),
     "optimi Kahan summation": (BF16, "optimi", "AdamW", {"kahan_sum": True}),
     "torchao stochastic rounding": (BF16, "torchao.optim", "_AdamW", {"bf16_stochastic_round": True}),
 }

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import float32_matmul
 import torch
 from torch import nn
 from tqdm import tqdm
@@ -48,17 +49,20 @@ def draw_batch(training):
     return training[torch.randint(len(training), (BATCH,))]
 
 
-def train(library, args, training, validation):
+def train(library, dtype, args, training, validation):
     torch.manual_seed(args.seed)
-    model, ours = build_model(), library is adamite
+    model, ours = build_model().to(dtype), library is adamite
     clipping = {"max_grad_norm": args.clip, "skip_nonfinite": args.skip_nonfinite} if ours else {}
     optimizer = getattr(library, args.optimizer)(model.parameters(), lr=args.lr, **clipping)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
     if ours and args.in_backward:
         adamite.step_in_backward(optimizer)
 
+    label = f"{library.__name__}.{args.optimizer}"
+    if args.dtype != "float32":
+        label += f" {str(dtype).removeprefix('torch.')}"
     optimizing, start = 0.0, time.perf_counter()
-    for _ in tqdm(range(args.steps), f"{library.__name__}.{args.optimizer}"):
+    for _ in tqdm(range(args.steps), label):
         loss_on(model, draw_batch(training)).backward()
         before = time.perf_counter()
         if args.clip and not ours:
@@ -74,13 +78,19 @@ def train(library, args, training, validation):
     with torch.no_grad():
         loss = loss_on(model, validation).item()
     optimizer_time = "in backward" if ours and args.in_backward else f"{optimizing:.1f} s"
-    return f"{library.__name__ + '.' + args.optimizer:20}{loss:16.4f}{optimizer_time:>16}{total:10.1f} s"
+    return f"{label:28}{loss:16.4f}{optimizer_time:>16}{total:10.1f} s"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", type=Path, help="a file to learn (default: Python's help topics)")
     parser.add_argument("--optimizer", choices=("Adam", "AdamW", "NAdam", "RAdam"), default="AdamW")
+    parser.add_argument(
+        "--dtype", choices=("float32", "bfloat16"), default="float32", help="bfloat16 is shown beside float32"
+    )
+    parser.add_argument(
+        "--float32-matmul", action="store_true", help="for a processor without bfloat16 arithmetic"
+    )
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--lr", type=float, default=2e-3)
     parser.add_argument("--seed", type=int, default=0)
@@ -93,9 +103,13 @@ def main():
     if args.text and not args.text.is_file():
         parser.error(f"{args.text} is not a file")
 
-    windows = load_windows(args.text)
-    rows = [train(library, args, *windows) for library in (torch.optim, adamite)]
-    print(f"{'':20}{'validation loss':>16}{'optimizer time':>16}{'total time':>12}", *rows, sep="\n")
+    if args.float32_matmul:
+        float32_matmul.switch_on()
+
+    windows, dtype = load_windows(args.text), getattr(torch, args.dtype)
+    runs = dict.fromkeys([(torch.optim, torch.float32), (torch.optim, dtype), (adamite, dtype)])
+    rows = [train(*run, args, *windows) for run in runs]
+    print(f"{'':28}{'validation loss':>16}{'optimizer time':>16}{'total time':>12}", *rows, sep="\n")
 
 
 if __name__ == "__main__":

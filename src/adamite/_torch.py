@@ -4,12 +4,11 @@ The names in the first section only buy speed. If a release of torch drops one, 
 """
 
 import functools
-import gc
 import importlib
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -19,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Subclass = TypeVar("Subclass", bound=Tensor)
 
 
 # Speed
@@ -168,9 +168,9 @@ def copy_hooks(source: torch.optim.Optimizer, target: torch.optim.Optimizer) -> 
             getattr(target, name).update(getattr(source, name))
 
 
-def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
-    """For torch's own classes, whose `step` a scheduler wraps."""
-    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Or its scheduler would warn that it is being stepped first."""
+    vars(optimizer)["_opt_called"] = True
 
 
 def set_unscales_in_step(optimizer: Optimizer, unscales: bool) -> None:
@@ -213,6 +213,14 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def without_memory(
+    kind: type[Subclass], shape: torch.Size, dtype: torch.dtype, device: torch.device
+) -> Subclass:
+    """A tensor whose every op goes to its class's `__torch_dispatch__`."""
+    tensor: Subclass = Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+    return tensor
+
+
 def is_virtual(tensor: Tensor) -> bool:
     """Whether a tensor with a null address is sound, because it never had memory of its own."""
     return tensor._is_zerotensor() or torch._is_functional_tensor(tensor)
@@ -229,17 +237,14 @@ def is_fsdp1_shard(param: Tensor) -> bool:
     return bool(getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False))
 
 
-def instances_of(kind: type) -> list[Any]:
-    """Neither DDP nor FSDP2 leaves a way from a parameter to its module, so those have to be looked for."""
-    return [found for found in gc.get_objects() if issubclass(type(found), kind)]
+def averages_gradients(module: torch.nn.Module) -> bool:
+    """Whether this is DistributedDataParallel, or a module to which `replicate` has applied it."""
+    composable = getattr(sys.modules.get("torch.distributed._composable.replicate"), "DDP", ())
+    return isinstance(module, (DistributedDataParallel, composable))
 
 
-def averaged_after_backward(params: Set[Tensor]) -> bool:
-    """Whether DistributedDataParallel or FullyShardedDataParallel manages any of `params`."""
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return False
-    wrappers = instances_of(DistributedDataParallel)
-    return any(map(is_fsdp1_shard, params)) or any(not params.isdisjoint(w.parameters()) for w in wrappers)
+def is_inside_ddp_forward() -> bool:
+    return DistributedDataParallel._get_active_ddp_module() is not None
 
 
 def called_by_zero() -> bool:

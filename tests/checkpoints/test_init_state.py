@@ -128,3 +128,35 @@ def test_such_an_average_waits_for_a_model_that_is_loaded_last(tmp_path):
     resumed["optimizer"].load_state_dict(saved)
     resumed["model"].load_state_dict(first["model"].state_dict())
     assert_identical(adamite.ema_state_dict(**resumed), first["model"].state_dict())
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize("prepare", [adamite.init_state, lambda x: train(x, 2)], ids=["new", "trained"])
+@pytest.mark.parametrize(("saver", "loader"), [(None, "packed"), ("packed", None)])
+def test_a_partial_load_between_packed_and_ordinary_moments_is_refused(
+    tmp_path, saver, loader, prepare, steps
+):
+    first, resumed = with_optimizer(state_dtype=saver), with_optimizer(state_dtype=loader)
+    train(first["optimizer"], steps)
+    dcp.save(first, checkpoint_id=tmp_path)
+    prepare(resumed["optimizer"])
+    with pytest.raises(
+        ValueError, match=r"parameter 0 of group 0: .*its moments were not.*allow_partial_load"
+    ):
+        dcp.load(resumed, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+
+
+def test_moments_that_really_are_zero_load_and_so_do_a_new_parameter_and_an_edited_count(tmp_path):
+    first, resumed = with_optimizer(), with_optimizer()
+    params_of(first["optimizer"])[0].requires_grad_(False).grad = None
+    for _ in range(3):
+        for param in params_of(first["optimizer"])[1:]:
+            param.grad = torch.zeros_like(param)
+        first["optimizer"].step()
+    dcp.save(first, checkpoint_id=tmp_path)
+    optimizer = initialized(resumed["optimizer"])
+    dcp.load(resumed, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    saved = optimizer.state_dict()
+    saved["state"][2]["step"].fill_(7)
+    optimizer.load_state_dict(saved)
+    assert [state["step"] for state in optimizer.state.values()] == [0, 3, 7]

@@ -106,11 +106,3 @@ def test_a_repeated_moment_has_its_parameters_strides():
         "state"
     ].values()
     assert state["exp_avg_sq"].stride() == table.stride()
-
-
-def test_ordinary_moments_that_no_step_has_used_are_not_exported():
-    ours = train(adamite.AdamW(parameters(), state_dtype="packed"), 1)
-    expected = adamite.torch_state_dict(ours)["state"]
-    for param, state in ours.state.items():
-        state.update(exp_avg=torch.zeros_like(param), exp_avg_sq=torch.zeros_like(param))
-    assert_identical(adamite.torch_state_dict(ours)["state"], expected)

@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from helpers import (
+    NEAREST,
     ROWS,
     assert_agree,
     assert_unchanged,
@@ -24,6 +25,7 @@ from torch._dynamo.variables.optimizer import OptimizerVariable
 
 import adamite
 from adamite import _torch
+from adamite.engine import shards
 from adamite.kernels import torch_fused
 from adamite.maths import coefficients
 from adamite.optimizers.report import SkipWatch
@@ -54,10 +56,10 @@ def test_addresses_with_the_top_bit_set():
         optimizer = adamite.AdamW(params, foreach=True)
         adamite.step_in_backward(optimizer)
         params[0].sum().backward()
-        print(params[0].grad)
+        print(len(optimizer.state))
     """
     paths = ["['foreach', 'single-tensor']", "['single-tensor']", "['single-tensor', 'torch fused']"]
-    assert run_code(code).splitlines() == [*paths, *paths, "None"]
+    assert run_code(code).splitlines() == [*paths, *paths, "1"]
 
 
 @pytest.fixture
@@ -85,7 +87,8 @@ def test_old_mps_skips(old_mps, capturable):
 
 
 def test_old_mps_clips_bfloat16(old_mps):
-    optimizer = train(adamite.AdamW(parameters(dtype=torch.bfloat16), fused=True, max_grad_norm=0.5), 1)
+    settings = {"fused": True, "max_grad_norm": 0.5, **NEAREST}
+    optimizer = train(adamite.AdamW(parameters(dtype=torch.bfloat16), **settings), 1)
     moments = torch.cat([state["exp_avg"].flatten() for state in optimizer.state.values()])
     assert moments.float().norm().item() == pytest.approx(0.1 * 0.5, rel=0.01)
     assert paths_taken(optimizer) == {"torch fused"}
@@ -202,3 +205,15 @@ def test_a_compiled_sparse_step_is_not_made_capturable(monkeypatch):
     torch.compiler.reset()
     torch.compile(optimizer.step, backend="eager")()
     assert optimizer.state[param]["step"] == 1 and not optimizer.param_groups[0]["capturable"]
+
+
+def test_the_norm_of_offloaded_shards_is_gathered_on_the_meshs_device(monkeypatch):
+    """With `CPUOffloadPolicy` the shards are on the CPU, for which an NCCL-only group has no backend."""
+    mesh, norm, devices = Mock(device_type="meta", size=lambda dim: 2), torch.tensor(3.0).double(), []
+
+    def all_gather(gathered, own, group):
+        devices.extend(x.device.type for x in (own, *gathered))
+        gathered[:] = [norm, norm + 1]
+
+    monkeypatch.setattr(torch.distributed, "all_gather", all_gather)
+    assert shards.norm_across(((mesh, 0),), norm) == 5 and devices == ["meta"] * 3

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import (
+    NEAREST,
     assert_agree,
     assert_identical,
     assert_unchanged,
@@ -61,7 +62,8 @@ layouts = st.sampled_from(list(VIEWS))
     st.one_of(st.tuples(*[layouts] * 4), layouts.map(lambda layout: (layout,) * 4)),
 )
 def test_any_mix_of_views_gives_the_contiguous_result(path, algorithm, dtype, mix):
-    plain = train(path.optimizer(algorithm, path.params([SHAPE], dtype), lr=0.1, weight_decay=0.1), 1)
+    settings = {"lr": 0.1, "weight_decay": 0.1, **NEAREST}
+    plain = train(path.optimizer(algorithm, path.params([SHAPE], dtype), **settings), 1)
     (model,) = params_of(plain)
     state = plain.state[model]
     give_gradients([model], 1)
@@ -69,12 +71,26 @@ def test_any_mix_of_views_gives_the_contiguous_result(path, algorithm, dtype, mi
 
     param = torch.nn.Parameter(guarded[0].view)
     param.grad = guarded[1].view
-    viewed = path.optimizer(algorithm, [param], lr=0.1, weight_decay=0.1)
+    viewed = path.optimizer(algorithm, [param], **settings)
     viewed.state[param] = {key: value.clone() for key, value in state.items()}
     viewed.state[param].update(exp_avg=guarded[2].view, exp_avg_sq=guarded[3].view)
     for _ in range(2):
         plain.step(), viewed.step()
     assert_agree(viewed, plain)
+    for placed in guarded:
+        placed.assert_intact()
+
+
+@given(st.sampled_from([torch.bfloat16, torch.float16]), layouts, layouts)
+def test_any_view_is_rounded_stochastically_to_a_neighbour(path, dtype, of_param, of_grad):
+    """The random bits follow an element's place in memory, so another layout may pick the other neighbour."""
+    exact = adamite.Adam([path.params([SHAPE], dtype)[0].detach().float()], lr=0.1)
+    (wide,), grad = params_of(exact), path.params([SHAPE], dtype)[0].detach().flip(0)
+    guarded = Guarded(of_param, wide.to(dtype)), Guarded(of_grad, grad)
+    param = torch.nn.Parameter(guarded[0].view)
+    param.grad, wide.grad = guarded[1].view, guarded[1].view.float()
+    path.optimizer("Adam", [param], lr=0.1).step(), exact.step()
+    torch.testing.assert_close(param.float(), wide, rtol=torch.finfo(dtype).eps, atol=1e-7)
     for placed in guarded:
         placed.assert_intact()
 

@@ -63,7 +63,7 @@ def test_sharded_packed_moments_resume_exactly_on_one_rank(folder):
     assert_identical(resumed, two_ranks.unsharded_packed())
 
 
-def test_packed_moments_that_a_partial_load_leaves_out_are_warned_of(folder):
+def test_packed_moments_that_a_partial_load_leaves_out_are_refused(folder):
     model, planner = two_ranks.network(torch.bfloat16), dcp.DefaultLoadPlanner(allow_partial_load=True)
-    with pytest.warns(UserWarning, match="moments are all zero"):
+    with pytest.raises(ValueError, match="its moments were not"):
         two_ranks.load(model, adamite.AdamW(model.parameters()), folder / "packed", planner=planner)

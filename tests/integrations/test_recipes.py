@@ -90,18 +90,24 @@ def test_trainer_saves_a_bfloat16_model_with_its_extra_bits_and_resumes_exactly(
     assert_identical(adamite.master_state_dict(model, resumed.optimizer), exact)
 
 
-def test_trainers_clipping_does_nothing_when_stepping_in_backward(tmp_path):
+def test_stepping_in_backward_under_trainer_logs_the_true_norm_and_refuses_to_clip(tmp_path):
     def run(limit, in_backward):
         model, dataset = language_model()
         optimizer = adamite.AdamW(model.parameters(), lr=0.01)
-        handle = in_backward and adamite.step_in_backward(optimizer)
-        arguments = training_arguments(tmp_path, max_grad_norm=limit, gradient_accumulation_steps=1)
-        transformers.Trainer(model, arguments, train_dataset=dataset, optimizers=(optimizer, None)).train()
-        return handle and model.lm_head.weight.grad, model.lm_head.weight
+        if in_backward:
+            adamite.step_in_backward(optimizer)
+        arguments = training_arguments(
+            tmp_path, max_grad_norm=limit, gradient_accumulation_steps=1, logging_steps=1
+        )
+        trainer = transformers.Trainer(model, arguments, train_dataset=dataset, optimizers=(optimizer, None))
+        trainer.train()
+        return [entry["grad_norm"] for entry in trainer.state.log_history[:-1]], model.lm_head.weight
 
-    unclipped = run(0, False)[1]
-    assert_identical(run(0.01, True), (None, unclipped))
-    assert not torch.equal(run(0.01, False)[1], unclipped)
+    norms, weight = run(0, False)
+    assert len(norms) == 6 and min(norms) > 0.01
+    assert_identical(run(0, True), (norms, weight))
+    with pytest.raises(RuntimeError, match="max_grad_norm=0"):
+        run(0.01, True)
 
 
 class Regression(lightning.LightningModule):
@@ -116,7 +122,7 @@ class Regression(lightning.LightningModule):
         self.validated = copy.deepcopy(self.state_dict())
 
 
-def test_lightnings_clipping_does_nothing_when_stepping_in_backward():
+def test_lightnings_clipping_is_refused_when_stepping_in_backward():
     def run(limit, in_backward):
         module = Regression()
         optimizer = adamite.AdamW(module.parameters(), lr=0.01)
@@ -128,8 +134,9 @@ def test_lightnings_clipping_does_nothing_when_stepping_in_backward():
         return module.network[0].weight
 
     unclipped = run(None, False)
-    assert_identical([run(None, True), run(0.01, True)], [unclipped] * 2)
-    assert not torch.equal(run(0.01, False), unclipped)
+    assert_identical(run(None, True), unclipped)
+    with pytest.raises(RuntimeError, match="gradient_clip_val=None"):
+        run(0.01, True)
 
 
 def by_lightning_recipe(*callbacks, base=Regression):
@@ -203,12 +210,12 @@ def by_accelerate(optimizer):
 @pytest.mark.parametrize("wrap", [by_accelerate, LightningOptimizer, by_fabric], ids=lambda x: x.__name__)
 def test_every_function_takes_a_wrapped_optimizer(wrap):
     model, exact = tied_model(torch.bfloat16), tied_model(seed=1).state_dict()
-    theirs = wrap(torch.optim.AdamW(model.head.parameters(), lr=0.1))
+    theirs = wrap(torch.optim.AdamW(model.parameters(), lr=0.1))
     with pytest.warns(UserWarning, match="wrap the result again"):
         optimizer = adamite.from_torch(theirs, master_weights=True, ema_decay=0.9)
     wrapped = wrap(optimizer)
     adamite.init_state(wrapped)
-    assert len(optimizer.state) == 2
+    assert len(optimizer.state) == 4
     adamite.load_master_state_dict(model, wrapped, exact)
     assert_identical(adamite.master_state_dict(model, wrapped)["head.bias"], exact["head.bias"])
 
@@ -259,6 +266,11 @@ ours = run(adamite.from_torch)
 assert_agree(ours, run(lambda theirs: theirs))
 assert paths_taken(ours) == {"fused"} and len({group["lr"] for group in ours.param_groups}) == 4
 
+theirs = torch.optim.AdamW(parameters(), lr=1.0)
+scheduler, late = timm.scheduler.StepLRScheduler(theirs, 1, 0.5), adamite.from_torch(theirs)
+scheduler.step(2)
+assert late.param_groups[0]["lr"] == 0.25
+
 def converted(name):
     return adamite.from_torch(timm.optim.create_optimizer_v2(torch.nn.Linear(2, 2), name))
 
@@ -289,8 +301,10 @@ assert loaded("radamw", adamite.RAdam) == (True, "decoupled_weight_decay")
 assert loaded("cadamw", adamite.AdamW) == (False, "caution")
 assert loaded("adamc", adamite.AdamW) == (False, "corrected_weight_decay")
 assert loaded("adamwlegacy", adamite.AdamW, clipping_threshold=0.5) == (False, "clipping_threshold")
-assert loaded("nadamw", adamite.AdamW) == (False,)
-pytest.raises(ValueError, loaded, "nadamw", adamite.NAdam)
+for name in ("NAdamW", "Adopt", "LaProp", "AdamP", "Mars"):
+    for kind in (adamite.Adam, adamite.AdamW, adamite.RAdam):
+        pytest.raises(ValueError, loaded, name.lower(), kind).match(f"saved by timm's {name}")
+    pytest.raises(ValueError, loaded, name.lower(), adamite.NAdam)
 print(*[type(converted(name)).__name__ for name in ("adam", "adamw", "nadam", "radam", "radamw")])
 """
 

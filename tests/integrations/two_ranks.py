@@ -1,8 +1,11 @@
 """Scenarios that need two gloo ranks. `test_distributed.py` runs them all in one pair of processes."""
 
+import copy
 import datetime
+import gc
 import json
 import math
+import pickle
 import sys
 import traceback
 from functools import partial
@@ -12,9 +15,16 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from helpers import assert_identical, draw, paths_taken
+from helpers import NEAREST, assert_identical, draw, paths_taken, through_a_file
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed._composable import replicate
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -201,21 +211,38 @@ def a_partial_gradient_is_reduced_first(folder):
 def step_in_backward_refuses_ddp(folder):
     model = network()
     optimizer = adamite.AdamW(model.parameters())
-    handle = adamite.step_in_backward(optimizer)
+    handle = adamite.step_in_backward(optimizer, model)
     wrapped = DistributedDataParallel(model)
-    with pytest.raises(ValueError, match="DistributedDataParallel"):
+    gc.freeze()
+    with pytest.raises(ValueError, match="combined with DistributedDataParallel"):
         backward(wrapped, 0)
-    assert_identical(whole(model.parameters()), whole(network().parameters()))
     handle.remove()
-    with pytest.raises(ValueError, match="DistributedDataParallel"):
+    with pytest.raises(ValueError, match="combined with DistributedDataParallel"):
+        adamite.step_in_backward(optimizer, wrapped)
+    with pytest.raises(ValueError, match=r"call step_in_backward\(optimizer, model\)"):
         adamite.step_in_backward(optimizer)
+    gc.unfreeze()
+    assert_identical(whole(model.parameters()), whole(network().parameters()))
+
+    replicated = replicate(network())
+    with pytest.raises(ValueError, match="combined with DistributedDataParallel"):
+        adamite.step_in_backward(adamite.AdamW(replicated.parameters()), replicated)
+
+
+@scenario
+def step_in_backward_trains_a_model_that_is_not_replicated(folder):
+    model = network()
+    optimizer = adamite.AdamW(model.parameters(), lr=0.01)
+    adamite.step_in_backward(optimizer, model)
+    torch.testing.assert_close(fit(model, optimizer, ranks=(0, 1)), unsharded_torch())
+    pickle.dumps(model)  # No hook is left on it.
 
 
 @scenario
 def step_in_backward_refuses_fsdp1_that_came_later(folder):
     model = network()
     optimizer = adamite.AdamW(model.parameters())
-    adamite.step_in_backward(optimizer)
+    adamite.step_in_backward(optimizer, model)
     wrapped = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
     with pytest.raises(ValueError, match="FullyShardedDataParallel"):
         fit(wrapped, optimizer, range(1))
@@ -229,6 +256,18 @@ def step_in_backward_under_fsdp2(folder):
     adamite.step_in_backward(optimizer)
     torch.testing.assert_close(fit(model, optimizer), unsharded_torch())
     assert all(param.grad is None for param in model.parameters())
+
+    plain = network()
+    plain.load_state_dict(dict(zip(plain.state_dict(), whole(model.parameters()))))
+    backward(model, 7), backward(plain, 7, ranks=(0, 1))
+    norms = [nn.utils.clip_grad_norm_(each.parameters(), 100.0) for each in (model, plain)]
+    torch.testing.assert_close(*whole(norms))
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="was not clipped"):
+        fit(model, optimizer, before_step=lambda: nn.utils.clip_grad_norm_(model.parameters(), 1e-3))
+    backward(model, 8)
+    with pytest.raises(RuntimeError, match="second gradient before step"):
+        backward(model, 9)
 
 
 @scenario
@@ -301,7 +340,6 @@ def fit_to_given_gradients(model, optimizer, steps):
             is_sharded = isinstance(param, DTensor)
             param.grad = distribute_tensor(grad, param.device_mesh, param.placements) if is_sharded else grad
         optimizer.step()
-    # Collectives do not take int16, so the moments are gathered as float32, which holds them exactly.
     states = adamite.torch_state_dict(optimizer)["state"].values()
     return whole([*model.parameters(), *(x[key] for x in states for key in ("exp_avg", "exp_avg_sq"))])
 
@@ -328,7 +366,7 @@ def packed_moments_come_from_torch_and_go_back(folder):
     fit(model, theirs, range(3))
     save(model, theirs, folder / "unpacked")
 
-    with pytest.warns(UserWarning, match="moments are all zero"):
+    with pytest.raises(ValueError, match="its moments were not"):
         hasty = adamite.AdamW(resumed.parameters(), state_dtype="packed")
         load(resumed, hasty, folder / "unpacked", planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
 
@@ -386,10 +424,125 @@ def a_sharded_model_computes_with_its_averages_and_then_without(folder):
         fit_to_given_gradients(each, optimizer, range(3))
         with torch.no_grad():
             before = each(inputs)
-            with adamite.ema_weights(optimizer):
+            gc.freeze()
+            with adamite.ema_weights(optimizer, each):
                 outputs.append(each(inputs))
+            gc.unfreeze()
             assert torch.equal(each(inputs), before) and not torch.equal(outputs[-1], before)
     assert_identical(*outputs)
+
+
+@scenario
+def the_block_refuses_a_sharded_model_that_it_cannot_reach(folder):
+    model = in_layers(torch.float32)
+    optimizer = adamite.AdamW(model.parameters(), **AVERAGED)
+    before = fit(model, optimizer, range(2))
+    for given in (None, model[0]):
+        with pytest.raises(ValueError, match=r"ema_weights\(optimizer, model\) with the root"):
+            adamite.ema_weights(optimizer, given).__enter__()
+    assert_identical(whole(model.parameters()), before)
+
+
+@scenario
+def a_sharded_layer_that_is_frozen_is_still_averaged(folder):
+    averages = []
+    for model in (sharded(torch.bfloat16), network(torch.bfloat16)):
+        optimizer = adamite.AdamW(model.parameters(), **AVERAGED)
+        fit_to_given_gradients(model, optimizer, range(2))
+        optimizer.zero_grad()
+        fit_to_given_gradients(model[0], optimizer, range(2, 4))
+        averages.append(whole(adamite.ema_state_dict(model, optimizer).values()))
+    assert_identical(*averages)
+
+
+@scenario
+def exports_and_the_block_cover_every_rank_of_zero(folder):
+    model, plain = network(torch.bfloat16), network(torch.bfloat16)
+    zero = ZeroRedundancyOptimizer(model.parameters(), adamite.AdamW, **AVERAGED)
+    optimizer, exact = adamite.AdamW(plain.parameters(), **AVERAGED), network().state_dict()
+    exact["0.bias"].fill_(1 + 2**-8)  # A tie, which torch would round the other way.
+    for each in ((model, zero), (plain, optimizer)):
+        adamite.load_master_state_dict(*each, exact)
+    assert_identical(model.state_dict(), plain.state_dict())
+    fit(model, zero, range(3), ranks=(0, 1)), fit(plain, optimizer, range(3), ranks=(0, 1))
+    for export in (adamite.master_state_dict, adamite.ema_state_dict):
+        assert_identical(export(model, zero), export(plain, optimizer))
+        with pytest.warns(UserWarning, match="ZeroRedundancyOptimizer itself"):
+            export(model, zero.optim)
+    with adamite.ema_weights(zero), adamite.ema_weights(optimizer):
+        assert_identical(model.state_dict(), plain.state_dict())
+    assert_identical(model.state_dict(), plain.state_dict())
+
+
+INT16 = {"lr": 0.01, "master_weights": True, "state_dtype": "packed", "ema_decay": 0.75, **NEAREST}
+
+
+def with_int16_state(steps=0, build=sharded):
+    model = build(torch.bfloat16)
+    optimizer = adamite.AdamW(model.parameters(), **INT16)
+    if steps:
+        fit_to_given_gradients(model, optimizer, range(steps))
+        optimizer.zero_grad()
+    return model, optimizer
+
+
+def assert_resumes_exactly(model, optimizer):
+    for param, trained in zip(model.parameters(), with_int16_state(3)[0].parameters()):
+        param.detach().copy_(trained)
+    runs = (model, optimizer), with_int16_state(3)
+    assert_identical(*[fit_to_given_gradients(*run, range(3, 5)) for run in runs])
+    for export in (adamite.master_state_dict, adamite.ema_state_dict):
+        assert_identical(*[whole(export(*run).values()) for run in runs])
+
+
+@scenario
+def int16_state_is_gathered_and_broadcast(folder):
+    for broadcasts in (True, False):
+        # With both set, these are Accelerate's options.
+        options = StateDictOptions(
+            full_state_dict=True, cpu_offload=broadcasts, broadcast_from_rank0=broadcasts
+        )
+        saved = through_a_file(get_optimizer_state_dict(*with_int16_state(3), options=options))
+        if saved:
+            plain = with_int16_state(build=network)
+            set_optimizer_state_dict(*plain, saved)
+            assert_identical(
+                plain[1].state_dict()["state"], with_int16_state(3, network)[1].state_dict()["state"]
+            )
+        resumed = with_int16_state()
+        set_optimizer_state_dict(*resumed, saved, options=options)
+        assert_resumes_exactly(*resumed)
+
+
+@scenario
+def a_sharded_state_dict_is_int16_and_shares_the_live_memory(folder):
+    model, optimizer = with_int16_state(3)
+    live, saved = dict(optimizer.state[model[0].weight]), optimizer.state_dict()
+    for key in ("packed_moments", "master_remainder"):
+        assert saved["state"][0][key].dtype == torch.int16
+        assert saved["state"][0][key].to_local().data_ptr() == live[key].to_local().data_ptr()
+    optimizer.load_state_dict(saved)
+    assert all(optimizer.state[model[0].weight][key] is value for key, value in live.items())
+
+    for duplicate in (through_a_file, copy.deepcopy):
+        resumed = with_int16_state()
+        resumed[1].load_state_dict(duplicate(optimizer.state_dict()))
+        assert_resumes_exactly(*resumed)
+
+
+@scenario
+def files_of_an_earlier_release_load_into_shards(folder):
+    _, optimizer = with_int16_state(3)
+    saved = torch.optim.Optimizer.state_dict(optimizer)  # Plain int16 DTensors, and no note in the group.
+    dcp.save({"optimizer": saved}, checkpoint_id=folder / "released")
+    resumed = with_int16_state()
+    adamite.init_state(resumed[1])
+    dcp.load({"optimizer": resumed[1]}, checkpoint_id=folder / "released")
+    assert_resumes_exactly(*resumed)
+
+    resumed = with_int16_state()
+    resumed[1].load_state_dict(torch.optim.Optimizer.state_dict(with_int16_state(3, network)[1]))
+    assert_resumes_exactly(*resumed)
 
 
 @scenario

@@ -37,7 +37,7 @@ def pack(m, v, bits=packing.TO_NEAREST):
 
 
 def some_bits(count):
-    return rounding.random_bits(TENSOR_OPS, 1, 0, torch.arange(count))
+    return rounding.random_bits(TENSOR_OPS, 1, torch.arange(count))
 
 
 def stepped(path, packed, grad, dtype=torch.float32, **settings):
@@ -71,7 +71,7 @@ def test_every_path_reads_and_writes_every_code(path, dtype):
     """With β₁ = β₂ = ½ and no gradient, the arithmetic is exact. So the codes must be the same to the bit."""
     weights, packed = stepped(path, CODES, torch.zeros(()), dtype, lr=1.0, betas=(0.5, 0.5), eps=2.0**-60)
     m, v = (x / 2 for x in unpack(CODES))
-    bits = rounding.random_bits(TENSOR_OPS, 10**6 + 1, 0, torch.arange(1 << 16))
+    bits = rounding.random_bits(TENSOR_OPS, 10**6 + 1, torch.arange(1 << 16))
     formats = storage.Formats(dtype, dtype, (), stochastic=("packed_moments",))
     bits = storage.stirred(TENSOR_OPS, formats, bits, {"packed_moments": CODES}, torch.zeros(()))
     assert_identical(unpack(packed), unpack(pack(m, v, bits)))

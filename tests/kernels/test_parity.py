@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import (
     FLOAT_DTYPES,
+    NEAREST,
     assert_agree,
     assert_identical,
     draw,
@@ -66,7 +67,7 @@ def test_matches_the_papers_in_float64(path, configuration, shapes):
 def test_16_bit_tensors_are_computed_in_float32_and_rounded_once(path, configuration, dtype):
     algorithm, settings = configuration
     (param,) = path.params([(1000,)], dtype)
-    ours = train(path.optimizer(algorithm, [param], **settings), 6)
+    ours = train(path.optimizer(algorithm, [param], **settings, **NEAREST), 6)
     theirs = reference(algorithm, [param.float()], **settings)
     theirs.load_state_dict({**theirs.state_dict(), "state": ours.state_dict()["state"]})
     (wide,) = params_of(theirs)
@@ -275,7 +276,7 @@ def test_bfloat16_ties_round_to_even(path):
     codes = torch.arange(0x2000, 0x5000, 7, dtype=torch.int16)
     m, g = (torch.cat([x, -x]) for x in (codes.view(torch.bfloat16), (codes + 1).view(torch.bfloat16)))
     (param,) = path.params([m.shape], torch.bfloat16)
-    optimizer = train(path.optimizer("Adam", [param], betas=(0.5, 0.9)), 1)
+    optimizer = train(path.optimizer("Adam", [param], betas=(0.5, 0.9), **NEAREST), 1)
     optimizer.state[param]["exp_avg"].copy_(m)
     param.grad.copy_(g)
     optimizer.step()
@@ -311,7 +312,7 @@ def test_fused_bits_do_not_depend_on_where_an_element_sits(algorithm, dtype):
     sizes = [1, 15, 16, 17, 3, 4099, 31]
     (whole,) = parameters([(sum(sizes),)], dtype)
     pieces = [torch.nn.Parameter(piece.clone()) for piece in whole.detach().split(sizes)]
-    optimizers = [getattr(adamite, algorithm)(params, weight_decay=0.1) for params in ([whole], pieces)]
+    optimizers = [getattr(adamite, algorithm)(x, weight_decay=0.1, **NEAREST) for x in ([whole], pieces)]
     for step in range(7):
         give_gradients([whole], step)
         for piece, grad in zip(pieces, whole.grad.split(sizes)):

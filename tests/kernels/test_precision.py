@@ -71,7 +71,7 @@ def test_master_weights_follow_the_float32_trajectory(path, algorithm, dtype):
 
 @pytest.mark.parametrize(
     ("options", "expected"),
-    [({}, 1.0), ({"master_weights": True}, 0.9), ({"stochastic_rounding": True}, 0.9)],
+    [({}, 0.9), ({"master_weights": True}, 0.9), ({"stochastic_rounding": False}, 1.0)],
     ids=str,
 )
 @pytest.mark.many_steps
@@ -157,11 +157,11 @@ def test_resuming_is_bit_exact_whatever_the_global_generator_does(path, dtype, o
     assert_same_bits(train(resumed, 3, 3), original)
 
 
-def test_random_bits_differ_between_steps_parameters_and_elements():
+def test_random_bits_differ_between_steps_and_elements():
     elements = torch.arange(100_000)
     streams = [
-        rounding.random_bits(TENSOR_OPS, *key, elements + shift)
-        for *key, shift in [(1, 0, 0), (2, 0, 0), (1, 1, 0), (1, 0, 1)]
+        rounding.random_bits(TENSOR_OPS, step, elements + shift)
+        for step, shift in [(1, 0), (2, 0), (3, 0), (1, 1)]
     ]
     for shift in (0, 8, 16):
         nudges = ((torch.stack(streams) >> shift) & 0xFFFF).double() / 2**16

@@ -8,6 +8,7 @@ from itertools import product
 import pytest
 import torch
 from helpers import (
+    NEAREST,
     RECORDINGS,
     assert_agree,
     parameters,
@@ -19,7 +20,8 @@ from helpers import (
 
 import adamite
 from adamite.kernels.triton import layout
-from adamite.maths import storage
+from adamite.maths import rounding, storage
+from adamite.maths.elementwise import TENSOR_OPS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only for Linux")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -32,11 +34,25 @@ def bits(tensor):
 
 
 @pytest.fixture
-def unstirred(monkeypatch):
-    """That kernel's random bits did not depend on the gradient or the moment."""
+def its_random_bits(monkeypatch):
+    """That kernel hashed the step, the parameter's position and the element. Each array had its own nudge."""
     from adamite.kernels.triton import programs
 
+    def random_bits(xp, step, element):
+        # Only the second parameter has five elements.
+        position = 0 if xp is TENSOR_OPS else xp.assign("(tl.load(row) == 5).to(tl.uint32)", torch.int32)
+        return rounding.mix(xp, rounding.mix(xp, rounding.mix(xp, step) + position) + element)
+
+    def store(xp, formats, k, stored, new, bits, store=storage.store):
+        values = store(xp, formats, k, stored, new, bits)
+        for key, shift in (("param", 16), ("exp_avg", 8)):
+            if key in formats.stochastic:
+                values[key] = store(xp, formats, k, stored, new, xp.low32(bits << shift))[key]
+        return values
+
+    monkeypatch.setattr(rounding, "random_bits", random_bits)
     monkeypatch.setattr(storage, "stirred", lambda xp, formats, bits, stored, grad: bits)
+    monkeypatch.setattr(storage, "store", store)
     monkeypatch.setattr(programs, "update_variant", programs.update_variant.__wrapped__)
 
 
@@ -46,7 +62,7 @@ def unstirred(monkeypatch):
     torch.load(RECORDINGS / "triton" / "0.1.0.pt", weights_only=True),
     ids=lambda case: f"{case['class']}-{case['dtype']}-{case['options']}",
 )
-def test_gives_the_bits_of_the_kernel_that_ran_on_an_h100(case, unstirred):
+def test_gives_the_bits_of_the_kernel_that_ran_on_an_h100(case, its_random_bits):
     generator = torch.Generator().manual_seed(1)
 
     def values(size, dtype):
@@ -54,7 +70,9 @@ def test_gives_the_bits_of_the_kernel_that_ran_on_an_h100(case, unstirred):
 
     params = [torch.nn.Parameter(values(len(param), case["dtype"])) for param in case["params"]]
     params[0].data[:3] = torch.tensor([0.0, -0.0, math.inf])
-    optimizer = getattr(adamite, case["class"])(params, lr=0.01, backend="triton", **case["options"])
+    optimizer = getattr(adamite, case["class"])(
+        params, lr=0.01, backend="triton", **NEAREST | case["options"]
+    )
     for _ in range(3):
         for param in params:
             param.grad_dtype = case["grad_dtype"]

@@ -68,7 +68,7 @@ def test_tensor_hyperparameters_and_grad_scaler_cost_no_op(gpu, cost):
 def test_an_update_for_each_format_and_a_norm_for_each_gradient_dtype(gpu, cost):
     wide, narrow = parameters(device=gpu.device), parameters(dtype=torch.bfloat16, device=gpu.device)
     groups = [{"params": [wide[0], narrow[0]]}, {"params": [narrow[1], wide[1]]}]
-    groups.append({"params": [wide[2], narrow[2]], "stochastic_rounding": True})
+    groups.append({"params": [wide[2], narrow[2]], "stochastic_rounding": False})
     launches, ops = cost(adamite.AdamW(groups, max_grad_norm=1.0, fused=True))
     assert launches == ["norm"] * 2 + ["clocks"] + ["update"] * 3
     assert ops == NORM_TENSOR + UPLOAD

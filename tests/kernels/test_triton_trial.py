@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from helpers import (
+    NEAREST,
     assert_agree,
     assert_identical,
     assert_unchanged,
@@ -107,8 +108,8 @@ def test_fused_true_goes_on_with_torchs_own_fused_bits(
     intercept("update", without_a_compiler)
     monkeypatch.setattr(torch_fused, "serves", lambda device: True)
     ours, theirs = (
-        getattr(library, algorithm)(parameters(dtype=dtype, device=gpu.device), fused=True, **settings)
-        for library in (adamite, torch.optim)
+        getattr(library, algorithm)(parameters(dtype=dtype, device=gpu.device), fused=True, **settings, **own)
+        for library, own in ((adamite, NEAREST), (torch.optim, {}))
     )
     assert_agree(train(ours, 10), train(theirs, 10), rtol=0, atol=0)
     assert paths_taken(ours) == {"torch fused"}

@@ -29,7 +29,7 @@ KINDS = [
     (f16, {}),
     (bf16, {"master_weights": True}),
     (f16, {"master_weights": True}),
-    (bf16, {"stochastic_rounding": True}),
+    (bf16, {"stochastic_rounding": False}),
     (f32, {"amsgrad": True, "state_dtype": bf16}),
     (f32, {"state_dtype": "packed"}),
     (bf16, {"state_dtype": "packed", "master_weights": True}),

@@ -1,8 +1,10 @@
 import gc
+import math
+import weakref
 
 import pytest
 import torch
-from helpers import assert_identical, assert_same_bits, assert_unchanged, snapshot
+from helpers import assert_identical, assert_same_bits, assert_unchanged, has_gradient, snapshot
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -44,8 +46,9 @@ def test_the_same_loop_gives_the_same_results_and_checkpoint(path, algorithm, dt
         for step in range(3):
             optimizer.zero_grad()
             model(step).backward()
-            assert all(param.grad is None for param in model.parameters()) == in_backward
+            assert any(map(has_gradient, model.parameters())) != in_backward
             optimizer.step()
+            assert all(param.grad is None for param in model.parameters()) == in_backward
             scheduler.step()
         return optimizer
 
@@ -59,7 +62,7 @@ def test_only_one_gradient_exists_at_a_time():
     held = []
     for param in model.parameters():
         param.register_post_accumulate_grad_hook(
-            lambda _: held.append(sum(p.grad is not None for p in model.parameters()))
+            lambda _: held.append(sum(map(has_gradient, model.parameters())))
         )
     optimizer = adamite.Adam(model.parameters())
     adamite.step_in_backward(optimizer)
@@ -245,3 +248,75 @@ def test_each_update_uses_the_rate_of_its_own_moment():
     optimizer.param_groups[0]["lr"] = 0.25
     second.backward()
     assert [first.item(), second.item()] == pytest.approx([-0.5, -0.25])
+
+
+# Clipping, and other code that uses `.grad`
+
+
+@pytest.mark.parametrize("foreach", [None, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("limit", [math.inf, 1e3])
+def test_clipping_that_changes_nothing_gives_the_true_norm(foreach, dtype, limit):
+    def run(in_backward):
+        model, norms = Tied().to(dtype), []
+        optimizer = adamite.AdamW(model.parameters())
+        if in_backward:
+            adamite.step_in_backward(optimizer)
+        for step in range(3):
+            model(step).backward()
+            norms.append(nn.utils.clip_grad_norm_(model.parameters(), limit, foreach=foreach))
+            norms.append(model.hidden.bias.grad.data.norm(2))
+            optimizer.step(), optimizer.zero_grad()
+        return norms, list(model.parameters())
+
+    assert_identical(run(True), run(False))
+
+
+@pytest.mark.parametrize("foreach", [None, True])
+def test_clipping_that_would_have_changed_the_gradients_stops_the_step(foreach):
+    model, optimizer, handle = started()
+    (1e6 * model(0)).backward()
+    assert nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=foreach) > 1e5
+    with pytest.raises(RuntimeError, match=r"was not clipped.*max_grad_norm=0.*remove\(\)"):
+        optimizer.step()
+    handle.remove()
+    model(1).backward()
+    assert has_gradient(model.hidden.bias)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda params: nn.utils.clip_grad_value_(params, 0.1),
+        lambda params: nn.utils.clip_grad_norm_(params, 1.0, norm_type=math.inf),
+        lambda params: params[0].grad.div_(2),
+        lambda params: params[0].grad.sum(),
+        lambda params: torch.optim.SGD(params, lr=0.1, weight_decay=0.1, maximize=True).step(),
+    ],
+    ids=["value", "another norm", "division", "reading", "another optimizer"],
+)
+def test_any_other_use_of_a_freed_gradient_raises(use):
+    model, optimizer, _ = started()
+    model(0).backward()
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match=r"parameter \d of group 0 was updated in backward"):
+        use([model.hidden.weight])
+    assert_unchanged(optimizer, before)
+
+
+def test_the_gradient_is_freed_and_its_stand_in_goes_with_the_handle():
+    model, _optimizer, handle = started()
+    storages = []
+    model.hidden.weight.register_hook(lambda grad: storages.append(weakref.ref(grad.untyped_storage())))
+    model(0).backward()
+    assert storages[0]() is None and "norm" in repr(model.hidden.weight.grad)
+    handle.remove()
+    assert all(param.grad is None for param in model.parameters())
+
+
+def test_a_sparse_gradient_has_its_norm_too():
+    table = nn.Embedding(5, 4, sparse=True)
+    optimizer = adamite.Adam(table.parameters(), sparse="lazy")
+    adamite.step_in_backward(optimizer)
+    table(torch.tensor([1, 1])).sum().backward()
+    assert nn.utils.clip_grad_norm_(table.parameters(), math.inf) == 4

@@ -1,13 +1,17 @@
 """Whatever a schedule has written into a group, the step is torch's and the checkpoint loads."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
 from helpers import (
     ROWS,
     assert_agree,
+    assert_identical,
     assert_same_bits,
     assert_unchanged,
+    give_gradients,
     parameters,
     params_of,
     paths_taken,
@@ -125,3 +129,26 @@ def test_a_bad_rate_in_the_last_of_many_groups_changes_nothing(edit, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         ours.step()
     assert_unchanged(ours, before)
+
+
+@pytest.mark.parametrize("groups", [1, 12])
+@pytest.mark.parametrize("key", ["lr", "weight_decay", "eps", "betas", "momentum_decay"])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_setting_that_is_not_finite_stops_the_step(path, groups, key, value):
+    listed = [{"params": [param]} for param in path.params([(3,)] * groups)]
+    optimizer = path.optimizer("NAdam", listed)
+    give_gradients(params_of(optimizer), 0)
+    optimizer.param_groups[-1][key] = (0.9, value) if key == "betas" else value
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=f"{key.replace('betas', 'beta2')} is (nan|inf)"):
+        optimizer.step()
+    assert_unchanged(optimizer, before)
+
+
+def test_so_does_a_tensor_rate_of_nan():
+    optimizer = train(adamite.AdamW(parameters(), lr=torch.tensor(0.1)), 1)
+    optimizer.param_groups[0]["lr"].fill_(math.nan)
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match="lr is nan"):
+        optimizer.step()
+    assert_identical(params_of(optimizer), before["params"])

@@ -9,9 +9,11 @@ import pytest
 import torch
 from helpers import (
     ROWS,
+    AverageOracle,
     assert_identical,
     assert_same_bits,
     assert_unchanged,
+    averages_of,
     give_gradients,
     parameters,
     params_of,
@@ -24,7 +26,6 @@ from helpers import (
 )
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import adamite
 from adamite.compat.caffe2 import AdamOptimizer
@@ -33,31 +34,8 @@ SHAPES = [(5, 7), (33,)]
 BF16, F16 = torch.bfloat16, torch.float16
 
 
-def averages_of(optimizer):
-    return [*adamite.ema_state_dict(nn.ParameterList(params_of(optimizer)), optimizer).values()]
-
-
-class Oracle:
-    """torch's average of the weights, at the precision that they are trained in."""
-
-    def __init__(self, optimizer, decay):
-        self.optimizer = optimizer
-        self.averaged = AveragedModel(self.weights(), multi_avg_fn=get_ema_multi_avg_fn(decay))
-
-    def weights(self):
-        return nn.ParameterList(x.clone() for x in self.optimizer.master_parameters())
-
-    def update(self, decay=None):
-        if decay is not None:
-            self.averaged.multi_avg_fn = get_ema_multi_avg_fn(float(decay))
-        self.averaged.update_parameters(self.weights())
-
-    def check(self):
-        torch.testing.assert_close(averages_of(self.optimizer), list(self.averaged.parameters()))
-
-
 def follow(optimizer, decay, steps=4, train=train):
-    oracle = Oracle(optimizer, decay)
+    oracle = AverageOracle(optimizer, decay)
     for step in range(steps):
         train(optimizer, 1, step)
         oracle.update()
@@ -83,7 +61,8 @@ def test_it_equals_averaged_model_and_changes_nothing_else(path, dtype, options)
         path.optimizer("AdamW", path.params([(37,)], dtype), lr=0.05, ema_decay=decay, **options)
         for decay in (0.75, None)
     )
-    if path.name == "torch-fused":  # On a CPU, another kernel steps in for torch's operator.
+    # On a CPU, another kernel steps in for torch's operator, unless the weights are rounded stochastically.
+    if path.name == "torch-fused" and paths_taken(plain) == {"torch fused"}:
         plain.param_groups[0]["fused"] = None
     follow(ours, 0.75, 3), train(plain, 3)
     torch.testing.assert_close(list(ours.master_parameters()), list(plain.master_parameters()))
@@ -117,7 +96,7 @@ def test_it_follows_a_bfloat16_weight_whose_own_average_would_not_move():
 def test_a_schedule_may_start_at_zero(path, as_tensor):
     decay = torch.zeros((), device=path.device) if as_tensor else 0
     optimizer = path.optimizer("NAdam", path.params([(9,)]), lr=0.1, ema_decay=decay)
-    oracle = Oracle(optimizer, 0)
+    oracle = AverageOracle(optimizer, 0)
     for step, value in enumerate([0, 0, np.float64(0.4), 0.9]):
         optimizer.param_groups[0]["ema_decay"] = decay.fill_(value) if as_tensor else value
         train(optimizer, 1, step), oracle.update(value)
@@ -149,17 +128,13 @@ def test_a_group_can_opt_out_and_in():
     torch.testing.assert_close(averages_of(optimizer), [first, before.lerp(after, 0.25)])
 
 
-def test_a_skipped_step_or_a_missing_gradient_leaves_it_alone(path):
+def test_a_skipped_step_leaves_it_alone(path):
     params = path.params([(9,), (3,)])
     optimizer = path.optimizer("AdamW", params, lr=0.1, ema_decay=0.5, skip_nonfinite=True)
     for steps in (0, 2):
         before = averages_of(train(optimizer, steps))
         train(optimizer, 1, scale=math.nan)
         assert_identical(averages_of(optimizer), before)
-    give_gradients(params, 3)
-    params[1].grad = None
-    optimizer.step()
-    assert [torch.equal(*pair) for pair in zip(averages_of(optimizer), before)] == [False, True]
 
 
 @pytest.mark.parametrize("foreach", [None, False])
@@ -188,7 +163,7 @@ def test_a_large_table_is_averaged_in_pieces():
 def test_a_compiled_step_takes_a_schedule_and_refuses_to_run_inside_the_block(foreach, dtype):
     torch.compiler.reset()
     optimizer = adamite.AdamW(parameters(SHAPES, dtype), lr=0.1, ema_decay=0.1, foreach=foreach)
-    counter, oracle = CompileCounterWithBackend("inductor"), Oracle(optimizer, 0)
+    counter, oracle = CompileCounterWithBackend("inductor"), AverageOracle(optimizer, 0)
     step = torch.compile(optimizer.step, backend=counter)
     for number in range(5):
         optimizer.param_groups[0]["ema_decay"] = decay = 0.1 + 0.2 * number

@@ -1,6 +1,9 @@
 """`from_torch`. The frameworks that need it are in `integrations/test_recipes.py`."""
 
 import copy
+import gc
+import pickle
+import weakref
 
 import pytest
 import torch
@@ -110,13 +113,51 @@ def test_hooks_and_the_users_own_state_come_along():
     assert len(ours.state) == 3
 
 
-def test_a_scheduler_that_would_be_left_behind_is_warned_of():
+SCHEDULERS = {
+    "ExponentialLR": lambda x: torch.optim.lr_scheduler.ExponentialLR(x, 0.5),
+    "OneCycleLR": lambda x: torch.optim.lr_scheduler.OneCycleLR(x, 0.1, total_steps=10),
+    "ReduceLROnPlateau": lambda x: torch.optim.lr_scheduler.ReduceLROnPlateau(x, patience=0),
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULERS)
+@pytest.mark.parametrize("lr", [0.05, torch.tensor(0.05)], ids=["float", "tensor"])
+def test_the_originals_scheduler_drives_the_result_through_loads_and_edits(name, lr):
+    def run(convert):
+        theirs = in_groups("AdamW", lr=copy.deepcopy(lr))
+        scheduler, optimizer, rates = SCHEDULERS[name](theirs), convert(theirs), []
+        for step in range(6):
+            train(optimizer, 1, step)
+            if step == 2:
+                optimizer.load_state_dict(optimizer.state_dict())
+                optimizer.param_groups[1]["lr"] = 0.3
+            scheduler.step(*[1.0] * (name == "ReduceLROnPlateau"))
+            rates.append([(float(group["lr"]), group["betas"]) for group in optimizer.param_groups])
+        return optimizer, rates
+
+    (ours, rates), (theirs, expected) = run(adamite.from_torch), run(lambda theirs: theirs)
+    assert rates == expected
+    assert_agree(ours, theirs)
+
+
+def test_it_also_drives_a_group_that_is_added_later_and_every_conversion():
     theirs = in_groups("AdamW")
-    scheduler = torch.optim.lr_scheduler.ExponentialLR(theirs, 0.5)
-    with pytest.warns(UserWarning, match="set scheduler.optimizer"):
-        scheduler.optimizer = ours = adamite.from_torch(theirs)
-    train(ours, 1), scheduler.step()
-    assert ours.param_groups[1]["lr"] == 0.05
+    scheduler = SCHEDULERS["ExponentialLR"](theirs)
+    first, second = adamite.from_torch(theirs, state_dtype="packed"), adamite.from_torch(theirs)
+    second.add_param_group({"params": [("d", *parameters([(2,)]))], "lr": 1.0})
+    train(second, 1), scheduler.step()
+    assert [group["lr"] for group in second.param_groups] == [5e-4, 0.05, 0.5]
+    assert [group["lr"] for group in first.param_groups] == [5e-4, 0.05]
+    assert "state_dtype" not in second.param_groups[0]
+
+
+def test_the_original_can_still_be_copied_and_does_not_keep_the_result_alive():
+    theirs = train(in_groups("AdamW"), 1)
+    ours = weakref.ref(adamite.from_torch(theirs))
+    gc.collect()
+    twin = pickle.loads(pickle.dumps(theirs))
+    assert ours() is None and (type(twin.param_groups), type(twin.param_groups[0])) == (list, dict)
+    assert_same_bits(train(twin, 1, 1), train(theirs, 1, 1))
 
 
 class Cautious(torch.optim.AdamW):

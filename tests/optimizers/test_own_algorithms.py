@@ -1,5 +1,7 @@
 """Algorithms that users add, as docs/architecture.md shows, need not be as tame as the built-in ones."""
 
+import copy
+import pickle
 from dataclasses import dataclass
 
 import pytest
@@ -85,3 +87,15 @@ def test_an_algorithm_can_be_assigned_to_an_instance(compiled):
     (torch.compile(optimizer.step, backend="eager", fullgraph=True) if compiled else optimizer.step)()
     assert_identical(params, parameters())
     assert optimizer.state[params[0]]["step"] == 1
+
+
+def without_correction(clock, h):
+    return StepSize(h.lr, 1.0, h.eps)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_keeps_an_algorithm_that_was_assigned(duplicate):
+    optimizer = adamite.AdamW(parameters())
+    optimizer._algorithm = Algorithm("Uncorrected", without_correction)
+    twin = duplicate(train(optimizer, 1))
+    assert_identical(params_of(train(twin, 2, 1)), params_of(train(optimizer, 2, 1)))

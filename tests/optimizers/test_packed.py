@@ -372,3 +372,66 @@ def test_another_string_in_a_group_is_refused_by_the_step(written):
     with pytest.raises(RuntimeError, match=f"state_dtype must be .* not '{written}'"):
         ours.step()
     assert_unchanged(ours, before)
+
+
+# Edits and casts
+
+
+@pytest.mark.parametrize("keys", [["exp_avg"], ["exp_avg", "exp_avg_sq"]], ids=str)
+@pytest.mark.parametrize("then", ["step", "compiled step", "checkpoint", "export"])
+def test_an_assigned_moment_takes_effect(keys, then):
+    torch.compiler.reset()
+    ours = adamite.Adam(parameters(), lr=0.1, **PACKED)
+    if then == "compiled step":
+        ours.step = torch.compile(ours.step, backend="aot_eager")
+    theirs = reference("Adam", params_of(train(ours, 3)))
+    theirs.load_state_dict(adamite.torch_state_dict(ours))
+    for optimizer in (ours, theirs):
+        for param, state in optimizer.state.items():
+            state.update({key: torch.zeros_like(param) for key in keys})
+    if then in ("checkpoint", "export"):
+        saved = through_a_file(ours.state_dict() if then == "checkpoint" else adamite.torch_state_dict(ours))
+        ours = adamite.Adam(params_of(ours), state_dtype=torch.float32)
+        ours.load_state_dict(saved)
+    torch.testing.assert_close(params_of(train(ours, 1, 3)), params_of(train(theirs, 1, 3)))
+    assert all(("exp_avg" in state) != ("packed_moments" in state) for state in ours.state.values())
+
+
+def test_an_assigned_moment_of_the_wrong_shape_stops_the_step():
+    ours = train(adamite.Adam(parameters(), **PACKED), 1)
+    before, ours.state[params_of(ours)[1]]["exp_avg"] = copy.deepcopy(params_of(ours)), torch.zeros(1)
+    with pytest.raises(RuntimeError, match="parameter 1 of group 0: exp_avg has shape"):
+        ours.step()
+    assert_identical(params_of(ours), before)
+
+
+@pytest.mark.parametrize("into", [PACKED, {"state_dtype": torch.float32}], ids=["packed", "float32"])
+def test_a_moment_that_an_earlier_release_ignored_does_not_come_back(into):
+    saved = through_a_file(train(adamite.Adam(parameters(), **PACKED), 3).state_dict())
+    clean, ours = (adamite.Adam(parameters(), **into) for _ in range(2))
+    clean.load_state_dict(saved)
+    saved["state"][0] |= dict.fromkeys(["exp_avg", "exp_avg_sq"], torch.zeros(5, 7))
+    with pytest.warns(UserWarning, match="only the packed ones are loaded"):
+        ours.load_state_dict(saved)
+    assert_same_bits(ours, clean)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_codes_that_torchs_loader_has_cast_resume_where_that_lost_nothing(dtype):
+    first = train(adamite.Adam(parameters(SHAPES, dtype), **PACKED), 3)
+    theirs = torch.optim.Adam(copy.deepcopy(params_of(first)))
+    theirs.load_state_dict(through_a_file(first.state_dict()))
+    if dtype == torch.float32:
+        assert_same_bits(train(adamite.from_torch(theirs), 2, 3), train(first, 2, 3))
+    else:
+        with pytest.raises(ValueError, match=f"packed_moments holds bits.*cast to {dtype}"):
+            adamite.from_torch(theirs)
+
+
+@pytest.mark.parametrize("value", [0.5, 2**15, math.nan])
+def test_a_number_that_is_no_code_is_refused(value):
+    ours = train(adamite.Adam(parameters(), **PACKED), 1)
+    saved = through_a_file(ours.state_dict())
+    saved["state"][1]["packed_moments"] = torch.full((33,), value)
+    with pytest.raises(ValueError, match="packed_moments holds bits"):
+        ours.load_state_dict(saved)

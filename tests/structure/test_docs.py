@@ -74,6 +74,13 @@ def test_the_training_example_learns_as_torch_does(flags):
     assert ours < 4.5  # Guessing costs 5.5.
 
 
+def test_it_trains_a_bfloat16_model_to_float32s_loss_where_torch_falls_behind():
+    flags = "--dtype", "bfloat16", "--float32-matmul", "--lr", 3e-5, "--steps", 200
+    output = run_python(EXAMPLES / "train.py", *flags)
+    exact, theirs, ours = (float(line.split()[2]) for line in output.splitlines()[-3:])
+    assert ours == pytest.approx(exact, abs=0.02) and theirs > exact + 0.2
+
+
 def test_the_embedding_example_learns():
     losses = list(map(float, re.findall(r"loss (\S+)", run_python(EXAMPLES / "embedding.py"))))
     assert losses[-1] < losses[0] / 2

@@ -10,6 +10,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from helpers import (
+    NEAREST,
     RECORDINGS,
     ROWS,
     assert_agree,
@@ -92,15 +93,15 @@ def test_running_out_of_memory_at_any_op_loses_no_state_and_a_checkpoint_resumes
 
 
 def test_torch_rounds_bfloat16_more_than_once():
-    def share_rounded_once(library):
+    def share_rounded_once(library, **options):
         (param,) = parameters([(1000,)], BF16)
         exact = reference("AdamW", [param.float()], lr=0.1, weight_decay=0.1)
-        train(library.AdamW([param], lr=0.1, weight_decay=0.1), 1)
+        train(library.AdamW([param], lr=0.1, weight_decay=0.1, **options), 1)
         params_of(exact)[0].grad = param.grad.float()
         exact.step()
         return (param == params_of(exact)[0].bfloat16()).float().mean()
 
-    assert share_rounded_once(torch.optim) < 0.95 and share_rounded_once(adamite) > 0.995
+    assert share_rounded_once(torch.optim) < 0.95 and share_rounded_once(adamite, **NEAREST) > 0.995
 
 
 def test_torchs_float16_moments_underflow():
@@ -593,11 +594,10 @@ def without_triton(monkeypatch):
         ("RAdam", torch.float32, {}),
         ("AdamW", torch.complex64, {}),
         ("AdamW", BF16, {"master_weights": True}),
-        ("AdamW", BF16, {"stochastic_rounding": True}),
         ("AdamW", torch.float32, {"state_dtype": BF16}),
         ("AdamW", torch.float32, {"state_dtype": "packed"}),
-        ("AdamW", BF16, {"state_dtype": torch.float32}),
-        ("AdamW", F16, {}),
+        ("AdamW", BF16, {"state_dtype": torch.float32, **NEAREST}),
+        ("AdamW", F16, NEAREST),
     ],
     ids=str,
 )

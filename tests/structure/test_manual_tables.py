@@ -17,6 +17,7 @@ from helpers import (
     assert_agree,
     assert_identical,
     draw,
+    has_gradient,
     parameters,
     params_of,
     paths_taken,
@@ -82,7 +83,7 @@ def fit(algorithm, dtype, options, scales=False, in_backward=False):
     scaler, losses, alive = torch.amp.GradScaler("cpu", enabled=scales), [], []
 
     def gradient_bytes():
-        return sum(param.grad.nbytes for param in params if param.grad is not None)
+        return sum(param.grad.nbytes for param in params if has_gradient(param))
 
     for param in params:
         param.register_post_accumulate_grad_hook(lambda _: alive.append(gradient_bytes()))
@@ -238,8 +239,8 @@ def has_key(key):
     return lambda optimizer, param: key in optimizer.state[param]
 
 
-def has_moved(optimizer, param):
-    return bool((param != 1).any())
+def stands_still(optimizer, param):
+    return bool((param == 1).all())
 
 
 def has_triton_row(optimizer, param):
@@ -248,10 +249,10 @@ def has_triton_row(optimizer, param):
 
 
 # A value for each option, the gradient to give, and how to tell from a parameter that the option has acted.
-# The weights are bfloat16 ones, which an ordinary step cannot move.
+# The weights are bfloat16 ones, which a step that rounds to nearest cannot move.
 SIGNS = {
     "master_weights": (True, 1.0, has_key("master_remainder")),
-    "stochastic_rounding": (True, 1.0, has_moved),
+    "stochastic_rounding": (False, 1.0, stands_still),
     "state_dtype": ("packed", 1.0, has_key("packed_moments")),
     "offload_state": (True, 1.0, lambda x, param: bool(offload.device_of(x.state[param]["exp_avg"]))),
     "ema_decay": (0.5, 1.0, has_key("weight_ema")),
@@ -294,7 +295,7 @@ def check_option(row, device, **common):
 
 
 @each_row([row for row in OPTIONS if not re.search("GPU|Triton", row[1])])
-def test_an_option_is_off_by_default_and_per_group_where_it_says_so(row):
+def test_an_option_acts_only_when_given_and_per_group_where_it_says_so(row):
     check_option(row, "cpu")
 
 
@@ -375,9 +376,9 @@ def test_a_state_entry_holds_what_it_says(row):
 
 # Values of each setting other than its default.
 VALUES = {
-    **dict.fromkeys(["foreach", "fused"], (True, False)),
+    **dict.fromkeys(["foreach", "fused", "stochastic_rounding"], (True, False)),
     **dict.fromkeys(["capturable", "differentiable", "offload_state", "skip_nonfinite"], (True,)),
-    **dict.fromkeys(["master_weights", "stochastic_rounding", "amsgrad", "maximize"], (True,)),
+    **dict.fromkeys(["master_weights", "amsgrad", "maximize"], (True,)),
     **dict.fromkeys(["max_grad_norm", "ema_decay", "lr", "eps", "weight_decay"], (0.5, 0.25)),
     "backend": ("triton",),
     "state_dtype": (BF16, "packed"),
@@ -388,7 +389,7 @@ SOURCES = table("checkpoints.md", "Setting", "Comes from")
 # Whose value counts, given the arguments of the live optimizer and of the one that saved.
 RULES = {
     "the live optimizer": lambda live, file: live,
-    "the live optimizer where they are on, and otherwise the file": lambda live, file: live or file,
+    "the live optimizer where they are set, and otherwise the file": lambda live, file: live or file,
     "the file where it has one, as a schedule may have changed it, and otherwise the live optimizer": (
         lambda live, file: file or live
     ),

@@ -34,7 +34,7 @@ def present(""",
     (
         "optimizers/arguments.py",
         "OPTIONS = {\n",
-        'OPTIONS = {\n    "total": _own(flag, False, Saved.WHILE_ON),\n',
+        'OPTIONS = {\n    "total": _own(flag, False, Saved.WHILE_SET),\n',
     ),
     ("optimizers/arguments.py", "    master_weights: bool\n", "    master_weights: bool\n    total: bool\n"),
 ]

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import adamite
 from adamite.kernels import offload
@@ -22,6 +23,7 @@ ROOT = FilePath(__file__).parents[2]
 RECORDINGS = ROOT / "tests" / "recordings"
 SHAPES = [(5, 7), (33,), (2, 3, 4)]
 ROWS = 12
+NEAREST = {"stochastic_rounding": False}
 FLOAT_DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 
 
@@ -101,6 +103,11 @@ def give_gradients(params, step, scale=1.0):
         param.grad = (draw(param.shape, param.dtype, 1000 * (step + 1) + index) * scale).to(param.device)
 
 
+def has_gradient(param):
+    """The stand-in that `step_in_backward` leaves has no memory, and does not count."""
+    return param.grad is not None and param.grad.data_ptr() != 0
+
+
 def train(optimizer, steps, first=0, scale=1.0):
     for step in range(first, first + steps):
         give_gradients(params_of(optimizer), step, scale)
@@ -166,6 +173,29 @@ def assert_are_nearest(packed, plain):
     exact_m, exact_v = plain["exp_avg"].float(), plain["exp_avg_sq"].float()
     assert ((v - exact_v).abs() <= exact_v / 16).all()
     assert ((m - exact_m).abs() <= (exact_m.abs() + v.sqrt() / 8) / 8).all()
+
+
+def averages_of(optimizer):
+    return [*adamite.ema_state_dict(nn.ParameterList(params_of(optimizer)), optimizer).values()]
+
+
+class AverageOracle:
+    """torch's average of the weights, at the precision that they are trained in."""
+
+    def __init__(self, optimizer, decay):
+        self.optimizer = optimizer
+        self.averaged = AveragedModel(self.weights(), multi_avg_fn=get_ema_multi_avg_fn(decay))
+
+    def weights(self):
+        return nn.ParameterList(x.clone() for x in self.optimizer.master_parameters())
+
+    def update(self, decay=None):
+        if decay is not None:
+            self.averaged.multi_avg_fn = get_ema_multi_avg_fn(float(decay))
+        self.averaged.update_parameters(self.weights())
+
+    def check(self):
+        torch.testing.assert_close(averages_of(self.optimizer), list(self.averaged.parameters()))
 
 
 def through_a_file(saved):

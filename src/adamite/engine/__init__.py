@@ -2,7 +2,7 @@
 
 from adamite.engine.checks import are_plain_rates, check_options, settings
 from adamite.engine.plan import Plan, StateKeeper
-from adamite.engine.safeguards import NO_SAFEGUARDS
+from adamite.engine.safeguards import NO_SAFEGUARDS, was_skipped
 from adamite.engine.step import check, update
 from adamite.kernels.batch import Safeguards
 
@@ -16,4 +16,5 @@ __all__ = [
     "check_options",
     "settings",
     "update",
+    "was_skipped",
 ]

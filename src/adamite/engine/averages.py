@@ -1,49 +1,87 @@
-"""The average of a table's weights. A kernel visits only the rows that a sparse gradient lists, but the
-average of every row has to move, so here it takes a pass of its own.
+"""Averaging the weights that no kernel visits: those of a parameter without a gradient, and the rows that a
+sparse gradient leaves out. Every average has to move on every step, so here they take a pass of their own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from adamite import _torch
-from adamite.kernels import load_store
-from adamite.kernels.batch import Batch, Entry, Ticks, Verdict
+from adamite.engine import shards
+from adamite.kernels import load_store, offload, sparse_rows
+from adamite.kernels.batch import Batch, Ticks, Verdict
 from adamite.kernels.kernel import Run
-from adamite.maths import storage
+from adamite.kernels.single_tensor import copy_unless
+from adamite.maths import averaging, storage
+from adamite.maths.coefficients import Scalar
 from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.slots import SLOTS, WEIGHT_EMA
+from adamite.maths.slots import EXP_AVG_SQ, MASTER_COPY, MASTER_REMAINDER, PACKED_MOMENTS, WEIGHT_EMA
+from adamite.maths.storage import PARAM
+
+# The slots that an average's next value depends on.
+SOURCES = WEIGHT_EMA, MASTER_REMAINDER, MASTER_COPY, EXP_AVG_SQ, PACKED_MOMENTS
 
 
+def stored_of(param: Tensor, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """This rank's part of the weight and of its `SOURCES`, as real tensors that broadcast together."""
+    found = {slot.key: state[slot.key] for slot in SOURCES if slot.key in state}
+    stored = {key: load_store.as_real(shards.local(x)) for key, x in {PARAM: param, **found}.items()}
+    weight = stored[PARAM]
+    return {
+        key: x if x.dim() == weight.dim() else sparse_rows.per_row(x, weight) for key, x in stored.items()
+    }
+
+
+@torch.no_grad()
+def advance(stored: Mapping[str, Tensor], share: Scalar, skip: bool | Tensor = False) -> None:
+    """Move an average towards a weight that has not changed."""
+    for target, piece in _pieces(stored):
+        weight = storage.load_weight(TENSOR_OPS, piece, target.dtype)
+        old = storage.load_average(TENSOR_OPS, piece, weight)
+        own_share = share.to(old).reshape(()) if isinstance(share, Tensor) else share
+        copy_unless(skip, target, averaging.marked(TENSOR_OPS, torch.lerp(old, weight, own_share)))
+
+
+def start(stored: Mapping[str, Tensor]) -> None:
+    """Give an average the weight's value wherever it has not started."""
+    for target, piece in _pieces(stored):
+        weight = storage.load_weight(TENSOR_OPS, piece, target.dtype)
+        target.copy_(storage.load_average(TENSOR_OPS, piece, weight) + 0.0)  # The sum turns −0 into 0.
+
+
+def _pieces(stored: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+    """Each part of the average, with the same part of all the tensors on its device."""
+    whole = stored[WEIGHT_EMA.key]
+    if is_compiling():
+        yield whole, dict(stored)
+        return
+    offload.wait_for(stored.values())
+    count = 1 + whole.numel() // load_store.piece_limit(whole)
+    for tensors in zip(*[x.chunk(count) if count > 1 else [x] for x in stored.values()]):
+        piece = {key: x.to(whole.device) for key, x in zip(stored, tensors)}
+        yield piece[WEIGHT_EMA.key], piece
+
+
+@torch.no_grad()
 def run_and_average_all_rows(
     run: Run, batch: Batch, ticks: Ticks, indices: Sequence[int], verdict: Verdict
 ) -> None:
     """`indices` are those of the parameters that have an average and a sparse gradient."""
-    tables = [_table(batch, index) for index in indices]
-    listed = [tuple(_torch.sparse_parts(table.grad)[0]) for table in tables]
-    averages = [table.arrays[WEIGHT_EMA.key] for table in tables]
-    before = [average[rows] for average, rows in zip(averages, listed)]
+    tables = [stored_of(batch.params[index], batch.states[index]) for index in indices]
+    listed = [tuple(_torch.sparse_parts(batch.grads[index])[0]) for index in indices]
+    before = [_rows(table, rows) for table, rows in zip(tables, listed)]
     run(verdict)
     if verdict.skip:
         return
-    # Undo the kernel's share of the work, so that one pass can treat all rows alike.
-    for average, rows, values in zip(averages, listed, before):
-        average[rows] = values
-    for index, table in zip(indices, tables):
-        _average(table.stored(), float(ticks.distinct[ticks.rows[index]].k.ema_share))
+    for index, table, rows, old in zip(indices, tables, listed, before):
+        k, average = ticks.distinct[ticks.rows[index]].k, table[WEIGHT_EMA.key]
+        advance(table, k.ema_share)
+        # The listed rows are worked out again, because a kernel may have visited one several times.
+        weight = storage.load_weight(TENSOR_OPS, _rows(table, rows), average.dtype)
+        average[rows] = storage.next_average(TENSOR_OPS, k, old, weight, average.dtype)
 
 
-def _table(batch: Batch, index: int) -> Entry:
-    masters = [key for key in batch.states[index] if key in SLOTS and SLOTS[key].is_master]
-    return batch.entry(index, [WEIGHT_EMA.key, *masters])
-
-
-@torch.no_grad()
-def _average(stored: dict[str, Tensor], share: float) -> None:
-    """In pieces, because a 16-bit weight has to be widened first."""
-    whole = stored[WEIGHT_EMA.key]
-    pieces = 1 + whole.numel() // load_store.piece_limit(whole)
-    for tensors in zip(*[tensor.chunk(pieces) for tensor in stored.values()]):
-        piece = dict(zip(stored, tensors))
-        piece[WEIGHT_EMA.key].lerp_(storage.load_weight(TENSOR_OPS, piece, whole.dtype), share)
+def _rows(table: Mapping[str, Tensor], rows: tuple[Tensor, ...]) -> dict[str, Tensor]:
+    return {key: tensor[rows] for key, tensor in table.items()}

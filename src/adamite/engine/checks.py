@@ -46,13 +46,14 @@ def are_plain_rates(rates: Sequence[Any]) -> bool:
 
 
 def check_rates(hyper: Hyperparameters) -> None:
-    """Refuse huge rates.
+    """Refuse settings that are not finite, and huge rates.
 
-    With one, a kernel would make every weight infinite, and tensor ops would raise with the state half
-    written.
+    With one, a kernel would ruin every weight, and tensor ops would raise with the state half written.
     """
-    for name, value in (("lr", hyper.lr), ("weight_decay", hyper.weight_decay)):
-        if type(value) is float and abs(value) > _LARGEST_RATE:
+    for name, value in zip(hyper._fields, hyper):
+        if type(value) is float and not abs(value) <= _LARGEST_RATE and name != "ema_decay":
+            if value != value:
+                raise ValueError(f"{name} is nan, but must be a finite number")
             raise ValueError(f"{name} is {value:g}; beyond {_LARGEST_RATE:g} a step can overflow float32")
     if type(hyper.ema_decay) is float and not 0 <= hyper.ema_decay <= 1:
         raise ValueError(f"ema_decay is {hyper.ema_decay:g}, but must be in [0, 1]")

@@ -114,5 +114,6 @@ def traced_jobs(batch: Batch) -> list[Job]:
     for index, state in enumerate(batch.states):
         entry = batch.entry(index, [key for key in state if not SLOTS[key].is_counter])
         options = batch.settings_of(index).options
-        members.append(Member(formats_of(entry.param, entry.grad, entry.arrays, options.state)))
+        formats = formats_of(entry.param, entry.grad, entry.arrays, options.state, options.differentiable)
+        members.append(Member(formats))
     return [Task(SingleTensor(members, batch), DeviceClocks(), None).prepare(batch)] if members else []

@@ -23,6 +23,7 @@ from adamite.kernels.foreach import Foreach
 from adamite.kernels.kernel import Kernel, Run
 from adamite.kernels.single_tensor import SingleTensor
 from adamite.kernels.torch_fused import TorchFused
+from adamite.maths.slots import PACKED_MOMENTS
 
 _KERNELS: dict[Path, type[Kernel]] = {
     Path.FOREACH: Foreach,
@@ -73,6 +74,9 @@ class Lineup:
         for index in self.overlapping:
             if offload.applies(batch.params[index], records[index].look.options):
                 raise ParameterError(batch.positions[index], offload_problem(OVERLAPPING))
+        self.packed = [
+            index for index, record in enumerate(records) if PACKED_MOMENTS.key in record.look.keys
+        ]
         self.tasks = [self._task(indices, batch) for indices in self._share_out(batch)]
 
     def stretches(self) -> list[Stretch]:

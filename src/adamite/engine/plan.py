@@ -14,12 +14,13 @@ from torch import Tensor
 
 from adamite.engine import routing, shards
 from adamite.engine.lineup import Lineup
+from adamite.engine.packed_range import RangeWatch
 from adamite.engine.record import Look, Record
 from adamite.engine.sighting import Sighting, stretches_of
 from adamite.kernels import offload
 from adamite.kernels.batch import Batch, Options, State
 from adamite.kernels.memory import PLAIN_TYPES
-from adamite.maths.slots import first_moment_in
+from adamite.maths.slots import PACKED, first_moment_in, has_both_forms
 
 # Lineups are quick to make again. All are dropped once they list this many times as many parameters as
 # there are records, which keeps a plan's size in proportion to the model's.
@@ -33,12 +34,15 @@ class StateKeeper(Protocol):
     def keep(self, mended: Mapping[Tensor, State]) -> None:
         """Called with the mended states once the whole step has passed its checks."""
 
+    def name_of(self, position: int) -> str: ...
+
 
 class Plan:
     """The plan of one optimizer, which knows a parameter by its position."""
 
     def __init__(self) -> None:
         self._looks: weakref.WeakValueDictionary[Hashable, Look] = weakref.WeakValueDictionary()
+        self.range_watch = RangeWatch()
         self.clear()
 
     def clear(self) -> None:
@@ -64,6 +68,9 @@ class Plan:
         batch = shards.localize(given)
         keys = self._keys(batch)
         options = [settings.options for settings in batch.settings_apart_from_rates()]
+        # Records know only the slots in use, and would miss a moment that a user has put beside packed ones.
+        if any([x.state.state_dtype == PACKED for x in options]) and any(map(has_both_forms, given.states)):  # noqa: C419
+            self.clear()
         outline = keys, batch.positions, batch.groups, batch.shards, options
         lineup, known_outline = self._lineups.get((keys[0], keys[-1]), (None, None))
         records: Any  # A parameter has None until its record is made.

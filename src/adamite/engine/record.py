@@ -44,7 +44,9 @@ class Look:
         spans = checks.check_entry(entry, counters, options)
         grad_span = spans.pop("grad")
 
-        self.formats = formats = formats_of(entry.param, entry.grad, entry.arrays, options.state)
+        self.formats = formats = formats_of(
+            entry.param, entry.grad, entry.arrays, options.state, options.differentiable
+        )
         addressable = all(spans.values()) and (bool(grad_span) or entry.grad.is_sparse)
         self.route = routing.choose(entry, counters, formats, options, addressable)
         self.is_averaged_table = options.state.ema and entry.grad.is_sparse

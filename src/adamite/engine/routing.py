@@ -14,7 +14,7 @@ from adamite.kernels import cpu, devices, memory, offload, torch_fused, triton
 from adamite.kernels.batch import Entry, Options, ParameterError
 from adamite.maths.algorithms import BUILT_IN
 from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, STEP
-from adamite.maths.storage import Formats, real_dtype
+from adamite.maths.storage import PARAM, Formats, real_dtype
 
 
 class Path(Enum):
@@ -165,14 +165,13 @@ def _without_triton(
             return Route(Path.SINGLE_TENSOR, "fused=False")
         return Route(Path.FOREACH if options.foreach else Path.SINGLE_TENSOR, f"foreach={options.foreach}")
     wish = _wish(device, options)
-    if (
-        options.fused
-        and torch_fused.serves(device)
-        and torch_fused.can_express(entry, step, formats, options)
-    ):
-        if options.has_tensor_settings:
-            return Route(Path.FOREACH, "torch's fused operator takes only lr as a tensor")
-        return Route(Path.TORCH_FUSED, wish)
+    if options.fused and torch_fused.serves(device):
+        if PARAM in formats.stochastic:
+            return Route(Path.FOREACH, "torch's fused operator cannot round stochastically")
+        if torch_fused.can_express(entry, step, formats, options):
+            if options.has_tensor_settings:
+                return Route(Path.FOREACH, "torch's fused operator takes only lr as a tensor")
+            return Route(Path.TORCH_FUSED, wish)
     if device == "cpu":
         return Route(Path.FUSED_CPU, wish)
     if not options.fused:

@@ -20,29 +20,33 @@ GO_AHEAD = Verdict()
 def judge(batch: Batch, jobs: Sequence[Job], safeguards: Safeguards) -> tuple[Verdict, Tensor | None]:
     """The verdict, and the norm of the unscaled gradients if it was needed."""
     scale: float | Tensor = 1.0
-    skip: bool | Tensor = False
-    if isinstance(safeguards.found_inf, Tensor):
-        skip = safeguards.found_inf.reshape(()) != 0
     if safeguards.grad_scale is not None:
         scale = safeguards.grad_scale.reshape(()).reciprocal()
     if not safeguards.need_norm():
-        return Verdict(scale, skip), None
+        return Verdict(scale, was_skipped(safeguards, None)), None
 
     norm = _gradient_norm(batch, jobs) * scale
     if safeguards.max_grad_norm is not None and safeguards.max_grad_norm < math.inf:
         # The margin of 1e-6 is `clip_grad_norm_`'s.
-        scale = (safeguards.max_grad_norm / (norm + 1e-6)).clamp(max=1.0) * scale
+        factor = (safeguards.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
+        # A NaN that came from a float32 gradient can have all its low bits set. The CPU's rounding to
+        # bfloat16 would carry that into a zero, so it is replaced by an ordinary NaN.
+        scale = factor.nan_to_num(math.nan) * scale
     if safeguards.skip_nonfinite:
-        skip = count_if_nonfinite(norm, safeguards) | skip
-    return Verdict(scale, skip), norm
+        count_if_nonfinite(norm, safeguards)
+    return Verdict(scale, was_skipped(safeguards, norm)), norm
 
 
-def count_if_nonfinite(norm: Tensor, safeguards: Safeguards) -> Tensor:
-    is_nonfinite, count = ~norm.isfinite(), safeguards.skipped_steps
-    if count is not None:
+def was_skipped(safeguards: Safeguards, norm: Tensor | None) -> bool | Tensor:
+    """The verdict on a step that has given this norm. A kernel may have reached it by itself."""
+    skip = safeguards.found_inf.reshape(()) != 0 if isinstance(safeguards.found_inf, Tensor) else False
+    return ~norm.isfinite() | skip if safeguards.skip_nonfinite and norm is not None else skip
+
+
+def count_if_nonfinite(norm: Tensor, safeguards: Safeguards) -> None:
+    if (count := safeguards.skipped_steps) is not None:
         # The count is updated in place, so that replays of a CUDA graph count too.
-        count.add_(is_nonfinite.to(count.device))
-    return is_nonfinite
+        count.add_(~norm.isfinite().to(count.device))
 
 
 def _gradient_norm(batch: Batch, jobs: Sequence[Job]) -> Tensor:

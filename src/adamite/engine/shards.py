@@ -100,9 +100,11 @@ def _locate(param: Any) -> Shard:
 def norm_across(spread: tuple[tuple[Any, int], ...], norm: Tensor) -> Tensor:
     """The norm over all ranks in `spread`, the same to the bit on each of them."""
     for mesh, mesh_dim in spread:
-        gathered = [torch.empty_like(norm) for _ in range(mesh.size(mesh_dim))]
-        torch.distributed.all_gather(gathered, norm, group=mesh.get_group(mesh_dim))
-        norm = norms.combined(gathered)
+        # Shards that FSDP2 has offloaded are on the CPU, for which the mesh may have no backend.
+        own = norm.to(mesh.device_type)
+        gathered = [torch.empty_like(own) for _ in range(mesh.size(mesh_dim))]
+        torch.distributed.all_gather(gathered, own, group=mesh.get_group(mesh_dim))
+        norm = norms.combined(gathered).to(norm.device)
     return norm
 
 

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from adamite import _torch
 from adamite.engine import compiled, shards
-from adamite.engine.lineup import Job
+from adamite.engine.lineup import Job, Lineup
 from adamite.engine.plan import Plan, SharedPlan, StateKeeper
 from adamite.engine.safeguards import GO_AHEAD, NO_SAFEGUARDS, judge
 from adamite.kernels.batch import Batch, Safeguards, State
@@ -52,10 +52,15 @@ def update(
 def _update_eagerly(
     batch: Batch, safeguards: Safeguards, plan: Plan, keeper: StateKeeper | None
 ) -> Tensor | None:
-    batch, jobs, written = _prepare(batch, plan, keeper)
+    if not batch.params:
+        return _write(batch, [], safeguards)
+    lineup, batch, jobs, written = _prepare(batch, plan, keeper)
     # A write through a raw pointer or a local shard would otherwise be hidden from autograd.
     increment_version(written)
-    return _write(batch, jobs, safeguards)
+    norm = _write(batch, jobs, safeguards)
+    if lineup.packed:
+        plan.range_watch.see(batch, lineup.packed, keeper.name_of if keeper else "parameter {}".format)
+    return norm
 
 
 _update_outside_dynamo = _torch.outside_dynamo(_update_eagerly)
@@ -79,12 +84,13 @@ def _write(batch: Batch, jobs: list[Job], safeguards: Safeguards) -> Tensor | No
 
 def check(batch: Batch, plan: Plan, keeper: StateKeeper) -> None:
     """All of `update` that comes before the writes: the refusals, and the keeper's new state."""
-    _prepare(batch, plan, keeper)
+    if batch.params:
+        _prepare(batch, plan, keeper)
 
 
-def _prepare(batch: Batch, plan: Plan, keeper: StateKeeper | None) -> tuple[Batch, list[Job], list[Tensor]]:
-    if not batch.params:
-        return batch, [], []
+def _prepare(
+    batch: Batch, plan: Plan, keeper: StateKeeper | None
+) -> tuple[Lineup, Batch, list[Job], list[Tensor]]:
     mended: dict[Tensor, State] = {}
     try:
         lineup, local, written = plan.line_up(batch, keeper, mended)
@@ -95,7 +101,7 @@ def _prepare(batch: Batch, plan: Plan, keeper: StateKeeper | None) -> tuple[Batc
         if mended:  # The plan has records of states that will not be kept.
             plan.clear()
         raise
-    return local, jobs, written
+    return lineup, local, jobs, written
 
 
 def _run_operator(*arguments: Any) -> Tensor:

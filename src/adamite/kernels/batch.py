@@ -166,7 +166,7 @@ class Batch:
     params: Sequence[Tensor]
     grads: Sequence[Tensor]
     states: Sequence[State]
-    # Each parameter's index in its optimizer, which names it in errors and seeds its random bits.
+    # Each parameter's index in its optimizer, which names it in errors.
     positions: Sequence[int]
     # Each parameter's group. The members of a group stand together, and `settings` has just these groups.
     groups: Sequence[int]

@@ -28,6 +28,19 @@ def is_capturing(device: torch.device | None) -> bool:
     return bool(module.is_initialized() and module.is_current_stream_capturing())
 
 
+class LateRead:
+    """Copies of some tensors of one device, which the host gets without waiting for it."""
+
+    def __init__(self, *tensors: Tensor, has_stream: bool = True) -> None:
+        self._copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
+        stream = torch.accelerator.current_stream(tensors[0].device) if has_stream else None
+        self._arrival = None if stream is None else stream.record_event()
+
+    def values(self) -> list[Tensor] | None:
+        """None until they have arrived."""
+        return self._copies if self._arrival is None or self._arrival.query() else None
+
+
 @functools.cache
 def warn_once(message: str) -> None:
     """For a kernel that this machine cannot run."""

@@ -40,7 +40,7 @@ class Foreach(Kernel):
             for bucket in load_store.buckets(entries):
                 pieces = [piece for _, piece in bucket]
                 if self._can_join:
-                    joined.update(operands, self._formats, pieces)
+                    joined.update(_HOST_SCALAR_OPS, operands, self._formats, pieces, clock.step)
                 else:
                     self._update(_HOST_SCALAR_OPS, operands, pieces, [Tick(clock, k)] * len(pieces))
 
@@ -60,21 +60,27 @@ class Foreach(Kernel):
             for bucket in load_store.buckets(entries):
                 rows, pieces = zip(*bucket)
                 operands = Coefficients(*[_PerTensor.pick(x, rows) for x in k])
-                self._update(_DEVICE_SCALAR_OPS, operands, pieces, (_own_tick(clock, k, row) for row in rows))
+                if self._can_join:
+                    steps: Any = clock.step
+                    joined.update(
+                        _DEVICE_SCALAR_OPS, operands, formats, pieces, steps[rows[0] : rows[-1] + 1]
+                    )
+                else:
+                    ticks_of_rows = (_own_tick(clock, k, row) for row in rows)
+                    self._update(_DEVICE_SCALAR_OPS, operands, pieces, ticks_of_rows)
 
     def _update(self, ops: Any, k: Coefficients, pieces: Sequence[Entry], ticks: Iterable[Tick]) -> None:
-        copies = _DeferredCopies()
         if self._is_wide:
             loaded = [(load_store.variables(piece.stored()), piece.grad) for piece in pieces]
         else:
-            loaded = [load_store.load(piece, self._formats, k, copies.add) for piece in pieces]
-            copies.flush()
+            loaded = [load_store.load(piece, self._formats, k) for piece in pieces]
         rows, grads = zip(*loaded)
         p, m, v, v_max = zip(*rows)
         in_place.update_(ops, k, Variables(p, m, v, None if v_max[0] is None else v_max), grads)
         if not self._is_wide:
-            for piece, tick, variables in zip(pieces, ticks, rows):
-                load_store.store(piece, self._formats, tick, variables, copies.add)
+            copies = _DeferredCopies()
+            for piece, tick, (new, grad) in zip(pieces, ticks, loaded):
+                load_store.store(piece, self._formats, tick, new, grad, copies.add)
             copies.flush()
 
 

@@ -1,41 +1,50 @@
-"""Updating a bucket of 16-bit tensors as one float32 tensor.
+"""Widening a bucket of 16-bit tensors into one float32 tensor for each array.
 
-They have to be widened into scratch memory anyway. Lying end to end there, they need one op for each step of
-the rule, however many they are.
+They have to be copied to scratch memory anyway. Lying end to end there, they need one op for each step of the
+rounding, however many they are, and usually of the rule too.
 """
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from adamite import _torch
-from adamite.kernels import in_place, load_store, memory
+from adamite.kernels import in_place, load_store, memory, stochastic
 from adamite.kernels.batch import Entry
-from adamite.maths.coefficients import Coefficients
-from adamite.maths.storage import Formats
+from adamite.maths.coefficients import Coefficients, Scalar
+from adamite.maths.storage import SIXTEEN_BIT, Formats
 
 
 def applies(formats: Formats) -> bool:
-    """Whether loading and storing are only casts, and every stored array needs one."""
-    return formats.is_plain and formats.compute not in formats.stored.values()
+    """Whether only the rule's variables are stored, and some of them are narrower than float32."""
+    dtypes = set(formats.stored.values())
+    return formats.is_plain and dtypes != {torch.float32} and dtypes <= {torch.float32, *SIXTEEN_BIT}
 
 
-def update(k: Coefficients, formats: Formats, pieces: Sequence[Entry]) -> None:
+def update(ops: Any, k: Coefficients, formats: Formats, pieces: Sequence[Entry], step: Scalar) -> None:
+    """`ops` are foreach ops. If `step` is a tensor, it and the coefficients have a value for each piece."""
+    stored = dict(zip(formats.stored, zip(*[piece.stored().values() for piece in pieces])))
+    narrow = {key: stored[key] for key, dtype in formats.stored.items() if dtype in SIXTEEN_BIT}
+    sources = narrow | {"grad": tuple(piece.grad for piece in pieces)}
+
     *offsets, size = accumulate([piece.param.numel() for piece in pieces], initial=0)
-    # A row for each stored array, and a last one for the gradient.
-    scratch = pieces[0].param.new_empty((len(formats.stored) + 1, size), dtype=formats.compute)
-    *wide, wide_grads = zip(*[_views(scratch, piece.param, at) for piece, at in zip(pieces, offsets)])
-    narrow = list(zip(*[piece.stored().values() for piece in pieces]))
+    scratch = pieces[0].param.new_empty((len(sources), size), dtype=torch.float32)
+    rows = dict(zip(sources, scratch.unbind()))
+    wide = dict(zip(sources, zip(*[_views(scratch, x.param, at) for x, at in zip(pieces, offsets)])))
+    for key in sources:
+        _torch.foreach.copy_(wide[key], sources[key])
 
-    _torch.foreach.copy_(wide_grads, [piece.grad for piece in pieces])
-    for targets, sources in zip(wide, narrow):
-        _torch.foreach.copy_(targets, sources)
-    *rows, grad = scratch.unbind()
-    in_place.update_(in_place.OneTensorOps, k, load_store.variables(dict(zip(formats.stored, rows))), grad)
-    for targets, sources in zip(narrow, wide):
-        _torch.foreach.copy_(targets, sources)
+    if len(narrow) == len(stored) and not isinstance(step, Tensor):
+        in_place.update_(in_place.OneTensorOps, k, load_store.variables(rows), rows["grad"])
+    else:
+        in_place.update_(ops, k, load_store.variables(stored | wide), wide["grad"])
+    if formats.stochastic:
+        stochastic.round_(pieces, formats, step, rows, rows["grad"])
+    for key in narrow:
+        _torch.foreach.copy_(narrow[key], wide[key])
 
 
 def _views(scratch: Tensor, param: Tensor, offset: int) -> tuple[Tensor, ...]:

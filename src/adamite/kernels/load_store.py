@@ -1,18 +1,20 @@
 """`maths.storage` for tensor ops: cut an entry into pieces, widen each, and write it back rounded once."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from operator import itemgetter
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from adamite.kernels import memory
+from adamite.kernels import memory, stochastic
 from adamite.kernels.batch import Entry, Tick
 from adamite.maths import rounding, storage
 from adamite.maths.coefficients import Coefficients, Scalar
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.rule import Variables
+from adamite.maths.slots import WEIGHT_EMA
 from adamite.maths.storage import VARIABLE_KEYS, Formats
 
 # Copies its second argument into its first, now or as part of a later foreach call.
@@ -28,7 +30,7 @@ def is_wide(formats: Formats) -> bool:
     return formats.is_plain and {formats.grad, *formats.stored.values()} == {formats.compute}
 
 
-def variables(stored: Mapping[str, Tensor]) -> Variables:
+def variables(stored: Mapping[str, Any]) -> Variables:
     return Variables(*map(stored.get, VARIABLE_KEYS))
 
 
@@ -47,8 +49,7 @@ def pieces(entry: Entry) -> Iterator[Entry]:
     if param.numel() <= limit or not _can_be_flattened(entry):
         yield entry
         return
-    order = memory.memory_order(param)
-    flat = entry.viewed(lambda tensor: tensor.permute(order).view(-1))
+    flat = entry.viewed(partial(memory.flat_like, param))
     for start in range(0, param.numel(), limit):
         shard = entry.shard._replace(first_element=entry.shard.first_element + start)
         yield flat.viewed(itemgetter(slice(start, start + limit)))._replace(shard=shard)
@@ -84,43 +85,39 @@ def real_stored(entry: Entry) -> dict[str, Tensor]:
     return {key: as_real(tensor) for key, tensor in entry.stored().items()}
 
 
-def load(entry: Entry, formats: Formats, k: Coefficients, copy: Copy = copy_now) -> tuple[Variables, Tensor]:
+def load(entry: Entry, formats: Formats, k: Coefficients) -> tuple[Variables, Tensor]:
     """The variables and the gradient, real and in the compute dtype. Copies only where it has to."""
-    compute, stored = formats.compute, real_stored(entry)
-
-    def widen(tensor: Tensor) -> Tensor:
-        if tensor.dtype == compute:
-            return tensor
-        wide = torch.empty_like(tensor, dtype=compute)
-        copy(wide, tensor)
-        return wide
-
-    grad = as_real(entry.grad)
-    if formats.is_plain:
-        return variables({key: widen(tensor) for key, tensor in stored.items()}), widen(grad)
+    stored = real_stored(entry)
     old = storage.load(TENSOR_OPS, formats, stored)
-    return old, storage.load_gradient(TENSOR_OPS, formats, k, old, grad)
+    if WEIGHT_EMA.key in stored and TENSOR_OPS.may_hold_zero(stored[WEIGHT_EMA.key]):
+        # An average that has yet to start needs these as they were, and the rule may work in place.
+        old = old._replace(p=old.p.clone(), v=old.v.clone())
+    return old, storage.load_gradient(TENSOR_OPS, formats, k, old, as_real(entry.grad))
 
 
 def element_numbers(entry: Entry) -> Tensor:
     """Each element's number for the random bits: its place in memory, as the fused kernels count."""
-    order = memory.memory_order(entry.param)
     numbers = torch.arange(entry.param.numel(), device=entry.param.device) + entry.shard.first_element
-    numbers = numbers.view([entry.param.shape[dim] for dim in order])
-    return numbers.permute([order.index(dim) for dim in range(len(order))])
+    return memory.shaped_like(entry.param, numbers)
 
 
 def random_bits(entry: Entry, formats: Formats, step: Scalar, elements: Tensor) -> Tensor:
     count = step.long() if isinstance(step, Tensor) else int(step)
-    bits = rounding.random_bits(TENSOR_OPS, count, entry.position, elements)
+    bits = rounding.random_bits(TENSOR_OPS, count, elements % stochastic.PERIOD)
     stirred: Tensor = storage.stirred(TENSOR_OPS, formats, bits, entry.arrays, entry.grad)
     return stirred
 
 
-def store(entry: Entry, formats: Formats, tick: Tick, new: Variables, copy: Copy = copy_now) -> None:
-    if formats.is_plain:  # The copy does the rounding.
-        values = dict(zip(VARIABLE_KEYS, new))
-    else:
+def store(
+    entry: Entry, formats: Formats, tick: Tick, new: Variables, grad: Tensor, copy: Copy = copy_now
+) -> None:
+    """`grad` is what `load` gave. It and `new` are used up."""
+    values = dict(zip(VARIABLE_KEYS, new))
+    if formats.stochastic and stochastic.applies(entry, formats):
+        scratch = grad.clone() if formats.grad == formats.compute else grad.resolve_neg()
+        stochastic.round_([entry], formats, tick.clock.step, values, scratch)
+        formats = formats._replace(stochastic=())
+    if formats.stochastic or not formats.is_plain:  # Otherwise the copy does all the rounding that is left.
         bits = None
         if formats.stochastic:
             bits = random_bits(entry, formats, tick.clock.step, element_numbers(entry))

@@ -60,6 +60,20 @@ def memory_order(tensor: Tensor) -> list[int]:
     return sorted(range(tensor.dim()), key=lambda dim: -strides[dim])
 
 
+def flat_like(model: Tensor, tensor: Tensor) -> Tensor:
+    """A tensor of the same shape as `model`, flattened in the order of `model`'s memory."""
+    return tensor.flatten() if model.is_contiguous() else tensor.permute(memory_order(model)).flatten()
+
+
+def shaped_like(model: Tensor, flat: Tensor) -> Tensor:
+    """The inverse of `flat_like`."""
+    if model.is_contiguous():
+        return flat.view(model.shape)
+    order = memory_order(model)
+    nested = flat.view([model.shape[dim] for dim in order])
+    return nested.permute([order.index(dim) for dim in range(len(order))])
+
+
 def _axes(tensor: Tensor) -> list[tuple[int, int]]:
     return sorted((stride, size) for stride, size in zip(tensor.stride(), tensor.shape) if size > 1)
 

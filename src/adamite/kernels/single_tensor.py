@@ -67,7 +67,7 @@ class SingleTensor(Kernel):
                 for piece in load_store.pieces(entry):
                     variables, grad = load_store.load(piece, formats, k)
                     in_place.update_(in_place.OneTensorOps, k, variables, grad)
-                    load_store.store(piece, formats, tick, variables)
+                    load_store.store(piece, formats, tick, variables, grad)
 
     def _run_on_device(self, batch: Batch, entries: list[Entry], ticks: Ticks, verdict: Verdict) -> None:
         for entry, formats, group, tick in zip(entries, self._formats, batch.groups, ticks.distinct):
@@ -88,7 +88,7 @@ def update_on_device(entry: Entry, formats: Formats, options: Options, tick: Tic
     if options.differentiable:  # Autograd saves its inputs, and these are about to be overwritten.
         old = Variables(*[None if x is None else x.clone() for x in old])
     new = rule.update(TENSOR_OPS, tick.k, old, grad)
-    load_store.store(entry, formats, tick, new, partial(copy_unless, verdict.skip))
+    load_store.store(entry, formats, tick, new, grad, partial(copy_unless, verdict.skip))
 
 
 def copy_unless(skip: bool | Tensor, target: Tensor, value: Tensor) -> None:

@@ -121,7 +121,9 @@ def update_rows(
         if formats.stochastic:
             elements = _element_numbers(entry, index, values)
             bits = load_store.random_bits(rows, formats, tick.clock.step, elements)
-        new = storage.store(TENSOR_OPS, formats, tick.k, load_store.real_stored(rows), wide, bits)
+        stored = load_store.real_stored(rows)
+        stored |= {key: per_row(stored[key], values) for key in formats.rowwise}
+        new = storage.store(TENSOR_OPS, formats, tick.k, stored, wide, bits)
         for key in formats.rowwise:
             # Every element of a row computed the same moment; the first one's rounding is kept.
             new[key] = new[key].flatten(1)[:, 0]

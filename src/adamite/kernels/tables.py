@@ -17,8 +17,8 @@ from adamite.maths.storage import Formats
 
 # A row of the address table, in int64, has these columns and then the address of each stored array.
 # Gradients move from step to step, so their addresses are passed beside the table.
-_PLACE_COLUMNS = ("size", "position", "first_element")
-SIZE, POSITION, FIRST_ELEMENT = range(len(_PLACE_COLUMNS))
+_PLACE_COLUMNS = ("size", "first_element")
+SIZE, FIRST_ELEMENT = range(len(_PLACE_COLUMNS))
 FIRST_ADDRESS = len(_PLACE_COLUMNS)
 
 # The columns of the coefficient table, in float64.
@@ -34,7 +34,7 @@ def address_columns(formats: Formats) -> tuple[str, ...]:
 
 
 def row_head(param: Tensor) -> bytes:
-    """The columns before the addresses. All but the size are left for `address_table` to fill in."""
+    """The columns before the addresses. The first element's number is left for `address_table` to fill in."""
     head = array("q", [0] * FIRST_ADDRESS)
     head[SIZE] = param.numel() * (2 if param.is_complex() else 1)
     return head.tobytes()
@@ -43,9 +43,8 @@ def row_head(param: Tensor) -> bytes:
 def address_table(members: Sequence[Member], batch: Batch) -> "array[int]":
     """A row for each parameter, flat. NumPy would take longer to get going than this takes in all."""
     table = array("q", b"".join(map(attrgetter("addresses"), members)))
-    width = len(table) // len(members)
-    table[POSITION::width] = array("q", batch.positions)
     if batch.shards:
+        width = len(table) // len(members)
         table[FIRST_ELEMENT::width] = array("q", [shard.first_element for shard in batch.shards])
     return table
 

@@ -34,6 +34,7 @@ def can_express(entry: Entry, step: Tensor, formats: Formats, options: Options) 
     return (
         options.state.algorithm == ADAM
         and formats.is_plain
+        and not formats.stochastic
         and set(formats.stored.values()) == {formats.grad}
         and not entry.param.is_complex()
         and step.dtype == torch.float32

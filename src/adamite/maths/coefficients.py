@@ -104,6 +104,8 @@ class Coefficients(NamedTuple):
     gradient: Scalar
     # The new weight's share in the average of the weights.
     ema_share: Scalar
+    # 1 if an average that has not started is to copy the new weight, as in `AveragedModel`'s first update.
+    ema_copies: Scalar
 
 
 def coefficients(algorithm: Algorithm, clock: Clock, h: Hyperparameters) -> Coefficients:
@@ -111,14 +113,14 @@ def coefficients(algorithm: Algorithm, clock: Clock, h: Hyperparameters) -> Coef
     l2 = 0.0 if h.decoupled_weight_decay else h.weight_decay
     keep = 1 - h.lr * h.weight_decay if h.decoupled_weight_decay else 1.0
     moments = h.beta1, 1 - h.beta1, h.beta2, 1 - h.beta2
-    return Coefficients(scale, l2, *moments, keep, *algorithm.step_size(clock, h), _ema_share(clock, h))
+    step_size = algorithm.step_size(clock, h)
+    return Coefficients(scale, l2, *moments, keep, *step_size, 1 - h.ema_decay, _is_first(clock, h))
 
 
-def _ema_share(clock: Clock, h: Hyperparameters) -> Scalar:
-    """The first update copies the weight, as `AveragedModel`'s does."""
+def _is_first(clock: Clock, h: Hyperparameters) -> Scalar:
     if isinstance(h.ema_decay, float) and h.ema_decay == 0:  # Usually there is no average: spare the ops.
-        return 1.0
-    return select(clock.step > 1, 1 - h.ema_decay, 1.0)
+        return 0.0
+    return select(clock.step > 1, 0.0, 1.0)
 
 
 def widest_float(device: torch.device) -> torch.dtype:

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from adamite import _torch
 from adamite.maths.coefficients import Scalar, select
 
 # A tensor, or a variable of the kernel being generated.
@@ -39,6 +40,9 @@ class Elementwise(Protocol):
 
     def gate(self, coefficient: Value, x: Value) -> Value:
         """`x`, or zero if its coefficient is, because 0·∞ would be NaN."""
+
+    def may_hold_zero(self, x: Value) -> bool:
+        """False only if it surely does not. Eager CPU tensors gain by this, since their `where` is slow."""
 
     def cast(self, x: Value, dtype: torch.dtype) -> Value:
         """Floats round to nearest even; integers keep their low bits."""
@@ -89,6 +93,11 @@ class TensorOps:
             dropped = ~x.isfinite() & dropped
         return select(dropped, 0.0, x)
 
+    def may_hold_zero(self, x: Tensor) -> bool:
+        if torch.compiler.is_compiling() or not x.is_cpu or _torch.dispatch_mode_is_active():
+            return True
+        return x.numel() > 0 and not x.abs().amin().item() > 0
+
     def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return x.to(dtype)
 
@@ -96,7 +105,7 @@ class TensorOps:
         return x.resolve_neg().view(dtype)
 
     def low32(self, x: Value) -> Value:
-        return x & 0xFFFFFFFF
+        return (x.long() if isinstance(x, Tensor) else x) & 0xFFFFFFFF
 
     def upper_half(self, bits: Tensor, x: Tensor) -> Value:
         return upper_half(self, bits, x)

@@ -15,8 +15,8 @@ import torch
 
 from adamite.maths.elementwise import Elementwise, Value
 
-_M_BITS, _M_FIELD, _V_FIELD, _SIGN = 5, 0x001F, 0x7FE0, 0x8000
-_INFINITY, _NAN = _V_FIELD, _V_FIELD | _M_FIELD
+_M_BITS, _M_FIELD, V_FIELD, _SIGN = 5, 0x001F, 0x7FE0, 0x8000
+_INFINITY, _NAN = V_FIELD, V_FIELD | _M_FIELD
 _FLOAT32_INFINITY, _FLOAT32_NAN, _LARGEST_FLOAT32 = 0x7F800000, 0x7FC00000, torch.finfo(torch.float32).max
 
 # How many of a float32's low bits each field drops. What is left is called its head.
@@ -31,6 +31,11 @@ _LARGEST_V = 1.75 * 2.0**30
 # From here on, v may have saturated.
 _NEARLY_FULL = 2.0**30
 
+# The range of √v, and so of the gradients' root mean square.
+SMALLEST_ROOT, LARGEST_ROOT = (1.125 * 2.0**-97) ** 0.5, _LARGEST_V**0.5
+# What `V_FIELD` holds for the smallest v above zero, and for one that is nearly full.
+SMALLEST_FIELD, NEARLY_FULL_FIELD = 1 << _M_BITS, (97 + 30) << 3 << _M_BITS
+
 # The random bits that round both fields to nearest: each nudge is half of what its field drops.
 TO_NEAREST = 1 << 31 | 1 << 23
 
@@ -38,7 +43,7 @@ TO_NEAREST = 1 << 31 | 1 << 23
 def unpack(xp: Elementwise, packed: Value) -> tuple[Value, Value]:
     """m and v as float32, which holds them exactly."""
     word = xp.cast(packed, torch.int32)
-    v_field = word & _V_FIELD
+    v_field = word & V_FIELD
     v_bits = (v_field << (_V_DROPS - _M_BITS)) + (_V_BASE << _V_DROPS)
 
     # Halving a float's exponent field, and restoring the bias, gives the exponent of its root.
@@ -51,7 +56,7 @@ def unpack(xp: Elementwise, packed: Value) -> tuple[Value, Value]:
 
     def with_reserved_codes() -> tuple[Value, Value]:
         is_number = (word & _NAN) <= _INFINITY
-        v_or_infinity = xp.where(v_field != _V_FIELD, v_bits, _FLOAT32_INFINITY)
+        v_or_infinity = xp.where(v_field != V_FIELD, v_bits, _FLOAT32_INFINITY)
         return (
             _as_float(xp, xp.where(is_number, _as_bits(xp, m), _FLOAT32_NAN)),
             _as_float(xp, xp.where(is_number, v_or_infinity, _FLOAT32_NAN)),
@@ -65,7 +70,7 @@ def pack(xp: Elementwise, m: Value, v: Value, bits: Value) -> Value:
     """Round float32 m and v, without bias if the 32 `bits` are random.
 
     The highest bits of a nudge decide nearly every rounding. v has them in the fourth byte of `bits` and m in
-    the third, which leaves the second to a bfloat16 weight.
+    the third.
     """
     v_nudge = xp.cast(bits >> (32 - _V_DROPS), torch.int32)
     m_nudge = xp.cast((bits >> (24 - _M_DROPS)) & ((1 << _M_DROPS) - 1), torch.int32)
@@ -105,7 +110,7 @@ def limit_gradient(xp: Elementwise, scale: Value, v: Value, grad: Value) -> Valu
     """
 
     def limited() -> Value:
-        limit = _LARGEST_V**0.5 / (abs(scale) + 1e-30)
+        limit = LARGEST_ROOT / (abs(scale) + 1e-30)
         clipped = xp.at_least(xp.at_most(grad, limit), -limit)
         return xp.where((v >= _NEARLY_FULL) & (abs(grad) <= _LARGEST_FLOAT32), clipped, grad)
 

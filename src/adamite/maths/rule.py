@@ -40,10 +40,3 @@ def update(xp: Elementwise, k: Coefficients, old: Variables, g: Value, square: V
     root = xp.sqrt(xp.gate(k.root_scale, v if v_max is None else v_max))
     direction = k.momentum * m + k.gradient * xp.gate(k.gradient, g)
     return Variables(k.keep * p - direction / (k.root_scale * root + k.offset), m, v, v_max)
-
-
-def average(xp: Elementwise, k: Coefficients, old: Value, p: Value) -> Value:
-    """The next moving average of the weight. A share of 0 or 1 gives `old` or `p` exactly."""
-    near_old = k.ema_share < 0.5
-    factor = xp.where(near_old, k.ema_share, k.ema_share - 1)
-    return xp.where(near_old, old, p) + factor * xp.gate(factor, p - old)

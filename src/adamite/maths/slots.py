@@ -11,7 +11,7 @@ from typing import Final, Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from adamite.maths import rounding, rule
+from adamite.maths import rounding
 from adamite.maths.coefficients import Algorithm, Coefficients
 from adamite.maths.elementwise import Elementwise, Value
 
@@ -25,7 +25,8 @@ class StateOptions(NamedTuple):
     algorithm: Algorithm
     amsgrad: bool = False
     master_weights: bool = False
-    stochastic_rounding: bool = False
+    # None is the default, which is on wherever it can be.
+    stochastic_rounding: bool | None = None
     state_dtype: StateDtype = None
     sparse: str | None = None
     ema: bool = False
@@ -67,7 +68,7 @@ class Slot(NamedTuple):
         first_value: A number to fill it with or a tensor to copy, given the parameter and the slots before.
         can_start_late: Whether it may be added to a state that has already been stepped.
         in_torch: Whether torch.optim has it too.
-        update: For an array that is no variable of the rule: its next value, given the step's
+        update: For an array that needs nothing else: its next value, given the step's
             coefficients, its own stored value and the new weight.
         is_master: Whether it holds extra bits of a 16-bit weight, which a cast would destroy.
     """
@@ -145,8 +146,8 @@ MASTER_COPY = Slot(
     is_master=True,
 )
 
-# The moving average of the weight. It is zero until the first update copies the weight into it. Added to a
-# state that has been stepped, it starts from the weight.
+# The moving average of the weight, in the format of `averaging`. It is zero until the first update copies the
+# weight into it. Added after the optimizer has stepped, it starts from the weight.
 WEIGHT_EMA = Slot(
     "weight_ema",
     Shape.LIKE_PARAM,
@@ -154,7 +155,6 @@ WEIGHT_EMA = Slot(
     dtype=lambda param, options: torch.promote_types(param, torch.float32),
     can_start_late=True,
     in_torch=False,
-    update=rule.average,
 )
 
 # In the order of torch's state dicts.
@@ -174,6 +174,11 @@ def present(param: torch.dtype, options: StateOptions) -> list[Slot]:
 def first_moment_in(state: Mapping[str, Tensor]) -> Tensor | None:
     """The tensor that holds it, packed or not."""
     return state.get(EXP_AVG.key if EXP_AVG.key in state else PACKED_MOMENTS.key)
+
+
+def has_both_forms(state: Mapping[str, Tensor]) -> bool:
+    """Whether there is an ordinary moment beside packed ones."""
+    return PACKED_MOMENTS.key in state and (EXP_AVG.key in state or EXP_AVG_SQ.key in state)
 
 
 def unflatten(keys: Sequence[Sequence[str]], tensors: Sequence[Tensor]) -> list[dict[str, Tensor]]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from adamite.maths import packing, rounding, rule
+from adamite.maths import averaging, packing, rounding, rule
 from adamite.maths.coefficients import Coefficients
 from adamite.maths.elementwise import Elementwise, Value
 from adamite.maths.rule import Variables
@@ -21,19 +21,16 @@ from adamite.maths.slots import (
     MAX_EXP_AVG_SQ,
     PACKED_MOMENTS,
     SLOTS,
+    WEIGHT_EMA,
     Shape,
     StateOptions,
-    moment_dtype,
 )
 
 PARAM = "param"
 # Where each variable of the rule is stored.
 VARIABLE_KEYS = Variables(p=PARAM, m=EXP_AVG.key, v=EXP_AVG_SQ.key, v_max=MAX_EXP_AVG_SQ.key)
 
-# Where a stochastic rounding takes its 16 random bits. Each is unbiased if its own bits are uniform, so
-# they may overlap. v and its maximum share theirs, which keeps the maximum the larger.
-_RANDOM_SHIFTS = Variables(p=0, m=8, v=16, v_max=16)
-
+SIXTEEN_BIT = torch.bfloat16, torch.float16
 _REAL_DTYPES = {
     torch.complex32: torch.float16,
     torch.complex64: torch.float32,
@@ -69,19 +66,21 @@ class Formats(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        """Whether loading and storing are no more than casts of the rule's variables."""
-        return not self.stochastic and all([key in VARIABLE_KEYS for key, _ in self.state])  # noqa: C419
+        """Whether nothing is stored but the rule's variables, each in an array of its own."""
+        return all([key in VARIABLE_KEYS for key, _ in self.state])  # noqa: C419
 
 
-def formats_of(param: Tensor, grad: Tensor, arrays: Mapping[str, Tensor], options: StateOptions) -> Formats:
+def formats_of(
+    param: Tensor, grad: Tensor, arrays: Mapping[str, Tensor], options: StateOptions, differentiable: bool
+) -> Formats:
     state = tuple([(key, real_dtype(array.dtype)) for key, array in arrays.items()])
     stochastic, rowwise = [], []
-    if options.stochastic_rounding and param.dtype == torch.bfloat16 and MASTER_REMAINDER.key not in arrays:
+    is_on = not differentiable if options.stochastic_rounding is None else options.stochastic_rounding
+    if is_on and param.dtype in SIXTEEN_BIT and not any([SLOTS[key].is_master for key in arrays]):  # noqa: C419
         stochastic.append(PARAM)
-    # Only the default, bfloat16 moments beside a bfloat16 weight, is rounded to nearest as in torch.
-    is_asked_for = options.state_dtype is not None or moment_dtype(param.dtype, options) != torch.bfloat16
-    if options.stochastic_rounding or is_asked_for:
-        stochastic += [key for key, dtype in state if dtype == torch.bfloat16 and key in VARIABLE_KEYS]
+    # Moments that `state_dtype` has made narrow could never decay if they were rounded to nearest.
+    if is_on or options.state_dtype is not None:
+        stochastic += [key for key, x in arrays.items() if x.dtype in SIXTEEN_BIT and key in VARIABLE_KEYS]
     if PACKED_MOMENTS.key in arrays:
         stochastic.append(PACKED_MOMENTS.key)
     if options.sparse == "rowwise":
@@ -127,11 +126,12 @@ def stirred(
     anew for each round. A wider moment stays out, because its last bits differ between paths. So does the
     weight: it would linger at each value whose bits seldom round it away, which is a bias.
     """
+    word = _float_bits(xp, grad)
     if PACKED_MOMENTS.key in formats.stochastic:
-        bits = bits + (xp.cast(stored[PACKED_MOMENTS.key], torch.int32) << 7)
+        word = word + (xp.cast(stored[PACKED_MOMENTS.key], torch.int32) << (16 + rounding.MOMENT_SHIFT))
     elif EXP_AVG.key in formats.stochastic:
-        bits = bits + ((_float_bits(xp, stored[EXP_AVG.key]) >> 9) & 0x7FFF80)
-    return rounding.stir(xp, bits, _float_bits(xp, grad))
+        word = word + (_float_bits(xp, stored[EXP_AVG.key]) << rounding.MOMENT_SHIFT)
+    return rounding.stir(xp, bits, word)
 
 
 def _float_bits(xp: Elementwise, x: Value) -> Value:
@@ -148,10 +148,12 @@ def store(
 ) -> dict[str, Value]:
     """What replaces `stored`. `bits` come from `stirred`, if `formats` needs any."""
     dtypes, values = formats.stored, {}
-    for key, value, shift in zip(VARIABLE_KEYS, new, _RANDOM_SHIFTS):
+    # A rounding is unbiased if its nudge is uniform, so all share one. That keeps v's maximum above v.
+    nudge = xp.cast(bits >> 16, torch.int32) if formats.stochastic else None
+    for key, value in zip(VARIABLE_KEYS, new):
         if key in formats.stochastic:
-            nudge = xp.cast((bits >> shift) & 0xFFFF, torch.int32)
-            values[key] = rounding.to_bfloat16(xp, xp.cast(value, torch.float32), nudge)
+            narrow = rounding.to_bfloat16 if dtypes[key] == torch.bfloat16 else rounding.to_float16
+            values[key] = narrow(xp, xp.cast(value, torch.float32), nudge)
         elif key == PARAM and MASTER_REMAINDER.key in stored:
             values[key] = rounding.to_bfloat16(xp, value, rounding.TIES_AWAY)
         elif key in stored:
@@ -159,9 +161,29 @@ def store(
     if PACKED_MOMENTS.key in stored:
         values[PACKED_MOMENTS.key] = packing.pack(xp, new.m, new.v, bits)
     for key, dtype in formats.state:
-        if (update := SLOTS[key].update) is not None:
+        if key == WEIGHT_EMA.key:
+            values[key] = next_average(xp, k, stored, _new_weight(xp, formats, new.p, values), dtype)
+        elif (update := SLOTS[key].update) is not None:
             values[key] = xp.cast(update(xp, k, stored[key], _new_weight(xp, formats, new.p, values)), dtype)
     return values
+
+
+def load_average(xp: Elementwise, stored: Mapping[str, Value], start: Value) -> Value:
+    """With `start` wherever it has not started."""
+    average = stored[WEIGHT_EMA.key]
+    if not xp.may_hold_zero(average):
+        return average
+    if PACKED_MOMENTS.key in stored:
+        return averaging.started(xp, average, xp.cast(stored[PACKED_MOMENTS.key], torch.int32), start)
+    return averaging.started(xp, average, xp.cast(stored[EXP_AVG_SQ.key], torch.float32), start)
+
+
+def next_average(
+    xp: Elementwise, k: Coefficients, stored: Mapping[str, Value], weight: Value, compute: torch.dtype
+) -> Value:
+    """`stored` is as it was before the update that gave `weight`."""
+    start = xp.where(k.ema_copies != 0.0, weight, load_weight(xp, stored, compute))
+    return averaging.marked(xp, averaging.moved(xp, k, load_average(xp, stored, start), weight))
 
 
 def _new_weight(xp: Elementwise, formats: Formats, exact: Value, rounded: Mapping[str, Value]) -> Value:

@@ -10,7 +10,6 @@ from adamite import engine
 from adamite.kernels.batch import ParameterError, State
 from adamite.optimizers.base import AdamFamily, internals, unwrapped
 from adamite.optimizers.schema import describe
-from adamite.optimizers.state import Keeper
 
 
 def init_state(optimizer: Optimizer) -> None:
@@ -37,7 +36,7 @@ def init_state(optimizer: Optimizer) -> None:
 def allocate(optimizer: AdamFamily, is_wanted: Callable[[Tensor], bool]) -> None:
     """Give the wanted parameters the state that a step would, or raise and give it to none."""
     (schema, stepper, _), groups = internals(optimizer), optimizer.param_groups
-    keeper = Keeper(optimizer.state, stepper.preserved)
+    keeper = stepper.keeper(optimizer)
     members = [(param, schema.options(group)) for group in groups for param in group["params"]]
     mended: dict[Tensor, State] = {}
     try:

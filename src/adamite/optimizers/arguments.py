@@ -22,11 +22,11 @@ class Saved(Enum):
     ALWAYS = auto()
     # Saved because torch saves it. It only chooses a path, so the live value holds.
     BUT_NOT_LOADED = auto()
-    # For options that shape the state. The live value holds if it is on, and otherwise the file's.
+    # For options that shape the state. The live value holds if it is set, and otherwise the file's.
     # A number may be on a schedule, so there the file's holds whenever it has one.
     # torch.distributed.checkpoint demands every key of the live groups from a file, so one that is
-    # off must not be a key.
-    WHILE_ON = auto()
+    # not set must not be a key.
+    WHILE_SET = auto()
     # Kept beside the groups, and in pickles.
     NEVER = auto()
 
@@ -40,7 +40,7 @@ class Option(NamedTuple):
     Attributes:
         check: For values in a constructor, a new group or a checkpoint.
         default: What it means when a group or a checkpoint lacks the key.
-        saved: For a class whose namesake in torch lacks the key, only `WHILE_ON` is saved.
+        saved: For a class whose namesake in torch lacks the key, only `WHILE_SET` is saved.
         per_group: False for an option that looks at all gradients at once.
         in_every_class: Otherwise a class has it only if its namesake in torch does.
         check_saved: A milder check for checkpoints, if it needs one.
@@ -70,11 +70,11 @@ OPTIONS = {
     "foreach": Option(optional_flag, None, Saved.BUT_NOT_LOADED),
     "capturable": Option(flag, False, Saved.BUT_NOT_LOADED),
     "differentiable": Option(flag, False, Saved.BUT_NOT_LOADED),
-    "master_weights": _own(flag, False, Saved.WHILE_ON),
-    "stochastic_rounding": _own(flag, False, Saved.WHILE_ON),
-    "state_dtype": _own(values.state_dtype, None, Saved.WHILE_ON),
-    "sparse": _own(partial(choice, among=("lazy", "rowwise")), None, Saved.WHILE_ON),
-    "ema_decay": _own(values.ema_decay, None, Saved.WHILE_ON),
+    "master_weights": _own(flag, False, Saved.WHILE_SET),
+    "stochastic_rounding": _own(optional_flag, None, Saved.WHILE_SET),
+    "state_dtype": _own(values.state_dtype, None, Saved.WHILE_SET),
+    "sparse": _own(partial(choice, among=("lazy", "rowwise")), None, Saved.WHILE_SET),
+    "ema_decay": _own(values.ema_decay, None, Saved.WHILE_SET),
     "backend": _own(partial(choice, among=("triton",)), None, Saved.NEVER),
     "offload_state": _own(flag, False, Saved.NEVER),
     "fused": _own(optional_flag, None, Saved.BUT_NOT_LOADED),
@@ -84,13 +84,14 @@ OPTIONS = {
 
 
 class OwnOptions(TypedDict, total=False):
-    """The keyword options that Adamite adds to torch's. All are off by default.
+    """The keyword options that Adamite adds to torch's. All but `stochastic_rounding` are off by default.
 
     All but `max_grad_norm` and `skip_nonfinite` can also be set for a single group.
 
     Attributes:
         master_weights: Train 16-bit parameters in float32, keeping the extra bits in the state.
-        stochastic_rounding: Round bfloat16 weights and moments without bias.
+        stochastic_rounding: False rounds 16-bit weights and moments to nearest, which loses small updates.
+            By default they are rounded without bias, except in a `differentiable` step.
         state_dtype: Store the moments as `torch.float32` or, rounded stochastically, `torch.bfloat16`.
             `"packed"` keeps both in two bytes.
         offload_state: Keep the state of CUDA parameters in pinned host memory. Experimental.
@@ -104,7 +105,7 @@ class OwnOptions(TypedDict, total=False):
     """
 
     master_weights: bool
-    stochastic_rounding: bool
+    stochastic_rounding: bool | None
     state_dtype: torch.dtype | Literal["packed"] | None
     offload_state: bool
     sparse: Literal["lazy", "rowwise"] | None
@@ -115,7 +116,7 @@ class OwnOptions(TypedDict, total=False):
 
 
 IN_EVERY_CLASS = {key: option.default for key, option in OPTIONS.items() if option.in_every_class}
-SAVED_WHILE_ON = tuple(key for key, option in OPTIONS.items() if option.saved is Saved.WHILE_ON)
+SAVED_WHILE_SET = tuple(key for key, option in OPTIONS.items() if option.saved is Saved.WHILE_SET)
 NOT_LOADED = tuple(
     key for key, option in OPTIONS.items() if option.saved in (Saved.BUT_NOT_LOADED, Saved.NEVER)
 )
@@ -124,7 +125,7 @@ NOT_PER_GROUP = tuple(key for key, option in OPTIONS.items() if not option.per_g
 
 def unsaved_defaults(group_keys: tuple[str, ...]) -> Group:
     """The options that live beside the groups of a class with these keys."""
-    return {key: value for key, value in IN_EVERY_CLASS.items() if key not in (*group_keys, *SAVED_WHILE_ON)}
+    return {key: value for key, value in IN_EVERY_CLASS.items() if key not in (*group_keys, *SAVED_WHILE_SET)}
 
 
 def checked(given: Mapping[str, Any], checks: Mapping[str, Check]) -> Group:
@@ -147,12 +148,15 @@ def without_numpy(group: Group) -> Group:
     return {key: plain(value, key in OPTIONS) for key, value in group.items()}
 
 
-def is_on(value: Any) -> bool:
-    """Whether an option is switched on. An `ema_decay` of 0 counts as on, since a warm-up may start there."""
-    return value is not None and value is not False
+def is_set(key: str, value: Any) -> bool:
+    """Whether an option has been given a value that makes a difference.
+
+    An `ema_decay` of 0 has, since a warm-up may start there. So has False, where the default is to decide.
+    """
+    return value is not None and (value is not False or OPTIONS[key].check is optional_flag)
 
 
 def drop_unused_options(group: Group) -> None:
-    for key in SAVED_WHILE_ON:
-        if key in group and not is_on(group[key]):
+    for key in SAVED_WHILE_SET:
+        if key in group and not is_set(key, group[key]):
             del group[key]

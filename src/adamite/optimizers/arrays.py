@@ -1,5 +1,6 @@
 """One array of a parameter's state: which shapes it may have, where it belongs, and making it there."""
 
+import math
 from typing import Any
 
 import torch
@@ -22,9 +23,18 @@ def problem(slot: Slot, value: Any, param: Tensor, options: Options) -> str | No
         return f"{key} has shape {tuple(value.shape)}, but the parameter has {tuple(param.shape)}{hint}"
     if value.is_complex() > param.is_complex() or value.layout != torch.strided:
         return f"{key} is {value.dtype} and {value.layout}, but the parameter is dense {param.dtype}"
-    if slot is PACKED_MOMENTS and (value.is_floating_point() or value.itemsize < 2):
+    if slot is PACKED_MOMENTS and value.dtype != torch.int16 and not _holds_every_code(shards.local(value)):
         return f"{key} holds bits and must be torch.int16, but has been cast to {value.dtype}"
     return None
+
+
+def _holds_every_code(cast: Tensor) -> bool:
+    """Whether a cast has surely lost nothing. torch's loader casts state to the parameter's dtype."""
+    if cast.itemsize < 2:
+        return False
+    # Below this, a float cannot be another integer that was rounded.
+    exact_below = 2 / torch.finfo(cast.dtype).eps if cast.is_floating_point() else math.inf
+    return cast.is_meta or bool(((cast.short() == cast) & (cast.abs() < exact_below)).all())
 
 
 def _is_offloaded(param: Tensor, options: Options, by_rows: bool) -> bool:

@@ -2,15 +2,18 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from operator import is_
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
+from torch.utils.hooks import RemovableHandle
 
 from adamite import _torch
 from adamite.engine import shards
@@ -20,14 +23,33 @@ from adamite.kernels.batch import Batch, Settings
 from adamite.optimizers import arguments
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.base import AdamFamily, innermost, internals
+from adamite.optimizers.holdings import check_model
 from adamite.optimizers.schema import describe
+from adamite.optimizers.spent import (
+    SpentGradient,
+    is_spent,
+    refuse_scaling,
+    replace_gradient,
+    second_gradient,
+)
+
+_AVERAGED_LATER = (
+    "step_in_backward cannot be combined with DistributedDataParallel or FullyShardedDataParallel: "
+    "each rank would apply its own gradient before it is averaged. It works with fully_shard"
+)
 
 
-def step_in_backward(optimizer: torch.optim.Optimizer) -> "BackwardHandle":
+def step_in_backward(optimizer: torch.optim.Optimizer, model: Module | None = None) -> "BackwardHandle":
     """Update each parameter during `backward()` and free its gradient, so that few exist at once.
 
-    The training loop stays as it is, and so do its results, given one backward for each `step()`
-    and nothing else that reads `.grad`.
+    The training loop stays as it is, and so do its results, given one backward for each `step()`. Until then
+    `.grad` holds a stand-in, of which only the 2-norm can be read. `step()` raises if clipping would have
+    changed it.
+
+    Args:
+        optimizer: One of Adamite's, by itself or as Accelerate or Lightning wrap it.
+        model: The module that is trained. It is needed once a process group exists, unless `fully_shard`
+            manages every parameter, because only the model shows whether gradients are still to be averaged.
 
     Raises:
         ValueError: If something needs all gradients before any update: `max_grad_norm`,
@@ -40,7 +62,9 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> "BackwardHandle":
             "step_in_backward() needs Adamite's Adam, AdamW, NAdam or RAdam, "
             f"not {kind.__module__}.{kind.__name__}"
         )
-    return BackwardHandle(optimizer)
+    if model is not None:
+        check_model(model, [param for group in optimizer.param_groups for param in group["params"]])
+    return BackwardHandle(optimizer, model)
 
 
 class _Places(NamedTuple):
@@ -63,19 +87,19 @@ class _Places(NamedTuple):
 class BackwardHandle:
     """What [`step_in_backward`][adamite.step_in_backward] returns."""
 
-    _instances: ClassVar["weakref.WeakSet[BackwardHandle]"] = weakref.WeakSet()
-
-    def __init__(self, optimizer: AdamFamily) -> None:
+    def __init__(self, optimizer: AdamFamily, model: Module | None) -> None:
         stepper = internals(optimizer).stepper
         if stepper.before_step is not None:
             raise ValueError("this optimizer already steps in backward; remove() that handle first")
-        _refuse_conflicts(optimizer)
+        _refuse_conflicts(optimizer, model)
         # Weak, so that the parameters' hooks do not keep a discarded optimizer training.
         self._optimizer = weakref.ref(optimizer)
+        # Only until the first update, for the same reason.
+        self._model = model
         self._stepper = stepper
         # These two are keyed by `id`, because hashing a tensor is a call into Python.
         self._places: dict[int, _Places] = {}
-        self._updated: dict[int, tuple[Tensor, int]] = {}
+        self._updated: dict[int, tuple[Tensor, SpentGradient]] = {}
         # Both are keyed by group. The first caches its settings, with the values that they were read from.
         # The second has the settings that this backward began with, so that `step()` can notice a change.
         self._settings: dict[int, tuple[Settings, list[Any]]] = {}
@@ -85,10 +109,11 @@ class BackwardHandle:
         # Each device has a backward thread of its own.
         self._lock = threading.Lock()
 
-        self._instances.add(self)
         params = _ready_in_backward(optimizer)
         hooks = [param.register_post_accumulate_grad_hook(self._on_gradient) for param in params]
-        self._remove_hooks = weakref.finalize(optimizer, lambda: [hook.remove() for hook in hooks])
+        # DistributedDataParallel leaves no mark on the module that it wraps, but shows while that runs.
+        self._forward_hooks = [] if model is None else [model.register_forward_pre_hook(_refuse_inside_ddp)]
+        self._remove_hooks = weakref.finalize(optimizer, self._clean_up, hooks + self._forward_hooks)
         stepper.before_step = self._before_step
         # This flag makes GradScaler pass its scale to `step()`, which can then notice the scaler and refuse
         # it.
@@ -112,6 +137,17 @@ class BackwardHandle:
             schema = internals(optimizer).schema
             _torch.set_unscales_in_step(optimizer, bool(schema.options(optimizer.defaults).fused))
 
+    def _clean_up(self, hooks: list[RemovableHandle]) -> None:
+        for hook in hooks:
+            hook.remove()
+        self._drop_stand_ins()
+
+    def _drop_stand_ins(self) -> None:
+        for param, _ in self._updated.values():
+            if is_spent(param.grad):
+                param.grad = None
+        self._updated = {}
+
     def _on_gradient(self, param: Tensor) -> None:
         if is_dynamo_compiling() or _torch.dynamo_is_watching():
             self._update_outside_dynamo(param)
@@ -123,26 +159,21 @@ class BackwardHandle:
         with self._lock:
             if optimizer is None or not (places := self._locate(optimizer, param)):
                 return
-            position, grad = places.positions[0], param.grad
+            name_of, grad = partial(describe, optimizer.param_groups, places.positions[0]), param.grad
             if id(param) in self._updated:
                 param.grad = None
+                raise RuntimeError(second_gradient(name_of()))
+            if self._held or grad is None:  # A custom Function may return None.
+                return
+            if is_spent(grad):
                 raise RuntimeError(
-                    f"{describe(optimizer.param_groups, position)} got a second gradient before step(), "
-                    "but the first has been applied. To accumulate, run all but the last backward "
-                    "in `with handle.accumulating():`"
+                    f"{name_of()}: another optimizer that steps in backward has taken its gradient"
                 )
-            if self._held:
-                return
-            if grad is None:  # A custom Function may return None.
-                if any(id(param) in handle._updated for handle in self._instances):
-                    raise RuntimeError(
-                        f"{describe(optimizer.param_groups, position)}: another optimizer that steps in "
-                        "backward has taken its gradient"
-                    )
-                return
             if not self._wrappers_checked:  # The model may have been wrapped since the handle was made.
-                _refuse_conflicts(optimizer)
-                self._wrappers_checked = True
+                _refuse_conflicts(optimizer, self._model)
+                self._wrappers_checked, self._model = True, None
+                for hook in self._forward_hooks:
+                    hook.remove()
 
             count, state = len(places.positions), optimizer.state.get(param, {})
             settings = {number: self._settings_of(optimizer, number) for number in places.groups}
@@ -157,8 +188,7 @@ class BackwardHandle:
                 raise
             for number in settings.keys() - self._stamps.keys():
                 self._stamps[number] = _stamp(settings[number])
-            self._updated[id(param)] = param, position
-            param.grad = None
+            self._updated[id(param)] = param, replace_gradient(param, name_of)
 
     _update_outside_dynamo = _torch.outside_dynamo(_update)
 
@@ -189,33 +219,38 @@ class BackwardHandle:
                 places.positions.append(position)
         return self._places.get(id(param))
 
-    def _before_step(self) -> None:
-        """End this backward's updates. `step()` then updates whatever still has a gradient."""
+    def _before_step(self) -> Collection[int]:
+        """End this backward's updates, and return the `id` of each parameter that had one.
+
+        `step()` then updates whatever still has a gradient.
+        """
         optimizer = self._optimizer()
         assert optimizer is not None
         updated, stamps = self._updated, self._stamps
-        self._updated, self._settings, self._stamps = {}, {}, {}
+        self._drop_stand_ins()
+        self._settings, self._stamps = {}, {}
         if not self._wrappers_checked:  # Under FullyShardedDataParallel the hooks are never called.
-            _refuse_conflicts(optimizer)
+            _refuse_conflicts(optimizer, self._model)
         if hasattr(optimizer, "found_inf"):
             raise RuntimeError(
                 "step_in_backward does not work with GradScaler, which must see all gradients first. "
                 "The last backward has applied scaled ones: restore the weights, "
                 "then remove() the handle or use bfloat16"
             )
-        for param, position in updated.values():
+        for param, spent in updated.values():
             if param.grad is not None:
                 raise RuntimeError(
-                    f"{describe(optimizer.param_groups, position)} was updated in backward, but something "
-                    "has given it a gradient since; step_in_backward cannot be combined with code that "
-                    "writes .grad"
+                    f"{spent.name_of()} was updated in backward, but something has given it a gradient "
+                    "since; step_in_backward cannot be combined with code that writes .grad"
                 )
+        refuse_scaling(spent for _, spent in updated.values())
         for number, used in stamps.items():
             if used != _stamp(internals(optimizer).schema.settings(optimizer.param_groups[number])):
                 raise RuntimeError(
                     f"the settings of parameter group {number} changed between backward() and step(), after "
                     "step_in_backward had used the old ones; set them before backward() or after step()"
                 )
+        return updated
 
 
 def _ready_in_backward(optimizer: AdamFamily) -> list[Tensor]:
@@ -238,7 +273,7 @@ def _stamp(settings: Settings) -> list[Any]:
     return [(id(value), _torch.version(value)) if isinstance(value, Tensor) else value for value in values]
 
 
-def _refuse_conflicts(optimizer: AdamFamily) -> None:
+def _refuse_conflicts(optimizer: AdamFamily, model: Module | None) -> None:
     for key in arguments.NOT_PER_GROUP:
         if internals(optimizer).schema.unsaved[key]:
             raise ValueError(
@@ -246,8 +281,19 @@ def _refuse_conflicts(optimizer: AdamFamily) -> None:
             )
     if any(group["differentiable"] for group in optimizer.param_groups):
         raise ValueError("step_in_backward cannot be combined with differentiable=True")
-    if _torch.averaged_after_backward({p for group in optimizer.param_groups for p in group["params"]}):
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    modules = () if model is None else model.modules()
+    if any(map(_torch.is_fsdp1_shard, params)) or any(map(_torch.averages_gradients, modules)):
+        raise ValueError(_AVERAGED_LATER)
+    if model is None and not all(map(shards.is_distributed, params)):
         raise ValueError(
-            "step_in_backward cannot be combined with DistributedDataParallel or FullyShardedDataParallel: "
-            "each rank would apply its own gradient before it is averaged. It works with fully_shard"
+            "in a distributed run, call step_in_backward(optimizer, model): it has to make sure that "
+            "DistributedDataParallel does not manage these parameters"
         )
+
+
+def _refuse_inside_ddp(module: Module, inputs: object) -> None:
+    if _torch.is_inside_ddp_forward():
+        raise ValueError(_AVERAGED_LATER)

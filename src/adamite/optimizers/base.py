@@ -12,9 +12,11 @@ from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from adamite import _torch, engine
+from adamite.engine import packed_range
 from adamite.kernels import offload
 from adamite.maths.coefficients import Algorithm
-from adamite.optimizers import arguments, checkpoint, masters, migration, stepping
+from adamite.maths.slots import PACKED
+from adamite.optimizers import arguments, checkpoint, distributed, masters, migration, notes, stepping
 from adamite.optimizers import state as states
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.forecast import forecast
@@ -55,7 +57,7 @@ class AdamFamily(Safeguarded):
             self._check_safeguard(key, given[key])
         self._unsaved = {key: given[key] for key in self._unsaved}
         self._schema = self._make_schema()
-        defaults = {key: given[key] for key in (*self._group_keys, *arguments.SAVED_WHILE_ON)}
+        defaults = {key: given[key] for key in (*self._group_keys, *arguments.SAVED_WHILE_SET)}
         arguments.drop_unused_options(defaults)
 
         self._adopted: set[tuple[int, str]] = set()
@@ -92,6 +94,9 @@ class AdamFamily(Safeguarded):
         Optimizer.add_param_group(self, param_group)
         param_group.update({key: settings[key] for key in checks if key in settings})
         arguments.drop_unused_options(param_group)
+        if param_group.get("state_dtype") == PACKED:
+            beta1, beta2 = param_group["betas"]
+            packed_range.check_betas(beta1, beta2, lambda: f"parameter group {len(self.param_groups) - 1}")
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -125,7 +130,7 @@ class AdamFamily(Safeguarded):
         elif not stepper.can_be_traced(self, schema):
             _step_outside_dynamo(stepper, self, schema, report)
         else:
-            stepping.traced_step(self, schema, report)
+            stepping.traced_step(stepper, self, schema, report)
 
     def _list_for_tracing(self, group: Group, *lists: list[Any]) -> None:
         self._stepper.list_for_tracing(self, self._schema, group, *lists)
@@ -145,6 +150,7 @@ class AdamFamily(Safeguarded):
 
     def state_dict(self) -> dict[str, Any]:
         """The state and groups, in torch's format."""
+        self._stepper.refuse_while_averaged("state_dict()")
         self._wait_for_offloaded_state()
         self._schema.rename_settings(self.param_groups)
         for group in self.param_groups:
@@ -157,6 +163,11 @@ class AdamFamily(Safeguarded):
             for key in self._unsaved:
                 group.pop(key, None)
             group.update(arguments.without_numpy(group))
+        for group, live in zip(state_dict.get("param_groups", ()), self.param_groups):
+            notes.write(group, map(self.state.get, live["params"]), self._stepper.is_trained)
+        if "state" in state_dict:
+            state_dict["state"] = {key: distributed.gatherable(x) for key, x in state_dict["state"].items()}
+            self._stepper.handout = distributed.Handout(state_dict["state"].values())
         return state_dict
 
     @_torch.outside_dynamo
@@ -170,14 +181,15 @@ class AdamFamily(Safeguarded):
             adapted = pre_hook(self, state_dict)
             state_dict = state_dict if adapted is None else adapted
 
-        loaded = checkpoint.read(state_dict, self, self._schema, self._adopted, self._stepper.preserved)
+        loaded = checkpoint.read(state_dict, self, self._schema, self._adopted, self._stepper)
         for message in loaded.warnings:
             # The level skips the two frames of `outside_dynamo`, to point at the user's call.
             warnings.warn(message, stacklevel=4)
         with torch.no_grad():
             for tensor, value in loaded.refills:
                 tensor.fill_(value)
-        ours = {"_adopted": loaded.adopted, "_preserved": loaded.preserved}
+        ours: dict[str, Any] = {"_adopted": loaded.adopted, "_preserved": loaded.preserved}
+        ours["_is_trained"] = any(notes.EMA_STEP in group for group in state_dict["param_groups"])
         self.__setstate__({"state": loaded.state, "param_groups": loaded.groups, **ours})
         # An old record might match the new addresses by chance, and the step would then overlook these
         # masters.
@@ -202,10 +214,18 @@ class AdamFamily(Safeguarded):
         offload.wait_for(value for state in held for value in state.values())
 
     def __getstate__(self) -> dict[str, Any]:
+        self._stepper.refuse_while_averaged("copying or pickling the optimizer")
         self._wait_for_offloaded_state()
         # Plain values only: a pickle must not depend on where a private class lives.
-        ours = {"_unsaved": self._unsaved, "_adopted": self._adopted, "_reported": vars(self._report)}
-        return Optimizer.__getstate__(self) | ours | {"_preserved": self._stepper.preserved}
+        ours: dict[str, Any] = {
+            "_unsaved": self._unsaved,
+            "_adopted": self._adopted,
+            "_reported": vars(self._report),
+        }
+        ours |= {"_preserved": self._stepper.preserved, "_is_trained": self._stepper.is_trained}
+        if "_algorithm" in vars(self):
+            ours["_algorithm"] = self._algorithm
+        return Optimizer.__getstate__(self) | ours
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Optimizer.__setstate__(self, state)
@@ -216,6 +236,8 @@ class AdamFamily(Safeguarded):
         vars(self._ensure_report()).update(vars(self).pop("_reported", {}))
         vars(self).setdefault("_stepper", stepping.Stepper())
         self._stepper.preserved = vars(self).pop("_preserved", self._stepper.preserved)
+        self._stepper.is_trained = vars(self).pop("_is_trained", False)
+        self._stepper.has_stepped = notes.highest_count(self.state.values()) > 0
         if "differentiable" not in self._group_keys:
             # torch's `__setstate__` adds this key, which this class does not have.
             del self.defaults["differentiable"]

@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Mapping, Set
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,17 +12,36 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from adamite import _torch, engine
-from adamite.engine import shards
 from adamite.kernels.batch import State
 from adamite.maths.coefficients import NUMBERS
-from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, SLOTS, STEP, WEIGHT_EMA, first_moment_in
-from adamite.optimizers import arguments, masters, matching, migration, saved_state, values
+from adamite.maths.slots import (
+    EXP_AVG,
+    EXP_AVG_SQ,
+    MAX_EXP_AVG_SQ,
+    SLOTS,
+    STEP,
+    WEIGHT_EMA,
+    first_moment_in,
+    has_both_forms,
+)
+from adamite.optimizers import arguments, masters, matching, migration, notes, saved_state, values
 from adamite.optimizers.arguments import Group
+from adamite.optimizers.distributed import Handout
 from adamite.optimizers.schema import Schema, describe
 from adamite.optimizers.state import Preserved, with_preserved_dtype
+from adamite.optimizers.stepping import Stepper
 
 _MOMENT_DTYPES = torch.float64, torch.float32, torch.bfloat16, torch.float16
 _FLOAT16_WARNING = "float16 moments would underflow, so they are loaded as float32 despite the dtype policy"
+_LEFT_OUT = (
+    "its step count was loaded, but its moments were not. Under allow_partial_load, a distributed checkpoint "
+    "leaves them out if only one side has state_dtype='packed': load it into an optimizer with the "
+    "state_dtype that saved it, and then change that in each group"
+)
+_STRAY_WARNING = (
+    "the checkpoint has exp_avg or exp_avg_sq beside packed_moments, and only the packed ones are loaded. To "
+    "replace a moment, assign it in optimizer.state after the load"
+)
 _FLAG_CHECKS = values.flag, values.optional_flag
 # Settings with which timm's AdamW and NAdamW compute something else than torch's.
 _TIMM_ONLY = "caution", "corrected_weight_decay", "clipping_threshold"
@@ -48,9 +68,9 @@ def read(
     optimizer: Optimizer,
     schema: Schema,
     adopted: Set[tuple[int, str]],
-    preserved: Preserved,
+    stepper: Stepper,
 ) -> Loaded:
-    """`adopted` and `preserved` are what the optimizer's last load left in `Loaded`."""
+    """`adopted` is what the optimizer's last load left in `Loaded`."""
     for key in ("state", "param_groups"):
         if key not in state_dict:
             raise ValueError(f"loaded state dict has no {key!r} entry; its keys are {list(state_dict)}")
@@ -67,34 +87,67 @@ def read(
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"cannot load parameter group {index}: {error}") from None
         loaded.groups.append(group)
-        options = schema.options(group)
-        for param, saved_key in zip(live["params"], keys):
-            _, found = unclaimed.pop(str(saved_key), (None, None))
-            try:
-                if found is not None:
-                    owned = optimizer.state.get(param, {})
-                    _preserve_dtype(param, found, owned, preserved, loaded)
-                    own_options = with_preserved_dtype(options, param, loaded.preserved)
-                    loaded.state[param] = saved_state.read(schema, param, found, owned, own_options)
-            except (TypeError, ValueError) as error:
-                raise ValueError(
-                    f"cannot load the state of {describe(optimizer.param_groups, position)}: {error}"
-                ) from None
-            position += 1
-        _drop_blank_averages([loaded.state[param] for param in live["params"] if param in loaded.state])
+        found = [unclaimed.pop(str(key), (None, None))[1] for key in keys]
+        _read_states(optimizer, schema, stepper, position, saved, found, loaded)
+        position += len(live["params"])
+    _restart_stale_averages([saved for saved, _ in matches], loaded)
 
     for key, value in unclaimed.values():
         if isinstance(value, Mapping) and first_moment_in(value) is not None:
             raise ValueError(f"loaded state dict has moments under the key {key!r}, which no group lists")
         loaded.state[key] = copy.deepcopy(value)
-    if _moments_were_left_out(loaded.state, optimizer.state):
-        loaded.warnings.append(
-            "the checkpoint has made steps, but its moments are all zero. Under allow_partial_load, a "
-            "distributed checkpoint loses them if only one side has state_dtype='packed': load it with the "
-            "state_dtype that saved it, and then change that in each group"
-        )
     _keep_live_tensors(optimizer.param_groups, loaded)
     return loaded
+
+
+def _read_states(
+    optimizer: Optimizer,
+    schema: Schema,
+    stepper: Stepper,
+    first: int,
+    saved: Group,
+    found: list[Any],
+    loaded: Loaded,
+) -> None:
+    """`found` has the saved state, or None, of each parameter in the last of the loaded groups."""
+    group, live = loaded.groups[-1], optimizer.param_groups[len(loaded.groups) - 1]
+    # Unless the settings have come from a file, whoever changed the step counts was not loading one.
+    is_from_file = saved.get("eps") is not live.get("eps")
+    kept = _without_what_was_left_out(found, stepper.handout) if is_from_file else found
+    for position, (param, given, state) in enumerate(zip(group["params"], found, kept), first):
+        if given is None:
+            continue
+        owned = optimizer.state.get(param, {})
+        try:
+            if state is not given and first_moment_in(state) is None and first_moment_in(given) is not None:
+                raise ValueError(_LEFT_OUT)
+            state = _without_stray_moments(state, owned, loaded)
+            _preserve_dtype(param, state, owned, stepper.preserved, loaded)
+            options = with_preserved_dtype(schema.options(group), param, loaded.preserved)
+            loaded.state[param] = saved_state.read(schema, param, state, owned, options)
+        except (TypeError, ValueError) as error:
+            name = describe(optimizer.param_groups, position)
+            raise ValueError(f"cannot load the state of {name}: {error}") from None
+
+    # The same can happen to a copy of what `init_state` made, where only the zeros show it.
+    averaged = [(p, x) for p, x in zip(group["params"], kept) if WEIGHT_EMA.key in loaded.state.get(p, ())]
+    is_waiting = optimizer.state and not stepper.has_stepped and notes.EMA_STEP not in saved
+    if is_waiting and stepper.handout.are_blank_copies([state[WEIGHT_EMA.key] for _, state in averaged]):
+        for param, _ in averaged:
+            if notes.highest_count([loaded.state[param]]) > 0:
+                del loaded.state[param][WEIGHT_EMA.key]
+
+
+def _restart_stale_averages(saved_groups: list[Group], loaded: Loaded) -> None:
+    """A step of another optimizer is missing from every average, even of a group that it did not update."""
+    states = [[loaded.state[p] for p in group["params"] if p in loaded.state] for group in loaded.groups]
+    if missed := max(map(notes.missed_steps, saved_groups, states), default=0):
+        loaded.warnings.append(
+            f"the checkpoint's average of the weights has missed {missed:g} steps, made by an optimizer that "
+            "does not keep it, so it restarts from the weights"
+        )
+        for state in chain(*states):
+            state.pop(WEIGHT_EMA.key, None)
 
 
 def _preserve_dtype(param: Tensor, saved: Any, owned: State, so_far: Preserved, loaded: Loaded) -> None:
@@ -124,7 +177,8 @@ def _read_group(
     live, keys = optimizer.param_groups[index], schema.group_keys
     matching.check_algorithm(saved, live, keys, schema.name)
     checks = schema.checks(for_checkpoint=True)
-    saved = saved | {key: _as_flag(saved[key]) for key in saved if checks.get(key) in _FLAG_CHECKS}
+    saved = notes.removed(saved)
+    saved |= {key: _as_flag(saved[key]) for key in saved if checks.get(key) in _FLAG_CHECKS}
     group = migration.migrate_group({key: saved_state.copied(value) for key, value in saved.items()}, keys)
     if missing := [key for key in keys if key not in group]:
         raise ValueError(f"it has no {missing[0]!r} entry, so {schema.name} did not save it")
@@ -134,8 +188,8 @@ def _read_group(
     if "param_names" in live:
         group.setdefault("param_names", live["param_names"])
     kept = list(arguments.NOT_LOADED)
-    for key in arguments.SAVED_WHILE_ON:
-        is_saved = arguments.is_on(group.get(key))
+    for key in arguments.SAVED_WHILE_SET:
+        is_saved = arguments.is_set(key, group.get(key))
         if (key in live or key in optimizer.defaults) and (index, key) not in adopted:
             if not (is_saved and key in NUMBERS):
                 kept.append(key)
@@ -173,32 +227,29 @@ def _as_flag(value: Any) -> Any:
     return value
 
 
-def _moments_were_left_out(loaded: Mapping[Any, Any], live: Mapping[Any, Any]) -> bool:
-    """torch.distributed.checkpoint makes one step with zero gradients, and then fills the live tensors."""
-    has_stepped = False
-    for param, state in loaded.items():
-        if isinstance(param, Tensor) and (moment := first_moment_in(state)) is not None:
-            part = shards.local(moment)
-            is_readable = type(part) is Tensor and not part.is_meta
-            if moment is not first_moment_in(live.get(param, {})) or not is_readable or part.any():
-                return False
-            has_stepped |= part.numel() > 0 and bool(state[STEP.key] > 1)
-    return has_stepped
+def _without_what_was_left_out(found: list[Any], handout: Handout) -> list[Any]:
+    """One group's saved states, without the arrays that a distributed load has passed over.
 
-
-def _drop_blank_averages(states: list[State]) -> None:
-    """torch.distributed.checkpoint fills the tensors that `init_state` made. If the file has no averages,
-    those are still zero although the counts have moved. Without them, the next step starts from the weights.
-
-    A whole group is judged at once, so that all ranks agree although some have empty shards.
+    The group is judged as a whole, so that all ranks agree although some have empty shards.
     """
-    averaged = [state for state in states if WEIGHT_EMA.key in state]
-    parts = [shards.local(state[WEIGHT_EMA.key]) for state in averaged]
-    if any(part.is_meta or part.any() for part in parts) or not any(map(Tensor.numel, parts)):
-        return
-    for state in averaged:
-        if state[STEP.key] > 0:
-            del state[WEIGHT_EMA.key]
+    keys = handout.left_out(state for state in found if isinstance(state, Mapping))
+    kept = list(found)
+    for index, state in enumerate(found):
+        if keys and isinstance(state, Mapping) and not handout.is_untouched(state.get(STEP.key)):
+            # amsgrad's maximum may start late, and from zero.
+            dropped = {key for key in keys - {MAX_EXP_AVG_SQ.key} if handout.is_untouched(state.get(key))}
+            kept[index] = {key: value for key, value in state.items() if key not in dropped}
+    return kept
+
+
+def _without_stray_moments(state: Any, owned: State, loaded: Loaded) -> Any:
+    """Release 0.2.0 saved ordinary moments that a user had put beside packed ones, and that no step used."""
+    if not (isinstance(state, Mapping) and has_both_forms(state)):
+        return state
+    strays = [x.key for x in (EXP_AVG, EXP_AVG_SQ) if state.get(x.key) is not owned.get(x.key)]
+    if strays and _STRAY_WARNING not in loaded.warnings:
+        loaded.warnings.append(_STRAY_WARNING)
+    return {key: value for key, value in state.items() if key not in strays}
 
 
 def _keep_live_tensors(live_groups: list[Group], loaded: Loaded) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from adamite import _torch
+from adamite.optimizers import notes, relay
 from adamite.optimizers.adam import Adam, AdamW
 from adamite.optimizers.base import AdamFamily, innermost, torchs_arguments
 from adamite.optimizers.nadam import NAdam
@@ -23,8 +24,9 @@ _NAMESAKES: dict[type, Any] = {
 def from_torch(optimizer: Optimizer, **options: Any) -> AdamFamily:
     """Adamite's counterpart of a torch optimizer, with the same groups, settings, hooks and state.
 
-    The state is copied, and a tensor `lr` is shared. Convert before you make a scheduler or let a framework
-    wrap the optimizer, since those would go on driving the original. If you are too late, this warns.
+    The state is copied, and a tensor `lr` is shared. A scheduler of the original drives the result too.
+    Convert before a framework wraps the optimizer, since the wrapper would go on stepping the original. If
+    you are too late, this warns.
 
     Args:
         optimizer: torch's `Adam`, `AdamW`, `NAdam`, `RAdam` or `SparseAdam`, by itself or as Accelerate or
@@ -43,8 +45,8 @@ def from_torch(optimizer: Optimizer, **options: Any) -> AdamFamily:
     theirs = innermost(optimizer)
     kind = _namesake(theirs)
     settings = {key: theirs.defaults[key] for key in torchs_arguments(kind) if key in theirs.defaults}
-    groups = [{key: _own(options.get(key, x)) for key, x in group.items()} for group in theirs.param_groups]
-    ours: AdamFamily = kind(groups, **settings | options)
+    given = [{key: _own(options.get(key, group[key])) for key in group} for group in theirs.param_groups]
+    ours: AdamFamily = kind(list(map(notes.removed, given)), **settings | options)
 
     if options.get("amsgrad") and any(
         theirs.state.get(param) and "max_exp_avg_sq" not in theirs.state[param]
@@ -57,6 +59,8 @@ def from_torch(optimizer: Optimizer, **options: Any) -> AdamFamily:
         )
 
     saved = ours.state_dict()
+    for listed, group in zip(saved["param_groups"], given):  # torch may have carried a note of ours.
+        listed |= {key: group[key] for key in group.keys() & {notes.EMA_STEP}}
     keys = {
         param: key
         for group, listed in zip(ours.param_groups, saved["param_groups"])
@@ -71,12 +75,7 @@ def from_torch(optimizer: Optimizer, **options: Any) -> AdamFamily:
     with _keeping_dtypes(theirs):
         ours.load_state_dict(saved)
     _torch.copy_hooks(theirs, ours)
-    if _torch.has_scheduler(theirs):
-        warnings.warn(
-            "the optimizer given to from_torch() has a scheduler, which will not reach the new one: make the "
-            "scheduler afterwards, or set scheduler.optimizer to the result",
-            stacklevel=2,
-        )
+    relay.link(theirs, ours)
     if theirs is not optimizer:
         warnings.warn(
             f"from_torch() returns a bare optimizer, without the {type(optimizer).__name__} that sees to "

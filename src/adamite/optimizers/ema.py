@@ -1,7 +1,7 @@
 """Using the moving average of the weights that `ema_decay` keeps."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,45 +10,34 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from adamite import _torch
-from adamite.engine import shards
+from adamite.engine import averages, shards
 from adamite.kernels import offload
-from adamite.kernels.batch import Options, State
-from adamite.maths.slots import STEP, WEIGHT_EMA
-from adamite.optimizers import arrays, masters, weights
-from adamite.optimizers.base import AdamFamily, internals, unwrapped
-from adamite.optimizers.schema import describe
+from adamite.maths.slots import WEIGHT_EMA
+from adamite.optimizers import idle, weights
+from adamite.optimizers.base import internals
+from adamite.optimizers.holdings import Held, Holdings, Optimizers, check_model, reshard
 
 
-def ema_state_dict(model: Module, optimizer: Optimizer) -> dict[str, Any]:
+def ema_state_dict(model: Module, optimizer: Optimizers, *others: Optimizer) -> dict[str, Any]:
     """The model's state dict, with a float32 copy of each parameter's moving average in its place.
 
-    Buffers, and parameters that have no average, are as in [`master_state_dict`][adamite.master_state_dict].
-
-    Args:
-        model: The module whose parameters the optimizer trains.
-        optimizer: One of Adamite's with `ema_decay`, by itself or as Accelerate or Lightning wrap it.
+    Buffers, parameters that have no average, and the arguments are as in
+    [`master_state_dict`][adamite.master_state_dict]. Some group has to have `ema_decay`.
     """
-    averages = _averages(ours := unwrapped(optimizer, "ema_state_dict"), "ema_state_dict")
-
-    def read(param: Tensor, state: State, options: Options) -> Tensor:
-        if param in averages:
-            return averages[param].to(param.device, copy=True)
-        weight = masters.read(param, state, options)
-        return weight.clone() if options.state.ema else weight
-
-    return weights.exported(model, ours, read)
+    holdings = _averaging([optimizer, *others], "ema_state_dict")
+    return weights.exported(model, holdings, _has_average, _read)
 
 
 @contextmanager
-def ema_weights(optimizer: Optimizer) -> Iterator[None]:
+def ema_weights(optimizer: Optimizers, model: Module | None = None) -> Iterator[None]:
     """Within this block the parameters hold their moving averages, rounded to their own dtype.
 
-    Afterwards they have every bit back, also after an exception. A step inside the block raises. The block
-    takes the memory of one copy of the averaged parameters.
+    Afterwards they have every bit back, also after an exception. Inside the block a step raises, and so does
+    saving the optimizer. The block takes the memory of one copy of the averaged parameters.
 
     Args:
-        optimizer: One of Adamite's with `ema_decay`, by itself or as Accelerate or Lightning wrap it.
+        optimizer: As for [`master_state_dict`][adamite.master_state_dict]. Some group needs `ema_decay`.
+        model: The root module. It is needed under FSDP2, whose modules keep copies of their weights.
 
     Examples:
         >>> import adamite
@@ -63,43 +52,71 @@ def ema_weights(optimizer: Optimizer) -> Iterator[None]:
         >>> weight.detach()
         tensor([0.8000])
     """
-    averages = _averages(ours := unwrapped(optimizer, "ema_weights"), "ema_weights")
+    holdings = _averaging([optimizer], "ema_weights")
+    readers = holdings.readers(_has_average, _read)
+    if model is not None:
+        check_model(model, holdings.params)
+        holdings.warn_of_the_rest(model, stacklevel=3)
+    _check_shards_are_reached(holdings, model)
     # All are copied before any is written, since parameters may share memory.
-    originals = {param: param.detach().clone() for param in averages}
-    stepper = internals(ours).stepper
-    is_nested = stepper.holds_averages
+    originals = {param: param.detach().clone() for param in readers}
+    steppers = {(stepper := internals(ours).stepper): stepper.holds_averages for ours in holdings.ours}
     try:
-        stepper.holds_averages = True
-        _assign(averages)
+        for stepper in steppers:
+            stepper.holds_averages = True
+        _assign(((param, read()) for param, read in readers.items()), model)
         yield
     finally:
-        _assign(originals)
-        stepper.holds_averages = is_nested
+        _assign(originals.items(), model)
+        for stepper, is_nested in steppers.items():
+            stepper.holds_averages = is_nested
+    _check_shards_are_reached(holdings, model)  # A module above `model` may have gathered them in the block.
 
 
-def _averages(optimizer: AdamFamily, caller: str) -> dict[Tensor, Tensor]:
-    """Each parameter's average. One that has had no update yet is left out, since it equals the weight."""
-    schema, groups = internals(optimizer).schema, optimizer.param_groups
-    if not any(schema.options(group).state.ema for group in groups):
+def _check_shards_are_reached(holdings: Holdings, model: Module | None) -> None:
+    """Nothing leads from a sharded parameter to its FSDP2 module. None exists before this import, though."""
+    if "torch.distributed.fsdp" in sys.modules:
+        reached = set() if model is None else set(map(id, model.parameters()))
+        if any(shards.is_distributed(param) and id(param) not in reached for param in holdings.params):
+            raise ValueError(
+                "with sharded parameters, call ema_weights(optimizer, model) with the root module that has "
+                "them all: FSDP2 keeps copies of the weights, which have to be dropped"
+            )
+
+
+def _averaging(given: list[Optimizers], caller: str) -> Holdings:
+    holdings = Holdings(given, caller)
+    if not any(held.options.state.ema for each in holdings.held.values() for held in each):
         raise ValueError(f"{caller}() needs an optimizer with ema_decay, and no group of this one has it")
-    members = [(param, schema.options(group)) for group in groups for param in group["params"]]
-    averages = {}
-    for position, (param, options) in enumerate(members):
-        state = optimizer.state.get(param, {})
-        if options.state.ema and WEIGHT_EMA.key in state and state[STEP.key] > 0:
-            if problem := arrays.problem(WEIGHT_EMA, state[WEIGHT_EMA.key], param, options):
-                raise RuntimeError(f"{describe(groups, position)}: {problem}")
-            averages[param] = state[WEIGHT_EMA.key]
-    offload.wait_for(averages.values())
-    return averages
+    offload.wait_for(x for each in holdings.held.values() for held in each for x in held.state.values())
+    return holdings
+
+
+def _has_average(held: Held) -> bool:
+    return held.options.state.ema and WEIGHT_EMA.key in held.state
 
 
 @torch.no_grad()
-def _assign(values: dict[Tensor, Tensor]) -> None:
+def _read(held: Held) -> Tensor:
+    """A copy of the average, with the weight wherever that has not started."""
+    if not _has_average(held):
+        weight = weights.read_weight(held)
+        return weight.clone() if held.options.state.ema else weight
+    try:
+        sources = idle.sources_of(held.param, held.state, held.options)
+    except ValueError as error:
+        raise RuntimeError(f"{held.name()}: {error}") from None
+    sources = {key: x.to(held.param.device, copy=key == WEIGHT_EMA.key) for key, x in sources.items()}
+    averages.start(averages.stored_of(held.param, sources))
+    average: Tensor = sources[WEIGHT_EMA.key]
+    return average
+
+
+@torch.no_grad()
+def _assign(values: Iterable[tuple[Tensor, Tensor]], model: Module | None) -> None:
     """Overwrite the weights, and drop the copies that autocast and FSDP2 keep between forward passes."""
     torch.clear_autocast_cache()
-    if any(map(shards.is_distributed, values)) and (fsdp := sys.modules.get("torch.distributed.fsdp")):
-        for module in _torch.instances_of(fsdp.FSDPModule):
-            module.reshard()
-    for param, value in values.items():
+    if model is not None:
+        reshard(model)
+    for param, value in values:
         param.copy_(value)

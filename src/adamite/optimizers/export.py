@@ -10,10 +10,11 @@ from torch import Tensor
 from adamite.engine import shards
 from adamite.kernels.batch import Options, State
 from adamite.maths.coefficients import NUMBERS
-from adamite.maths.slots import PACKED_MOMENTS, SLOTS, StateOptions
+from adamite.maths.slots import SLOTS, StateOptions
 from adamite.optimizers import arguments, moments, saved_state
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.base import internals, unwrapped
+from adamite.optimizers.notes import EMA_STEP
 from adamite.optimizers.schema import describe
 
 _TORCH_CLASSES = torch.optim.Adam, torch.optim.NAdam, torch.optim.RAdam, torch.optim.SparseAdam
@@ -57,9 +58,6 @@ def torch_state_dict(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 
 
 def _state(param: Tensor, state: State, options: Options) -> State:
-    # Ordinary moments that were put beside packed ones were never used by a step, and are dropped here.
-    if PACKED_MOMENTS.key in state:
-        state = moments.converted(param, state, options)
     on_cpu = {key: _copied(x) for key, x in state.items() if not (key in SLOTS and SLOTS[key].is_disposable)}
     exported = moments.converted(param, on_cpu, Options(StateOptions(options.state.algorithm)))
     for key, value in exported.items():
@@ -80,7 +78,8 @@ def _group(saved: Group, params: Sequence[Tensor]) -> Group:
     torch obeys the file's `fused` and `capturable`, so a choice that it cannot follow for these parameters is
     switched off.
     """
-    group = {key: _copied(value) for key, value in saved.items() if key not in arguments.SAVED_WHILE_ON}
+    ours = *arguments.SAVED_WHILE_SET, EMA_STEP
+    group = {key: _copied(value) for key, value in saved.items() if key not in ours}
     if group.get("capturable") and any(param.is_cpu for param in params):
         group["capturable"] = False
     if group.get("fused") and any(param.is_complex() for param in params):

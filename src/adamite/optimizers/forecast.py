@@ -30,7 +30,8 @@ def forecast(param: Tensor, options: Options) -> tuple[str, str]:
             # The stand-in is never written, so its pages take no memory.
             dtype = slot.dtype(param.dtype, options.state)
             arrays[slot.key] = weight if dtype == weight.dtype else torch.empty_like(weight, dtype=dtype)
-    entry, formats = Entry(weight, grad, arrays), formats_of(weight, grad, arrays, options.state)
+    entry = Entry(weight, grad, arrays)
+    formats = formats_of(weight, grad, arrays, options.state, options.differentiable)
     try:
         path, reason = routing.choose(entry, counters, formats, options, memory.span(weight) is not None)
     except ParameterError as error:

@@ -19,7 +19,7 @@ NARROW_DTYPES = {MASTER_REMAINDER.key: torch.bfloat16, MASTER_COPY.key: torch.fl
 
 
 def is_narrow(param: Tensor) -> bool:
-    return param.dtype in NARROW_DTYPES.values()
+    return param.dtype in storage.SIXTEEN_BIT
 
 
 def is_intact(slot: Slot, value: Any, param: Tensor, options: Options) -> bool:

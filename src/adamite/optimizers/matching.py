@@ -1,7 +1,7 @@
 """Finding, for each live group and parameter, its counterpart in a state dict."""
 
 import reprlib
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from adamite.optimizers import migration
 from adamite.optimizers.arguments import Group
 
 _short = reprlib.repr
+_NOT_IN_NADAMW = "amsgrad", "differentiable", "fused", "decoupled_weight_decay", "momentum_decay"
 
 
 def match(live: list[Group], given: Any) -> list[tuple[Group, list[Hashable]]]:
@@ -75,6 +76,20 @@ def _plain(value: Any) -> Any:
     return int(plain) if isinstance(plain, float) and plain.is_integer() else plain
 
 
+def _timms_other_algorithm(saved: Group, foreign: Set[str]) -> str | None:
+    """These have Adam's state, and compute something else. The live group lacks the `foreign` keys."""
+    if foreign >= {"delta", "wd_ratio"}:
+        return "AdamP"
+    if "clip_exp" in foreign:
+        return "Adopt"
+    if "mars_type" in foreign:
+        return "Mars"
+    # No release of torch has had capturable groups that lack all of these.
+    if saved.keys() >= {"capturable", "maximize"} and saved.keys().isdisjoint(_NOT_IN_NADAMW):
+        return "NAdamW"
+    return None
+
+
 def check_algorithm(saved: Group, live: Group, keys: tuple[str, ...], name: str) -> None:
     """Adam's, RAdam's and SparseAdam's state look alike; only their groups tell them apart."""
     foreign = saved.keys() & {"amsgrad", "weight_decay", "momentum_decay", "foreach", "fused"} - set(keys)
@@ -83,7 +98,9 @@ def check_algorithm(saved: Group, live: Group, keys: tuple[str, ...], name: str)
         # one.
         return
     theirs = saved.keys() - live.keys()
-    if "amsgrad" in theirs:
+    if timms := _timms_other_algorithm(saved, theirs):
+        owner = f"timm's {timms}"
+    elif "amsgrad" in theirs:
         owner = "Adam or AdamW"
     elif "momentum_decay" not in keys and theirs & {"momentum_decay", "schedule_decay"}:
         owner = "NAdam"

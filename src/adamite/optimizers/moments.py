@@ -24,26 +24,36 @@ _PIECE_ELEMENTS = 1 << 19
 def converted(param: Tensor, state: State, options: Options) -> State:
     """`state` with its moments in the form that the options ask for, or itself if it has no others.
 
+    An ordinary moment beside packed ones has been put there by the user, and replaces its part of them.
+
     Raises:
         ValueError: If the moments that have to be converted do not fit the parameter.
     """
     is_packed = slots.is_packed(param.dtype, options.state)
-    old, new = (_ORDINARY, _PACKED) if is_packed else (_PACKED, _ORDINARY)
-    if not any(slot.key in state for slot in old):
-        return state
-    # A maximum that is left over from amsgrad would take twice the room of the packed moments.
-    dropped = (*old, MAX_EXP_AVG_SQ) if is_packed else old
-    rest = {key: value for key, value in state.items() if slots.SLOTS.get(key) not in dropped}
-    if all(slot.key in state for slot in new):
-        return rest
+    if PACKED_MOMENTS.key in state and (slots.has_both_forms(state) or not is_packed):
+        assigned = {slot.key: state[slot.key] for slot in _ORDINARY if slot.key in state}
+        state = _in_form(_ORDINARY, param, state, options)
+        for key, value in assigned.items():
+            if problem := arrays.problem(slots.SLOTS[key], value, param, options):
+                raise ValueError(problem)
+            state[key].copy_(value.detach())
+    if is_packed and any(slot.key in state for slot in _ORDINARY):
+        state = _in_form(_PACKED, param, state, options)
+        # A maximum that is left over from amsgrad would take twice the room of the packed moments.
+        state.pop(MAX_EXP_AVG_SQ.key, None)
+    return state
 
+
+def _in_form(form: Sequence[Slot], param: Tensor, state: State, options: Options) -> State:
+    old, dtype, convert = (
+        (_ORDINARY, torch.int16, _pack) if form is _PACKED else (_PACKED, torch.float32, _unpack)
+    )
     sources = _checked(old, state, param, options)
-    dtype, convert = (torch.int16, _pack) if is_packed else (torch.float32, _unpack)
-    targets = {slot.key: torch.empty_like(sources[0], dtype=dtype) for slot in new}
+    targets = {slot.key: torch.empty_like(sources[0], dtype=dtype) for slot in form}
     offload.wait_for(sources)
     with torch.no_grad():
         _in_pieces(convert, [*map(shards.local, sources)], [*map(shards.local, targets.values())])
-    return rest | targets
+    return {key: value for key, value in state.items() if slots.SLOTS.get(key) not in old} | targets
 
 
 def _checked(form: Sequence[Slot], state: State, param: Tensor, options: Options) -> list[Tensor]:

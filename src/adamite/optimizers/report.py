@@ -1,10 +1,11 @@
 """What clipping and skipping have seen, and the warning for a run in which every step is skipped."""
 
 import warnings
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from adamite.kernels.devices import LateRead
 
 # A stray overflow is routine. This many in a row means that the run has stopped learning.
 _SKIPS_BEFORE_WARNING = 10
@@ -26,18 +27,10 @@ class Report:
         return self.skipped_steps
 
 
-class _Look(NamedTuple):
-    """Copies on the host, which can be read once the event has happened."""
-
-    norm: Tensor
-    skipped_steps: Tensor
-    arrival: torch.Event
-
-
 class SkipWatch:
     def __init__(self) -> None:
         self._skips_in_a_row = self._steps = self._skips_at_last_look = 0
-        self._look: _Look | None = None
+        self._look: LateRead | None = None
 
     def see(self, norm: Tensor, skipped_steps: Tensor, has_waited: bool) -> None:
         """`has_waited` says that the step has read its verdict, so that reading the norm costs nothing."""
@@ -50,14 +43,9 @@ class SkipWatch:
         self._steps += 1
         if self._look is None:
             if self._steps % _STEPS_BETWEEN_LOOKS == 0:
-                norm_copy, count_copy = (
-                    x.to("cpu", non_blocking=True, copy=True) for x in (norm, skipped_steps)
-                )
-                self._look = _Look(
-                    norm_copy, count_copy, torch.accelerator.current_stream(norm.device).record_event()
-                )
-        elif self._look.arrival.query():
-            (norm, skipped_steps, _), self._look = self._look, None
+                self._look = LateRead(norm, skipped_steps)
+        elif arrived := self._look.values():
+            (norm, skipped_steps), self._look = arrived, None
             before, self._skips_at_last_look = self._skips_at_last_look, int(skipped_steps)
             if not norm.isfinite() and self._skips_at_last_look - before >= _SKIPS_BEFORE_WARNING:
                 _warn(skipped_steps)

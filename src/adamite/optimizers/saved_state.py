@@ -44,6 +44,8 @@ def read(schema: Schema, param: Tensor, saved: Any, owned: State, options: Optio
     state = moments.converted(param, state, options)
     if MU_PRODUCT.key in state and MU_PRODUCT not in wanted:
         raise ValueError(f"it has NAdam's {MU_PRODUCT.key!r}, which {schema.name} does not use")
+    if "exp_avg_lr_1" in state:  # Its groups do not give it away.
+        raise ValueError(f"it was saved by timm's LaProp, not by {schema.name}")
     if saved and (missing := [slot.key for slot in wanted if not (slot.is_disposable or slot.key in state)]):
         raise ValueError(f"it has no {missing[0]!r} entry, only {list(saved)}")
 
@@ -80,9 +82,9 @@ def _is_owned(value: Any, owned: Any) -> bool:
         return True
     if not isinstance(value, Tensor) or not isinstance(owned, Tensor):
         return False
-    place = memory.span(value)
+    place = memory.span(shards.local(value))
     alike = (value.dtype, value.shape, value.stride()) == (owned.dtype, owned.shape, owned.stride())
-    return place is not None and alike and place == memory.span(owned)
+    return place is not None and alike and place == memory.span(shards.local(owned))
 
 
 def _read_counter(key: str, value: Any, param: Tensor, options: Options, owned: Any) -> Tensor:

@@ -78,7 +78,7 @@ class Schema:
 
     def options(self, group: Group) -> Options:
         # Only whether there is a decay is an option. Its value may change on every step.
-        has_ema = arguments.is_on(group.get("ema_decay"))
+        has_ema = arguments.is_set("ema_decay", group.get("ema_decay"))
         written = (*map(group.get, self._option_keys, self._option_defaults), has_ema)
         if is_dynamo_compiling():
             return self.make_options(written)

@@ -1,17 +1,20 @@
 """Allocating a parameter's state, and bringing it in line with the parameter. The slots say what it holds."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from adamite.engine import routing, shards
-from adamite.kernels import memory, offload
+from adamite.kernels import load_store, memory, offload
 from adamite.kernels.batch import Options, ParameterError, State
-from adamite.maths import slots
+from adamite.maths import averaging, slots
+from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.slots import PACKED_MOMENTS, SLOTS, STEP, WEIGHT_EMA, Slot
 from adamite.optimizers import arrays, masters, moments
+from adamite.optimizers.schema import describe
 
 # For each parameter that was loaded under `torch.optim.preserve_state_dtype_on_load()`: its own dtype at that
 # time, and the dtype that its moments keep for as long as it has that one.
@@ -29,8 +32,9 @@ def with_preserved_dtype(options: Options, param: Tensor, preserved: Preserved) 
 class Keeper:
     """The engine's `StateKeeper` for an optimizer's `state`."""
 
-    def __init__(self, states: MutableMapping[Tensor, State], preserved: Preserved) -> None:
-        self._states, self._preserved = states, preserved
+    def __init__(self, optimizer: Optimizer, preserved: Preserved, has_stepped: bool) -> None:
+        self._states, self._groups = optimizer.state, optimizer.param_groups
+        self._preserved, self._has_stepped = preserved, has_stepped
         # The parameters that have been widened while their extra bits were in the state.
         self._widened: dict[Tensor, Options] = {}
 
@@ -42,9 +46,13 @@ class Keeper:
         options = with_preserved_dtype(options, param, self._preserved)
         try:
             with torch.set_grad_enabled(options.differentiable):
-                return _conformed(param, moments.converted(param, state, options), options)
+                state = moments.converted(param, state, options)
+                return _conformed(param, state, options, self._has_stepped)
         except ValueError as error:
             raise ParameterError(position, str(error)) from None
+
+    def name_of(self, position: int) -> str:
+        return describe(self._groups, position)
 
     def keep(self, mended: Mapping[Tensor, State]) -> None:
         for param, options in self._widened.items():
@@ -62,7 +70,7 @@ def replace_contents(live: dict[str, Any], new: Mapping[str, Any]) -> None:
         del live[key]
 
 
-def _conformed(param: Tensor, state: State, options: Options) -> State:
+def _conformed(param: Tensor, state: State, options: Options, has_stepped: bool) -> State:
     """The state as the next update needs it.
 
     Tensors that fit are kept. So are those beyond repair, so that the engine can report what is wrong with
@@ -77,9 +85,8 @@ def _conformed(param: Tensor, state: State, options: Options) -> State:
         if slot.key not in new:
             if not (is_first_step or slot.can_start_late):
                 break
-            if slot is WEIGHT_EMA and not is_first_step:
-                weight, dtype = masters.read(param, state, options), slot.dtype(param.dtype, options.state)
-                new[slot.key] = arrays.laid_out_like(param, weight, dtype, options)
+            if slot is WEIGHT_EMA and (has_stepped or not is_first_step):
+                new[slot.key] = _average_from_weight(param, state, options)
             else:
                 new[slot.key] = _first_value(slot, param, new, options, by_rows)
         elif slot.is_counter:
@@ -91,6 +98,13 @@ def _conformed(param: Tensor, state: State, options: Options) -> State:
                 value = value.flatten(1).mean(1)
             new[slot.key] = _conformed_array(value, param, slot.dtype(param.dtype, options.state), options)
     return new
+
+
+def _average_from_weight(param: Tensor, state: State, options: Options) -> Tensor:
+    weight = masters.read(param, state, options).to(WEIGHT_EMA.dtype(param.dtype, options.state), copy=True)
+    values = load_store.as_real(shards.local(weight))
+    values.copy_(averaging.marked(TENSOR_OPS, values))
+    return arrays.laid_out_like(param, weight, weight.dtype, options)
 
 
 def _is_kept(slot: Slot | None, value: Any, param: Tensor, options: Options) -> bool:
@@ -113,10 +127,10 @@ def _first_value(slot: Slot, param: Tensor, state: State, options: Options, by_r
 def add_what_torch_expects(param: Tensor, state: State, options: Options) -> None:
     """Catch up with options that were switched since the last step, so that a checkpoint is whole.
 
-    Moments are unpacked here but never packed, because saving must lose nothing.
+    Ordinary moments are packed here only if a user has put one beside packed ones: saving must lose nothing.
     """
     can_unpack = not arrays.problem(PACKED_MOMENTS, state.get(PACKED_MOMENTS.key), param, options)
-    if can_unpack and not slots.is_packed(param.dtype, options.state):
+    if can_unpack and (slots.has_both_forms(state) or not slots.is_packed(param.dtype, options.state)):
         replace_contents(state, moments.converted(param, state, options))
     for slot in slots.present(param.dtype, options.state):
         if slot.key not in state:

@@ -1,6 +1,6 @@
 """The adapter from an optimizer to the engine: it makes a `Batch` of the groups and their state."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from itertools import compress, repeat
 from operator import is_
 from typing import Any
@@ -14,7 +14,9 @@ from adamite.engine import NO_SAFEGUARDS, Safeguards
 from adamite.kernels import devices, offload
 from adamite.kernels.batch import Batch, ParameterError, State
 from adamite.maths import slots
+from adamite.optimizers import idle
 from adamite.optimizers.arguments import Group
+from adamite.optimizers.distributed import Handout
 from adamite.optimizers.report import Report, SkipWatch
 from adamite.optimizers.schema import Schema, describe
 from adamite.optimizers.state import Keeper, Preserved
@@ -71,11 +73,17 @@ class Stepper:
 
     def __init__(self) -> None:
         self.plan = engine.Plan()
-        # Set by `step_in_backward`, which has made most of the step by the time it is called.
-        self.before_step: Callable[[], None] | None = None
+        # Set by `step_in_backward`, which has made most of the step by the time it is called. It returns the
+        # `id` of each parameter that it has updated.
+        self.before_step: Callable[[], Collection[int]] | None = None
         # Set by `ema_weights`, while the parameters hold their averages.
         self.holds_averages = False
         self.preserved: Preserved = {}
+        # After the first step, a new average starts from the weight that it would have been following.
+        self.has_stepped = False
+        # False for state that may only be waiting for a load: see `notes`.
+        self.is_trained = False
+        self.handout = Handout()
         self._traced_looks: dict[Hashable, TracedLooks] = {}
         self._skip_watch = SkipWatch()
 
@@ -84,13 +92,12 @@ class Stepper:
 
     def step(self, optimizer: Optimizer, schema: Schema, report: Report) -> None:
         try:
-            if self.before_step is not None:
-                self.before_step()
+            updated = () if self.before_step is None else self.before_step()
             if devices.is_capturing(torch.accelerator.current_accelerator()):
                 _check_capture(optimizer)
             batch = whole_batch(optimizer, schema)
             safeguards = safeguards_of(optimizer, schema, report, batch)
-            norm = self.update(optimizer, batch, safeguards)
+            norm = self.finish(optimizer, schema, batch, safeguards, updated)
         except Exception:
             # GradScaler removes these only after a step that returns, and would unscale a retry twice.
             if vars(optimizer).pop("found_inf", None) is not None:
@@ -121,12 +128,37 @@ class Stepper:
                 group["capturable"] = optimizer.defaults["capturable"]
         self.step(optimizer, schema, report)
 
+    def finish(
+        self,
+        optimizer: Optimizer,
+        schema: Schema,
+        batch: Batch,
+        safeguards: Safeguards = NO_SAFEGUARDS,
+        updated: Collection[int] = (),
+    ) -> Tensor | None:
+        """Update the batch, and move the averages of the parameters that are neither in it nor `updated`."""
+        is_priming = not optimizer.state and _has_no_rate(optimizer)
+        waiting = []
+        if len(batch.params) + len(updated) < sum([len(group["params"]) for group in optimizer.param_groups]):
+            waiting = idle.find(optimizer, schema, batch.params, updated)
+        norm = self.update(optimizer, batch, safeguards)
+        if waiting or not self.has_stepped:
+            skip = engine.was_skipped(safeguards, norm)
+            skip = bool(skip) if isinstance(skip, Tensor) and skip.is_cpu else skip
+            idle.advance(waiting, optimizer.state, skip)
+            self.has_stepped |= skip is not True
+        self.is_trained = not is_priming
+        return norm
+
+    def keeper(self, optimizer: Optimizer) -> Keeper:
+        return Keeper(optimizer, self.preserved, self.has_stepped)
+
     def update(
         self, optimizer: Optimizer, batch: Batch, safeguards: Safeguards = NO_SAFEGUARDS
     ) -> Tensor | None:
         self.refuse_while_averaged("a step")
         try:
-            return engine.update(batch, safeguards, self.plan, Keeper(optimizer.state, self.preserved))
+            return engine.update(batch, safeguards, self.plan, self.keeper(optimizer))
         except ParameterError as error:
             raise _named(optimizer, error) from None
 
@@ -146,29 +178,33 @@ class Stepper:
             optimizer, schema, list(group["params"]), range(first, first + count), [number] * count
         )
         try:
-            engine.check(batch, self.plan, Keeper(optimizer.state, self.preserved))
+            engine.check(batch, self.plan, self.keeper(optimizer))
         except ParameterError as error:
             raise _named(optimizer, error) from None
 
-        params, grads, positions, keys, tensors = lists
+        params, grads, positions, keys, tensors, *of_idle = lists
         params += batch.params
         grads += batch.grads
         positions += batch.positions
         for param in batch.params:
             keys.append(tuple(slot.key for slot in slots.present(param.dtype, schema.options(group).state)))
             tensors += [optimizer.state[param][key] for key in keys[-1]]
-        looks = TracedLooks(params)
+        idle.list_for_tracing(optimizer, schema, group, first, *of_idle)
+        looks = TracedLooks([*params, *of_idle[0]])
         _torch.guard_trace(self._traced_looks.setdefault(looks.key, looks), "holds")
 
 
-def traced_step(optimizer: _torch.Optimizer, schema: Schema, report: Report) -> None:
+def traced_step(stepper: Stepper, optimizer: _torch.Optimizer, schema: Schema, report: Report) -> None:
     """The step as Dynamo traces it. It can be handed flat lists only, so the states are put together here."""
     batch: Any = Batch([], [], [], [], [], {})
+    waiting = []
     with torch.no_grad():
         for number, group in enumerate(optimizer.param_groups):
-            lists: tuple[list[Any], ...] = [], [], [], [], []
+            lists: tuple[list[Any], ...] = [], [], [], [], [], [], [], []
             _torch.list_while_tracing(optimizer, group, *lists)
-            params, grads, positions, keys, tensors = lists
+            params, grads, positions, keys, tensors, idle_params, idle_keys, idle_tensors = lists
+            for param, sources in zip(idle_params, slots.unflatten(idle_keys, idle_tensors)):
+                waiting.append(idle.Idle(param, sources, schema.settings(group).hyper.ema_decay))
             if params:
                 batch.params.extend(params)
                 batch.grads.extend(grads)
@@ -176,9 +212,19 @@ def traced_step(optimizer: _torch.Optimizer, schema: Schema, report: Report) -> 
                 batch.positions.extend(positions)
                 batch.groups.extend([number] * len(params))
                 batch.settings[number] = schema.settings(group)
-        norm = engine.update(batch, safeguards_of(optimizer, schema, report, batch))
+        safeguards = safeguards_of(optimizer, schema, report, batch)
+        norm = engine.update(batch, safeguards)
+        if waiting:
+            idle.advance_traced(waiting, engine.was_skipped(safeguards, norm))
+        stepper.has_stepped = stepper.is_trained = True
         if norm is not None:
             report.grad_norm = norm
+
+
+def _has_no_rate(optimizer: Optimizer) -> bool:
+    """As in the step by which `torch.distributed.checkpoint` makes a new optimizer create its state."""
+    rates = (group.get("lr") for group in optimizer.param_groups)
+    return all((not isinstance(lr, Tensor) or lr.is_cpu) and lr == 0 for lr in rates)
 
 
 def _named(optimizer: Optimizer, error: ParameterError) -> RuntimeError:

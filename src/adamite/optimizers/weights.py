@@ -3,7 +3,8 @@
 import copy
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,24 +14,27 @@ from torch.optim import Optimizer
 
 from adamite.engine import shards
 from adamite.kernels import offload
-from adamite.kernels.batch import Options, State
-from adamite.maths import slots
+from adamite.maths import rounding, slots
+from adamite.maths.elementwise import TENSOR_OPS
+from adamite.maths.slots import Slot
 from adamite.optimizers import masters
 from adamite.optimizers.allocation import allocate
-from adamite.optimizers.base import AdamFamily, internals, unwrapped
+from adamite.optimizers.base import AdamFamily
+from adamite.optimizers.holdings import Held, Holdings, Optimizers, check_model, some
 
-_KEYS_SHOWN = 5
 
-
-def master_state_dict(model: Module, optimizer: Optimizer) -> dict[str, Any]:
+def master_state_dict(model: Module, optimizer: Optimizers, *others: Optimizer) -> dict[str, Any]:
     """The model's state dict, with each trained 16-bit parameter at float32, its master's bits included.
 
     All else is as in `model.state_dict()`: frozen parameters and buffers keep their dtype and share the
-    model's memory, tied weights are one tensor, and DTensors stay sharded.
+    model's memory, tied weights are one tensor, and DTensors stay sharded. A warning names the parameters
+    that require a gradient and that no given optimizer holds.
 
     Args:
-        model: The module whose parameters the optimizer trains.
-        optimizer: One of Adamite's, by itself or as Accelerate or Lightning wrap it.
+        model: The module whose parameters the optimizers train.
+        optimizer: One of Adamite's, by itself or as Accelerate, Lightning or `ZeroRedundancyOptimizer` wrap
+            it, or a list of all the model's optimizers. With ZeRO, every rank has to make this call.
+        *others: Further optimizers, of any class.
 
     Examples:
         >>> import adamite
@@ -39,12 +43,12 @@ def master_state_dict(model: Module, optimizer: Optimizer) -> dict[str, Any]:
         >>> master_state_dict(model, optimizer)["weight"].dtype
         torch.float32
     """
-    ours = unwrapped(optimizer, "master_state_dict")
-    internals(ours).stepper.refuse_while_averaged("master_state_dict()")
-    return exported(model, ours, masters.read)
+    holdings = Holdings([optimizer, *others], "master_state_dict")
+    holdings.refuse_while_averaged()
+    return exported(model, holdings, has_master, read_weight)
 
 
-def load_master_state_dict(model: Module, optimizer: Optimizer, state_dict: Mapping[str, Any]) -> None:
+def load_master_state_dict(model: Module, optimizer: Optimizers, state_dict: Mapping[str, Any]) -> None:
     """Load float32 weights into a 16-bit model, and the bits that it has no room for into its masters.
 
     This is the exact inverse of [`master_state_dict`][adamite.master_state_dict], and also takes any float32
@@ -53,26 +57,31 @@ def load_master_state_dict(model: Module, optimizer: Optimizer, state_dict: Mapp
 
     Args:
         model: The module whose parameters the optimizer trains.
-        optimizer: One of Adamite's, by itself or as Accelerate or Lightning wrap it.
+        optimizer: As for `master_state_dict`.
         state_dict: Has the keys of `model.state_dict()`, though one key is enough for tied weights. A
             sharded parameter takes a DTensor, or the whole tensor on every rank.
 
     Raises:
         ValueError: If a key is missing or unexpected, or a value does not fit. Nothing has then changed.
     """
-    ours = unwrapped(optimizer, "load_master_state_dict")
-    internals(ours).stepper.refuse_while_averaged("load_master_state_dict()")
-    live, trained = _contents(model, ours)
+    holdings = Holdings([optimizer], "load_master_state_dict")
+    holdings.refuse_while_averaged()
+    live, trained = _contents(model, holdings)
     values = _checked(state_dict, live)
 
-    with_master = {}
+    with_master: dict[tuple[AdamFamily, Tensor], tuple[Slot, Tensor]] = {}
     rounded: list[str] = []
     for key, param in live.items():
         if id(param) in trained and masters.is_narrow(param):
-            present = slots.present(param.dtype, trained[id(param)].options.state)
-            if slot := next((slot for slot in present if slot.is_master), None):
-                with_master[param] = slot, values[key]
-            elif not rounded and not _are_equal(values[key], values[key].to(param.dtype)):
+            weight, has_any = values[key], False
+            for held in trained[id(param)]:
+                for slot in filter(attrgetter("is_master"), slots.present(param.dtype, held.options.state)):
+                    has_any = True
+                    if held.optimizer is not None:
+                        with_master[held.optimizer, param] = slot, weight
+                    elif slot is slots.MASTER_REMAINDER:  # Another rank of ZeRO has it, and this must agree.
+                        values[key] = rounding.to_bfloat16(TENSOR_OPS, weight.float(), rounding.TIES_AWAY)
+            if not (has_any or rounded or _are_equal(weight, weight.to(param.dtype))):
                 rounded.append(key)
         elif isinstance(param, Tensor) and param.requires_grad and param.dtype == torch.bfloat16:
             values[key] = masters.rounded_for_another_optimizer(param, values[key])
@@ -84,54 +93,61 @@ def load_master_state_dict(model: Module, optimizer: Optimizer, state_dict: Mapp
         )
 
     # Every key is overwritten, so extra bits that wait beside a widened parameter must not outlive this.
-    widened = {x.param for x in trained.values() if not masters.is_narrow(x.param) and masters.slot_of(*x)}
-    allocate(ours, lambda param: param in with_master or param in widened)
-    offload.wait_for(value for param in with_master for value in ours.state[param].values())
+    widened = [
+        x for each in trained.values() for x in each if not masters.is_narrow(x.param) and has_master(x)
+    ]
+    wanted = {*with_master, *((held.optimizer, held.param) for held in widened)}
+    for ours in holdings.ours:
+        allocate(ours, lambda param: (ours, param) in wanted)  # noqa: B023
+    offload.wait_for(value for ours, param in with_master for value in ours.state[param].values())
     model.load_state_dict(values)
-    for param, (slot, weight) in with_master.items():
+    for (ours, param), (slot, weight) in with_master.items():
         masters.write(param, ours.state[param], slot, weight)
 
 
-class _Trained(NamedTuple):
-    param: Tensor
-    state: State
-    options: Options
+def has_master(held: Held) -> bool:
+    return masters.slot_of(held.param, held.state, held.options) is not None
+
+
+def read_weight(held: Held) -> Tensor:
+    return masters.read(held.param, held.state, held.options)
 
 
 def exported(
-    model: Module, optimizer: AdamFamily, read: Callable[[Tensor, State, Options], Tensor]
+    model: Module, holdings: Holdings, has_value: Callable[[Held], bool], read: Callable[[Held], Tensor]
 ) -> dict[str, Any]:
-    """The model's state dict, with what `read` gives in place of each trained parameter."""
-    state_dict, trained = _contents(model, optimizer)
-    values = {identity: read(*found) for identity, found in trained.items()}
+    """The model's state dict, with what `read` gives in place of each trained parameter.
+
+    Of several optimizers or ranks that list a parameter, one is chosen that `has_value`.
+    """
+    state_dict, trained = _contents(model, holdings)
+    holdings.warn_of_the_rest(model, stacklevel=3)
+    in_model = set(map(id, model.parameters()))
+    readers = holdings.readers(lambda held: id(held.param) in in_model and has_value(held), read)
+    values = {id(param): reader() for param, reader in readers.items()}
+    values |= {identity: read(each[0]) for identity, each in trained.items() if identity not in values}
     for key, value in state_dict.items():
         if isinstance(value, Tensor):
             state_dict[key] = values[id(value)] if id(value) in values else value.detach()
     return state_dict
 
 
-def _contents(model: Module, optimizer: AdamFamily) -> tuple[dict[str, Any], dict[int, _Trained]]:
+def _contents(model: Module, holdings: Holdings) -> tuple[dict[str, Any], dict[int, list[Held]]]:
     """A state dict that holds the model's very tensors, and by `id` those of them that are trained."""
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    # This comes first, because it also makes an FSDP2 model show its sharded parameters.
+    check_model(model, holdings.params)
     state_dict = model.state_dict(keep_vars=True)
-    held, schema = set(map(id, state_dict.values())), internals(optimizer).schema
-    options = {id(p): schema.options(group) for group in optimizer.param_groups for p in group["params"]}
-    if options.keys().isdisjoint(map(id, model.parameters())):
-        raise ValueError("the optimizer has none of this model's parameters")
-    trained = {}
+    exposed, trained = set(map(id, state_dict.values())), {}
     for name, param in model.named_parameters():
         if is_lazy(param):
             raise ValueError(f"parameter {name!r} has no shape yet; run the model once first")
-        state = optimizer.state.get(param, {})
-        if id(param) in options and (param.requires_grad or state):
-            if id(param) not in held:
+        holders = holdings.held.get(id(param), [])
+        if any(param.requires_grad or held.state for held in holders):
+            if id(param) not in exposed:
                 raise ValueError(
                     f"model.state_dict() leaves out or replaces the trained parameter {name!r}, as it does "
                     "under FullyShardedDataParallel; fully_shard is supported"
                 )
-            trained[id(param)] = _Trained(param, state, options[id(param)])
+            trained[id(param)] = holders
     return state_dict, trained
 
 
@@ -143,7 +159,7 @@ def _checked(given: Mapping[str, Any], live: dict[str, Any]) -> dict[str, Any]:
     sources = {id(x): key for key, x in reversed(live.items()) if key in given and isinstance(x, Tensor)}
     missing = [key for key, value in live.items() if key not in given and id(value) not in sources]
     unexpected = [key for key in given if key not in live]
-    if faults := [f"{x} {_some(keys)}" for x, keys in (("lacks", missing), ("has", unexpected)) if keys]:
+    if faults := [f"{x} {some(keys)}" for x, keys in (("lacks", missing), ("has", unexpected)) if keys]:
         raise ValueError(f"state_dict does not have the model's keys: it {' and '.join(faults)}")
 
     values = copy.copy(live)  # With the modules' versions, which a state dict has as an attribute.
@@ -157,11 +173,6 @@ def _checked(given: Mapping[str, Any], live: dict[str, Any]) -> dict[str, Any]:
         if key in given and key != source and not _are_equal(given[key], given[source]):
             raise ValueError(f"{key!r} and {source!r} are tied in the model, but differ in state_dict")
     return values
-
-
-def _some(keys: list[str]) -> str:
-    more = f" ({len(keys)} keys in all)" if len(keys) > _KEYS_SHOWN else ""
-    return ", ".join(map(repr, keys[:_KEYS_SHOWN])) + more
 
 
 def _fitted(key: str, value: Any, target: Any) -> Tensor:

@@ -169,7 +169,7 @@ class AdamOptimizer(AdamFamily):
         params = [listed[position] for position in positions]
         gradients: list[Any] = [param.grad for param in params]
         batch = Batch(params, gradients, stepping.states_of(self, params), positions, runs, run_settings)
-        self._stepper.update(self, batch)
+        self._stepper.finish(self, self._schema, batch)
         for group, own in adapted:
             group["adaption"] = own.factor, own.shift
         for group in self.param_groups:

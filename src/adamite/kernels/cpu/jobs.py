@@ -5,7 +5,6 @@ stands for an array holds its address.
 """
 
 import functools
-import math
 from array import array
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -113,10 +112,6 @@ def may_flush(batch: Batch) -> bool:
 
 
 def coefficient_table(ticks: Ticks, verdict: Verdict) -> "array[float] | Tensor":
-    if isinstance(verdict.scale, Tensor):
-        # A NaN that came from a float32 gradient can have all its low bits set. The bfloat16 loops would
-        # round that up into a zero, so it is replaced by an ordinary NaN.
-        verdict = verdict._replace(scale=verdict.scale.nan_to_num(math.nan, math.inf, -math.inf))
     if ticks.on_device:
         return tables.device_coefficients(ticks, verdict)
     table: array[float] = ticks.table

@@ -214,6 +214,9 @@ class VectorOps:
     def gate(self, coefficient: Lanes | float, x: Lanes) -> Any:
         return self.where(getattr(coefficient, "nonzero", False) or coefficient != 0.0, x, 0.0)
 
+    def may_hold_zero(self, x: Lanes) -> bool:
+        return True
+
     def low32(self, x: Lanes) -> Lanes:
         return x
 
@@ -287,7 +290,7 @@ class PairedOps(VectorOps):
         return Lanes(self, shift(x.value, self.constant([16] * self.width, torch.int32).value), dtype)
 
     def upper_half(self, bits: Lanes, x: Lanes) -> Lanes:
-        # Every NaN here comes from 16 bits, from the processor or from `jobs.coefficient_table`.
+        # Every NaN here comes from 16 bits, from the processor or from `engine.safeguards.judge`.
         # So its lower half is zero, and rounding cannot carry out of it.
         return bits
 

@@ -242,7 +242,7 @@ class Update:
 
         step = self.builder.fptosi(self.scalars["step"], INDEX)
         elements = word(self.builder.add(self.row["first_element"], index)) + xp.offsets()
-        return rounding.random_bits(xp, word(step), word(self.row["position"]), elements)
+        return rounding.random_bits(xp, word(step), elements)
 
 
 def _read_row(builder: Any, address: Any, element: Any, columns: tuple[str, ...]) -> dict[str, Any]:

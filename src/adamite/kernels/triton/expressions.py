@@ -123,6 +123,9 @@ class SourceOps:
     def gate(self, coefficient: Expression, x: Expression) -> Expression:
         return self.where(coefficient != 0, x, 0.0)
 
+    def may_hold_zero(self, x: Expression) -> bool:
+        return True
+
     def low32(self, x: Expression) -> Expression:
         return x
 

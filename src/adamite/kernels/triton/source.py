@@ -43,7 +43,7 @@ def update_block(formats: Formats) -> tuple[str, list[str]]:
     bits = None
     if formats.stochastic:
         elements = word(f"{from_row('first_element')} + offsets")
-        bits = rounding.random_bits(xp, word(scalar("step")), word(from_row("position")), elements)
+        bits = rounding.random_bits(xp, word(scalar("step")), elements)
     new = storage.step(xp, formats, k, stored, grad, bits)
     stores = [f"tl.store({place}, {new[key]}, mask)" for key, place in places.items()]
     return "row, grad, k, late_scale, offsets, mask, ALIGNED: tl.constexpr", xp.lines + stores

@@ -165,12 +165,10 @@ def _by_rule(variant: Variant, ticks: list[Tick], before: dict[str, Tensor]) -> 
     if variant.has_norm:
         after["norm"] = torch.cat([before["grad"][case.elements] for case in _CASES]).double().norm() * scale
         scale *= _MAX_GRAD_NORM / (after["norm"].item() + 1e-6)
-    for position, (case, (clock, k)) in enumerate(zip(_CASES, ticks)):
+    for case, (clock, k) in zip(_CASES, ticks):
         stored = {key: before[key][case.elements] for key in variant.formats.stored}
         grad = before["grad"][case.elements]
-        bits = rounding.random_bits(
-            TENSOR_OPS, int(clock.step), position, torch.arange(len(grad), device="cpu")
-        )
+        bits = rounding.random_bits(TENSOR_OPS, int(clock.step), torch.arange(len(grad), device="cpu"))
         new = storage.step(TENSOR_OPS, variant.formats, k._replace(scale=k.scale * scale), stored, grad, bits)
         for key, values in new.items():
             after[key][case.elements] = values

@@ -1,0 +1,120 @@
+"""Warnings for packed moments that cannot hold what a run gives them."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from adamite.kernels import devices, load_store, memory
+from adamite.kernels.batch import Batch, Entry
+from adamite.maths import packing
+from adamite.maths.coefficients import Scalar
+from adamite.maths.slots import PACKED_MOMENTS
+
+# A parameter is looked at after this many of its updates, and then at this interval. A look takes about
+# half as long as a step.
+_FIRST_LOOK, _UPDATES_BETWEEN_LOOKS = 16, 61
+# A larger eps hides how coarsely the smallest second moments are stored.
+_SMALL_EPS = 30 * packing.SMALLEST_ROOT
+_SHARE_TOO_SMALL = 0.01
+
+_WAY_OUT = "give its group state_dtype=torch.bfloat16 or torch.float32"
+_PROBLEMS = (
+    f"its gradients exceed {packing.LARGEST_ROOT:.2g}, where state_dtype='packed' clips them, so training "
+    f"can converge to the wrong place. Scale the loss down, set max_grad_norm, or {_WAY_OUT}",
+    f"its gradients are below {packing.SMALLEST_ROOT:.0g}, which state_dtype='packed' cannot hold, so its "
+    f"steps are too short. Scale the loss up, or {_WAY_OUT}",
+)
+
+
+def check_betas(beta1: Scalar, beta2: Scalar, name: Callable[[], str]) -> bool:
+    """Warn, and return True, if the format is poor at these. Tensors on an accelerator are not read."""
+    if any(isinstance(beta, Tensor) and not beta.is_cpu for beta in (beta1, beta2)):
+        return False
+    # The margins allow for betas that are float32.
+    if beta1 > 0.9701:
+        problem = "the first moment's rounding errors add up, so steps are noisy and too long"
+    elif beta2 > 0.99991 or beta1 * beta1 > beta2:
+        problem = "the first moment can outgrow its range, so steps are too short"
+    else:
+        return False
+    _warn(
+        f"{name()}: state_dtype='packed' is poor at betas=({float(beta1):g}, {float(beta2):g}): {problem}. "
+        f"Keep beta1 <= 0.97 and beta1**2 <= beta2 <= 0.9999, or {_WAY_OUT}"
+    )
+    return True
+
+
+class RangeWatch:
+    """Looks at each packed parameter now and then, and never waits for a device. Each warning comes once."""
+
+    def __init__(self) -> None:
+        self._updates: Counter[int] = Counter()
+        self._looks: list[tuple[list[int], devices.LateRead]] = []
+        self._warned: set[str] = set()
+
+    def see(self, batch: Batch, packed: Sequence[int], name_of: Callable[[int], str]) -> None:
+        """Call this after a step. `packed` are the indices of the parameters that have packed moments."""
+        part = batch.select(packed)
+        if devices.is_capturing(part.params[0].device):
+            return
+        if "betas" not in self._warned:
+            self._check_betas(part, name_of)
+
+        updates = self._updates
+        updates.update(part.positions)
+        due = [
+            i for i, at in enumerate(part.positions) if updates[at] % _UPDATES_BETWEEN_LOOKS == _FIRST_LOOK
+        ]
+        due = [i for i in due if type(part.params[i]) in memory.PLAIN_TYPES and not part.params[i].is_meta]
+        for device in {part.params[index].device for index in due}:
+            own = [index for index in due if part.params[index].device == device]
+            found = torch.stack([_look(part, index) for index in own])
+            look = devices.LateRead(found, has_stream=not found.is_cpu)
+            self._looks.append(([part.positions[index] for index in own], look))
+
+        while self._looks and (arrived := self._looks[0][1].values()):
+            positions, _ = self._looks.pop(0)
+            for problem, flags in zip(_PROBLEMS, arrived[0].T.tolist()):
+                if any(flags) and problem not in self._warned:
+                    self._warned.add(problem)
+                    others = f" (and {sum(flags) - 1} more)" if sum(flags) > 1 else ""
+                    _warn(f"{name_of(positions[flags.index(True)])}{others}: {problem}")
+
+    def _check_betas(self, batch: Batch, name_of: Callable[[int], str]) -> None:
+        for group, settings in zip(batch.settings, batch.settings_apart_from_rates()):
+
+            def first_member(group: int = group) -> str:
+                return name_of(batch.positions[batch.groups.index(group)])
+
+            if check_betas(settings.hyper.beta1, settings.hyper.beta2, first_member):
+                self._warned.add("betas")
+                return
+
+
+@torch.no_grad()
+def _look(batch: Batch, index: int) -> Tensor:
+    """A bool for each of the `_PROBLEMS`. Old spikes and moments that have decayed to nothing are neither."""
+    entry, eps = batch.entry(index, [PACKED_MOMENTS.key]), batch.settings_of(index).hyper.eps
+    if entry.grad.is_sparse:
+        grad = entry.grad.coalesce()
+        codes = entry.arrays[PACKED_MOMENTS.key][tuple(grad.indices())]
+        entry = Entry(grad.values(), grad.values(), {PACKED_MOMENTS.key: codes})
+    too_large, too_small, given = entry.param.new_zeros(3, dtype=torch.int64)
+    for piece in load_store.pieces(entry) if entry.param.numel() else ():
+        codes = piece.arrays[PACKED_MOMENTS.key].to(piece.param.device, non_blocking=True)
+        sizes = codes & packing.V_FIELD
+        too_large += (sizes.amax() >= packing.NEARLY_FULL_FIELD) & (
+            piece.grad.abs().amax() > packing.LARGEST_ROOT
+        )
+        if isinstance(eps, Tensor) or eps < _SMALL_EPS:
+            has_gradient = piece.grad != 0
+            given += has_gradient.sum()
+            too_small += (has_gradient & (sizes <= packing.SMALLEST_FIELD)).sum() * (eps < _SMALL_EPS)
+    return torch.stack([too_large > 0, too_small > _SHARE_TOO_SMALL * given])
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=1)

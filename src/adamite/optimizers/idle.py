@@ -1,0 +1,100 @@
+"""The averages of the parameters that a step does not update, because they have no gradient."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from adamite.engine import averages, shards
+from adamite.kernels import memory
+from adamite.kernels.batch import Options, State
+from adamite.maths.coefficients import Scalar, widest_float
+from adamite.maths.slots import WEIGHT_EMA
+from adamite.optimizers import arrays, masters
+from adamite.optimizers.arguments import Group
+from adamite.optimizers.schema import Schema, describe
+
+
+class Idle(NamedTuple):
+    param: Tensor
+    # The part of its state that `averages.stored_of` takes, or None if its average is no longer wanted.
+    sources: State | None
+    decay: Scalar
+
+
+def find(
+    optimizer: Optimizer, schema: Schema, active: Iterable[Tensor], updated: Iterable[int]
+) -> list[Idle]:
+    """Those that have an average, and are neither `active` nor, by their `id`, `updated` already.
+
+    A parameter without one has not moved since averaging began, so its weight is its average.
+    """
+    if not any(isinstance(state, dict) and WEIGHT_EMA.key in state for state in optimizer.state.values()):
+        return []
+    found: list[Idle] = []
+    seen, first = {*map(id, active), *updated}, 0
+    for group in optimizer.param_groups:
+        found += _in_group(optimizer, schema, group, first, seen)
+        first += len(group["params"])
+    return found
+
+
+def _in_group(
+    optimizer: Optimizer, schema: Schema, group: Group, first: int, seen: set[int]
+) -> Iterator[Idle]:
+    settings = None
+    for position, param in enumerate(group["params"], first):
+        if id(param) not in seen and WEIGHT_EMA.key in (state := optimizer.state.get(param, {})):
+            seen.add(id(param))
+            settings = settings or schema.settings(group)
+            try:
+                sources = sources_of(param, state, settings.options) if settings.options.state.ema else None
+            except ValueError as error:
+                raise RuntimeError(f"{describe(optimizer.param_groups, position)}: {error}") from None
+            yield Idle(param, sources, settings.hyper.ema_decay)
+
+
+def sources_of(param: Tensor, state: State, options: Options) -> State:
+    """The tensors that the average depends on. Raises ValueError if one of them does not fit."""
+    master = masters.slot_of(param, state, options) if masters.is_narrow(param) else None
+    wanted = [x for x in averages.SOURCES if x.key in state and (not x.is_master or x is master)]
+    for slot in wanted:
+        if problem := arrays.problem(slot, state[slot.key], param, options):
+            raise ValueError(problem)
+    sources = {slot.key: state[slot.key] for slot in wanted}
+    for part in map(shards.local, (param, *sources.values())):
+        if (where := memory.span(part)) and memory.is_freed(part, where.end):
+            raise ValueError("it has an average, but its storage or that of its state has been freed")
+    return sources
+
+
+def advance(idle: Sequence[Idle], states: Mapping[Tensor, State], skip: bool | Tensor) -> None:
+    for param, sources, decay in idle:
+        if sources is None:
+            del states[param][WEIGHT_EMA.key]
+        elif skip is not True:
+            averages.advance(averages.stored_of(param, sources), 1 - decay, skip)
+
+
+def list_for_tracing(
+    optimizer: Optimizer, schema: Schema, group: Group, first: int, *lists: list[Any]
+) -> None:
+    """Add one group's idle parameters, the keys of their sources, and those tensors to the three lists."""
+    params, keys, tensors = lists
+    active = {id(param) for param in group["params"] if param.grad is not None}
+    for param, sources, _ in _in_group(optimizer, schema, group, first, active):
+        if sources is None:
+            del optimizer.state[param][WEIGHT_EMA.key]
+        else:
+            params.append(param)
+            keys.append(tuple(sources))
+            tensors += sources.values()
+
+
+def advance_traced(idle: Sequence[Any], skip: bool | Tensor) -> None:
+    for param, sources, decay in idle:
+        # A float decay becomes a tensor, so that a new value needs no new graph.
+        one = torch.ones((), dtype=widest_float(param.device), device=param.device)
+        averages.advance(averages.stored_of(param, sources), one - one * decay, skip)
