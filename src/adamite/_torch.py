@@ -18,7 +18,6 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Subclass = TypeVar("Subclass", bound=Tensor)
 
 
 # Speed
@@ -211,14 +210,6 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
 def version(tensor: Tensor) -> int:
     """A number that rises whenever the tensor is written."""
     return tensor._version
-
-
-def without_memory(
-    kind: type[Subclass], shape: torch.Size, dtype: torch.dtype, device: torch.device
-) -> Subclass:
-    """A tensor whose every op goes to its class's `__torch_dispatch__`."""
-    tensor: Subclass = Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
-    return tensor
 
 
 def is_virtual(tensor: Tensor) -> bool:

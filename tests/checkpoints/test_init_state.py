@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from helpers import (
+    NEAREST,
     ROWS,
     assert_agree,
     assert_identical,
@@ -15,11 +16,16 @@ from helpers import (
     params_of,
     row_gradient,
     snapshot,
+    through_a_file,
     train,
     train_rows,
 )
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 import adamite
 from adamite.compat.caffe2 import AdamOptimizer
@@ -160,3 +166,58 @@ def test_moments_that_really_are_zero_load_and_so_do_a_new_parameter_and_an_edit
     saved["state"][2]["step"].fill_(7)
     optimizer.load_state_dict(saved)
     assert [state["step"] for state in optimizer.state.values()] == [0, 3, 7]
+
+
+@pytest.mark.parametrize("weight_decay", [0, 0.1], ids=["zeros", "primed by L2 decay"])
+@pytest.mark.parametrize("how", ["copy", "full_state_dict"])
+@pytest.mark.parametrize(("saver", "loader"), [(None, "packed"), ("packed", None)])
+def test_also_where_the_load_goes_into_copies(tmp_path, saver, loader, how, weight_decay):
+    first, resumed = (
+        with_optimizer(kind=adamite.Adam, state_dtype=x, weight_decay=weight_decay).values()
+        for x in (saver, loader)
+    )
+    train([*first][1], 3)
+    options = StateDictOptions(full_state_dict=how == "full_state_dict")
+    saved = through_a_file(get_optimizer_state_dict(*first))
+    if how == "copy":
+        dcp.save(saved, checkpoint_id=tmp_path)
+        saved = copy.deepcopy(get_optimizer_state_dict(*resumed))
+        dcp.load(saved, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    saved["param_groups"][0].pop("state_dtype", None)  # torch fails on a setting that only the file has.
+    with pytest.raises(ValueError, match="its moments were not"):
+        set_optimizer_state_dict(*resumed, saved, options=options)
+
+
+@pytest.mark.filterwarnings("error::UserWarning:test_init_state")
+@pytest.mark.parametrize("duplicate", [lambda x: x, copy.deepcopy], ids=["in place", "in a copy"])
+@pytest.mark.parametrize("steps", [0, 2, 7])
+def test_a_trained_optimizer_goes_back_or_on_to_any_distributed_checkpoint(tmp_path, steps, duplicate):
+    first, other = (with_optimizer(torch.bfloat16, **ALL_ON, **NEAREST)["optimizer"] for _ in range(2))
+    dcp.save(train(initialized(first), steps).state_dict(), checkpoint_id=tmp_path)
+    saved = duplicate(train(other, 4).state_dict())
+    dcp.load(saved, checkpoint_id=tmp_path)
+    other.load_state_dict(saved)
+    assert_identical(other.state_dict()["state"], first.state_dict()["state"])
+
+
+def test_ordinary_loads_are_never_taken_for_partial_ones():
+    """New tensors turn up at the addresses of those that an earlier state dict had."""
+    first, optimizer = (with_optimizer(torch.bfloat16, **ALL_ON)["optimizer"] for _ in range(2))
+    saved = train(first, 3).state_dict()
+    for _ in range(20):
+        optimizer.state_dict()
+        for _ in range(3):
+            optimizer.load_state_dict(through_a_file(saved))
+            assert_identical([*optimizer.state.values()], [*first.state.values()])
+
+
+def test_a_trained_average_may_be_put_into_torchs_file():
+    ours = train(with_optimizer(ema_decay=0.9)["optimizer"], 3)
+    saved, own = (
+        through_a_file(train(with_optimizer(kind=torch.optim.AdamW)["optimizer"], 5).state_dict()),
+        ours.state_dict(),
+    )
+    for key, state in saved["state"].items():
+        state["weight_ema"] = own["state"][key]["weight_ema"]
+    ours.load_state_dict(saved)
+    assert_identical(ours.state_dict()["state"], saved["state"])

@@ -224,6 +224,13 @@ def step_in_backward_refuses_ddp(folder):
     gc.unfreeze()
     assert_identical(whole(model.parameters()), whole(network().parameters()))
 
+    parts = nn.ModuleDict({"generator": network()})
+    optimizer = adamite.AdamW(parts.parameters())
+    adamite.step_in_backward(optimizer, parts)
+    with pytest.raises(ValueError, match="combined with DistributedDataParallel"):
+        backward(DistributedDataParallel(parts["generator"]), 0)
+    assert not optimizer.state
+
     replicated = replicate(network())
     with pytest.raises(ValueError, match="combined with DistributedDataParallel"):
         adamite.step_in_backward(adamite.AdamW(replicated.parameters()), replicated)
@@ -512,6 +519,16 @@ def int16_state_is_gathered_and_broadcast(folder):
         resumed = with_int16_state()
         set_optimizer_state_dict(*resumed, saved, options=options)
         assert_resumes_exactly(*resumed)
+
+
+@scenario
+def a_broadcast_between_packed_and_ordinary_moments_is_refused_on_every_rank(folder):
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True, broadcast_from_rank0=True)
+    saved, model = get_optimizer_state_dict(*with_int16_state(3), options=options), sharded(torch.bfloat16)
+    with pytest.raises(ValueError, match="its moments were not"):
+        set_optimizer_state_dict(
+            model, adamite.AdamW(model.parameters()), through_a_file(saved), options=options
+        )
 
 
 @scenario

@@ -320,3 +320,21 @@ def test_a_sparse_gradient_has_its_norm_too():
     adamite.step_in_backward(optimizer)
     table(torch.tensor([1, 1])).sum().backward()
     assert nn.utils.clip_grad_norm_(table.parameters(), math.inf) == 4
+
+
+def test_the_stand_in_survives_what_modules_and_loggers_do_with_a_gradient():
+    weight = nn.Parameter(torch.zeros(2, 2, dtype=torch.float16))
+    model, optimizer = nn.ParameterList([weight]), adamite.Adam([weight])
+    adamite.step_in_backward(optimizer)
+    weight.backward(torch.full_like(weight, 5e4))
+    model.share_memory(), weight.grad.float().mul_(0.1)
+    assert weight.grad.flatten().float().cpu().norm().item() == pytest.approx(1e5, rel=1e-3)
+    optimizer.step()
+
+
+def test_zeroing_a_gradient_that_has_been_applied_stops_the_step():
+    model, optimizer, _ = started()
+    model(0).backward()
+    model.hidden.bias.grad.zero_()
+    with pytest.raises(RuntimeError, match="clipped or scaled after"):
+        optimizer.step()

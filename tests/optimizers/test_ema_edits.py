@@ -1,6 +1,7 @@
 """The average stays right when parameters wait, and when users edit the state or move it about."""
 
 import copy
+import json
 import math
 import pickle
 import warnings
@@ -207,7 +208,7 @@ def test_an_average_that_is_truly_zero_is_kept(path, restarts):
 def test_so_is_one_in_a_file_of_an_earlier_release(tmp_path, distributed):
     first, resumed = (adamite.Adam(parameters(), ema_decay=0.75) for _ in range(2))
     saved = train(first, 2).state_dict()
-    del saved["param_groups"][0]["ema_step"]
+    del saved["param_groups"][0]["ema_steps"]
     for state in saved["state"].values():
         state["weight_ema"].zero_()
     if distributed:
@@ -270,9 +271,16 @@ def test_also_in_a_sparse_table(sparse, foreach):
 
 
 @pytest.mark.parametrize(
-    "save", [lambda x: x.state_dict(), adamite.torch_state_dict, pickle.dumps, copy.deepcopy]
+    "save",
+    [
+        lambda x: x.state_dict(),
+        lambda x: x.load_state_dict({}),
+        adamite.torch_state_dict,
+        pickle.dumps,
+        copy.deepcopy,
+    ],
 )
-def test_the_optimizer_cannot_be_saved_while_the_weights_are_averages(save):
+def test_the_optimizer_cannot_be_saved_or_loaded_while_the_weights_are_averages(save):
     optimizer = train(adamite.Adam(parameters(), ema_decay=0.75), 2)
     before = snapshot(optimizer)
     with pytest.raises(RuntimeError, match="inside `with ema_weights"), adamite.ema_weights(optimizer):
@@ -295,9 +303,9 @@ def test_an_average_that_has_missed_torchs_steps_restarts_with_a_warning(own_ste
             ours.load_state_dict(through_a_file(theirs.state_dict()))
         else:
             ours = adamite.from_torch(theirs)
-    assert ["has missed 5 steps" in str(warning.message) for warning in caught] == [True] * bool(steps)
+    assert ["has missed steps" in str(warning.message) for warning in caught] == [True] * bool(steps)
     assert_identical(averages_of(ours), params_of(ours) if steps else before)
-    assert "ema_step" not in ours.param_groups[0]
+    assert "ema_steps" not in ours.param_groups[0]
 
 
 def test_an_average_that_a_partial_load_leaves_out_restarts_after_torchs_priming_step_too(tmp_path):
@@ -309,3 +317,39 @@ def test_an_average_that_a_partial_load_leaves_out_restarts_after_torchs_priming
     set_optimizer_state_dict(model, ours, saved)
     model.load_state_dict(saver.state_dict())
     assert_identical(averages_of(ours), list(saver))
+
+
+def test_so_does_one_whose_head_alone_has_been_trained_by_torch():
+    ours = train(adamite.Adam(parameters(), lr=0.1, ema_decay=0.9), 1)
+    trunk, *heads = params_of(ours)
+    theirs = torch.optim.Adam(params_of(ours))
+    for optimizer, params, steps in ((ours, [trunk], 9), (theirs, heads, 2)):
+        optimizer.load_state_dict(through_a_file(ours.state_dict()))
+        for step in range(steps):
+            optimizer.zero_grad(), give_gradients(params, step), optimizer.step()
+    with pytest.warns(UserWarning, match="has missed steps"):
+        ours.load_state_dict(through_a_file(theirs.state_dict()))
+
+
+def test_saved_groups_are_plain_enough_for_json_and_for_a_live_group():
+    optimizer = train(adamite.Adam(parameters(dtype=BF16), ema_decay=0.9, stochastic_rounding=False), 1)
+    twin, (saved,) = copy.deepcopy(optimizer), json.loads(json.dumps(optimizer.state_dict()["param_groups"]))
+    optimizer.param_groups[0].update(saved, params=params_of(optimizer))
+    assert_same_bits(train(optimizer, 1, 1), train(twin, 1, 1))
+
+
+@pytest.mark.parametrize("edit", ["loaded in inference mode", "moments deleted", "retired"])
+def test_the_state_of_a_frozen_layer_may_be_unusual(edit):
+    optimizer = train(adamite.Adam(with_heads(parameters()), lr=0.1, ema_decay=0.75), 2)
+    trunk = params_of(optimizer)[0]
+    optimizer.state[trunk]["weight_ema"][0] = -0.0
+    expected = optimizer.state[trunk]["weight_ema"].lerp(trunk, 0.25)
+    if edit == "loaded in inference mode":
+        with torch.inference_mode():
+            optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    elif edit == "moments deleted":
+        optimizer.state[trunk] = {"weight_ema": optimizer.state[trunk]["weight_ema"]}
+    else:
+        trunk.data, expected = torch.empty(0), optimizer.state[trunk]["weight_ema"].clone()
+    take_turn(optimizer, 2)
+    torch.testing.assert_close(optimizer.state[trunk]["weight_ema"], expected)

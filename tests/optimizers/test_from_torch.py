@@ -160,6 +160,20 @@ def test_the_original_can_still_be_copied_and_does_not_keep_the_result_alive():
     assert_same_bits(train(twin, 1, 1), train(theirs, 1, 1))
 
 
+def test_an_option_of_one_conversion_does_not_reach_the_next():
+    theirs = in_groups("AdamW")
+    _first = adamite.from_torch(theirs, lr=0.7)
+    assert adamite.from_torch(theirs).param_groups[1]["lr"] == 0.1
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_scheduler_and_the_result_can_be_copied_together(duplicate):
+    theirs = in_groups("AdamW")
+    scheduler, ours = duplicate((SCHEDULERS["ReduceLROnPlateau"](theirs), adamite.from_torch(theirs)))
+    scheduler.step(1.0), scheduler.step(1.0)
+    assert ours.param_groups[1]["lr"] == pytest.approx(0.01)
+
+
 class Cautious(torch.optim.AdamW):
     pass
 

@@ -104,8 +104,8 @@ def give_gradients(params, step, scale=1.0):
 
 
 def has_gradient(param):
-    """The stand-in that `step_in_backward` leaves has no memory, and does not count."""
-    return param.grad is not None and param.grad.data_ptr() != 0
+    """The stand-in that `step_in_backward` leaves does not count."""
+    return type(param.grad) is torch.Tensor
 
 
 def train(optimizer, steps, first=0, scale=1.0):

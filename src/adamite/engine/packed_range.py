@@ -29,7 +29,7 @@ _PROBLEMS = (
 )
 
 
-def check_betas(beta1: Scalar, beta2: Scalar, name: Callable[[], str]) -> bool:
+def check_betas(group: int, beta1: Scalar, beta2: Scalar) -> bool:
     """Warn, and return True, if the format is poor at these. Tensors on an accelerator are not read."""
     if any(isinstance(beta, Tensor) and not beta.is_cpu for beta in (beta1, beta2)):
         return False
@@ -41,8 +41,9 @@ def check_betas(beta1: Scalar, beta2: Scalar, name: Callable[[], str]) -> bool:
     else:
         return False
     _warn(
-        f"{name()}: state_dtype='packed' is poor at betas=({float(beta1):g}, {float(beta2):g}): {problem}. "
-        f"Keep beta1 <= 0.97 and beta1**2 <= beta2 <= 0.9999, or {_WAY_OUT}"
+        f"parameter group {group}: state_dtype='packed' is poor at betas=({float(beta1):g}, "
+        f"{float(beta2):g}): {problem}. Keep beta1 <= 0.97 and beta1**2 <= beta2 <= 0.9999, "
+        f"or {_WAY_OUT}"
     )
     return True
 
@@ -61,7 +62,9 @@ class RangeWatch:
         if devices.is_capturing(part.params[0].device):
             return
         if "betas" not in self._warned:
-            self._check_betas(part, name_of)
+            for group, settings in zip(part.settings, part.settings_apart_from_rates()):
+                if check_betas(group, settings.hyper.beta1, settings.hyper.beta2):
+                    self._warned.add("betas")
 
         updates = self._updates
         updates.update(part.positions)
@@ -82,16 +85,6 @@ class RangeWatch:
                     self._warned.add(problem)
                     others = f" (and {sum(flags) - 1} more)" if sum(flags) > 1 else ""
                     _warn(f"{name_of(positions[flags.index(True)])}{others}: {problem}")
-
-    def _check_betas(self, batch: Batch, name_of: Callable[[int], str]) -> None:
-        for group, settings in zip(batch.settings, batch.settings_apart_from_rates()):
-
-            def first_member(group: int = group) -> str:
-                return name_of(batch.positions[batch.groups.index(group)])
-
-            if check_betas(settings.hyper.beta1, settings.hyper.beta2, first_member):
-                self._warned.add("betas")
-                return
 
 
 @torch.no_grad()

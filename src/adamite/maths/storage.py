@@ -175,7 +175,8 @@ def load_average(xp: Elementwise, stored: Mapping[str, Value], start: Value) -> 
         return average
     if PACKED_MOMENTS.key in stored:
         return averaging.started(xp, average, xp.cast(stored[PACKED_MOMENTS.key], torch.int32), start)
-    return averaging.started(xp, average, xp.cast(stored[EXP_AVG_SQ.key], torch.float32), start)
+    # A user may have deleted the moments of a frozen layer.
+    return averaging.started(xp, average, xp.cast(stored.get(EXP_AVG_SQ.key, average), torch.float32), start)
 
 
 def next_average(

@@ -112,7 +112,8 @@ class BackwardHandle:
         params = _ready_in_backward(optimizer)
         hooks = [param.register_post_accumulate_grad_hook(self._on_gradient) for param in params]
         # DistributedDataParallel leaves no mark on the module that it wraps, but shows while that runs.
-        self._forward_hooks = [] if model is None else [model.register_forward_pre_hook(_refuse_inside_ddp)]
+        modules = () if model is None else model.modules()
+        self._forward_hooks = [module.register_forward_pre_hook(_refuse_inside_ddp) for module in modules]
         self._remove_hooks = weakref.finalize(optimizer, self._clean_up, hooks + self._forward_hooks)
         stepper.before_step = self._before_step
         # This flag makes GradScaler pass its scale to `step()`, which can then notice the scaler and refuse

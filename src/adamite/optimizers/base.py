@@ -16,10 +16,12 @@ from adamite.engine import packed_range
 from adamite.kernels import offload
 from adamite.maths.coefficients import Algorithm
 from adamite.maths.slots import PACKED
-from adamite.optimizers import arguments, checkpoint, distributed, masters, migration, notes, stepping
+from adamite.optimizers import arguments, checkpoint, masters, migration, notes, stepping
 from adamite.optimizers import state as states
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.forecast import forecast
+from adamite.optimizers.gathering import gatherable
+from adamite.optimizers.partial_loads import Handout
 from adamite.optimizers.safeguarded import Safeguarded
 from adamite.optimizers.schema import Schema
 
@@ -95,8 +97,7 @@ class AdamFamily(Safeguarded):
         param_group.update({key: settings[key] for key in checks if key in settings})
         arguments.drop_unused_options(param_group)
         if param_group.get("state_dtype") == PACKED:
-            beta1, beta2 = param_group["betas"]
-            packed_range.check_betas(beta1, beta2, lambda: f"parameter group {len(self.param_groups) - 1}")
+            packed_range.check_betas(len(self.param_groups) - 1, *param_group["betas"])
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -158,21 +159,22 @@ class AdamFamily(Safeguarded):
             for param in filter(self.state.get, group["params"]):
                 if not is_lazy(param):
                     states.add_what_torch_expects(param, self.state[param], options)
+        note = notes.of_averages(self.state.values()) if self._stepper.is_trained else None
         state_dict = Optimizer.state_dict(self)
         for group in state_dict.get("param_groups", ()):
             for key in self._unsaved:
                 group.pop(key, None)
             group.update(arguments.without_numpy(group))
-        for group, live in zip(state_dict.get("param_groups", ()), self.param_groups):
-            notes.write(group, map(self.state.get, live["params"]), self._stepper.is_trained)
+            notes.write(group, note)
         if "state" in state_dict:
-            state_dict["state"] = {key: distributed.gatherable(x) for key, x in state_dict["state"].items()}
-            self._stepper.handout = distributed.Handout(state_dict["state"].values())
+            state_dict["state"] = {key: gatherable(state) for key, state in state_dict["state"].items()}
+            self._stepper.handout = Handout(state_dict["state"].values(), note)
         return state_dict
 
     @_torch.outside_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of this algorithm from Adamite or any release of torch, whole or not at all."""
+        self._stepper.refuse_while_averaged("load_state_dict()")
         self._wait_for_offloaded_state()
         if not isinstance(state_dict, Mapping):
             raise ValueError(f"a state dict must be a dict, not a {type(state_dict).__name__}")
@@ -189,7 +191,7 @@ class AdamFamily(Safeguarded):
             for tensor, value in loaded.refills:
                 tensor.fill_(value)
         ours: dict[str, Any] = {"_adopted": loaded.adopted, "_preserved": loaded.preserved}
-        ours["_is_trained"] = any(notes.EMA_STEP in group for group in state_dict["param_groups"])
+        ours["_is_trained"] = any(map(notes.in_group, state_dict["param_groups"]))
         self.__setstate__({"state": loaded.state, "param_groups": loaded.groups, **ours})
         # An old record might match the new addresses by chance, and the step would then overlook these
         # masters.

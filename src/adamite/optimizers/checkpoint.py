@@ -3,7 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Mapping, Set
-from itertools import chain
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,27 +17,31 @@ from adamite.maths.coefficients import NUMBERS
 from adamite.maths.slots import (
     EXP_AVG,
     EXP_AVG_SQ,
-    MAX_EXP_AVG_SQ,
+    PACKED_MOMENTS,
     SLOTS,
     STEP,
     WEIGHT_EMA,
     first_moment_in,
     has_both_forms,
 )
-from adamite.optimizers import arguments, masters, matching, migration, notes, saved_state, values
+from adamite.optimizers import (
+    arguments,
+    masters,
+    matching,
+    migration,
+    notes,
+    partial_loads,
+    saved_state,
+    values,
+)
 from adamite.optimizers.arguments import Group
-from adamite.optimizers.distributed import Handout
+from adamite.optimizers.partial_loads import Handout
 from adamite.optimizers.schema import Schema, describe
 from adamite.optimizers.state import Preserved, with_preserved_dtype
 from adamite.optimizers.stepping import Stepper
 
 _MOMENT_DTYPES = torch.float64, torch.float32, torch.bfloat16, torch.float16
 _FLOAT16_WARNING = "float16 moments would underflow, so they are loaded as float32 despite the dtype policy"
-_LEFT_OUT = (
-    "its step count was loaded, but its moments were not. Under allow_partial_load, a distributed checkpoint "
-    "leaves them out if only one side has state_dtype='packed': load it into an optimizer with the "
-    "state_dtype that saved it, and then change that in each group"
-)
 _STRAY_WARNING = (
     "the checkpoint has exp_avg or exp_avg_sq beside packed_moments, and only the packed ones are loaded. To "
     "replace a moment, assign it in optimizer.state after the load"
@@ -90,7 +94,7 @@ def read(
         found = [unclaimed.pop(str(key), (None, None))[1] for key in keys]
         _read_states(optimizer, schema, stepper, position, saved, found, loaded)
         position += len(live["params"])
-    _restart_stale_averages([saved for saved, _ in matches], loaded)
+    _check_as_a_whole(optimizer, stepper, [saved for saved, _ in matches], loaded)
 
     for key, value in unclaimed.values():
         if isinstance(value, Mapping) and first_moment_in(value) is not None:
@@ -111,42 +115,58 @@ def _read_states(
 ) -> None:
     """`found` has the saved state, or None, of each parameter in the last of the loaded groups."""
     group, live = loaded.groups[-1], optimizer.param_groups[len(loaded.groups) - 1]
-    # Unless the settings have come from a file, whoever changed the step counts was not loading one.
-    is_from_file = saved.get("eps") is not live.get("eps")
-    kept = _without_what_was_left_out(found, stepper.handout) if is_from_file else found
-    for position, (param, given, state) in enumerate(zip(group["params"], found, kept), first):
-        if given is None:
+    handout, options = stepper.handout, schema.options(group)
+    passed_over = handout.passed_over(found) if partial_loads.is_from_a_file(saved, live) else repeat(set())
+    for position, (param, state, keys) in enumerate(zip(group["params"], found, passed_over), first):
+        if state is None:
             continue
         owned = optimizer.state.get(param, {})
         try:
-            if state is not given and first_moment_in(state) is None and first_moment_in(given) is not None:
-                raise ValueError(_LEFT_OUT)
-            state = _without_stray_moments(state, owned, loaded)
+            if keys & {EXP_AVG.key, PACKED_MOMENTS.key}:
+                raise ValueError(partial_loads.MOMENTS_LEFT_OUT)
+            # Beside a step count from elsewhere, a user may have put a trained average there on purpose.
+            if keys and (handout.was_written(state.get(STEP.key)) or not stepper.is_trained):
+                state = {key: x for key, x in state.items() if not (key in keys and SLOTS[key].is_disposable)}
+            state = _without_stray_moments(state, handout, loaded)
             _preserve_dtype(param, state, owned, stepper.preserved, loaded)
-            options = with_preserved_dtype(schema.options(group), param, loaded.preserved)
-            loaded.state[param] = saved_state.read(schema, param, state, owned, options)
+            own_options = with_preserved_dtype(options, param, loaded.preserved)
+            loaded.state[param] = saved_state.read(schema, param, state, owned, own_options)
         except (TypeError, ValueError) as error:
             name = describe(optimizer.param_groups, position)
             raise ValueError(f"cannot load the state of {name}: {error}") from None
 
-    # The same can happen to a copy of what `init_state` made, where only the zeros show it.
-    averaged = [(p, x) for p, x in zip(group["params"], kept) if WEIGHT_EMA.key in loaded.state.get(p, ())]
-    is_waiting = optimizer.state and not stepper.has_stepped and notes.EMA_STEP not in saved
-    if is_waiting and stepper.handout.are_blank_copies([state[WEIGHT_EMA.key] for _, state in averaged]):
-        for param, _ in averaged:
-            if notes.highest_count([loaded.state[param]]) > 0:
-                del loaded.state[param][WEIGHT_EMA.key]
+
+def _without_stray_moments(state: Any, handout: Handout, loaded: Loaded) -> Any:
+    """Release 0.2.0 saved ordinary moments that a user had put beside packed ones, and that no step used.
+
+    Beside the optimizer's own packed moments they are an edit, and count.
+    """
+    if not (isinstance(state, Mapping) and has_both_forms(state)):
+        return state
+    if handout.was_written(state[PACKED_MOMENTS.key]) is not None:
+        return state
+    if _STRAY_WARNING not in loaded.warnings:
+        loaded.warnings.append(_STRAY_WARNING)
+    return {key: value for key, value in state.items() if key not in (EXP_AVG.key, EXP_AVG_SQ.key)}
 
 
-def _restart_stale_averages(saved_groups: list[Group], loaded: Loaded) -> None:
-    """A step of another optimizer is missing from every average, even of a group that it did not update."""
-    states = [[loaded.state[p] for p in group["params"] if p in loaded.state] for group in loaded.groups]
-    if missed := max(map(notes.missed_steps, saved_groups, states), default=0):
+def _check_as_a_whole(optimizer: Optimizer, stepper: Stepper, saved: list[Group], loaded: Loaded) -> None:
+    """Refuse moments that were never loaded, and restart averages that were not or are stale."""
+    is_from_a_file = any(map(partial_loads.is_from_a_file, saved, optimizer.param_groups))
+    if is_from_a_file and not stepper.is_trained:
+        pairs = [(live, loaded.state[p]) for p, live in optimizer.state.items() if live and p in loaded.state]
+        if partial_loads.check_copies(pairs):
+            raise ValueError(f"cannot load the state of any parameter: {partial_loads.MOMENTS_LEFT_OUT}")
+
+    note = next(filter(None, map(notes.in_group, saved)), None)
+    # A distributed load hands the optimizer's own note back, beside the file's step counts.
+    is_own = is_from_a_file and note is stepper.handout.note
+    if note and not is_own and notes.have_missed_steps(note, notes.of_averages(loaded.state.values())):
         loaded.warnings.append(
-            f"the checkpoint's average of the weights has missed {missed:g} steps, made by an optimizer that "
-            "does not keep it, so it restarts from the weights"
+            "the checkpoint's average of the weights has missed steps, made by an optimizer that does not "
+            "keep it, so it restarts from the weights"
         )
-        for state in chain(*states):
+        for state in loaded.state.values():
             state.pop(WEIGHT_EMA.key, None)
 
 
@@ -225,31 +245,6 @@ def _as_flag(value: Any) -> Any:
     if isinstance(value, Tensor | np.ndarray) and value.shape in ((), (1,)):
         return bool(value) if value.item() in (0, 1) else value.item()
     return value
-
-
-def _without_what_was_left_out(found: list[Any], handout: Handout) -> list[Any]:
-    """One group's saved states, without the arrays that a distributed load has passed over.
-
-    The group is judged as a whole, so that all ranks agree although some have empty shards.
-    """
-    keys = handout.left_out(state for state in found if isinstance(state, Mapping))
-    kept = list(found)
-    for index, state in enumerate(found):
-        if keys and isinstance(state, Mapping) and not handout.is_untouched(state.get(STEP.key)):
-            # amsgrad's maximum may start late, and from zero.
-            dropped = {key for key in keys - {MAX_EXP_AVG_SQ.key} if handout.is_untouched(state.get(key))}
-            kept[index] = {key: value for key, value in state.items() if key not in dropped}
-    return kept
-
-
-def _without_stray_moments(state: Any, owned: State, loaded: Loaded) -> Any:
-    """Release 0.2.0 saved ordinary moments that a user had put beside packed ones, and that no step used."""
-    if not (isinstance(state, Mapping) and has_both_forms(state)):
-        return state
-    strays = [x.key for x in (EXP_AVG, EXP_AVG_SQ) if state.get(x.key) is not owned.get(x.key)]
-    if strays and _STRAY_WARNING not in loaded.warnings:
-        loaded.warnings.append(_STRAY_WARNING)
-    return {key: value for key, value in state.items() if key not in strays}
 
 
 def _keep_live_tensors(live_groups: list[Group], loaded: Loaded) -> None:

@@ -45,7 +45,7 @@ def from_torch(optimizer: Optimizer, **options: Any) -> AdamFamily:
     theirs = innermost(optimizer)
     kind = _namesake(theirs)
     settings = {key: theirs.defaults[key] for key in torchs_arguments(kind) if key in theirs.defaults}
-    given = [{key: _own(options.get(key, group[key])) for key in group} for group in theirs.param_groups]
+    given = [{key: _own(options.get(key, x)) for key, x in group.items()} for group in theirs.param_groups]
     ours: AdamFamily = kind(list(map(notes.removed, given)), **settings | options)
 
     if options.get("amsgrad") and any(
@@ -60,7 +60,7 @@ def from_torch(optimizer: Optimizer, **options: Any) -> AdamFamily:
 
     saved = ours.state_dict()
     for listed, group in zip(saved["param_groups"], given):  # torch may have carried a note of ours.
-        listed |= {key: group[key] for key in group.keys() & {notes.EMA_STEP}}
+        listed |= {key: group[key] for key in group.keys() & {notes.EMA_STEPS}}
     keys = {
         param: key
         for group, listed in zip(ours.param_groups, saved["param_groups"])

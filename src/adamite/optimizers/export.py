@@ -14,7 +14,7 @@ from adamite.maths.slots import SLOTS, StateOptions
 from adamite.optimizers import arguments, moments, saved_state
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.base import internals, unwrapped
-from adamite.optimizers.notes import EMA_STEP
+from adamite.optimizers.notes import EMA_STEPS
 from adamite.optimizers.schema import describe
 
 _TORCH_CLASSES = torch.optim.Adam, torch.optim.NAdam, torch.optim.RAdam, torch.optim.SparseAdam
@@ -78,7 +78,7 @@ def _group(saved: Group, params: Sequence[Tensor]) -> Group:
     torch obeys the file's `fused` and `capturable`, so a choice that it cannot follow for these parameters is
     switched off.
     """
-    ours = *arguments.SAVED_WHILE_SET, EMA_STEP
+    ours = *arguments.SAVED_WHILE_SET, EMA_STEPS
     group = {key: _copied(value) for key, value in saved.items() if key not in ours}
     if group.get("capturable") and any(param.is_cpu for param in params):
         group["capturable"] = False

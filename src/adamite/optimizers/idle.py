@@ -1,6 +1,7 @@
 """The averages of the parameters that a step does not update, because they have no gradient."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -46,7 +47,12 @@ def _in_group(
 ) -> Iterator[Idle]:
     settings = None
     for position, param in enumerate(group["params"], first):
-        if id(param) not in seen and WEIGHT_EMA.key in (state := optimizer.state.get(param, {})):
+        # An emptied parameter has been retired, and has nothing left to average.
+        if (
+            id(param) not in seen
+            and WEIGHT_EMA.key in (state := optimizer.state.get(param, {}))
+            and param.numel()
+        ):
             seen.add(id(param))
             settings = settings or schema.settings(group)
             try:
@@ -75,7 +81,9 @@ def advance(idle: Sequence[Idle], states: Mapping[Tensor, State], skip: bool | T
         if sources is None:
             del states[param][WEIGHT_EMA.key]
         elif skip is not True:
-            averages.advance(averages.stored_of(param, sources), 1 - decay, skip)
+            # State that was loaded in inference mode can be written only in it.
+            with torch.inference_mode() if sources[WEIGHT_EMA.key].is_inference() else nullcontext():
+                averages.advance(averages.stored_of(param, sources), 1 - decay, skip)
 
 
 def list_for_tracing(

@@ -1,57 +1,64 @@
-"""What a saved group has that a live one lacks, in forms that `torch.distributed.checkpoint` tolerates.
+"""What a saved group has that a live one lacks.
 
-It demands every value of the live groups from a file, so a plain new key would shut out the files of torch
-and of earlier releases. And with `full_state_dict` it fails on a plain value that only the file has.
+`torch.distributed.checkpoint` demands every value of the optimizer's groups from a file, so an ordinary new
+entry would shut out the files of torch and of earlier releases. It passes over an empty dict, so that is the
+only kind of value here.
 """
 
-import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from adamite.kernels import memory
 from adamite.maths.slots import STEP, WEIGHT_EMA
 from adamite.optimizers.arguments import Group
 
-# The highest step count among a group's averaged parameters. torch's optimizers carry this and the averages
-# along unchanged, so a higher count shows that the averages have missed steps. It is a tensor of shape (1,),
-# and is left out for state that may only be waiting for a load.
-EMA_STEP = "ema_step"
+# It holds `{"1500 in 3": {}}` if three parameters have an average, and their step counts add up to 1,500.
+# torch's optimizers carry it along unchanged, so a higher sum shows that the averages have missed steps.
+EMA_STEPS = "ema_steps"
 _ROUNDING = "stochastic_rounding"
 
 
-def write(saved: Group, states: Iterable[Any], is_trained: bool) -> None:
+def of_averages(states: Iterable[Any]) -> str | None:
+    counts = _counts(state for state in states if isinstance(state, Mapping) and WEIGHT_EMA.key in state)
+    return f"{sum(counts):.0f} in {len(counts)}" if counts else None
+
+
+def write(saved: Group, of_averages: str | None) -> None:
     if saved.get(_ROUNDING) is False:
-        saved[_ROUNDING] = {}  # It has no value for a distributed checkpoint to demand.
-    if is_trained and (averaged := [state for state in states if state and WEIGHT_EMA.key in state]):
-        device = getattr(averaged[0][WEIGHT_EMA.key], "device", "cpu")
-        saved[EMA_STEP] = torch.full((1,), int(highest_count(averaged)), device=device)
+        saved[_ROUNDING] = {}
+    if of_averages and "ema_decay" in saved:
+        saved[EMA_STEPS] = {of_averages: {}}
 
 
 def removed(saved: Group) -> Group:
     """The group as a live one has it."""
-    group = {key: value for key, value in saved.items() if key != EMA_STEP}
+    group = {key: value for key, value in saved.items() if key != EMA_STEPS}
     return group | {_ROUNDING: False} if isinstance(group.get(_ROUNDING), Mapping) else group
 
 
-def missed_steps(saved: Group, states: Iterable[Mapping[str, Any]]) -> float:
-    """How many steps the averages of a loaded group have missed."""
-    if EMA_STEP not in saved:
-        return 0
-    try:
-        noted = torch.as_tensor(saved[EMA_STEP])
-        last = math.inf if noted.is_meta else noted.item()
-    except (TypeError, ValueError, RuntimeError):
-        raise ValueError(f"the loaded {EMA_STEP} is {saved[EMA_STEP]!r}, not a number") from None
-    return max(highest_count(state for state in states if WEIGHT_EMA.key in state) - last, 0)
+def in_group(saved: Group) -> str | None:
+    """What `of_averages` gave when the group was saved."""
+    entry = saved.get(EMA_STEPS)
+    return next(iter(entry), None) if isinstance(entry, Mapping) else None
+
+
+def have_missed_steps(then: str | None, now: str | None) -> bool:
+    """If averages have been added or left out since, the sums say nothing."""
+    old, new = (re.fullmatch(r"(\d+) in (\d+)", str(note)) for note in (then, now))
+    return bool(old and new and old[2] == new[2] and int(old[1]) < int(new[1]))
 
 
 def highest_count(states: Iterable[Any]) -> float:
+    return max(_counts(state for state in states if isinstance(state, Mapping)), default=0.0)
+
+
+def _counts(states: Iterable[Mapping[str, Any]]) -> list[float]:
     """Counters that have no values, as on the meta device, are left out."""
-    counts = [state.get(STEP.key, 0) for state in states if isinstance(state, Mapping)]
-    return max([float(x) for x in counts if not isinstance(x, Tensor) or _has_value(x)], default=0.0)
+    counts = [state.get(STEP.key, 0) for state in states]
+    return [float(x) for x in counts if not isinstance(x, Tensor) or _has_value(x)]
 
 
 def _has_value(counter: Tensor) -> bool:

@@ -5,7 +5,7 @@ No scheduler can be found from its optimizer, and timm's leave no trace on it. B
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 from torch.optim import Optimizer
@@ -47,12 +47,11 @@ class _Group(dict[str, Any]):
         if key not in ("params", "param_names"):
             self._counterpart()[key] = value
 
-    def update(self, *others: Any, **settings: Any) -> None:
-        for key, value in dict(*others, **settings).items():
-            self[key] = value
+    # dict's own would go round the two above.
+    get, setdefault, update = MutableMapping.get, MutableMapping.setdefault, MutableMapping.update  # type: ignore[assignment]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, ({key: self[key] for key in self},)
+        return dict, (dict(self.items()),)
 
 
 class _Groups(list[Group]):
@@ -72,4 +71,6 @@ class _Groups(list[Group]):
         return map(self.__getitem__, range(len(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)
+        """If both optimizers are copied or pickled together, the copies share their groups."""
+        successor = self._successor()
+        return list, (list(self) if successor is None else successor.param_groups,)

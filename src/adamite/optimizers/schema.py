@@ -95,6 +95,8 @@ class Schema:
         given["clips"] = given["max_grad_norm"] is not None
         # In torch 2.16, Dynamo swaps this value for one that becomes a constant only in an `if`.
         given["capturable"] = True if given.get("capturable") else False  # noqa: SIM210
+        if given["stochastic_rounding"] is not None:  # A saved group has False as an empty dict.
+            given["stochastic_rounding"] = bool(given["stochastic_rounding"])
         state = StateOptions(
             self.algorithm, **{key: given[key] for key in StateOptions._fields if key in given}
         )

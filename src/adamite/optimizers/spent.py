@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adamite import _torch
 from adamite.engine import shards
 from adamite.kernels import sparse_rows
 
@@ -21,7 +20,7 @@ _FOR_EACH: dict[str, Callable[..., Tensor]] = {
 
 
 class SpentGradient(Tensor):
-    """Stands for a gradient that has been applied and freed. It has no memory, and knows only its 2-norm.
+    """Stands for a gradient that has been applied and freed. It knows only its 2-norm.
 
     Attributes:
         name_of: Gives the parameter's name, for errors.
@@ -34,9 +33,14 @@ class SpentGradient(Tensor):
 
     @classmethod
     def made(
-        cls, like: Tensor, dtype: torch.dtype, norm: Tensor, name_of: Callable[[], str], factors: list[Any]
+        cls,
+        shape: torch.Size,
+        dtype: torch.dtype,
+        norm: Tensor,
+        name_of: Callable[[], str],
+        factors: list[Any],
     ) -> "SpentGradient":
-        spent = _torch.without_memory(cls, like.shape, dtype, like.device)
+        spent = norm.new_empty((), dtype=dtype).expand(shape).as_subclass(cls)
         spent.two_norm, spent.name_of, spent.factors = norm, name_of, factors
         return spent
 
@@ -55,11 +59,14 @@ class SpentGradient(Tensor):
         if isinstance(first, cls):
             if name == "linalg_vector_norm" and _asks_for_two_norm(first, *rest):
                 return first.two_norm.to(keywords.get("dtype") or first.dtype.to_real(), copy=True)
-            if name in ("detach", "alias", "_to_copy") or (name == "view" and first.shape == tuple(rest[0])):
-                dtype = keywords.get("dtype") or first.dtype
-                return cls.made(first, dtype, first.two_norm, first.name_of, first.factors)
-            if name in ("mul_", "zero_"):  # As with `None`, zeroing it only says that it is done with.
-                first.factors.extend(rest)
+            if name in ("detach", "alias", "view"):
+                shape = torch.empty(first.shape, device="meta").view(*rest).shape if rest else first.shape
+                return cls.made(shape, first.dtype, first.two_norm, first.name_of, first.factors)
+            if name == "_to_copy":
+                norm = first.two_norm.to(keywords.get("device"))
+                return cls.made(first.shape, keywords.get("dtype") or first.dtype, norm, first.name_of, [])
+            if name in ("mul_", "zero_"):
+                first.factors.extend(rest or [0])
                 return first
         raise RuntimeError(_refusal(name, args))
 
@@ -69,8 +76,9 @@ def replace_gradient(param: Any, name_of: Callable[[], str]) -> SpentGradient:
     if is_sharded := shards.is_distributed(grad):
         grad = grad.redistribute(placements=param.placements)  # The norm of a partial sum would say nothing.
     part = shards.local(grad)
-    norm = torch.linalg.vector_norm(sparse_rows.summed(part).values() if part.is_sparse else part)
-    spent = stand_in = SpentGradient.made(part, part.dtype, norm, name_of, [])
+    values = sparse_rows.summed(part).values() if part.is_sparse else part
+    norm = torch.linalg.vector_norm(values, dtype=torch.float32 if values.dtype == torch.float16 else None)
+    spent = stand_in = SpentGradient.made(part.shape, part.dtype, norm, name_of, [])
     if is_sharded:
         layout = {"shape": grad.shape, "stride": grad.stride()}
         stand_in = type(grad).from_local(spent, grad.device_mesh, grad.placements, **layout)

@@ -16,7 +16,7 @@ from adamite.kernels.batch import Batch, ParameterError, State
 from adamite.maths import slots
 from adamite.optimizers import idle
 from adamite.optimizers.arguments import Group
-from adamite.optimizers.distributed import Handout
+from adamite.optimizers.partial_loads import Handout
 from adamite.optimizers.report import Report, SkipWatch
 from adamite.optimizers.schema import Schema, describe
 from adamite.optimizers.state import Keeper, Preserved
@@ -81,7 +81,7 @@ class Stepper:
         self.preserved: Preserved = {}
         # After the first step, a new average starts from the weight that it would have been following.
         self.has_stepped = False
-        # False for state that may only be waiting for a load: see `notes`.
+        # False for state that may only be waiting for a load, or whose averages have an unknown past.
         self.is_trained = False
         self.handout = Handout()
         self._traced_looks: dict[Hashable, TracedLooks] = {}
