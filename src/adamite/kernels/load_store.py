@@ -22,7 +22,8 @@ Copy: TypeAlias = Callable[[Tensor, Tensor], object]
 
 
 def copy_now(target: Tensor, source: Tensor) -> None:
-    target.copy_(source)
+    # torch's copy from float32 to float16 overlooks that its target is lazily negated.
+    target.copy_(source.to(target.dtype) if target.is_neg() else source)
 
 
 def is_wide(formats: Formats) -> bool:

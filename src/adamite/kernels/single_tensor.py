@@ -93,6 +93,7 @@ def update_on_device(entry: Entry, formats: Formats, options: Options, tick: Tic
 
 def copy_unless(skip: bool | Tensor, target: Tensor, value: Tensor) -> None:
     """`skip` is False, or a tensor that must not be read back."""
+    value = value.to(target.dtype)
     if isinstance(skip, Tensor):
-        value = torch.where(skip.to(target.device), target, value.to(target.dtype))
+        value = torch.where(skip.to(target.device), target, value)
     target.copy_(value)

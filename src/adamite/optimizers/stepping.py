@@ -223,8 +223,11 @@ def traced_step(stepper: Stepper, optimizer: _torch.Optimizer, schema: Schema, r
 
 def _has_no_rate(optimizer: Optimizer) -> bool:
     """As in the step by which `torch.distributed.checkpoint` makes a new optimizer create its state."""
-    rates = (group.get("lr") for group in optimizer.param_groups)
-    return all((not isinstance(lr, Tensor) or lr.is_cpu) and lr == 0 for lr in rates)
+    for group in optimizer.param_groups:
+        lr = group.get("lr")
+        if (isinstance(lr, Tensor) and (group.get("capturable") or not lr.is_cpu)) or lr != 0:
+            return False
+    return True
 
 
 def _named(optimizer: Optimizer, error: ParameterError) -> RuntimeError:
