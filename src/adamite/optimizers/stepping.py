@@ -106,7 +106,7 @@ class Stepper:
         if norm is not None:
             report.grad_norm = norm
             count = safeguards.skipped_steps
-            if count is not None and not any(group.get("capturable") for group in optimizer.param_groups):
+            if count is not None and not _is_capturable(optimizer):
                 has_waited = optimizer.state[batch.params[0]][slots.STEP.key].is_cpu
                 self._skip_watch.see(norm, count, has_waited)
 
@@ -144,7 +144,8 @@ class Stepper:
         norm = self.update(optimizer, batch, safeguards)
         if waiting or not self.has_stepped:
             skip = engine.was_skipped(safeguards, norm)
-            skip = bool(skip) if isinstance(skip, Tensor) and skip.is_cpu else skip
+            if isinstance(skip, Tensor) and skip.is_cpu and not _is_capturable(optimizer):
+                skip = bool(skip)
             idle.advance(waiting, optimizer.state, skip)
             self.has_stepped |= skip is not True
         self.is_trained = not is_priming
@@ -219,6 +220,11 @@ def traced_step(stepper: Stepper, optimizer: _torch.Optimizer, schema: Schema, r
         stepper.has_stepped = stepper.is_trained = True
         if norm is not None:
             report.grad_norm = norm
+
+
+def _is_capturable(optimizer: Optimizer) -> bool:
+    """If any group is, the step reads nothing back."""
+    return any(group.get("capturable") for group in optimizer.param_groups)
 
 
 def _has_no_rate(optimizer: Optimizer) -> bool:
