@@ -1,6 +1,7 @@
 """Adam, AdamW, NAdam and RAdam for PyTorch: torch's results and checkpoints from a faster, safer step."""
 
 from adamite import functional
+from adamite.integrations.patching import patch
 from adamite.optimizers.adam import Adam, AdamW
 from adamite.optimizers.allocation import init_state
 from adamite.optimizers.backward import step_in_backward
@@ -32,6 +33,7 @@ __all__ = [
     "load_master_state_dict",
     "master_state_dict",
     "optim",
+    "patch",
     "step_in_backward",
     "torch_state_dict",
 ]

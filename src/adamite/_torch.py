@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
+Caller = TypeVar("Caller")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -124,6 +125,22 @@ class Optimizer(torch.optim.Optimizer):
 
 def constructor_arguments(kind: type[Optimizer]) -> set[str]:
     return set(inspect.signature(kind.__init__).parameters)
+
+
+def steps_as(subclass: type[torch.optim.Optimizer], base: type[torch.optim.Optimizer]) -> bool:
+    """Whether it inherits the step. torch's wrapper for hooks may have been put on either class, or both."""
+    wrapper = torch.optim.Optimizer.profile_hook_step(print).__code__
+    own, inherited = (
+        inspect.unwrap(kind.step, stop=lambda step: getattr(step, "__code__", None) is not wrapper)
+        for kind in (subclass, base)
+    )
+    return own is inherited and getattr(subclass, "_init_group", None) is getattr(base, "_init_group", None)
+
+
+def wraps_for_every_probe(original: Callable[..., Any], wrapper: Function) -> Function:
+    """`functools.wraps` is not enough for `inspect.getfullargspec`."""
+    vars(functools.wraps(original)(wrapper))["__signature__"] = inspect.signature(original)
+    return wrapper
 
 
 def list_while_tracing(optimizer: Optimizer, group: dict[str, Any], *lists: list[Any]) -> None:
@@ -242,3 +259,14 @@ def called_by_zero() -> bool:
     """ZeroRedundancyOptimizer tells the optimizer that it builds nothing about itself."""
     callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
     return "torch.distributed.optim.zero_redundancy_optimizer" in callers
+
+
+def calling(kind: type[Caller]) -> Caller:
+    """The innermost object of this class whose method is running. Trainer gives no callback itself."""
+    objects = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+    return next(x for x in objects if isinstance(x, kind))
+
+
+def is_running(function: Callable[..., Any]) -> bool:
+    code = inspect.unwrap(function).__code__
+    return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))

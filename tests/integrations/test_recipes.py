@@ -1,7 +1,5 @@
-"""The recipes of docs/frameworks.md, run as they are written against the real libraries."""
+"""Frameworks that are handed one of Adamite's optimizers, or whose own is converted."""
 
-import contextlib
-import copy
 import importlib.util
 import re
 
@@ -21,11 +19,10 @@ from helpers import (
     tied_model,
     train,
 )
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import nn
-from trainers import QUIET, batches, language_model, network
+from trainers import QUIET, Regression, batches, language_model, network, training_arguments
 
 import adamite
 
@@ -42,52 +39,20 @@ def recipe(heading):
     return re.search(rf"^## {heading}\n.*?^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)[1]
 
 
-def run_recipe(heading, **names):
-    modules = contextlib, lightning, stable_baselines3, transformers, adamite
-    names |= {module.__name__: module for module in modules}
-    exec(recipe(heading), names)
-    return names
+def test_a_trainer_that_converts_its_optimizer_trains_as_before_and_resumes_from_torchs(tmp_path):
+    class Converting(transformers.Trainer):
+        def create_optimizer(self, *args, **kwargs):
+            if self.optimizer is None:
+                self.optimizer = adamite.from_torch(super().create_optimizer(*args, **kwargs))
+            return self.optimizer
 
-
-def training_arguments(folder, **changes):
-    """None of the optimizer's settings is at its default."""
-    settings = {"learning_rate": 0.01, "weight_decay": 0.1, "lr_scheduler_type": "cosine", "warmup_steps": 2}
-    settings |= {"adam_beta1": 0.8, "adam_beta2": 0.9, "adam_epsilon": 1e-4, "max_grad_norm": 0.5}
-    settings |= {"max_steps": 6, "save_steps": 3, "per_device_train_batch_size": 2, "use_cpu": True}
-    settings |= {"gradient_accumulation_steps": 2, "report_to": "none", "disable_tqdm": True}
-    return transformers.TrainingArguments(folder, **settings | changes)
-
-
-def by_trainer_recipe(folder, dtype=torch.float32):
-    model, dataset = language_model()
-    arguments = training_arguments(folder)
-    return run_recipe(
-        "Hugging Face Trainer", model=model.to(dtype), arguments=arguments, dataset=dataset, folder=folder
-    )
-
-
-def test_trainer_trains_as_with_its_own_optimizer_and_resumes_from_it(tmp_path):
-    expected, dataset = language_model()
+    (expected, dataset), (model, _) = language_model(), language_model()
     transformers.Trainer(expected, training_arguments(tmp_path / "torch"), train_dataset=dataset).train()
-    names = by_trainer_recipe(tmp_path / "ours")
-    torch.testing.assert_close(names["model"].state_dict(), expected.state_dict())
-    assert paths_taken(names["trainer"].optimizer) == {"fused"}
-
-    names["trainer"].train(resume_from_checkpoint=str(tmp_path / "torch" / "checkpoint-3"))
-    torch.testing.assert_close(names["model"].state_dict(), expected.state_dict())
-
-
-def test_trainer_saves_a_bfloat16_model_with_its_extra_bits_and_resumes_exactly(tmp_path):
-    names = by_trainer_recipe(tmp_path, torch.bfloat16)
-    exact = adamite.master_state_dict(names["model"], names["trainer"].optimizer)
-    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).state_dict()
-    assert_identical(saved, exact)
-    assert not any(torch.equal(x, x.bfloat16().float()) for x in saved.values())
-
-    model = language_model()[0].bfloat16()
-    resumed = names["AdamiteTrainer"](model, training_arguments(tmp_path), train_dataset=names["dataset"])
-    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
-    assert_identical(adamite.master_state_dict(model, resumed.optimizer), exact)
+    trainer = Converting(model, training_arguments(tmp_path / "ours"), train_dataset=dataset)
+    for checkpoint in (None, str(tmp_path / "torch" / "checkpoint-3")):
+        trainer.train(resume_from_checkpoint=checkpoint)
+        torch.testing.assert_close(model.state_dict(), expected.state_dict())
+        assert paths_taken(trainer.optimizer) == {"fused"}
 
 
 def test_stepping_in_backward_under_trainer_logs_the_true_norm_and_refuses_to_clip(tmp_path):
@@ -110,18 +75,6 @@ def test_stepping_in_backward_under_trainer_logs_the_true_norm_and_refuses_to_cl
         run(0.01, True)
 
 
-class Regression(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.network, self.validated = network(), None
-
-    def training_step(self, batch):
-        return self.network(batch).square().mean()
-
-    def validation_step(self, batch):
-        self.validated = copy.deepcopy(self.state_dict())
-
-
 def test_lightnings_clipping_is_refused_when_stepping_in_backward():
     def run(limit, in_backward):
         module = Regression()
@@ -139,52 +92,8 @@ def test_lightnings_clipping_is_refused_when_stepping_in_backward():
         run(0.01, True)
 
 
-def by_lightning_recipe(*callbacks, base=Regression):
-    names = run_recipe("Lightning", MyLightningModule=base)
-    settings = QUIET | {"enable_checkpointing": True, "callbacks": [*callbacks, names["UseAverage"]()]}
-    return names["Model"](), lightning.Trainer(accelerator="cpu", max_epochs=2, **settings)
-
-
-def test_lightning_validates_with_the_average_and_saves_both(tmp_path):
-    saver = ModelCheckpoint(tmp_path, save_on_train_epoch_end=False)
-    module, trainer = by_lightning_recipe(saver)
-    trainer.fit(module, batches(), batches())
-    saved = torch.load(saver.best_model_path)
-
-    plain = network()
-    theirs = torch.optim.AdamW(plain.parameters(), lr=0.01)
-    averaged = torch.optim.swa_utils.AveragedModel(
-        plain, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.999)
-    )
-    for batch in [*batches()] * 2:
-        plain(batch).square().mean().backward()
-        theirs.step(), theirs.zero_grad(), averaged.update_parameters(plain)
-    torch.testing.assert_close([*saved["state_dict"].values()], [*plain.parameters()])
-    torch.testing.assert_close([*module.validated.values()], [*averaged.parameters()])
-    assert_identical([saved["state_dict"], saved["ema"]], [module.state_dict(), module.validated])
-
-    trainer.validate(module, batches(), verbose=False)
-    assert_identical(module.validated, saved["state_dict"])
-
-
-def test_lightning_gets_the_weights_back_when_validation_fails(tmp_path):
-    class Failing(Regression):
-        def on_train_batch_end(self, *_):
-            self.trained = copy.deepcopy(self.state_dict())
-
-        def validation_step(self, batch):
-            assert self.trainer.sanity_checking
-
-    savers = ModelCheckpoint(tmp_path), OnExceptionCheckpoint(tmp_path, "last")
-    module, trainer = by_lightning_recipe(*savers, base=Failing)
-    with pytest.raises(AssertionError):
-        trainer.fit(module, batches(), batches())
-    saved = torch.load(tmp_path / "last.ckpt")["state_dict"]
-    assert_identical([module.state_dict(), saved], [module.trained] * 2)
-
-
 @pytest.mark.filterwarnings("ignore:::lightning.pytorch.cli")
-def test_lightning_cli_takes_a_full_class_path(monkeypatch, capsys):
+def test_lightning_cli_takes_a_full_class_path_or_under_the_patch_a_name(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["train.py"])
 
     def optimizer(*arguments):
@@ -197,6 +106,12 @@ def test_lightning_cli_takes_a_full_class_path(monkeypatch, capsys):
     with pytest.raises(SystemExit):
         optimizer("--optimizer=AdamW")
     assert "full class path" in " ".join(capsys.readouterr().err.split())
+
+    with adamite.patch():
+        assert type(optimizer("--optimizer=AdamW")) is adamite.AdamW
+        assert (
+            optimizer("--optimizer=adamite.NAdam", "--optimizer.ema_decay=0.9").defaults["ema_decay"] == 0.9
+        )
 
 
 def by_fabric(optimizer):
@@ -316,7 +231,9 @@ def test_timms_factory_scheduler_and_checkpoints():
 
 
 def test_stable_baselines3_learns_as_with_its_own_optimizer_and_loads_again(tmp_path):
-    agent = run_recipe("Stable-Baselines3")["agent"]
+    agent = stable_baselines3.PPO("MlpPolicy", "CartPole-v1", n_steps=64, seed=0)
+    agent.policy.optimizer = adamite.from_torch(agent.policy.optimizer)
+    agent.learn(128)
     theirs = stable_baselines3.PPO("MlpPolicy", "CartPole-v1", n_steps=64, seed=0).learn(128)
     assert agent.policy.optimizer.defaults["eps"] == 1e-5
     assert paths_taken(agent.policy.optimizer) == {"fused"}

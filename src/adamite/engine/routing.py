@@ -174,7 +174,7 @@ def _without_triton(
             return Route(Path.TORCH_FUSED, wish)
     if device == "cpu":
         return Route(Path.FUSED_CPU, wish)
-    if not options.fused:
+    if not options.insists_on_fused:
         return Route(Path.FOREACH if device in _torch.foreach_devices() else Path.SINGLE_TENSOR, wish)
     raise ParameterError(
         entry.position,
@@ -208,7 +208,7 @@ def _if_possible(
     if path in (Path.TORCH_FUSED, Path.TRITON):
         obstacle = obstacle or _alignment_obstacle(entry)
     if path in (Path.FUSED_CPU, Path.FUSED_ROWS):
-        obstacle = obstacle or cpu.obstacle(formats, required=bool(options.fused))
+        obstacle = obstacle or cpu.obstacle(formats, required=options.insists_on_fused)
     return Route(Path.SINGLE_TENSOR, obstacle) if obstacle else Route(path, route.reason)
 
 

@@ -34,6 +34,8 @@ class Options(NamedTuple):
     has_device_settings: bool = False
     # Whether `Settings.own_update` is given.
     has_own_update: bool = False
+    # Whether `foreach` and `fused` were written for torch's class, and so are no reason to refuse a step.
+    paths_are_hints: bool = False
 
     @property
     def wants_fused_kernel(self) -> bool:
@@ -42,6 +44,10 @@ class Options(NamedTuple):
             self.fused is None and self.foreach is None and not (self.differentiable or self.has_own_update)
         )
         return bool(self.backend or self.fused or is_open)
+
+    @property
+    def insists_on_fused(self) -> bool:
+        return bool(self.fused) and not self.paths_are_hints
 
 
 class Shard(NamedTuple):

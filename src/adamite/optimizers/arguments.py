@@ -121,6 +121,9 @@ NOT_LOADED = tuple(
     key for key, option in OPTIONS.items() if option.saved in (Saved.BUT_NOT_LOADED, Saved.NEVER)
 )
 NOT_PER_GROUP = tuple(key for key, option in OPTIONS.items() if not option.per_group)
+# Kept with the unsaved options of an optimizer that `patch` has built. Its groups have the script's `foreach`
+# and `fused`, so that a checkpoint means to torch what torch's own would.
+PATHS_ARE_HINTS = "paths_are_hints"
 
 
 def unsaved_defaults(group_keys: tuple[str, ...]) -> Group:

@@ -50,6 +50,7 @@ class AdamFamily(Safeguarded):
         if unknown := options.keys() - arguments.OwnOptions.__optional_keys__:
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {min(unknown)!r}")
         # An extra group key would break distributed checkpoints, so these live beside the groups.
+        marks = vars(self).get("_unsaved", {}).keys() & {arguments.PATHS_ARE_HINTS}  # See `turn_into`.
         self._unsaved = arguments.unsaved_defaults(self._group_keys)
         assigned = self._safeguards_assigned_early(options)
         given = {**arguments.IN_EVERY_CLASS, **assigned, **settings, **options, **self._fixed_settings}
@@ -57,7 +58,7 @@ class AdamFamily(Safeguarded):
         self._is_under_zero = _torch.called_by_zero()
         for key in arguments.NOT_PER_GROUP:
             self._check_safeguard(key, given[key])
-        self._unsaved = {key: given[key] for key in self._unsaved}
+        self._unsaved = {key: given[key] for key in self._unsaved} | dict.fromkeys(marks, True)
         self._schema = self._make_schema()
         defaults = {key: given[key] for key in (*self._group_keys, *arguments.SAVED_WHILE_SET)}
         arguments.drop_unused_options(defaults)
@@ -271,6 +272,12 @@ def internals(optimizer: AdamFamily) -> Internals:
 def torchs_arguments(kind: type[AdamFamily]) -> list[str]:
     """The settings that the constructor of a class shares with its namesake's."""
     return [key for key in kind._group_keys if key not in kind._fixed_settings]
+
+
+def turn_into(kind: type[AdamFamily], optimizer: Optimizer) -> None:
+    """Change the class of a torch optimizer whose `__init__` has yet to run. Call `kind`'s in its place."""
+    optimizer.__class__ = kind
+    vars(optimizer)["_unsaved"] = {arguments.PATHS_ARE_HINTS: True}
 
 
 def innermost(optimizer: Any) -> Any:

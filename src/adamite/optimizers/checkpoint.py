@@ -26,6 +26,7 @@ from adamite.maths.slots import (
 )
 from adamite.optimizers import (
     arguments,
+    bitsandbytes,
     masters,
     matching,
     migration,
@@ -86,12 +87,13 @@ def read(
 
     position, matches = 0, matching.match(optimizer.param_groups, state_dict["param_groups"])
     for index, (live, (saved, keys)) in enumerate(zip(optimizer.param_groups, matches)):
+        found = [unclaimed.pop(str(key), (None, None))[1] for key in keys]
         try:
+            saved = bitsandbytes.as_torch_group(saved, found)
             group = _read_group(optimizer, schema, adopted, index, saved, loaded)
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"cannot load parameter group {index}: {error}") from None
         loaded.groups.append(group)
-        found = [unclaimed.pop(str(key), (None, None))[1] for key in keys]
         _read_states(optimizer, schema, stepper, position, saved, found, loaded)
         position += len(live["params"])
     _check_as_a_whole(optimizer, stepper, [saved for saved, _ in matches], loaded)

@@ -8,15 +8,15 @@ import torch
 from torch.optim import Optimizer
 
 from adamite import _torch
-from adamite.optimizers import notes, relay
+from adamite.optimizers import arguments, bitsandbytes, notes, relay
 from adamite.optimizers.adam import Adam, AdamW
-from adamite.optimizers.base import AdamFamily, innermost, torchs_arguments
+from adamite.optimizers.base import AdamFamily, innermost, internals, torchs_arguments
 from adamite.optimizers.nadam import NAdam
 from adamite.optimizers.radam import RAdam
 from adamite.optimizers.sparse_adam import SparseAdam
 
 # By exact type, because a subclass may compute something else.
-_NAMESAKES: dict[type, Any] = {
+NAMESAKES: dict[type, Any] = {
     getattr(torch.optim, ours.__name__): ours for ours in (Adam, AdamW, NAdam, RAdam, SparseAdam)
 }
 
@@ -29,8 +29,8 @@ def from_torch(optimizer: Optimizer, **options: Any) -> AdamFamily:
     you are too late, this warns.
 
     Args:
-        optimizer: torch's `Adam`, `AdamW`, `NAdam`, `RAdam` or `SparseAdam`, by itself or as Accelerate or
-            Lightning wrap it.
+        optimizer: torch's `Adam`, `AdamW`, `NAdam`, `RAdam` or `SparseAdam`, or any Adam or AdamW of
+            bitsandbytes, by itself or as Accelerate or Lightning wrap it.
         **options: [Adamite's own options][adamite.optimizers.arguments.OwnOptions], or torch's arguments such
             as `fused`. Each holds for every group.
 
@@ -45,7 +45,16 @@ def from_torch(optimizer: Optimizer, **options: Any) -> AdamFamily:
     theirs = innermost(optimizer)
     kind = _namesake(theirs)
     settings = {key: theirs.defaults[key] for key in torchs_arguments(kind) if key in theirs.defaults}
-    given = [{key: _own(options.get(key, x)) for key, x in group.items()} for group in theirs.param_groups]
+    groups = theirs.param_groups
+    if isinstance(theirs, AdamFamily):
+        own = internals(theirs).schema.unsaved | theirs.defaults
+        settings |= {key: own[key] for key in own.keys() & arguments.OwnOptions.__optional_keys__}
+        hints = dict.fromkeys(theirs.defaults.keys() & {"foreach", "fused"})
+        settings, groups = settings | hints, [group | hints for group in groups]
+    elif bitsandbytes.is_its_adam(theirs):
+        bitsandbytes.prepare_to_convert(theirs)
+        groups = [bitsandbytes.as_torch_group(group, []) for group in groups]
+    given = [{key: _own(options.get(key, x)) for key, x in group.items()} for group in groups]
     ours: AdamFamily = kind(list(map(notes.removed, given)), **settings | options)
 
     if options.get("amsgrad") and any(
@@ -87,15 +96,20 @@ def from_torch(optimizer: Optimizer, **options: Any) -> AdamFamily:
 
 def _namesake(optimizer: object) -> Any:
     kind = type(optimizer)
+    if bitsandbytes.is_its_adam(optimizer):
+        return AdamW  # Its Adam has decoupled weight decay too.
     if isinstance(optimizer, AdamFamily):
+        # Under `patch`, this is what a script gets that builds torch's class in order to convert it.
+        if kind in NAMESAKES.values() and arguments.PATHS_ARE_HINTS in internals(optimizer).schema.unsaved:
+            return kind
         raise TypeError(f"from_torch() was given Adamite's own {kind.__name__}, which needs no converting")
-    if kind not in _NAMESAKES:
-        hint = "; a subclass may compute something else" if issubclass(kind, tuple(_NAMESAKES)) else ""
+    if kind not in NAMESAKES:
+        hint = "; a subclass may compute something else" if issubclass(kind, tuple(NAMESAKES)) else ""
         raise TypeError(
-            "from_torch() needs torch.optim's Adam, AdamW, NAdam, RAdam or SparseAdam, "
-            f"not a {kind.__module__}.{kind.__name__}{hint}"
+            "from_torch() needs torch.optim's Adam, AdamW, NAdam, RAdam or SparseAdam, or bitsandbytes' "
+            f"Adam or AdamW, not a {kind.__module__}.{kind.__name__}{hint}"
         )
-    return _NAMESAKES[kind]
+    return NAMESAKES[kind]
 
 
 def _keeping_dtypes(theirs: Optimizer) -> AbstractContextManager[object]:

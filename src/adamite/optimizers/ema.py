@@ -1,7 +1,7 @@
 """Using the moving average of the weights that `ema_decay` keeps."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,6 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from adamite.engine import averages, shards
-from adamite.kernels import offload
 from adamite.maths.slots import WEIGHT_EMA
 from adamite.optimizers import idle, weights
 from adamite.optimizers.base import internals
@@ -25,7 +24,7 @@ def ema_state_dict(model: Module, optimizer: Optimizers, *others: Optimizer) -> 
     [`master_state_dict`][adamite.master_state_dict]. Some group has to have `ema_decay`.
     """
     holdings = _averaging([optimizer, *others], "ema_state_dict")
-    return weights.exported(model, holdings, _has_average, _read)
+    return weights.exported(model, holdings, has_average, read_average)
 
 
 @contextmanager
@@ -53,24 +52,33 @@ def ema_weights(optimizer: Optimizers, model: Module | None = None) -> Iterator[
         tensor([0.8000])
     """
     holdings = _averaging([optimizer], "ema_weights")
-    readers = holdings.readers(_has_average, _read)
+    readers = holdings.readers(has_average, read_average)
     if model is not None:
         check_model(model, holdings.params)
         holdings.warn_of_the_rest(model, stacklevel=3)
     _check_shards_are_reached(holdings, model)
-    # All are copied before any is written, since parameters may share memory.
-    originals = {param: param.detach().clone() for param in readers}
     steppers = {(stepper := internals(ours).stepper): stepper.holds_averages for ours in holdings.ours}
     try:
         for stepper in steppers:
             stepper.holds_averages = True
+        with swapped_in(readers, model):
+            yield
+    finally:
+        for stepper, is_nested in steppers.items():
+            stepper.holds_averages = is_nested
+    _check_shards_are_reached(holdings, model)  # A module above `model` may have gathered them in the block.
+
+
+@contextmanager
+def swapped_in(readers: Mapping[Tensor, Callable[[], Tensor]], model: Module | None) -> Iterator[None]:
+    """Within this block each parameter holds what its reader gives."""
+    # All are copied before any is written, since parameters may share memory.
+    originals = {param: param.detach().clone() for param in readers}
+    try:
         _assign(((param, read()) for param, read in readers.items()), model)
         yield
     finally:
         _assign(originals.items(), model)
-        for stepper, is_nested in steppers.items():
-            stepper.holds_averages = is_nested
-    _check_shards_are_reached(holdings, model)  # A module above `model` may have gathered them in the block.
 
 
 def _check_shards_are_reached(holdings: Holdings, model: Module | None) -> None:
@@ -86,20 +94,20 @@ def _check_shards_are_reached(holdings: Holdings, model: Module | None) -> None:
 
 def _averaging(given: list[Optimizers], caller: str) -> Holdings:
     holdings = Holdings(given, caller)
-    if not any(held.options.state.ema for each in holdings.held.values() for held in each):
+    if not holdings.has_ema:
         raise ValueError(f"{caller}() needs an optimizer with ema_decay, and no group of this one has it")
-    offload.wait_for(x for each in holdings.held.values() for held in each for x in held.state.values())
+    holdings.wait_for_offloaded_state()
     return holdings
 
 
-def _has_average(held: Held) -> bool:
+def has_average(held: Held) -> bool:
     return held.options.state.ema and WEIGHT_EMA.key in held.state
 
 
 @torch.no_grad()
-def _read(held: Held) -> Tensor:
+def read_average(held: Held) -> Tensor:
     """A copy of the average, with the weight wherever that has not started."""
-    if not _has_average(held):
+    if not has_average(held):
         weight = weights.read_weight(held)
         return weight.clone() if held.options.state.ema else weight
     try:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from adamite.kernels import offload
 from adamite.kernels.batch import Options, State
 from adamite.maths.algorithms import ADAM
 from adamite.maths.slots import StateOptions
@@ -76,6 +77,13 @@ class Holdings:
     @property
     def params(self) -> list[Tensor]:
         return [each[0].param for each in self.held.values()]
+
+    @property
+    def has_ema(self) -> bool:
+        return any(held.options.state.ema for each in self.held.values() for held in each)
+
+    def wait_for_offloaded_state(self) -> None:
+        offload.wait_for(x for each in self.held.values() for held in each for x in held.state.values())
 
     def refuse_while_averaged(self) -> None:
         for optimizer in self.ours:

@@ -18,7 +18,7 @@ from adamite.optimizers import arrays
 
 _ORDINARY, _PACKED = (EXP_AVG, EXP_AVG_SQ), (PACKED_MOMENTS,)
 # Small on a GPU too, unlike a step's pieces: a load must add little to the device's peak memory.
-_PIECE_ELEMENTS = 1 << 19
+PIECE_ELEMENTS = 1 << 19
 
 
 def converted(param: Tensor, state: State, options: Options) -> State:
@@ -46,7 +46,7 @@ def converted(param: Tensor, state: State, options: Options) -> State:
 
 def _in_form(form: Sequence[Slot], param: Tensor, state: State, options: Options) -> State:
     old, dtype, convert = (
-        (_ORDINARY, torch.int16, _pack) if form is _PACKED else (_PACKED, torch.float32, _unpack)
+        (_ORDINARY, torch.int16, pack) if form is _PACKED else (_PACKED, torch.float32, _unpack)
     )
     sources = _checked(old, state, param, options)
     targets = {slot.key: torch.empty_like(sources[0], dtype=dtype) for slot in form}
@@ -68,7 +68,7 @@ def _checked(form: Sequence[Slot], state: State, param: Tensor, options: Options
     return tensors
 
 
-def _pack(m: Tensor, v: Tensor) -> list[Tensor]:
+def pack(m: Tensor, v: Tensor) -> list[Tensor]:
     """Round to the nearest code.
 
     A single rounding has no bias that could build up, and this has half the largest error of a stochastic
@@ -86,7 +86,7 @@ def _in_pieces(
     convert: Callable[..., Sequence[Tensor]], sources: Sequence[Tensor], targets: Sequence[Tensor]
 ) -> None:
     first = sources[0]
-    if first.numel() <= _PIECE_ELEMENTS:
+    if first.numel() <= PIECE_ELEMENTS:
         for target, values in zip(targets, convert(*sources)):
             target.copy_(values)
         return

@@ -16,7 +16,7 @@ from adamite.kernels.batch import Options, State
 from adamite.maths import slots
 from adamite.maths.coefficients import as_scalar
 from adamite.maths.slots import MU_PRODUCT, SLOTS, Slot
-from adamite.optimizers import arrays, masters, migration, moments
+from adamite.optimizers import arrays, bitsandbytes, masters, migration, moments
 from adamite.optimizers import state as states
 from adamite.optimizers.schema import Schema
 
@@ -25,6 +25,14 @@ def read(schema: Schema, param: Tensor, saved: Any, owned: State, options: Optio
     """`owned` is the live state, whose tensors are kept if the file holds the very same."""
     if not isinstance(saved, Mapping):
         raise ValueError(f"it is a {type(saved).__name__}, not a dict")
+    if bitsandbytes.is_its_state(saved):
+        if is_lazy(param):
+            raise ValueError("the parameter has no shape yet; run the model once first")
+        kept, decoded = bitsandbytes.split(saved, param, options)
+        saved, owned = (
+            kept | decoded,
+            {**owned, **decoded},
+        )  # As the optimizer's own, they are not copied again.
     if is_lazy(param) and (moment := slots.first_moment_in(saved)) is not None:
         # A lazy parameter has no shape yet, so the file's shape is trusted until the first step.
         shape = _as_tensor(slots.EXP_AVG.key, moment).shape

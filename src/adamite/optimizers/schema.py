@@ -97,6 +97,9 @@ class Schema:
         given["capturable"] = True if given.get("capturable") else False  # noqa: SIM210
         if given["stochastic_rounding"] is not None:  # A saved group has False as an empty dict.
             given["stochastic_rounding"] = bool(given["stochastic_rounding"])
+        if given.get(arguments.PATHS_ARE_HINTS):
+            # `fused=True` stays, because GradScaler and devices without Triton gain from it.
+            given["foreach"], given["fused"] = None, given.get("fused") or None
         state = StateOptions(
             self.algorithm, **{key: given[key] for key in StateOptions._fields if key in given}
         )

@@ -1,0 +1,3 @@
+from adamite.integrations.launcher import main
+
+main()

@@ -1,0 +1,86 @@
+"""What the callbacks for Lightning and for Transformers share."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from adamite import _torch
+from adamite.engine import shards
+from adamite.optimizers import ema, masters, weights
+from adamite.optimizers.holdings import Holdings, check_model, reshard
+
+# The names under which the two sets of weights are saved.
+AVERAGE, FLOAT32 = "ema", "float32"
+
+
+def checked_holdings(model: Module, optimizers: Sequence[Optimizer], caller: str) -> Holdings:
+    """Raises for what could not be saved, so that a run can be refused as it starts."""
+    try:
+        holdings = Holdings([optimizers], caller)
+    except TypeError as error:
+        raise TypeError(f"{error}. Start the script with `adamite run`, or call adamite.patch()") from None
+    if any(map(_torch.is_fsdp1_shard, holdings.params)):
+        raise ValueError(f"{caller} cannot gather the weights of FullyShardedDataParallel; use FSDP2")
+    check_model(model, holdings.params)
+    holdings.wait_for_offloaded_state()
+    return holdings
+
+
+@contextmanager
+def in_state_dict(name: str, model: Module, holdings: Holdings) -> Iterator[None]:
+    """Within this block, the state dict of the model and of its parts has the `AVERAGE` or `FLOAT32` weights.
+
+    So a framework can save them in its own way. The parameters are not touched, because a change of dtype
+    would cut them off from DDP. The copies are on the host, unless they are sharded.
+    """
+    holdings.refuse_while_averaged()
+    readers: dict[Tensor, Callable[[], Tensor]]
+    readers = {
+        param: param.detach().float
+        for param in holdings.params
+        if masters.is_narrow(param) and param.requires_grad
+    }
+    readers |= holdings.readers(weights.has_master, weights.read_weight)
+    if name == AVERAGE:
+        readers |= holdings.readers(ema.has_average, ema.read_average)
+    values = {
+        param: read() if shards.is_distributed(param) else read().cpu() for param, read in readers.items()
+    }
+
+    def replace(module: Module, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
+        for key, param in module.named_parameters(prefix[:-1], recurse=False, remove_duplicate=False):
+            if param in values and key in state_dict:
+                state_dict[key] = values[param]
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_state_dict_post_hook(replace))
+        yield
+
+
+def stamp(model: Module) -> list[tuple[int, int]]:
+    """It changes when other weights are loaded into the model. An average then no longer belongs to them."""
+    reshard(model)
+    return [(id(param), _torch.version(param)) for param in model.parameters()]
+
+
+def whole(value: Any) -> Any:
+    """Every rank has to make this call."""
+    return value.full_tensor().cpu() if shards.is_distributed(value) else value
+
+
+def placed_like(param: Tensor, value: Tensor) -> Tensor:
+    """The inverse of `whole`."""
+    return shards.distribute_like(param, value) if shards.is_distributed(param) else value
+
+
+def wrap(owner: object, method: str, wrapper: Callable[..., Any], trainer: object) -> None:
+    """Have this one object's method call `wrapper(trainer, method, …)`, where the framework has no event."""
+    current = getattr(owner, method)
+    if getattr(current, "func", None) != wrapper:
+        setattr(owner, method, partial(wrapper, trainer, current))

@@ -1,0 +1,158 @@
+"""Making torch.optim's classes build Adamite's.
+
+The classes stay in their place, and only their `__init__` is replaced, by one that changes the class of the
+new object. So it does not matter what was imported first, and no pickle or table of classes sees the patch.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from typing_extensions import Unpack
+
+from adamite import _torch, engine
+from adamite.engine import shards
+from adamite.integrations import subclasses
+from adamite.maths import slots
+from adamite.maths.algorithms import ADAM
+from adamite.optimizers import arguments
+from adamite.optimizers.arguments import OwnOptions
+from adamite.optimizers.base import AdamFamily, internals, turn_into
+from adamite.optimizers.conversion import NAMESAKES
+from adamite.optimizers.schema import Schema
+from adamite.optimizers.sparse_adam import SparseAdam
+
+# What `adamite run` tells the processes of its command. `startup/sitecustomize.py` has these names too.
+OPTIONS_VARIABLE, NOTICES_VARIABLE = "ADAMITE_RUN_OPTIONS", "ADAMITE_RUN_NOTICES"
+
+# The last one counts.
+_patches: list["_Patch"] = []
+_original_inits: dict[type[Optimizer], Callable[..., None]] = {}
+
+
+def patch(**options: Unpack[OwnOptions]) -> AbstractContextManager[None]:
+    """From now on, torch.optim's `Adam`, `AdamW`, `NAdam`, `RAdam` and `SparseAdam` build Adamite's.
+
+    Every setting that a script passes is kept, but its `foreach` and `fused` do not hold the step back. A
+    subclass that has its own `step` is left as it is. The first optimizer is announced on stderr.
+
+    Args:
+        **options: [Adamite's own options][adamite.optimizers.arguments.OwnOptions], for every class but
+            `SparseAdam`. They replace those of an earlier call, and add to the flags of `adamite run`.
+
+    Returns:
+        A context manager that undoes the patch at its end. Optimizers that were built stay Adamite's.
+
+    Examples:
+        >>> import adamite, torch
+        >>> with patch(state_dtype="packed"):
+        ...     optimizer = torch.optim.AdamW([torch.ones(2, requires_grad=True)])
+        >>> isinstance(optimizer, adamite.AdamW), optimizer.defaults["state_dtype"]
+        (True, 'packed')
+    """
+    new = _Patch(checked(launched_options() | dict(options)))
+    if not _patches:
+        for theirs in NAMESAKES:
+            _original_inits[theirs] = vars(theirs)["__init__"]
+            theirs.__init__ = _replacing_init(theirs)  # type: ignore[misc]
+        Optimizer.__subclasses__ = classmethod(subclasses.without_namesakes)  # type: ignore[assignment, method-assign]
+    _patches.append(new)
+    return new
+
+
+def launched_options() -> dict[str, Any]:
+    return dict(json.loads(os.environ.get(OPTIONS_VARIABLE, "{}")))
+
+
+def checked(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that make a difference. Raises as a constructor would."""
+    if unknown := options.keys() - OwnOptions.__optional_keys__:
+        known = ", ".join(OwnOptions.__annotations__)
+        raise TypeError(f"patch() got an unexpected keyword argument {min(unknown)!r}; it takes {known}")
+    schema = Schema("Adam", ADAM, (), {}, arguments.unsaved_defaults(()))
+    plain = arguments.checked(options, schema.checks())
+    engine.check_options(schema.options(plain))
+    return {key: value for key, value in plain.items() if arguments.is_set(key, value)}
+
+
+class _Patch(AbstractContextManager[None]):
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.options = options
+        self.has_replaced = False
+        self.left: set[type] = set()
+
+    def __enter__(self) -> None:
+        if self not in _patches:
+            raise RuntimeError("this patch has been undone; call adamite.patch() again")
+
+    def __exit__(self, *exception: object) -> None:
+        _patches.remove(self)
+        if not _patches:
+            for theirs, original in _original_inits.items():
+                theirs.__init__ = original  # type: ignore[method-assign]
+            del Optimizer.__subclasses__
+
+
+def _replacing_init(theirs: type[Optimizer]) -> Callable[..., None]:
+    original, ours = _original_inits[theirs], NAMESAKES[theirs]
+
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        kind: Any = type(self)
+        if not _patches or isinstance(self, AdamFamily):
+            return original(self, *args, **kwargs)
+        active = _patches[-1]
+        if obstacle := subclasses.obstacle(kind, theirs):
+            if kind not in active.left:
+                active.left.add(kind)
+                _say(f"left {_path(kind)} as it is, without any options, because {obstacle}")
+            return original(self, *args, **kwargs)
+
+        options = {} if ours is SparseAdam else active.options
+        turn_into(ours if kind is theirs else subclasses.combined(kind, ours), self)
+        ours.__init__(self, *args, **options | kwargs)
+        if not active.has_replaced:
+            active.has_replaced = True
+            _announce(kind, self, {key: kwargs.get(key, value) for key, value in options.items()})
+        return None
+
+    return _torch.wraps_for_every_probe(original, init)
+
+
+def _announce(kind: type, optimizer: AdamFamily, options: Mapping[str, Any]) -> None:
+    listed = ", ".join(f"{key}={value!r}" for key, value in options.items()) or "no options"
+    count, size = _elements_and_state_bytes(optimizer)
+    unit = min(3, (len(str(size)) - 1) // 3)
+    amount = f"{size / 1000**unit:.{min(unit, 1)}f} {('bytes', 'kB', 'MB', 'GB')[unit]}"
+    _say(f"replaced {_path(kind)}, with {listed}; its state takes {amount} for {count:,} parameters")
+    for notice in filter(None, os.environ.get(NOTICES_VARIABLE, "").split(os.pathsep)):
+        with suppress(OSError):  # Another process was first, or this is another machine.
+            os.unlink(notice)
+
+
+def _elements_and_state_bytes(optimizer: AdamFamily) -> tuple[int, int]:
+    """Of what is trained on this rank, once every parameter has had a gradient."""
+    count = size = 0
+    for group in optimizer.param_groups:
+        options = internals(optimizer).schema.options(group).state
+        for param in group["params"]:
+            if param.requires_grad and not is_lazy(param):
+                arrays = [slot for slot in slots.present(param.dtype, options) if not slot.is_counter]
+                elements = shards.local(param).numel()
+                count += elements
+                size += elements * sum(slot.dtype(param.dtype, options).itemsize for slot in arrays)
+    return count, size
+
+
+def _path(kind: type) -> str:
+    return f"{'torch.optim' if kind in NAMESAKES else kind.__module__}.{kind.__qualname__}"
+
+
+def _say(message: str) -> None:
+    if sys.stderr is not None:
+        # In one piece, or the lines of several ranks would run into each other.
+        sys.stderr.write(f"adamite: {message}\n")

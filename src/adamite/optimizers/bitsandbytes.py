@@ -1,0 +1,126 @@
+"""Reading the state of bitsandbytes' Adam and AdamW, without importing it.
+
+Its `state1` and `state2` are the two moments. They are float32, or else bytes that index a table, `qmap`,
+whose entries are scaled by one `absmax` for each block.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from adamite.kernels.batch import Options, State
+from adamite.maths import slots
+from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, PACKED_MOMENTS
+from adamite.optimizers import arrays, moments
+from adamite.optimizers.arguments import Group
+from adamite.optimizers.schema import describe
+
+# Newer releases save the tensors one level down, under this key.
+_NESTED = "__bnb_optimizer_quant_state__"
+_TENSORS = {f"{name}{number}" for name in ("state", "qmap", "absmax") for number in (1, 2)}
+# Before release 0.44 it was the larger one.
+_BLOCK_SIZES = 256, 2048
+_ADEMAMIX_SETTINGS = {"alpha", "t_alpha", "t_beta3"}
+_OTHER_UPDATES = {
+    "unorm_vec": "max_unorm, as LAMB is",
+    "gnorm_vec": "percentile_clipping",
+    "max1": "block_wise=False",
+}
+_NEUTRAL_SETTINGS = {"max_unorm": 0, "skip_zeros": False, "percentile_clipping": 100}
+
+
+def is_its_state(state: Any) -> bool:
+    return isinstance(state, Mapping) and ("state1" in state or _NESTED in state)
+
+
+def as_torch_group(group: Group, states: list[Any]) -> Group:
+    """`group` itself, unless it or the states of its parameters show that bitsandbytes saved it."""
+    has_its_keys = group.keys() >= _ADEMAMIX_SETTINGS and "amsgrad" not in group
+    if not (has_its_keys or any(map(is_its_state, states))):
+        return group
+    if group.get("alpha"):
+        raise ValueError("it was saved by bitsandbytes' AdEMAMix, and only its Adam and AdamW can be read")
+    # Its Adam decays the weights as its AdamW does, and both ignore `amsgrad`.
+    kept = {key: value for key, value in group.items() if key not in _ADEMAMIX_SETTINGS}
+    return kept | {"amsgrad": False, "decoupled_weight_decay": True}
+
+
+def split(saved: Mapping[str, Any], param: Tensor, options: Options) -> tuple[State, State]:
+    """A parameter's state in Adamite's keys: what is still the file's, and what is newly decoded."""
+    state = {key: value for key, value in saved.items() if key != _NESTED} | dict(saved.get(_NESTED, {}))
+    if "state2" not in state:
+        raise ValueError("it has one moment, so neither bitsandbytes' Adam nor its AdamW saved it")
+    for key in state.keys() & _OTHER_UPDATES.keys():
+        raise ValueError(
+            f"bitsandbytes trained it with {_OTHER_UPDATES[key]}, which Adamite does not implement"
+        )
+    for key in ("state1", "state2"):
+        if problem := arrays.problem(EXP_AVG._replace(key=key), state[key], param, options):
+            raise ValueError(problem)
+        if not state[key].is_contiguous():
+            raise ValueError(
+                f"{key} is not contiguous, as for a channels_last weight. bitsandbytes then orders its "
+                "elements in one way on a GPU and in another on a CPU, and the file does not say which"
+            )
+    rest = {key: value for key, value in state.items() if key not in _TENSORS}
+    if state["state1"].is_floating_point() and state["state2"].is_floating_point():
+        return rest | {EXP_AVG.key: state["state1"], EXP_AVG_SQ.key: state["state2"]}, {}
+    return rest, _decoded(state, param, options)
+
+
+def _decoded(state: State, param: Tensor, options: Options) -> State:
+    """In pieces, and straight into the optimizer's format, so that no float32 copy of a moment exists."""
+    sources = [_checked_codes(state, number) for number in (1, 2)]
+    is_packed = slots.is_packed(param.dtype, options.state)
+    made = {
+        slot.key: torch.empty(param.shape, dtype=slot.dtype(param.dtype, options.state), device=param.device)
+        for slot in ((PACKED_MOMENTS,) if is_packed else (EXP_AVG, EXP_AVG_SQ))
+    }
+    for start in range(0, param.numel(), moments.PIECE_ELEMENTS):
+        piece = slice(start, start + moments.PIECE_ELEMENTS)
+        values = [_decoded_piece(*source, piece) for source in sources]
+        for target, value in zip(made.values(), moments.pack(*values) if is_packed else values):
+            target.view(-1)[piece].copy_(value)
+    return made
+
+
+def _decoded_piece(codes: Tensor, table: Tensor, scales: Tensor, block: int, piece: slice) -> Tensor:
+    part = codes[piece].to(table.device, torch.int32)
+    scales = scales[piece.start // block : piece.stop // block].repeat_interleave(block)
+    return table[part].mul_(scales[: len(part)])
+
+
+def _checked_codes(state: State, number: int) -> tuple[Tensor, Tensor, Tensor, int]:
+    codes, table, scales = (state.get(f"{name}{number}") for name in ("state", "qmap", "absmax"))
+    assert codes is not None
+    if codes.dtype != torch.uint8 or not isinstance(table, Tensor) or table.shape != (256,):
+        raise ValueError(f"state{number} must be float32, or uint8 with 256 values in qmap{number}")
+    for block in _BLOCK_SIZES:
+        if isinstance(scales, Tensor) and scales.shape == (math.ceil(codes.numel() / block),):
+            return codes.view(-1), table.to(scales.device, torch.float32), scales.float(), block
+    raise ValueError(f"absmax{number} must have one value for each 256 or 2048 elements of state{number}")
+
+
+def is_its_adam(optimizer: object) -> bool:
+    """A subclass that is defined elsewhere may compute something else."""
+    return type(optimizer).__module__ in ("bitsandbytes.optim.adam", "bitsandbytes.optim.adamw")
+
+
+def prepare_to_convert(optimizer: Any) -> None:
+    """Refuse the settings that its groups do not show, and wait until paged state can be read."""
+    optimizer.check_overrides()
+    groups = optimizer.param_groups
+    members = [(number, i) for number, group in enumerate(groups) for i in range(len(group["params"]))]
+    for position, (number, index) in enumerate(members):
+        expected = _NEUTRAL_SETTINGS | {
+            key: groups[number][key] for key in ("lr", "betas", "eps", "weight_decay")
+        }
+        for key, value in optimizer.get_config(number, index, groups[number]).items():
+            if key in expected and value is not expected[key] and value != expected[key]:
+                name = describe(groups, position)
+                raise ValueError(f"from_torch() cannot keep bitsandbytes' {key}={value!r} for {name}")
+    for device in {param.device for param in optimizer.state if optimizer.is_paged and not param.is_cpu}:
+        torch.accelerator.synchronize(device)

@@ -1,0 +1,249 @@
+"""`adamite.patch`. Whole programs are in `test_launcher.py` and `test_unedited_programs.py`."""
+
+import copy
+import functools
+import inspect
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    assert_agree,
+    assert_same_bits,
+    parameters,
+    params_of,
+    paths_taken,
+    run_code,
+    through_a_file,
+    train,
+    train_rows,
+)
+from torch.optim import AdamW as ImportedEarly
+
+import adamite
+from adamite import _torch
+
+NAMES = ["Adam", "AdamW", "NAdam", "RAdam", "SparseAdam"]
+SETTINGS = {"lr": 0.02, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.1, "maximize": True}
+
+
+class WithDefaults(torch.optim.AdamW):
+    def __init__(self, params, scale=2):
+        super().__init__(params, lr=0.01 * scale)
+        self.scale = scale
+
+
+class Damped(torch.optim.AdamW):
+    @functools.wraps(torch.optim.AdamW.step)
+    def step(self, closure=None):
+        super().step(closure)
+        for state in self.state.values():
+            state["exp_avg"].mul_(0.5)
+
+
+class Counting(torch.optim.Optimizer):
+    def add_param_group(self, group):
+        super().add_param_group(group | {"number": len(self.param_groups)})
+
+
+class WithLateMixin(torch.optim.Adam, Counting):
+    pass
+
+
+def test_each_class_builds_ours_with_the_scripts_settings(algorithm):
+    expected = train(getattr(torch.optim, algorithm)(parameters(), **SETTINGS), 7)
+    with adamite.patch():
+        optimizer = getattr(torch.optim, algorithm)(parameters(), *list(SETTINGS.values())[:4], maximize=True)
+    assert type(optimizer) is getattr(adamite, algorithm) and optimizer.defaults == expected.defaults
+    assert_agree(train(optimizer, 7), expected)
+
+
+def test_options_are_defaults_and_sparse_adam_takes_none():
+    with adamite.patch(state_dtype="packed", max_grad_norm=np.float32(2), ema_decay=0.5):
+        dense, own = ImportedEarly(parameters()), torch.optim.Adam(parameters(), ema_decay=0.9)
+        sparse = torch.optim.SparseAdam(parameters([(12, 3)]))
+        assert "state_dtype" not in adamite.Adam(parameters()).defaults
+    expected = adamite.AdamW(parameters(), state_dtype="packed", max_grad_norm=2, ema_decay=0.5)
+    assert_same_bits(train(dense, 3), train(expected, 3))
+    assert own.defaults["ema_decay"] == 0.9
+    assert type(sparse) is adamite.SparseAdam
+    assert_agree(train_rows(sparse, 3), train_rows(torch.optim.SparseAdam(parameters([(12, 3)])), 3))
+
+
+def test_it_is_undone_completely_and_in_any_order():
+    def attributes():
+        return [dict(vars(getattr(torch.optim, name))) for name in (*NAMES, "Optimizer")]
+
+    before = attributes()
+    outer, inner = adamite.patch(ema_decay=0.5), adamite.patch(master_weights=True)
+    assert "ema_decay" not in torch.optim.Adam(parameters()).defaults
+    with pytest.raises(KeyError), inner:
+        with outer:
+            pass
+        assert torch.optim.Adam(parameters()).defaults["master_weights"]
+        raise KeyError
+    assert attributes() == before
+    assert type(torch.optim.AdamW(parameters())) is torch.optim.AdamW
+    with pytest.raises(RuntimeError, match="undone"), inner:
+        pass
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "cause"),
+    [
+        ({"state_type": "packed"}, TypeError, "'state_type'; it takes .*state_dtype"),
+        ({"lr": 0.1}, TypeError, "'lr'"),
+        ({"state_dtype": "int8"}, ValueError, "state_dtype"),
+        ({"ema_decay": 2}, ValueError, "ema_decay"),
+        ({"max_grad_norm": 0}, ValueError, "max_grad_norm"),
+        ({"master_weights": "false"}, TypeError, "master_weights"),
+        ({"state_dtype": "packed", "sparse": "rowwise"}, RuntimeError, "rowwise"),
+    ],
+)
+def test_bad_options_are_refused_at_the_call(options, error, cause):
+    with pytest.raises(error, match=cause):
+        adamite.patch(**options)
+    assert type(torch.optim.Adam(parameters())) is torch.optim.Adam
+
+
+def test_a_setting_that_an_option_cannot_honour_is_refused():
+    with adamite.patch(state_dtype="packed"), pytest.raises(RuntimeError, match=r"packed.*amsgrad"):
+        torch.optim.Adam(parameters(), amsgrad=True)
+
+
+@pytest.mark.parametrize(
+    "hint", [{"foreach": True}, {"foreach": False}, {"fused": False}, {"fused": True}], ids=str
+)
+def test_hints_are_saved_for_torch_and_do_not_choose_the_path(hint):
+    first, second = parameters()[:2]
+    with adamite.patch():
+        optimizer = torch.optim.AdamW([first], **hint)
+    optimizer.add_param_group({"params": [second], "foreach": True})
+    optimizer.load_state_dict(through_a_file(train(optimizer, 1).state_dict()))
+    assert optimizer.state_dict()["param_groups"][0].items() >= hint.items()
+    for each in (optimizer, pickle.loads(pickle.dumps(optimizer))):
+        assert paths_taken(train(each, 1)) == {"fused"}
+
+
+def test_a_hint_does_not_stand_against_the_backend(gpu):
+    with adamite.patch(backend="triton"):
+        optimizer = torch.optim.AdamW(parameters(device=gpu.device), foreach=True)
+    assert paths_taken(train(optimizer, 1)) == {"triton"}
+
+
+@pytest.mark.parametrize(("options", "path"), [({}, "torch fused"), ({"state_dtype": "packed"}, "foreach")])
+def test_without_triton_fused_true_is_followed_as_far_as_the_options_allow(monkeypatch, options, path):
+    monkeypatch.setattr(_torch, "fused_devices", lambda: ["meta"])
+    monkeypatch.setattr(_torch, "foreach_devices", lambda: ["meta"])
+    with adamite.patch(**options):
+        optimizer = torch.optim.AdamW(parameters(device="meta"), fused=True)
+    assert paths_taken(train(optimizer, 2)) == {path}
+
+
+def test_types_and_signatures_look_as_they_did():
+    def probes():
+        classes = [getattr(torch.optim, name) for name in NAMES]
+        return [(kind, inspect.signature(kind), inspect.getfullargspec(kind.__init__)) for kind in classes]
+
+    before = probes()
+    with adamite.patch():
+        assert probes() == before and "fused" in inspect.signature(torch.optim.AdamW).parameters
+        optimizer = torch.optim.AdamW(parameters())
+        assert isinstance(optimizer, torch.optim.AdamW) and isinstance(optimizer, torch.optim.Adam)
+        assert not isinstance(torch.optim.Adam(parameters()), torch.optim.AdamW)
+
+
+def test_a_subclass_that_inherits_the_step_gets_ours():
+    class Unused(torch.optim.AdamW):
+        pass
+
+    # torch does this to the class of the first optimizer that it builds.
+    Unused.step = torch.optim.Optimizer.profile_hook_step(Unused.step)
+    expected, calls = train(adamite.AdamW(parameters(), lr=0.03, state_dtype="packed"), 2), []
+    with adamite.patch(state_dtype="packed"):
+        optimizers = WithDefaults(parameters(), scale=3), Unused(parameters(), lr=0.03)
+    for optimizer in optimizers:
+        optimizer.register_step_post_hook(lambda *_: calls.append(1))
+        assert_same_bits(train(optimizer, 2), expected)
+    assert len(calls) == 4 and isinstance(optimizers[0], WithDefaults) and optimizers[0].scale == 3
+    assert_same_bits(train(copy.deepcopy(optimizers[0]), 1, 2), train(expected, 1, 2))
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"), [(Damped, "its own step"), (WithLateMixin, "Counting comes after")]
+)
+def test_a_subclass_that_may_compute_something_else_is_left_and_named_once(kind, cause, capsys):
+    expected = train(kind(parameters()), 3)
+    with adamite.patch(state_dtype="packed"):
+        optimizer, _ = kind(parameters()), kind(parameters())
+        assert_same_bits(train(optimizer, 3), expected)
+    assert type(optimizer) is kind and optimizer.param_groups[0].keys() == expected.param_groups[0].keys()
+    (line,) = capsys.readouterr().err.splitlines()
+    assert kind.__name__ in line and cause in line
+
+
+def test_pickles_and_checkpoints_load_in_a_process_that_is_not_patched(tmp_path):
+    with adamite.patch():
+        plain = train(torch.optim.AdamW(parameters(), fused=True), 2)
+    with adamite.patch(state_dtype="packed"):
+        packed, derived = train(torch.optim.AdamW(parameters()), 2), train(WithDefaults(parameters()), 2)
+        torch.save([torch.optim.AdamW, plain, packed, derived], tmp_path / "saved")
+    torch.save([params_of(train(x, 1, 2)) for x in (plain, packed, derived)], tmp_path / "expected")
+    run_code(f"""
+        import copy, sys, torch, adamite
+        from helpers import assert_identical, params_of, train
+        sys.path.append({str(inspect.getfile(Damped).rpartition("test_patch")[0])!r})
+        kind, *optimizers = torch.load({str(tmp_path / "saved")!r}, weights_only=False)
+        expected = torch.load({str(tmp_path / "expected")!r})
+
+        for kind, saved, weights in zip([kind, adamite.AdamW], optimizers, expected):
+            new = kind(copy.deepcopy(params_of(saved)))
+            new.load_state_dict(copy.deepcopy(saved.state_dict()))
+            assert type(new) is kind
+            torch.testing.assert_close(params_of(train(new, 1, 2)), weights)
+        assert_identical([params_of(train(x, 1, 2)) for x in optimizers], expected)
+        assert type(optimizers[2]).__name__ == "WithDefaults"
+    """)
+
+
+def test_the_first_optimizer_is_announced_with_the_size_that_its_state_will_have(capsys):
+    params = parameters([(100, 100), (500,), (7,)], torch.bfloat16)
+    params[2].requires_grad_(False)
+    with adamite.patch(state_dtype="packed", master_weights=True, skip_nonfinite=False):
+        optimizer, _ = torch.optim.AdamW(params), torch.optim.Adam(params)
+    assert capsys.readouterr() == (
+        "",
+        "adamite: replaced torch.optim.AdamW, with state_dtype='packed', master_weights=True; "
+        "its state takes 42.0 kB for 10,500 parameters\n",
+    )
+    adamite.init_state(optimizer)
+    assert sum(x.nbytes for state in optimizer.state.values() for x in state.values() if x.dim()) == 42_000
+
+
+def test_a_script_that_converts_its_optimizer_keeps_working():
+    with adamite.patch(state_dtype="packed", max_grad_norm=0.5):
+        converted = adamite.from_torch(
+            train(torch.optim.AdamW(parameters(), foreach=False), 1), ema_decay=0.5
+        )
+    expected = train(adamite.AdamW(parameters(), state_dtype="packed", max_grad_norm=0.5), 1)
+    expected.param_groups[0]["ema_decay"] = 0.5
+    assert_same_bits(train(converted, 2, 1), train(expected, 2, 1))
+    assert paths_taken(converted) == {"fused"}
+
+
+def test_a_patched_step_compiles_without_a_break():
+    expected = train(torch.optim.AdamW(parameters()), 2)
+    with adamite.patch():
+        optimizer = torch.optim.AdamW(parameters(), foreach=True)
+        optimizer.step = torch.compile(optimizer.step, backend="eager", fullgraph=True)
+        assert_agree(train(optimizer, 2), expected)
+
+
+def test_importing_adamite_imports_no_framework_until_its_callback_is_named():
+    code = """
+        import sys, adamite
+        print(*{"lightning", "transformers", "bitsandbytes"} & sys.modules.keys())
+        print(adamite.integrations.lightning.EMACallback.__name__)
+    """
+    assert run_code(code).splitlines() == ["", "EMACallback"]
