@@ -12,10 +12,12 @@ import safetensors.torch
 import stable_baselines3
 import torch
 import transformers
-from helpers import assert_identical, environment, python_command
+from helpers import ROOT, assert_identical, environment, python_command
 from trainers import TRAINING, language_model, save_language_model, training_arguments
 
 import adamite
+
+TORCHRUN = "torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface"),
@@ -135,7 +137,7 @@ def test_lightnings_command_line_finds_adamw_by_name_on_each_rank(run, tmp_path)
 
 def test_two_ranks_under_torchrun(run, tmp_path):
     said = run(
-        "--state-dtype packed torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 train.py",
+        f"--state-dtype packed {TORCHRUN} train.py",
         """
         import torch
 
@@ -160,3 +162,9 @@ def test_two_ranks_under_torchrun(run, tmp_path):
         optimizer.step()
     for rank in range(2):
         assert_identical(torch.load(tmp_path / f"rank{rank}.pt"), [weight, optimizer.state_dict()["state"]])
+
+
+@pytest.mark.parametrize("framework", ["lightning", "transformers"])
+def test_a_callback_on_two_ranks_of_fsdp2(run, framework):
+    program = shlex.quote(str(ROOT / "tests" / "integrations" / "sharded_callbacks.py"))
+    assert len(run(f"--ema-decay 0.8 --master-weights {TORCHRUN} {program} {framework}")) == 2

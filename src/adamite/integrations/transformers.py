@@ -10,11 +10,13 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from adamite import _torch
+from adamite.engine import shards
 from adamite.integrations import callbacks
 from adamite.integrations.callbacks import AVERAGE, FLOAT32
 from adamite.maths.slots import SLOTS
 from adamite.optimizers.base import AdamFamily, unwrapped
 from adamite.optimizers.ema import ema_weights
+from adamite.optimizers.gathering import gatherable
 from adamite.optimizers.holdings import Holdings
 
 # The extra bits and the average, as the optimizer stores them.
@@ -104,7 +106,7 @@ class WeightsCallback(TrainerCallback):
                     save(str(folder / name), _internal_call=True)  # Without this, it would push to the Hub.
                 if trainer.args.should_save:
                     _widen_config(folder / name / "config.json")
-            lacks_file = trainer.args.save_only_model or trainer.is_fsdp_enabled
+            lacks_file = trainer.args.save_only_model or any(map(shards.is_distributed, holdings.params))
             if _torch.is_running(Trainer.train) and trainer.args.load_best_model_at_end and lacks_file:
                 saved = _of_the_weights(unwrapped(trainer.optimizer, "WeightsCallback"))
                 if trainer.args.should_save:
@@ -128,11 +130,14 @@ def _states(optimizer: AdamFamily) -> list[dict[str, Any]]:
 
 
 def _of_the_weights(optimizer: AdamFamily) -> dict[str, Any]:
-    """That part of the optimizer's state dict."""
-    parts = [
-        {key: callbacks.whole(x[key]) for key in _OF_THE_WEIGHTS if key in x} for x in _states(optimizer)
-    ]
-    return {"state": dict(enumerate(parts))}
+    """That part of the optimizer's state dict, gathered from all ranks."""
+    states = enumerate(map(gatherable, _states(optimizer)))
+    return {
+        "state": {
+            i: {key: callbacks.whole(x[key]).to(x[key].dtype) for key in _OF_THE_WEIGHTS if key in x}
+            for i, x in states
+        }
+    }
 
 
 @torch.no_grad()
