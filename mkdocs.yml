@@ -16,7 +16,7 @@ nav:
       - torch.compile, AMP and distributed: integrations.md
       - Checkpoints: checkpoints.md
       - GPU: gpu.md
-      - Caffe2, timm and old torch: migration.md
+      - Caffe2, timm, bitsandbytes and old torch: migration.md
   - Reference:
       - Options, paths and errors: usage.md
       - Differences from torch: differences.md

@@ -50,19 +50,6 @@ if importlib.util.find_spec("bitsandbytes"):
     CONTENDERS["bitsandbytes"] = Contender("bitsandbytes AdamW8bit", "adamw_bnb_8bit")
 
 
-class AdamiteTrainer(transformers.Trainer):
-    """This class is all that your own script needs."""
-
-    def __init__(self, *args, options, **kwargs):
-        super().__init__(*args, **kwargs)
-        self.options = options
-
-    def create_optimizer(self, *args, **kwargs):
-        if self.optimizer is None:
-            self.optimizer = adamite.from_torch(super().create_optimizer(*args, **kwargs), **self.options)
-        return self.optimizer
-
-
 class Meter(transformers.TrainerCallback):
     """Waits for its turn before each iteration, and measures it."""
 
@@ -137,11 +124,10 @@ def fine_tune(contender, args, training, held_out, pipe):
             report_to="none",
         )
         meter = Meter(pipe)
+        if contender.options is not None:
+            adamite.patch(**contender.options)  # This line is all that your own script needs.
         data = {"train_dataset": training, "eval_dataset": held_out, "callbacks": [meter]}
-        if contender.options is None:
-            trainer = transformers.Trainer(model, arguments, **data)
-        else:
-            trainer = AdamiteTrainer(model, arguments, options=contender.options, **data)
+        trainer = transformers.Trainer(model, arguments, **data)
         trainer.remove_callback(transformers.PrinterCallback)
         before = trainer.evaluate()["eval_loss"]
         trainer.train()

@@ -41,11 +41,14 @@ def test_a_page_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch, capsy
     assert capsys.readouterr().out == "".join(shown_output(page))
 
 
+WITH_EXAMPLES = ["adam", "allocation", "conversion", "ema", "explain", "export", "weights"]
+
+
 @pytest.mark.parametrize(
-    "module", ["adam", "allocation", "conversion", "ema", "explain", "export", "weights"]
+    "module", [*(f"optimizers.{name}" for name in WITH_EXAMPLES), "integrations.patching"]
 )
 def test_docstring_examples(module):
-    failed, attempted = doctest.testmod(importlib.import_module(f"adamite.optimizers.{module}"))
+    failed, attempted = doctest.testmod(importlib.import_module(f"adamite.{module}"))
     assert attempted and not failed
 
 

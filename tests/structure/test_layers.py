@@ -9,6 +9,7 @@ from sources import TREES, imported_names, is_private, nodes
 
 # From the bottom up.
 LAYERS = ["_torch", "maths", "kernels", "engine", "functional", "optimizers", "compat", "optim"]
+LAYERS += ["integrations", "__main__"]
 MODULES = [module for module in TREES if module != "adamite"]
 NAMED_TUPLE_INTERFACE = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 
@@ -63,6 +64,7 @@ def test_no_module_reads_what_is_private_to_another():
         "adamite.optimizers.sparse_adam:SparseAdam",
         "adamite.compat.caffe2.optimizer:AdamOptimizer",
         "adamite.compat.timm:Nadam",
+        "adamite.integrations.subclasses:blank",
         # The manual names these.
         "adamite.optimizers.arguments:OwnOptions",
         "adamite.optimizers.backward:BackwardHandle",
