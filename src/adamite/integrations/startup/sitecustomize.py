@@ -47,7 +47,7 @@ class PatchAfterImport:
 
 def patch() -> None:
     try:
-        from adamite import patch
+        from adamite.integrations.patching import patch
     except ImportError as error:
         # The variable keeps this interpreter's workers from saying it again.
         if os.environ.get("ADAMITE_RUN_MISSING") != sys.executable:
