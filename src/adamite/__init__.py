@@ -1,5 +1,7 @@
 """Adam, AdamW, NAdam and RAdam for PyTorch: torch's results and checkpoints from a faster, safer step."""
 
+from adamite.integrations import affinity  # isort: skip  # noqa: F401  (It has to come before torch.)
+
 from adamite import functional
 from adamite.integrations.patching import patch
 from adamite.optimizers.adam import Adam, AdamW

@@ -127,14 +127,17 @@ def constructor_arguments(kind: type[Optimizer]) -> set[str]:
     return set(inspect.signature(kind.__init__).parameters)
 
 
-def steps_as(subclass: type[torch.optim.Optimizer], base: type[torch.optim.Optimizer]) -> bool:
-    """Whether it inherits the step. torch's wrapper for hooks may have been put on either class, or both."""
-    wrapper = torch.optim.Optimizer.profile_hook_step(print).__code__
-    own, inherited = (
-        inspect.unwrap(kind.step, stop=lambda step: getattr(step, "__code__", None) is not wrapper)
-        for kind in (subclass, base)
-    )
-    return own is inherited and getattr(subclass, "_init_group", None) is getattr(base, "_init_group", None)
+def steps_as_torch(kind: type[torch.optim.Optimizer], base: type[torch.optim.Optimizer]) -> bool:
+    """Whether it has the step of torch's class `base`, inside no wrappers but torch's own."""
+
+    def is_foreign(function: Any) -> bool:
+        return not getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
+
+    def is_inherited(name: str) -> bool:
+        own, inherited = (inspect.unwrap(getattr(x, name), stop=is_foreign) for x in (kind, base))
+        return own is inherited and not is_foreign(own)
+
+    return all(is_inherited(name) for name in ("step", "_init_group") if hasattr(base, name))
 
 
 def wraps_for_every_probe(original: Callable[..., Any], wrapper: Function) -> Function:

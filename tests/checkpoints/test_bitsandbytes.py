@@ -110,7 +110,8 @@ def test_what_would_go_on_by_other_maths_is_refused(cases, name, kind, cause):
     ("key", "spoil"),
     [
         ("state1", lambda x: x.t().contiguous()),
-        ("state2", torch.Tensor.float),
+        ("state1", torch.Tensor.float),
+        ("state1", lambda x: None),
         ("state2", torch.Tensor.tolist),
         ("qmap1", lambda x: x[1:]),
         ("absmax2", lambda x: x[1:]),

@@ -107,6 +107,13 @@ def test_a_shell_keeps_its_signals_and_is_told_if_it_built_nothing(start):
     assert process.communicate()[1].count(NOTHING) == 1 and process.returncode == -signal.SIGPIPE
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sched_getaffinity")
+def test_the_command_keeps_its_processors_and_needs_no_shebang(start, tmp_path):
+    script(tmp_path, '"$1" -c "import os; print(os.sched_getaffinity(0))"', "job").chmod(0o755)
+    out, _ = start("./job", sys.executable, OMP_PROC_BIND="true").communicate()
+    assert out == f"{os.sched_getaffinity(0)}\n"
+
+
 def test_the_flags_reach_a_shells_python_and_what_that_spawns(start, tmp_path):
     file = script(
         tmp_path,

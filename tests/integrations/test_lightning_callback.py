@@ -142,3 +142,39 @@ def test_the_trainer_and_the_module_can_still_be_pickled():
     trainer = fitted(module := Averaged())
     assert pickle.loads(pickle.dumps(trainer)).global_step == 8
     assert b"EMACallback" not in pickle.dumps(module)
+
+
+def test_weights_that_replace_the_trained_ones_or_are_edited_get_no_stale_average(tmp_path):
+    class Replaced(Averaged):
+        def on_train_end(self):
+            self.network[0].weight.data.zero_()
+
+    trainer = fitted(module := Replaced())
+    with pytest.warns(UserWarning, match="evaluated as they are"):
+        trainer.test(module, batches(), verbose=False)
+    assert_identical(module.evaluated, module.state_dict())
+    with pytest.warns(UserWarning, match="the checkpoint gets none"):
+        trainer.save_checkpoint(tmp_path / "edited.ckpt")
+    assert "ema" not in torch.load(tmp_path / "edited.ckpt")
+
+
+def test_a_modules_own_entry_is_kept_and_a_callback_that_it_makes_anew_knows_the_average(tmp_path):
+    class Own(Averaged):
+        def configure_callbacks(self):
+            return EMACallback()
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["ema"] = {"shadow": 1}
+
+    trainer = fitted(module := Own())
+    trainer.save_checkpoint(file := tmp_path / "own.ckpt")
+    saved = torch.load(file)
+    assert saved["ema"] == {"shadow": 1}
+    for arguments in ({}, {"ckpt_path": file}):
+        trainer.test(module, batches(), verbose=False, **arguments)
+        assert_identical(module.evaluated, module.expected["ema"])
+
+    del saved["adamite_ema"]
+    torch.save(saved, file)
+    with pytest.raises(ValueError, match=r"no 'network\.0\.weight'.*its keys are 'shadow'"):
+        trainer.test(module, batches(), ckpt_path=file)

@@ -183,6 +183,16 @@ def test_a_subclass_that_may_compute_something_else_is_left_and_named_once(kind,
     assert kind.__name__ in line and cause in line
 
 
+def test_torchs_class_is_left_if_a_script_has_wrapped_its_step(monkeypatch, capsys):
+    step, calls = torch.optim.Adam.step, []
+    monkeypatch.setattr(
+        torch.optim.Adam, "step", functools.wraps(step)(lambda self: calls.append(step(self)))
+    )
+    with adamite.patch():
+        train(torch.optim.Adam(parameters()), 2)
+    assert len(calls) == 2 and "left torch.optim.Adam as it is" in capsys.readouterr().err
+
+
 def test_pickles_and_checkpoints_load_in_a_process_that_is_not_patched(tmp_path):
     with adamite.patch():
         plain = train(torch.optim.AdamW(parameters(), fused=True), 2)

@@ -1,4 +1,5 @@
 import copy
+from pathlib import Path
 
 import datasets
 import peft
@@ -7,6 +8,7 @@ import torch
 import transformers
 import trl
 from helpers import assert_identical
+from safetensors.torch import load_file
 from trainers import TRAINING, language_model, save_language_model, training_arguments
 
 import adamite
@@ -170,3 +172,47 @@ def test_under_trl_with_lora_the_exports_are_adapters(tmp_path, dtype):
     )
     if dtype == torch.float32:  # PEFT widens any other adapter as it resumes.
         assert_identical(train(str(checkpoint))[6], after[6])
+
+
+def test_the_best_adapter_keeps_its_average_when_peft_replaces_its_parameters(tmp_path):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "step", "greater_is_better": False}
+    model, rows = language_model()
+    trainer = transformers.Trainer(
+        peft.get_peft_model(model, peft.LoraConfig(r=2, modules_to_save=["norm"])).bfloat16(),
+        training_arguments(tmp_path, **EVALUATING, **best, label_names=["labels"]),
+        train_dataset=rows,
+        eval_dataset=rows[:2],
+        callbacks=[WeightsCallback()],
+        compute_metrics=lambda _: {"step": trainer.state.global_step},
+    )
+    trainer.train()
+    trainer.save_model()
+    for name in ("ema", "float32"):
+        file = f"adamite/{name}/adapter_model.safetensors"
+        assert_identical(load_file(tmp_path / file), load_file(tmp_path / "checkpoint-3" / file))
+
+
+def test_a_trainer_that_saves_the_parameters_themselves_still_gets_true_exports(tmp_path):
+    trainer, witness = build(tmp_path)
+
+    def save_parameters(folder, **_):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        torch.save(dict(trainer.model.named_parameters()), Path(folder, "parameters.pt"))
+
+    trainer.save_model = save_parameters
+    trainer.train()
+    files = (tmp_path / "checkpoint-3" / "adamite").glob("*/*")
+    assert_identical({file.parent.name: torch.load(file) for file in files}, witness.after[3])
+
+
+def test_a_save_during_an_evaluation_or_without_the_optimizer_has_the_real_weights(tmp_path):
+    trainer, witness = build(tmp_path, torch.float32, **EVALUATING)
+    trainer.compute_metrics = lambda _: trainer.save_model(str(tmp_path / "during")) or {}
+    trainer.train()
+    assert_identical(saved_in(tmp_path / "during"), witness.after[6])
+    trainer.optimizer = None
+    with pytest.warns(UserWarning, match="changed since training"):
+        trainer.save_model(str(tmp_path / "after"))
+    for name in ("during", "after"):
+        saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)
+        assert_identical(saved.state_dict(), witness.after[6]["float32"])

@@ -118,6 +118,7 @@ def test_lightnings_command_line_finds_adamw_by_name_on_each_rank(run, tmp_path)
         "--trainer.accelerator=cpu --trainer.devices=2 --trainer.logger=false "
         "--trainer.callbacks+=adamite.integrations.lightning.EMACallback",
         """
+        import torch
         from lightning.pytorch.cli import LightningCLI
         from trainers import Regression, batches
 
@@ -125,7 +126,9 @@ def test_lightnings_command_line_finds_adamw_by_name_on_each_rank(run, tmp_path)
             def train_dataloader(self):
                 return batches()
 
-        LightningCLI(Model)
+        cli = LightningCLI(Model)
+        cli.trainer.test(cli.model, batches())
+        torch.save(cli.model.evaluated, f"tested{cli.trainer.global_rank}.pt")
         """,
     )
     assert len(said) == 2 and all("replaced torch.optim.AdamW, with ema_decay=0.9" in line for line in said)
@@ -133,6 +136,7 @@ def test_lightnings_command_line_finds_adamw_by_name_on_each_rank(run, tmp_path)
     (state_dict,) = saved["optimizer_states"]
     assert state_dict["param_groups"][0]["lr"] == 0.02
     assert_identical([*saved["ema"].values()], [x["weight_ema"] for x in state_dict["state"].values()])
+    assert_identical(torch.load(tmp_path / "tested1.pt"), saved["ema"])
 
 
 def test_two_ranks_under_torchrun(run, tmp_path):

@@ -5,12 +5,15 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from adamite import _torch
 from adamite.engine import shards
+from adamite.kernels import load_store
 from adamite.optimizers import ema, masters, weights
 from adamite.optimizers.holdings import Holdings, check_model, reshard
 
@@ -32,11 +35,14 @@ def checked_holdings(model: Module, optimizers: Sequence[Optimizer], caller: str
 
 
 @contextmanager
-def in_state_dict(name: str, model: Module, holdings: Holdings) -> Iterator[None]:
+def in_state_dict(name: str, model: Module, holdings: Holdings) -> Iterator[set[Tensor]]:
     """Within this block, the state dict of the model and of its parts has the `AVERAGE` or `FLOAT32` weights.
 
     So a framework can save them in its own way. The parameters are not touched, because a change of dtype
     would cut them off from DDP. The copies are on the host, unless they are sharded.
+
+    Yields:
+        The parameters that have such a value, until a state dict has been given it.
     """
     holdings.refuse_while_averaged()
     readers: dict[Tensor, Callable[[], Tensor]]
@@ -52,21 +58,30 @@ def in_state_dict(name: str, model: Module, holdings: Holdings) -> Iterator[None
         param: read() if shards.is_distributed(param) else read().cpu() for param, read in readers.items()
     }
 
+    unread = set(values)
+
     def replace(module: Module, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
         for key, param in module.named_parameters(prefix[:-1], recurse=False, remove_duplicate=False):
             if param in values and key in state_dict:
                 state_dict[key] = values[param]
+                unread.discard(param)
 
     with ExitStack() as hooks:
         for module in model.modules():
             hooks.enter_context(module.register_state_dict_post_hook(replace))
-        yield
+        yield unread
 
 
-def stamp(model: Module) -> list[tuple[int, int]]:
-    """It changes when other weights are loaded into the model. An average then no longer belongs to them."""
+def fingerprint(model: Module) -> list[int]:
+    """It changes when the model gets other weights, to which an average does not belong.
+
+    It stays when they are moved, widened or written again as they were, which DDP does.
+    """
     reshard(model)
-    return [(id(param), _torch.version(param)) for param in model.parameters()]
+    parts = (
+        shards.local(param.detach()) for param in model.parameters() if not (is_lazy(param) or param.is_meta)
+    )
+    return [int(load_store.as_real(part).float().view(torch.int32).sum()) for part in parts]
 
 
 def whole(value: Any) -> Any:
@@ -79,8 +94,13 @@ def placed_like(param: Tensor, value: Tensor) -> Tensor:
     return shards.distribute_like(param, value) if shards.is_distributed(param) else value
 
 
-def wrap(owner: object, method: str, wrapper: Callable[..., Any], trainer: object) -> None:
-    """Have this one object's method call `wrapper(trainer, method, …)`, where the framework has no event."""
-    current = getattr(owner, method)
-    if getattr(current, "func", None) != wrapper:
-        setattr(owner, method, partial(wrapper, trainer, current))
+def wrap(owner: object, method: str, wrapper: Any, trainer: object) -> Any:
+    """Have this one object's method call a callback's `wrapper(trainer, method, …)`.
+
+    Returns the callback whose wrapper this one replaces, if there is one.
+    """
+    current, earlier = getattr(owner, method), None
+    if isinstance(current, partial) and getattr(current.func, "__func__", None) is wrapper.__func__:
+        earlier, current = getattr(current.func, "__self__", None), current.args[1]
+    setattr(owner, method, partial(wrapper, trainer, current))
+    return earlier

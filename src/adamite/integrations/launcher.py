@@ -4,6 +4,7 @@ The launcher becomes the command, by `exec`. So there is nothing in between to p
 """
 
 import argparse
+import errno
 import json
 import os
 import shutil
@@ -14,7 +15,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NoReturn
 
-from adamite.integrations import patching, watcher
+from adamite.integrations import affinity, patching, watcher
 
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 # For each of Adamite's own options: the arguments of its flag.
@@ -59,7 +60,9 @@ def main() -> NoReturn:
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="with its own arguments")
     given = vars(parser.parse_args())
 
-    command = given["command"][given["command"][:1] == ["--"] :]
+    command = given["command"]
+    if command[:1] == ["--"]:
+        del command[0]
     if not command:
         run.error("name a command to run, as in: adamite run python train.py")
     options = patching.launched_options() | {key: given[key] for key in FLAGS if given[key] is not None}
@@ -89,12 +92,15 @@ def _become(command: list[str], options: dict[str, Any]) -> NoReturn:
         watcher.show(notice.name)
         sys.exit(status)
 
+    affinity.restore()
     watcher.start(notice.name)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
         os.execvp(command[0], command)
     except OSError as error:
+        if error.errno == errno.ENOEXEC:  # A shell runs a script that names no interpreter.
+            os.execvp("sh", ["sh", shutil.which(command[0]) or command[0], *command[1:]])
         os.unlink(notice.name)
         print(f"adamite run: {command[0]}: {error.strerror}", file=sys.stderr)
         sys.exit(126)

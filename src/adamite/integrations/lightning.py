@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,10 @@ from torch import Tensor
 from adamite.integrations import callbacks
 from adamite.integrations.callbacks import AVERAGE, FLOAT32
 from adamite.optimizers.ema import ema_weights, swapped_in
-from adamite.optimizers.holdings import Holdings
+from adamite.optimizers.holdings import Holdings, some
+
+# In front of a key that the module or another callback has taken.
+_PREFIX = "adamite_"
 
 
 class EMACallback(Callback):
@@ -25,61 +28,77 @@ class EMACallback(Callback):
     def __init__(self) -> None:
         self._block: ExitStack | None = None
         self._is_fitting = False
-        # Outside `fit`: the weights to which an average belongs, and that average if a file has brought it.
-        self._stamp: list[tuple[int, int]] | None = None
-        self._loaded: Mapping[str, Tensor] | None = None
+        # Outside `fit`: of the weights to which the average belongs.
+        self._fingerprint: list[int] | None = None
+        # The two state dicts, if they have come from a file and not from the optimizer.
+        self._loaded: dict[str, Mapping[str, Tensor]] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Lightning has no event before a save, and tells callbacks nothing of files without optimizers.
-        callbacks.wrap(trainer, "save_checkpoint", self._save_real_weights, trainer)
+        earlier = callbacks.wrap(trainer, "save_checkpoint", self._save_real_weights, trainer)
         callbacks.wrap(trainer.strategy, "save_checkpoint", self._add_weights, trainer)
-        callbacks.wrap(trainer.strategy, "load_model_state_dict", self._take_average, trainer)
+        callbacks.wrap(trainer.strategy, "load_model_state_dict", self._take_weights, trainer)
+        # These follow the trainer: `configure_callbacks` makes a new callback for each of its runs.
+        self._fingerprint, self._loaded = (earlier._fingerprint, earlier._loaded) if earlier else (None, {})
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._is_fitting, self._loaded = True, None
+        self._is_fitting, self._loaded = True, {}
+        self._fingerprint = callbacks.fingerprint(pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _holdings(trainer)
 
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # By the end of `fit`, other weights may have taken their place, as those of SWA do.
+        self._fingerprint = callbacks.fingerprint(pl_module)
+
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._is_fitting, self._stamp = False, callbacks.stamp(pl_module)
+        self._is_fitting = False
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._leave(trainer, pl_module)
         if self._is_fitting:
-            self.on_fit_end(trainer, pl_module)
+            self._is_fitting, self._fingerprint = False, callbacks.fingerprint(pl_module)
 
-    def _has_average(self, module: LightningModule) -> bool:
-        return self._is_fitting or self._stamp == callbacks.stamp(module)
+    def _has_average(self, trainer: Trainer, or_else: str) -> bool:
+        if self._is_fitting or self._fingerprint == callbacks.fingerprint(trainer.lightning_module):
+            return True
+        warnings.warn(
+            f"EMACallback has no average of these weights, so {or_else}. They are neither those that fit has "
+            "left in this process, nor from a ckpt_path that has an average",
+            stacklevel=1,
+        )
+        return False
 
     def _enter(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        block = ExitStack()
-        if not self._has_average(pl_module):
-            warnings.warn(
-                "EMACallback has no average of these weights, so they are evaluated as they are. To evaluate "
-                "a checkpoint's average, pass ckpt_path",
-                stacklevel=1,
+        if self._has_average(trainer, "they are evaluated as they are"):
+            block = ExitStack()
+            block.enter_context(
+                self._from_the_file(pl_module) if self._loaded else _from_the_optimizer(trainer)
             )
-            return
-        if self._loaded is None:
-            _holdings(trainer)
-            block.enter_context(ema_weights(trainer.optimizers, pl_module))
-        else:
-            listed = [
-                (p, self._loaded[key]) for key, p in pl_module.named_parameters() if key in self._loaded
-            ]
-            readers: Any = {param: partial(callbacks.placed_like, param, value) for param, value in listed}
-            block.enter_context(swapped_in(readers, pl_module))
-        self._block = block
+            self._block = block
 
     def _leave(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._block is not None:
             block, self._block = self._block, None
             block.close()
-            self._stamp = callbacks.stamp(pl_module)
 
     on_validation_start = on_test_start = on_predict_start = _enter
     on_validation_end = on_test_end = on_predict_end = _leave
+
+    def _from_the_file(self, module: LightningModule) -> AbstractContextManager[None]:
+        average, params = self._loaded[AVERAGE], dict(module.named_parameters())
+        if missing := [key for key, param in params.items() if param.requires_grad and key not in average]:
+            raise ValueError(
+                f"the checkpoint's {AVERAGE!r} entry has no {some(missing)}; its keys are "
+                f"{some(list(average))}. To evaluate the file's real weights, leave EMACallback out"
+            )
+        readers: dict[Tensor, Callable[[], Tensor]] = {
+            param: partial(callbacks.placed_like, param, average[key])
+            for key, param in params.items()
+            if key in average
+        }
+        return swapped_in(readers, module)
 
     def _save_real_weights(
         self, trainer: Trainer, save: Callable[..., None], *args: Any, **kwargs: Any
@@ -93,41 +112,25 @@ class EMACallback(Callback):
                 self._enter(trainer, trainer.lightning_module)
 
     def _add_weights(
-        self,
-        trainer: Trainer,
-        save: Callable[..., None],
-        checkpoint: dict[str, Any],
-        *args: Any,
-        **kwargs: Any,
+        self, trainer: Trainer, save: Callable[..., None], checkpoint: Any, *args: Any, **kwargs: Any
     ) -> None:
-        module = trainer.lightning_module
-        if self._loaded is not None and self._has_average(module):
-            checkpoint[AVERAGE] = self._loaded
-        elif self._has_average(module):
-            holdings = _holdings(trainer)
-            # The module may have taken its frozen weights out of the file.
-            frozen = {key for key, param in module.named_parameters() if not param.requires_grad}
-            left_out = frozen.difference(checkpoint["state_dict"] or frozen)
-            for name in (AVERAGE, FLOAT32):
-                with callbacks.in_state_dict(name, module, holdings):
-                    values = module.state_dict()
-                checkpoint[name] = {
-                    key: callbacks.whole(x) for key, x in values.items() if key not in left_out
-                }
+        if self._has_average(trainer, "the checkpoint gets none"):
+            for name, weights in (self._loaded or _exports(trainer, checkpoint.get("state_dict"))).items():
+                checkpoint[_PREFIX + name if name in checkpoint else name] = weights
         save(checkpoint, *args, **kwargs)
 
-    def _take_average(
-        self,
-        trainer: Trainer,
-        load: Callable[..., None],
-        checkpoint: Mapping[str, Any],
-        *args: Any,
-        **kwargs: Any,
+    def _take_weights(
+        self, trainer: Trainer, load: Callable[..., None], checkpoint: Any, *args: Any, **kwargs: Any
     ) -> None:
         load(checkpoint, *args, **kwargs)
         if not self._is_fitting:
-            self._loaded = checkpoint.get(AVERAGE)
-            self._stamp = None if self._loaded is None else callbacks.stamp(trainer.lightning_module)
+            found = {
+                name: checkpoint.get(_PREFIX + name, checkpoint.get(name)) for name in (AVERAGE, FLOAT32)
+            }
+            self._loaded = {name: weights for name, weights in found.items() if isinstance(weights, Mapping)}
+            self._fingerprint = (
+                callbacks.fingerprint(trainer.lightning_module) if AVERAGE in self._loaded else None
+            )
 
 
 def _holdings(trainer: Trainer) -> Holdings:
@@ -138,3 +141,21 @@ def _holdings(trainer: Trainer) -> Holdings:
             "to `adamite run` as --ema-decay"
         )
     return holdings
+
+
+def _from_the_optimizer(trainer: Trainer) -> AbstractContextManager[None]:
+    _holdings(trainer)
+    return ema_weights(trainer.optimizers, trainer.lightning_module)
+
+
+def _exports(trainer: Trainer, saved: Mapping[str, Any] | None) -> dict[str, Mapping[str, Tensor]]:
+    module, holdings = trainer.lightning_module, _holdings(trainer)
+    # The module may have taken its frozen weights out of the file.
+    frozen = {key for key, param in module.named_parameters() if not param.requires_grad}
+    left_out = frozen.difference(saved or frozen)
+    exports: dict[str, Mapping[str, Tensor]] = {}
+    for name in (AVERAGE, FLOAT32):
+        with callbacks.in_state_dict(name, module, holdings):
+            values = module.state_dict()
+        exports[name] = {key: callbacks.whole(x) for key, x in values.items() if key not in left_out}
+    return exports

@@ -128,6 +128,8 @@ def _announce(kind: type, optimizer: AdamFamily, options: Mapping[str, Any]) -> 
     count, size = _elements_and_state_bytes(optimizer)
     unit = min(3, (len(str(size)) - 1) // 3)
     amount = f"{size / 1000**unit:.{min(unit, 1)}f} {('bytes', 'kB', 'MB', 'GB')[unit]}"
+    if options.get("sparse") == "rowwise":  # Only their gradients will show which parameters are tables.
+        amount = f"at most {amount}"
     _say(f"replaced {_path(kind)}, with {listed}; its state takes {amount} for {count:,} parameters")
     for notice in filter(None, os.environ.get(NOTICES_VARIABLE, "").split(os.pathsep)):
         with suppress(OSError):  # Another process was first, or this is another machine.

@@ -11,7 +11,7 @@ from adamite.optimizers.conversion import NAMESAKES
 
 def obstacle(kind: type[Optimizer], theirs: type[Optimizer]) -> str | None:
     """Why `kind` might compute something else with Adamite's class in the place of its base `theirs`."""
-    if not _torch.steps_as(kind, theirs):
+    if not _torch.steps_as_torch(kind, theirs):
         return "it has its own step"
     # Adamite's classes do not call `super()`, so they would pass such a base over.
     behind = kind.__mro__[kind.__mro__.index(theirs) :]

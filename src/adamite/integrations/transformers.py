@@ -1,30 +1,30 @@
 """A callback for the `Trainer` of Transformers, and for those of TRL and others that derive from it."""
 
 import json
+import shutil
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from torch import Tensor
+from torch.nn import Module
+from transformers import Trainer, TrainerCallback
 
 from adamite import _torch
 from adamite.engine import shards
-from adamite.integrations import callbacks
+from adamite.integrations import best_model, callbacks
 from adamite.integrations.callbacks import AVERAGE, FLOAT32
-from adamite.maths.slots import SLOTS
-from adamite.optimizers.base import AdamFamily, unwrapped
+from adamite.optimizers.base import innermost
 from adamite.optimizers.ema import ema_weights
-from adamite.optimizers.gathering import gatherable
 from adamite.optimizers.holdings import Holdings
 
-# The extra bits and the average, as the optimizer stores them.
-_OF_THE_WEIGHTS = [key for key, slot in SLOTS.items() if slot.is_disposable]
 # What we save is one level down. Resuming, Trainer would load an adapter that lay higher as a further one.
-_OWN_FOLDER = "adamite"
-# For `load_best_model_at_end`, a checkpoint has those slots in Trainer's file, or else in ours.
-_TRAINERS_FILE, _OWN_FILE = "optimizer.pt", "best_model_state.pt"
+_FOLDER = "adamite"
+# For `load_best_model_at_end`, in a checkpoint that has no optimizer.pt.
+_BEST_MODEL_FILE = "best_model_state.pt"
 
 
 class WeightsCallback(TrainerCallback):
@@ -36,86 +36,112 @@ class WeightsCallback(TrainerCallback):
     """
 
     def __init__(self) -> None:
-        # The weights to which the optimizer's average and extra bits belong.
-        self._stamp: list[tuple[int, int]] | None = None
+        self._block: ExitStack | None = None
+        self._names: dict[Tensor, str] = {}
+        # It tells the weights to which the optimizer's average and extra bits belong.
+        self._mark: object = None
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_train_begin(self, *event: Any, **given: Any) -> None:
         # Trainer has no event before an evaluation, after one that fails, or for a save on pre-emption.
-        trainer = _torch.calling(Trainer)
+        trainer: Any = _torch.calling(Trainer)
         _holdings(trainer)
-        if trainer.is_fsdp_enabled and "FULL" not in str(
-            trainer.accelerator.state.fsdp_plugin.state_dict_type
-        ):
-            raise ValueError(
-                "WeightsCallback saves whole models, so FSDP's state_dict_type must be FULL_STATE_DICT"
-            )
+        fsdp = trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin
+        if fsdp and "FULL_STATE_DICT" not in str(fsdp.state_dict_type):
+            raise ValueError("WeightsCallback saves whole models, so FSDP needs FULL_STATE_DICT")
         callbacks.wrap(trainer, "evaluation_loop", self._evaluate, trainer)
         callbacks.wrap(trainer, "save_model", self._save, trainer)
-        self._stamp = callbacks.stamp(kwargs["model"])
+        self._names = {param: name for name, param in trainer.model.named_parameters()}
+        self._mark = _versions(trainer.model)
 
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        self._stamp = callbacks.stamp(kwargs["model"])  # A run that is interrupted has no later event.
+    def on_step_end(self, *event: Any, **given: Any) -> None:
+        # A run that is interrupted has no later event, and a fingerprint takes too long for every step.
+        self._mark = _versions(given["model"])
 
-    def on_train_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        trainer = _torch.calling(Trainer)
-        if args.load_best_model_at_end and state.best_model_checkpoint:
-            _holdings(trainer)
-            _restore(unwrapped(trainer.optimizer, "WeightsCallback"), Path(state.best_model_checkpoint))
-        self._stamp = callbacks.stamp(kwargs["model"])
+    def on_train_end(self, *event: Any, **given: Any) -> None:
+        trainer: Any = _torch.calling(Trainer)
+        if trainer.args.load_best_model_at_end and (best := trainer.state.best_model_checkpoint):
+            files = Path(best, _FOLDER, _BEST_MODEL_FILE), Path(best, "optimizer.pt")
+            best_model.follow_new_parameters(innermost(trainer.optimizer), trainer.model, self._names)
+            best_model.restore(_holdings(trainer).ours[0], next(filter(Path.exists, files), None))
+        self._names, self._mark = {}, callbacks.fingerprint(trainer.model)
 
     def _applies(self, trainer: Any) -> bool:
-        if self not in trainer.callback_handler.callbacks:
+        if not any(isinstance(x, WeightsCallback) for x in trainer.callback_handler.callbacks):
             return False
-        if _torch.is_running(Trainer.train) or self._stamp == callbacks.stamp(trainer.model):
+        if trainer.optimizer is not None and (
+            _torch.is_running(Trainer.train)
+            or self._mark in (_versions(trainer.model), callbacks.fingerprint(trainer.model))
+        ):
             return True
         warnings.warn(
-            "the model's weights have changed since training, so WeightsCallback leaves out the optimizer's "
-            "average and extra bits, which belong to the old ones",
+            "the weights or the optimizer have changed since training, so WeightsCallback has no average and "
+            "no extra bits for this model. Exports that it has saved before are of the old one",
             stacklevel=3,
         )
         return False
 
+    def _enter(self, trainer: Any) -> None:
+        if self._applies(trainer) and _holdings(trainer).has_ema:
+            block = ExitStack()
+            block.enter_context(ema_weights(trainer.optimizer, trainer.model))
+            self._block = block
+
+    def _leave(self, trainer: Any) -> None:
+        if self._block is not None:
+            block, self._block = self._block, None
+            block.close()
+            self._mark = callbacks.fingerprint(trainer.model)  # An evaluation may have cast the model.
+
     def _evaluate(self, trainer: Any, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not (self._applies(trainer) and _holdings(trainer).has_ema):
+        if self._block is not None:
             return evaluate(*args, **kwargs)
+        self._enter(trainer)
         try:
-            with ema_weights(trainer.optimizer, trainer.model):
-                return evaluate(*args, **kwargs)
+            return evaluate(*args, **kwargs)
         finally:
-            self._stamp = callbacks.stamp(trainer.model)
+            self._leave(trainer)
 
     def _save(
-        self,
-        trainer: Any,
-        save: Callable[..., None],
-        output_dir: str | None = None,
-        *args: Any,
-        **kwargs: Any,
+        self, trainer: Any, save: Callable[..., None], output_dir: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        folder = Path(trainer.args.output_dir if output_dir is None else output_dir, _OWN_FOLDER)
-        if self._applies(trainer):
-            holdings = _holdings(trainer)
-            for name in (FLOAT32, AVERAGE) if holdings.has_ema else (FLOAT32,):
-                with callbacks.in_state_dict(name, trainer.model, holdings):
-                    save(str(folder / name), _internal_call=True)  # Without this, it would push to the Hub.
-                if trainer.args.should_save:
-                    _widen_config(folder / name / "config.json")
-            lacks_file = trainer.args.save_only_model or any(map(shards.is_distributed, holdings.params))
-            if _torch.is_running(Trainer.train) and trainer.args.load_best_model_at_end and lacks_file:
-                saved = _of_the_weights(unwrapped(trainer.optimizer, "WeightsCallback"))
-                if trainer.args.should_save:
-                    torch.save(saved, folder / _OWN_FILE)
-        save(output_dir, *args, **kwargs)
+        is_evaluating = self._block is not None
+        self._leave(trainer)
+        try:
+            if self._applies(trainer):
+                _export(trainer, save, Path(output_dir or trainer.args.output_dir, _FOLDER))
+            save(output_dir, *args, **kwargs)
+        finally:
+            if is_evaluating:
+                self._enter(trainer)
 
 
 def _holdings(trainer: Any) -> Holdings:
     return callbacks.checked_holdings(trainer.model, [trainer.optimizer], "WeightsCallback")
+
+
+def _versions(model: Module) -> list[tuple[int, int]]:
+    return [(id(param), _torch.version(param)) for param in model.parameters()]
+
+
+def _export(trainer: Any, save: Callable[..., None], folder: Path) -> None:
+    holdings, args = _holdings(trainer), trainer.args
+    for name in (FLOAT32, AVERAGE) if holdings.has_ema else (FLOAT32,):
+        with callbacks.in_state_dict(name, trainer.model, holdings) as unread:
+            had_values = len(unread)
+            save(str(folder / name), _internal_call=True)  # Without this, it would push to the Hub.
+            if args.should_save and len(unread) == had_values > 0:
+                # A subclass has saved the parameters themselves, which hold other values.
+                shutil.rmtree(folder / name, ignore_errors=True)
+                (folder / name).mkdir(parents=True)
+                torch.save(trainer.model.state_dict(), folder / name / "pytorch_model.bin")
+        if args.should_save:
+            _widen_config(folder / name / "config.json")
+
+    lacks_file = args.save_only_model or any(map(shards.is_distributed, holdings.params))
+    if args.load_best_model_at_end and lacks_file and _torch.is_running(Trainer.train):
+        saved = best_model.gathered(holdings.ours[0])
+        if args.should_save:
+            torch.save(saved, folder / _BEST_MODEL_FILE)
 
 
 def _widen_config(file: Path) -> None:
@@ -123,32 +149,3 @@ def _widen_config(file: Path) -> None:
     config = json.loads(file.read_bytes()) if file.exists() else {}
     if narrow := [key for key in ("dtype", "torch_dtype") if config.get(key) in ("bfloat16", "float16")]:
         file.write_text(json.dumps(config | dict.fromkeys(narrow, "float32"), indent=2) + "\n")
-
-
-def _states(optimizer: AdamFamily) -> list[dict[str, Any]]:
-    return [optimizer.state.get(param, {}) for group in optimizer.param_groups for param in group["params"]]
-
-
-def _of_the_weights(optimizer: AdamFamily) -> dict[str, Any]:
-    """That part of the optimizer's state dict, gathered from all ranks."""
-    states = enumerate(map(gatherable, _states(optimizer)))
-    return {
-        "state": {
-            i: {key: callbacks.whole(x[key]).to(x[key].dtype) for key in _OF_THE_WEIGHTS if key in x}
-            for i, x in states
-        }
-    }
-
-
-@torch.no_grad()
-def _restore(optimizer: AdamFamily, checkpoint: Path) -> None:
-    """What the checkpoint lacks is dropped, and so starts again from the weights."""
-    files = [x for x in (checkpoint / _OWN_FOLDER / _OWN_FILE, checkpoint / _TRAINERS_FILE) if x.exists()]
-    saved = torch.load(files[0], map_location="cpu", mmap=True, weights_only=True)["state"] if files else {}
-    for position, state in enumerate(_states(optimizer)):
-        for key in state.keys() & _OF_THE_WEIGHTS:
-            value = saved.get(position, {}).get(key)
-            if value is None or value.dtype != state[key].dtype:
-                del state[key]
-            else:
-                state[key].copy_(callbacks.placed_like(state[key], value))

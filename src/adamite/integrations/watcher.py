@@ -10,11 +10,14 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+# Not a low one, which might stand for a closed stream, or be one that a shell script redirects.
+_DESCRIPTOR = 173
+
 
 def start(notice: str) -> None:
     """The command inherits one end of a pipe, and never writes to it. The other closes when it has ended."""
     watched, held = os.pipe()
-    os.set_inheritable(held, True)
+    os.dup2(held, _DESCRIPTOR)
     command = [sys.executable, "-I", "-S", __file__, notice]
     subprocess.run(command, stdin=watched, stdout=subprocess.DEVNULL, start_new_session=True, check=True)
 

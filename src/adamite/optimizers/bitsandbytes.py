@@ -53,12 +53,12 @@ def split(saved: Mapping[str, Any], param: Tensor, options: Options) -> tuple[St
     state = {key: value for key, value in saved.items() if key != _NESTED} | dict(saved.get(_NESTED, {}))
     if "state2" not in state:
         raise ValueError("it has one moment, so neither bitsandbytes' Adam nor its AdamW saved it")
-    for key in state.keys() & _OTHER_UPDATES.keys():
+    if key := min(state.keys() & _OTHER_UPDATES.keys(), default=None):
         raise ValueError(
             f"bitsandbytes trained it with {_OTHER_UPDATES[key]}, which Adamite does not implement"
         )
     for key in ("state1", "state2"):
-        if problem := arrays.problem(EXP_AVG._replace(key=key), state[key], param, options):
+        if problem := arrays.problem(EXP_AVG._replace(key=key), state.get(key), param, options):
             raise ValueError(problem)
         if not state[key].is_contiguous():
             raise ValueError(
@@ -66,7 +66,7 @@ def split(saved: Mapping[str, Any], param: Tensor, options: Options) -> tuple[St
                 "elements in one way on a GPU and in another on a CPU, and the file does not say which"
             )
     rest = {key: value for key, value in state.items() if key not in _TENSORS}
-    if state["state1"].is_floating_point() and state["state2"].is_floating_point():
+    if "qmap1" not in state and state["state1"].is_floating_point() and state["state2"].is_floating_point():
         return rest | {EXP_AVG.key: state["state1"], EXP_AVG_SQ.key: state["state2"]}, {}
     return rest, _decoded(state, param, options)
 
@@ -97,7 +97,7 @@ def _checked_codes(state: State, number: int) -> tuple[Tensor, Tensor, Tensor, i
     codes, table, scales = (state.get(f"{name}{number}") for name in ("state", "qmap", "absmax"))
     assert codes is not None
     if codes.dtype != torch.uint8 or not isinstance(table, Tensor) or table.shape != (256,):
-        raise ValueError(f"state{number} must be float32, or uint8 with 256 values in qmap{number}")
+        raise ValueError(f"state{number} must be uint8 with 256 values in qmap{number}, or float32 with none")
     for block in _BLOCK_SIZES:
         if isinstance(scales, Tensor) and scales.shape == (math.ceil(codes.numel() / block),):
             return codes.view(-1), table.to(scales.device, torch.float32), scales.float(), block

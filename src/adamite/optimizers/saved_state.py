@@ -29,10 +29,8 @@ def read(schema: Schema, param: Tensor, saved: Any, owned: State, options: Optio
         if is_lazy(param):
             raise ValueError("the parameter has no shape yet; run the model once first")
         kept, decoded = bitsandbytes.split(saved, param, options)
-        saved, owned = (
-            kept | decoded,
-            {**owned, **decoded},
-        )  # As the optimizer's own, they are not copied again.
+        saved = kept | decoded
+        owned = {**owned, **decoded}  # As the optimizer's own, they are not copied again.
     if is_lazy(param) and (moment := slots.first_moment_in(saved)) is not None:
         # A lazy parameter has no shape yet, so the file's shape is trusted until the first step.
         shape = _as_tensor(slots.EXP_AVG.key, moment).shape
