@@ -1,0 +1,8 @@
+"""A stand-in for a GPU: Triton's real compiler and launcher, with the compiled PTX run on the CPU.
+
+It shows wrong arguments, misaligned accesses, barriers that only some threads reach, and wrong arithmetic. It
+shows no race within a block, and says nothing of torch's CUDA side or of speed. It needs gcc 12 or later.
+
+`libcuda.c` stands in for the driver's library, and `driver` connects Triton to it. `ptx` translates each
+kernel to C, which `machine.h` runs.
+"""
