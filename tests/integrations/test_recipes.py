@@ -107,11 +107,11 @@ def test_lightning_cli_takes_a_full_class_path_or_under_the_patch_a_name(monkeyp
         optimizer("--optimizer=AdamW")
     assert "full class path" in " ".join(capsys.readouterr().err.split())
 
+    # bitsandbytes, which other tests import, has an AdamW too. `test_unedited_programs.py` tries that name.
     with adamite.patch():
-        assert type(optimizer("--optimizer=AdamW")) is adamite.AdamW
-        assert (
-            optimizer("--optimizer=adamite.NAdam", "--optimizer.ema_decay=0.9").defaults["ema_decay"] == 0.9
-        )
+        assert type(optimizer("--optimizer=NAdam")) is adamite.NAdam
+        ours = optimizer("--optimizer=adamite.AdamW", "--optimizer.ema_decay=0.9")
+    assert ours.defaults["ema_decay"] == 0.9
 
 
 def by_fabric(optimizer):
