@@ -125,6 +125,13 @@ def test_a_damaged_entry_is_named(cases, key, spoil):
         loaded(case)
 
 
+def test_a_users_own_state1_is_not_taken_for_its():
+    saved = train(build({"params": [torch.ones(3)]}), 1).state_dict()
+    saved["state"][0]["state1"] = torch.ones(2)
+    optimizer = loaded({"params": [torch.ones(3)], "state_dict": saved})
+    assert_identical(optimizer.state_dict()["state"], saved["state"])
+
+
 class Float32Sizes(TorchDispatchMode):
     """The size of each new float32 tensor."""
 

@@ -33,6 +33,9 @@ class WithDefaults(torch.optim.AdamW):
         super().__init__(params, lr=0.01 * scale)
         self.scale = scale
 
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(state_dict)
+
 
 class Damped(torch.optim.AdamW):
     @functools.wraps(torch.optim.AdamW.step)
@@ -40,6 +43,11 @@ class Damped(torch.optim.AdamW):
         super().step(closure)
         for state in self.state.values():
             state["exp_avg"].mul_(0.5)
+
+
+class LoadsByName(torch.optim.AdamW):
+    def load_state_dict(self, state_dict):
+        torch.optim.AdamW.load_state_dict(self, state_dict)
 
 
 class Counting(torch.optim.Optimizer):
@@ -171,7 +179,8 @@ def test_a_subclass_that_inherits_the_step_gets_ours():
 
 
 @pytest.mark.parametrize(
-    ("kind", "cause"), [(Damped, "its own step"), (WithLateMixin, "Counting comes after")]
+    ("kind", "cause"),
+    [(Damped, "its own step"), (LoadsByName, "super()"), (WithLateMixin, "Counting comes after")],
 )
 def test_a_subclass_that_may_compute_something_else_is_left_and_named_once(kind, cause, capsys):
     expected = train(kind(parameters()), 3)

@@ -13,6 +13,10 @@ def obstacle(kind: type[Optimizer], theirs: type[Optimizer]) -> str | None:
     """Why `kind` might compute something else with Adamite's class in the place of its base `theirs`."""
     if not _torch.steps_as_torch(kind, theirs):
         return "it has its own step"
+    # Called by its full name, torch's loader would cast master weights and the average to 16 bits.
+    load = kind.load_state_dict
+    if load is not theirs.load_state_dict and "super" not in load.__code__.co_names:
+        return "its load_state_dict does not call super()"
     # Adamite's classes do not call `super()`, so they would pass such a base over.
     behind = kind.__mro__[kind.__mro__.index(theirs) :]
     if others := [base.__name__ for base in behind if base not in theirs.__mro__]:

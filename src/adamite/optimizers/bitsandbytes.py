@@ -33,7 +33,9 @@ _NEUTRAL_SETTINGS = {"max_unorm": 0, "skip_zeros": False, "percentile_clipping":
 
 
 def is_its_state(state: Any) -> bool:
-    return isinstance(state, Mapping) and ("state1" in state or _NESTED in state)
+    """Beside Adam's own moments, these keys are a user's."""
+    has_its_keys = isinstance(state, Mapping) and ("state1" in state or _NESTED in state)
+    return has_its_keys and slots.first_moment_in(state) is None
 
 
 def as_torch_group(group: Group, states: list[Any]) -> Group:
