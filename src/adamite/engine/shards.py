@@ -109,7 +109,9 @@ def norm_across(spread: tuple[tuple[Any, int], ...], norm: Tensor) -> Tensor:
 
 
 def distribute_like(param: Any, whole: Tensor) -> Tensor:
-    """This rank's part of a tensor that every rank holds in full."""
+    """This rank's part of a tensor that every rank holds in full. For an ordinary parameter, all of it."""
+    if not is_distributed(param):
+        return whole
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(whole, param.device_mesh, param.placements, src_data_rank=None)

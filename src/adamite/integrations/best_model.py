@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from adamite.engine import shards
 from adamite.integrations import callbacks
 from adamite.maths.slots import SLOTS
 from adamite.optimizers.gathering import gatherable
@@ -36,7 +37,7 @@ def restore(optimizer: Optimizer, file: Path | None) -> None:
             if value is None or value.dtype != state[key].dtype:
                 del state[key]
             else:
-                state[key].copy_(callbacks.placed_like(state[key], value))
+                state[key].copy_(shards.distribute_like(state[key], value))
 
 
 def follow_new_parameters(optimizer: Optimizer, model: Module, names: Mapping[Tensor, str]) -> None:

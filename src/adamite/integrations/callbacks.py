@@ -89,11 +89,6 @@ def whole(value: Any) -> Any:
     return value.full_tensor().cpu() if shards.is_distributed(value) else value
 
 
-def placed_like(param: Tensor, value: Tensor) -> Tensor:
-    """The inverse of `whole`."""
-    return shards.distribute_like(param, value) if shards.is_distributed(param) else value
-
-
 def wrap(owner: object, method: str, wrapper: Any, trainer: object) -> Any:
     """Have this one object's method call a callback's `wrapper(trainer, method, …)`.
 

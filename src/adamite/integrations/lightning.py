@@ -9,6 +9,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from adamite.engine import shards
 from adamite.integrations import callbacks
 from adamite.integrations.callbacks import AVERAGE, FLOAT32
 from adamite.optimizers.ema import ema_weights, swapped_in
@@ -94,7 +95,7 @@ class EMACallback(Callback):
                 f"{some(list(average))}. To evaluate the file's real weights, leave EMACallback out"
             )
         readers: dict[Tensor, Callable[[], Tensor]] = {
-            param: partial(callbacks.placed_like, param, average[key])
+            param: partial(shards.distribute_like, param, average[key])
             for key, param in params.items()
             if key in average
         }

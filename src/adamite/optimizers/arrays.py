@@ -58,7 +58,7 @@ def filled(param: Tensor, value: float, dtype: torch.dtype, options: Options, by
 def laid_out_like(param: Tensor, value: Tensor, dtype: torch.dtype, options: Options) -> Tensor:
     """A copy of `value` in the place for this parameter's state, with its strides and placements."""
     copy = _empty(param, dtype, options, by_rows=value.shape != param.shape)
-    if shards.is_distributed(param) and not shards.is_distributed(value):
+    if not shards.is_distributed(value):
         value = shards.distribute_like(param, value)
     offload.wait_for([value])
     return copy.copy_(value)

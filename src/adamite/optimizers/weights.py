@@ -185,7 +185,7 @@ def _fitted(key: str, value: Any, target: Any) -> Tensor:
     if value.is_meta or target.is_meta:
         raise ValueError(f"{key!r} is on the meta device, in state_dict or in the model")
     if not shards.is_distributed(value):
-        return shards.distribute_like(target, value.detach()) if shards.is_distributed(target) else value
+        return shards.distribute_like(target, value.detach())
     places = [(getattr(x, "device_mesh", None), getattr(x, "placements", None)) for x in (value, target)]
     if places[0] != places[1]:
         raise ValueError(f"{key!r} is not sharded as the model's tensor is; give its full_tensor()")
