@@ -12,7 +12,7 @@ if not torch.cuda.is_available():
 from gpus import Cuda, StandIn, speed_up_interpreter
 from helpers import PATHS
 
-from adamite.kernels import torch_fused
+from adamite.kernels.tensor_ops import torch_fused
 
 if any(path.is_interpreted for path in PATHS):
     speed_up_interpreter()

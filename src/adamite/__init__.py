@@ -5,16 +5,16 @@ from adamite.integrations import affinity  # isort: skip  # noqa: F401  (It has 
 from adamite import functional
 from adamite.integrations.patching import patch
 from adamite.optimizers.adam import Adam, AdamW
-from adamite.optimizers.allocation import init_state
 from adamite.optimizers.backward import step_in_backward
-from adamite.optimizers.conversion import from_torch
-from adamite.optimizers.ema import ema_state_dict, ema_weights
-from adamite.optimizers.explain import explain
-from adamite.optimizers.export import torch_state_dict
 from adamite.optimizers.nadam import NAdam
 from adamite.optimizers.radam import RAdam
 from adamite.optimizers.sparse_adam import SparseAdam
-from adamite.optimizers.weights import load_master_state_dict, master_state_dict
+from adamite.optimizers.tools.allocation import init_state
+from adamite.optimizers.tools.conversion import from_torch
+from adamite.optimizers.tools.ema import ema_state_dict, ema_weights
+from adamite.optimizers.tools.explain import explain
+from adamite.optimizers.tools.export import torch_state_dict
+from adamite.optimizers.tools.weights import load_master_state_dict, master_state_dict
 
 from adamite import optim  # isort: skip  (It re-exports the classes above.)
 

@@ -26,7 +26,7 @@ from torch._dynamo.variables.optimizer import OptimizerVariable
 import adamite
 from adamite import _torch
 from adamite.engine import shards
-from adamite.kernels import torch_fused
+from adamite.kernels.tensor_ops import torch_fused
 from adamite.maths import coefficients
 from adamite.optimizers.report import SkipWatch
 
@@ -40,7 +40,7 @@ def test_addresses_with_the_top_bit_set():
             kind.data_ptr = lambda self, real=kind.data_ptr: real(self) | 0xFFFF << 48
 
         import adamite
-        from adamite.kernels import torch_fused
+        from adamite.kernels.tensor_ops import torch_fused
         from helpers import assert_agree, parameters, paths_taken, reference, train
 
         torch_fused.serves = lambda device: True

@@ -26,7 +26,7 @@ import adamite
 from adamite import _torch, functional
 from adamite.compat.caffe2 import AdamOptimizer
 from adamite.compat.timm import Nadam
-from adamite.kernels import stochastic
+from adamite.kernels.tensor_ops import stochastic
 from adamite.maths import rounding
 from adamite.maths.elementwise import TENSOR_OPS
 
@@ -182,7 +182,7 @@ def test_the_in_place_ops_give_the_bits_of_the_pure_functions(dtype, foreach, mo
 
     quick = run()
     monkeypatch.setattr(stochastic, "applies", lambda entry, formats: False)
-    monkeypatch.setattr("adamite.kernels.joined.applies", lambda formats: False)
+    monkeypatch.setattr("adamite.kernels.tensor_ops.joined.applies", lambda formats: False)
     assert_same_bits(quick, run())
 
 

@@ -20,7 +20,8 @@ from helpers import (
 )
 
 import adamite
-from adamite.kernels import devices, torch_fused
+from adamite.kernels import devices
+from adamite.kernels.tensor_ops import torch_fused
 from adamite.kernels.triton import layout, trial
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only for Linux")

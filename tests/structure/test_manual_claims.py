@@ -34,7 +34,8 @@ from torch.utils.checkpoint import checkpoint
 import adamite
 from adamite import _torch
 from adamite.compat.caffe2 import AdamOptimizer
-from adamite.kernels import offload, torch_fused
+from adamite.kernels import offload
+from adamite.kernels.tensor_ops import torch_fused
 from adamite.kernels.triton import uploads
 from adamite.maths import packing
 from adamite.maths.coefficients import Algorithm, StepSize

@@ -10,10 +10,11 @@ from torch.compiler import is_compiling
 
 from adamite import _torch
 from adamite.engine import shards
-from adamite.kernels import load_store, offload, sparse_rows
+from adamite.kernels import offload
 from adamite.kernels.batch import Batch, Ticks, Verdict
 from adamite.kernels.kernel import Run
-from adamite.kernels.single_tensor import copy_unless
+from adamite.kernels.tensor_ops import load_store, sparse_rows
+from adamite.kernels.tensor_ops.single_tensor import copy_unless
 from adamite.maths import averaging, storage
 from adamite.maths.coefficients import Scalar
 from adamite.maths.elementwise import TENSOR_OPS

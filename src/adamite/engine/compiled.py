@@ -18,7 +18,7 @@ from adamite.engine.safeguards import count_if_nonfinite
 from adamite.kernels.batch import Batch, Safeguards, Settings
 from adamite.kernels.kernel import Member
 from adamite.kernels.memory import PLAIN_TYPES
-from adamite.kernels.single_tensor import SingleTensor
+from adamite.kernels.tensor_ops.single_tensor import SingleTensor
 from adamite.maths.coefficients import NUMBERS, SWITCHES, Hyperparameters, Scalar, widest_float
 from adamite.maths.slots import SLOTS, unflatten
 from adamite.maths.storage import formats_of

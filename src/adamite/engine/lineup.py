@@ -19,10 +19,10 @@ from adamite.engine.routing import OVERLAPPING, Path, offload_problem
 from adamite.engine.sighting import Stretch, renewed
 from adamite.kernels import cpu, offload, triton
 from adamite.kernels.batch import Batch, ParameterError, Ticks
-from adamite.kernels.foreach import Foreach
 from adamite.kernels.kernel import Kernel, Run
-from adamite.kernels.single_tensor import SingleTensor
-from adamite.kernels.torch_fused import TorchFused
+from adamite.kernels.tensor_ops.foreach import Foreach
+from adamite.kernels.tensor_ops.single_tensor import SingleTensor
+from adamite.kernels.tensor_ops.torch_fused import TorchFused
 from adamite.maths.slots import PACKED_MOMENTS
 
 _KERNELS: dict[Path, type[Kernel]] = {

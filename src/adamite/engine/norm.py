@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from adamite import _torch
-from adamite.kernels import load_store, memory, sparse_rows
+from adamite.kernels import memory
+from adamite.kernels.tensor_ops import load_store, sparse_rows
 from adamite.maths.coefficients import widest_float
 
 # Sums are taken over rows of this length. torch gives so short a row to a single thread, so the result does

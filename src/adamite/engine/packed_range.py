@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from adamite.kernels import devices, load_store, memory
+from adamite.kernels import devices, memory
 from adamite.kernels.batch import Batch, Entry
+from adamite.kernels.tensor_ops import load_store
 from adamite.maths import packing
 from adamite.maths.coefficients import Scalar
 from adamite.maths.slots import PACKED_MOMENTS

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from adamite import _torch
 from adamite.engine import clocks, shards
-from adamite.kernels import cpu, devices, memory, offload, torch_fused, triton
+from adamite.kernels import cpu, devices, memory, offload, triton
 from adamite.kernels.batch import Entry, Options, ParameterError
+from adamite.kernels.tensor_ops import torch_fused
 from adamite.maths.algorithms import BUILT_IN
 from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, STEP
 from adamite.maths.storage import PARAM, Formats, real_dtype

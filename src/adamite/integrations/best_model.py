@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from adamite.engine import shards
 from adamite.integrations import callbacks
 from adamite.maths.slots import SLOTS
-from adamite.optimizers.gathering import gatherable
+from adamite.optimizers.checkpoints.gathering import gatherable
 
 # The average and the extra bits, as the optimizer stores them.
 _KEYS = [key for key, slot in SLOTS.items() if slot.is_disposable]

@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 
 from adamite import _torch
 from adamite.engine import shards
-from adamite.kernels import load_store
-from adamite.optimizers import ema, masters, weights
-from adamite.optimizers.holdings import Holdings, check_model, reshard
+from adamite.kernels.tensor_ops import load_store
+from adamite.optimizers.state import masters
+from adamite.optimizers.tools import ema, weights
+from adamite.optimizers.tools.holdings import Holdings, check_model, reshard
 
 # The names under which the two sets of weights are saved.
 AVERAGE, FLOAT32 = "ema", "float32"

@@ -23,9 +23,9 @@ from adamite.maths.algorithms import ADAM
 from adamite.optimizers import arguments
 from adamite.optimizers.arguments import OwnOptions
 from adamite.optimizers.base import AdamFamily, internals, turn_into
-from adamite.optimizers.conversion import NAMESAKES
 from adamite.optimizers.schema import Schema
 from adamite.optimizers.sparse_adam import SparseAdam
+from adamite.optimizers.tools.conversion import NAMESAKES
 
 # What `adamite run` tells the processes of its command. `startup/sitecustomize.py` has these names too.
 OPTIONS_VARIABLE, NOTICES_VARIABLE = "ADAMITE_RUN_OPTIONS", "ADAMITE_RUN_NOTICES"

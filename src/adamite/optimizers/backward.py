@@ -23,7 +23,6 @@ from adamite.kernels.batch import Batch, Settings
 from adamite.optimizers import arguments
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.base import AdamFamily, innermost, internals
-from adamite.optimizers.holdings import check_model
 from adamite.optimizers.schema import describe
 from adamite.optimizers.spent import (
     SpentGradient,
@@ -32,6 +31,7 @@ from adamite.optimizers.spent import (
     replace_gradient,
     second_gradient,
 )
+from adamite.optimizers.tools.holdings import check_model
 
 _AVERAGED_LATER = (
     "step_in_backward cannot be combined with DistributedDataParallel or FullyShardedDataParallel: "

@@ -16,14 +16,16 @@ from adamite.engine import packed_range
 from adamite.kernels import offload
 from adamite.maths.coefficients import Algorithm
 from adamite.maths.slots import PACKED
-from adamite.optimizers import arguments, checkpoint, masters, migration, notes, stepping
-from adamite.optimizers import state as states
+from adamite.optimizers import arguments, stepping
 from adamite.optimizers.arguments import Group
-from adamite.optimizers.forecast import forecast
-from adamite.optimizers.gathering import gatherable
-from adamite.optimizers.partial_loads import Handout
+from adamite.optimizers.checkpoints import loading, migration, notes
+from adamite.optimizers.checkpoints.gathering import gatherable
+from adamite.optimizers.checkpoints.partial_loads import Handout
 from adamite.optimizers.safeguarded import Safeguarded
 from adamite.optimizers.schema import Schema
+from adamite.optimizers.state import keeper as states
+from adamite.optimizers.state import masters
+from adamite.optimizers.tools.forecast import forecast
 
 _step_outside_dynamo = _torch.outside_dynamo(stepping.Stepper.step_after_dynamo)
 
@@ -184,7 +186,7 @@ class AdamFamily(Safeguarded):
             adapted = pre_hook(self, state_dict)
             state_dict = state_dict if adapted is None else adapted
 
-        loaded = checkpoint.read(state_dict, self, self._schema, self._adopted, self._stepper)
+        loaded = loading.read(state_dict, self, self._schema, self._adopted, self._stepper)
         for message in loaded.warnings:
             # The level skips the two frames of `outside_dynamo`, to point at the user's call.
             warnings.warn(message, stacklevel=4)

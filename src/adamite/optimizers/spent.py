@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from adamite.engine import shards
-from adamite.kernels import sparse_rows
+from adamite.kernels.tensor_ops import sparse_rows
 
 _FOR_EACH: dict[str, Callable[..., Tensor]] = {
     "_foreach_norm": torch.linalg.vector_norm,

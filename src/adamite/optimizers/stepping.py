@@ -14,12 +14,12 @@ from adamite.engine import NO_SAFEGUARDS, Safeguards
 from adamite.kernels import devices, offload
 from adamite.kernels.batch import Batch, ParameterError, State
 from adamite.maths import slots
-from adamite.optimizers import idle
 from adamite.optimizers.arguments import Group
-from adamite.optimizers.partial_loads import Handout
+from adamite.optimizers.checkpoints.partial_loads import Handout
 from adamite.optimizers.report import Report, SkipWatch
 from adamite.optimizers.schema import Schema, describe
-from adamite.optimizers.state import Keeper, Preserved
+from adamite.optimizers.state import idle
+from adamite.optimizers.state.keeper import Keeper, Preserved
 from adamite.optimizers.traced_looks import TracedLooks
 
 

@@ -9,8 +9,8 @@ from torch.optim.optimizer import ParamsT
 
 from adamite import _torch, engine
 from adamite.compat.caffe2 import policies, rules, settings
-from adamite.kernels import sparse_rows
 from adamite.kernels.batch import Batch, Entry, Settings, State, Tick
+from adamite.kernels.tensor_ops import sparse_rows
 from adamite.maths.algorithms import radam_step_size, sparse_adam_step_size
 from adamite.maths.coefficients import Clock
 from adamite.maths.storage import Formats

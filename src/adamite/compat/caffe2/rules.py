@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from adamite.kernels import sparse_rows
 from adamite.kernels.batch import Entry, Tick
+from adamite.kernels.tensor_ops import sparse_rows
 from adamite.maths.coefficients import Algorithm, Clock, Coefficients, Hyperparameters, StepSize
 from adamite.maths.rule import Variables
 from adamite.maths.storage import Formats

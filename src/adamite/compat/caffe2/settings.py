@@ -16,7 +16,7 @@ from adamite.maths.coefficients import Hyperparameters
 from adamite.optimizers import values
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.schema import Schema
-from adamite.optimizers.state import replace_contents
+from adamite.optimizers.state.keeper import replace_contents
 from adamite.optimizers.values import Check
 
 _any_number = partial(values.number, low=-math.inf)

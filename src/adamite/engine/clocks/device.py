@@ -13,7 +13,7 @@ from adamite import _torch
 from adamite.engine.clocks.base import Clocks, counters_of
 from adamite.kernels.batch import Batch, Settings, Tick, Ticks
 from adamite.kernels.devices import scalar_for
-from adamite.kernels.single_tensor import copy_unless
+from adamite.kernels.tensor_ops.single_tensor import copy_unless
 from adamite.maths.coefficients import Clock, Scalar, coefficients, widest_float
 from adamite.maths.slots import MU_PRODUCT, STEP
 

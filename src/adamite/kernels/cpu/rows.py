@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adamite import _torch
-from adamite.kernels import load_store, sparse_rows, tables
+from adamite.kernels import tables
 from adamite.kernels.batch import Batch, Ticks, Verdict
 from adamite.kernels.cpu import jobs, loader, threads
 from adamite.kernels.cpu.jobs import RowsJob, address_of
 from adamite.kernels.kernel import Kernel, Member, Run
+from adamite.kernels.tensor_ops import load_store, sparse_rows
 
 Integers: TypeAlias = NDArray[np.int64]
 

@@ -13,9 +13,9 @@ from adamite.kernels import memory
 from adamite.kernels.batch import Options, State
 from adamite.maths.coefficients import Scalar, widest_float
 from adamite.maths.slots import WEIGHT_EMA
-from adamite.optimizers import arrays, masters
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.schema import Schema, describe
+from adamite.optimizers.state import arrays, masters
 
 
 class Idle(NamedTuple):

@@ -13,7 +13,7 @@ from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.rule import Variables
 from adamite.maths.slots import MASTER_COPY, MASTER_REMAINDER, SLOTS, Slot
 from adamite.maths.storage import PARAM, Formats
-from adamite.optimizers import arrays
+from adamite.optimizers.state import arrays
 
 NARROW_DTYPES = {MASTER_REMAINDER.key: torch.bfloat16, MASTER_COPY.key: torch.float16}
 

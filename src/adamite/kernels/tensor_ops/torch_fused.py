@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from adamite import _torch
-from adamite.kernels import load_store
 from adamite.kernels.batch import Batch, Entry, Options, Ticks, Verdict
 from adamite.kernels.kernel import Kernel, Member, Run
+from adamite.kernels.tensor_ops import load_store
 from adamite.maths.algorithms import ADAM
 from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, STEP
 from adamite.maths.storage import Formats

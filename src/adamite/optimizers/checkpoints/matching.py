@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from adamite.optimizers import migration
 from adamite.optimizers.arguments import Group
+from adamite.optimizers.checkpoints import migration
 
 _short = reprlib.repr
 _NOT_IN_NADAMW = "amsgrad", "differentiable", "fused", "decoupled_weight_decay", "momentum_decay"

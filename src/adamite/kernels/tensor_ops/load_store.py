@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from adamite.kernels import memory, stochastic
+from adamite.kernels import memory
 from adamite.kernels.batch import Entry, Tick
+from adamite.kernels.tensor_ops import stochastic
 from adamite.maths import rounding, storage
 from adamite.maths.coefficients import Coefficients, Scalar
 from adamite.maths.elementwise import TENSOR_OPS

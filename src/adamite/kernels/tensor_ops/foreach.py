@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from adamite import _torch
-from adamite.kernels import in_place, joined, load_store, single_tensor
 from adamite.kernels.batch import Batch, Entry, Tick, Ticks, Verdict
 from adamite.kernels.devices import scalar_for
 from adamite.kernels.kernel import Kernel, Member, Run
+from adamite.kernels.tensor_ops import in_place, joined, load_store, single_tensor
 from adamite.maths.coefficients import Clock, Coefficients, Scalar
 from adamite.maths.rule import Variables
 

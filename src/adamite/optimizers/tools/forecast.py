@@ -9,7 +9,7 @@ from adamite.kernels import memory, offload
 from adamite.kernels.batch import Entry, Options, ParameterError
 from adamite.maths import slots
 from adamite.maths.storage import formats_of
-from adamite.optimizers import state as states
+from adamite.optimizers.state import keeper as states
 
 
 def forecast(param: Tensor, options: Options) -> tuple[str, str]:

@@ -17,10 +17,10 @@ from adamite.kernels import offload
 from adamite.maths import rounding, slots
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.slots import Slot
-from adamite.optimizers import masters
-from adamite.optimizers.allocation import allocate
 from adamite.optimizers.base import AdamFamily
-from adamite.optimizers.holdings import Held, Holdings, Optimizers, check_model, some
+from adamite.optimizers.state import masters
+from adamite.optimizers.tools.allocation import allocate
+from adamite.optimizers.tools.holdings import Held, Holdings, Optimizers, check_model, some
 
 
 def master_state_dict(model: Module, optimizer: Optimizers, *others: Optimizer) -> dict[str, Any]:

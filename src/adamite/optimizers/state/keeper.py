@@ -8,13 +8,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from adamite.engine import routing, shards
-from adamite.kernels import load_store, memory, offload
+from adamite.kernels import memory, offload
 from adamite.kernels.batch import Options, ParameterError, State
+from adamite.kernels.tensor_ops import load_store
 from adamite.maths import averaging, slots
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.slots import PACKED_MOMENTS, SLOTS, STEP, WEIGHT_EMA, Slot
-from adamite.optimizers import arrays, masters, moments
 from adamite.optimizers.schema import describe
+from adamite.optimizers.state import arrays, masters, moments
 
 # For each parameter that was loaded under `torch.optim.preserve_state_dtype_on_load()`: its own dtype at that
 # time, and the dtype that its moments keep for as long as it has that one.

@@ -14,9 +14,9 @@ from torch import Tensor
 from adamite.kernels.batch import Options, State
 from adamite.maths import slots
 from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, PACKED_MOMENTS
-from adamite.optimizers import arrays, moments
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.schema import describe
+from adamite.optimizers.state import arrays, moments
 
 # Newer releases save the tensors one level down, under this key.
 _NESTED = "__bnb_optimizer_quant_state__"

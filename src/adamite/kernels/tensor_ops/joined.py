@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from adamite import _torch
-from adamite.kernels import in_place, load_store, memory, stochastic
+from adamite.kernels import memory
 from adamite.kernels.batch import Entry
+from adamite.kernels.tensor_ops import in_place, load_store, stochastic
 from adamite.maths.coefficients import Coefficients, Scalar
 from adamite.maths.storage import SIXTEEN_BIT, Formats
 

@@ -24,21 +24,20 @@ from adamite.maths.slots import (
     first_moment_in,
     has_both_forms,
 )
-from adamite.optimizers import (
-    arguments,
+from adamite.optimizers import arguments, values
+from adamite.optimizers.arguments import Group
+from adamite.optimizers.checkpoints import (
     bitsandbytes,
-    masters,
     matching,
     migration,
     notes,
     partial_loads,
     saved_state,
-    values,
 )
-from adamite.optimizers.arguments import Group
-from adamite.optimizers.partial_loads import Handout
+from adamite.optimizers.checkpoints.partial_loads import Handout
 from adamite.optimizers.schema import Schema, describe
-from adamite.optimizers.state import Preserved, with_preserved_dtype
+from adamite.optimizers.state import masters
+from adamite.optimizers.state.keeper import Preserved, with_preserved_dtype
 from adamite.optimizers.stepping import Stepper
 
 _MOMENT_DTYPES = torch.float64, torch.float32, torch.bfloat16, torch.float16

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from adamite import _torch
-from adamite.kernels import in_place, load_store
 from adamite.kernels.batch import Entry, ParameterError, Tick
+from adamite.kernels.tensor_ops import in_place, load_store
 from adamite.maths import rule, storage
 from adamite.maths.coefficients import Coefficients
 from adamite.maths.elementwise import TENSOR_OPS

@@ -12,9 +12,10 @@ from torch.optim import Optimizer
 
 from adamite.engine import averages, shards
 from adamite.maths.slots import WEIGHT_EMA
-from adamite.optimizers import idle, weights
 from adamite.optimizers.base import internals
-from adamite.optimizers.holdings import Held, Holdings, Optimizers, check_model, reshard
+from adamite.optimizers.state import idle
+from adamite.optimizers.tools import weights
+from adamite.optimizers.tools.holdings import Held, Holdings, Optimizers, check_model, reshard
 
 
 def ema_state_dict(model: Module, optimizer: Optimizers, *others: Optimizer) -> dict[str, Any]:

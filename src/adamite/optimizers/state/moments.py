@@ -14,7 +14,7 @@ from adamite.kernels.batch import Options, State
 from adamite.maths import packing, slots
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, PACKED_MOMENTS, Slot
-from adamite.optimizers import arrays
+from adamite.optimizers.state import arrays
 
 _ORDINARY, _PACKED = (EXP_AVG, EXP_AVG_SQ), (PACKED_MOMENTS,)
 # Small on a GPU too, unlike a step's pieces: a load must add little to the device's peak memory.

@@ -11,11 +11,13 @@ from adamite.engine import shards
 from adamite.kernels.batch import Options, State
 from adamite.maths.coefficients import NUMBERS
 from adamite.maths.slots import SLOTS, StateOptions
-from adamite.optimizers import arguments, moments, saved_state
+from adamite.optimizers import arguments
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.base import internals, unwrapped
-from adamite.optimizers.notes import EMA_STEPS
+from adamite.optimizers.checkpoints import saved_state
+from adamite.optimizers.checkpoints.notes import EMA_STEPS
 from adamite.optimizers.schema import describe
+from adamite.optimizers.state import moments
 
 _TORCH_CLASSES = torch.optim.Adam, torch.optim.NAdam, torch.optim.RAdam, torch.optim.SparseAdam
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from adamite.kernels.batch import Options, State
 from adamite.maths.slots import MU_PRODUCT, SLOTS
-from adamite.optimizers import state as states
 from adamite.optimizers.arguments import OPTIONS, REQUIRED, Group
+from adamite.optimizers.state import keeper as states
 
 
 def migrate_group(saved: Mapping[str, Any], keys: tuple[str, ...]) -> Group:

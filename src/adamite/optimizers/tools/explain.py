@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from adamite.engine import shards
 from adamite.optimizers.base import AdamFamily, internals, unwrapped
-from adamite.optimizers.forecast import forecast
+from adamite.optimizers.tools.forecast import forecast
 
 _HEADINGS = ("group", "path", "reason", "dtype", "device", "tensors", "elements", "state bytes", "parameters")
 _NUMERIC = ("tensors", "elements", "state bytes")

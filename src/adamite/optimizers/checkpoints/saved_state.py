@@ -16,9 +16,10 @@ from adamite.kernels.batch import Options, State
 from adamite.maths import slots
 from adamite.maths.coefficients import as_scalar
 from adamite.maths.slots import MU_PRODUCT, SLOTS, Slot
-from adamite.optimizers import arrays, bitsandbytes, masters, migration, moments
-from adamite.optimizers import state as states
+from adamite.optimizers.checkpoints import bitsandbytes, migration
 from adamite.optimizers.schema import Schema
+from adamite.optimizers.state import arrays, masters, moments
+from adamite.optimizers.state import keeper as states
 
 
 def read(schema: Schema, param: Tensor, saved: Any, owned: State, options: Options) -> State:

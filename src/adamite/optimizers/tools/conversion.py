@@ -8,12 +8,14 @@ import torch
 from torch.optim import Optimizer
 
 from adamite import _torch
-from adamite.optimizers import arguments, bitsandbytes, notes, relay
+from adamite.optimizers import arguments
 from adamite.optimizers.adam import Adam, AdamW
 from adamite.optimizers.base import AdamFamily, innermost, internals, torchs_arguments
+from adamite.optimizers.checkpoints import bitsandbytes, notes
 from adamite.optimizers.nadam import NAdam
 from adamite.optimizers.radam import RAdam
 from adamite.optimizers.sparse_adam import SparseAdam
+from adamite.optimizers.tools import relay
 
 # By exact type, because a subclass may compute something else.
 NAMESAKES: dict[type, Any] = {

@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from adamite.kernels import in_place, load_store, sparse_rows
 from adamite.kernels.batch import Batch, Entry, Options, Tick, Ticks, Verdict
 from adamite.kernels.devices import scalar_for
 from adamite.kernels.kernel import Kernel, Member, Run
+from adamite.kernels.tensor_ops import in_place, load_store, sparse_rows
 from adamite.maths import rule
 from adamite.maths.coefficients import Coefficients
 from adamite.maths.elementwise import TENSOR_OPS

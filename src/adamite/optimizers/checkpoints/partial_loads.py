@@ -12,11 +12,12 @@ import torch
 
 from adamite import _torch
 from adamite.engine import shards
-from adamite.kernels import load_store, memory
+from adamite.kernels import memory
 from adamite.kernels.batch import State
+from adamite.kernels.tensor_ops import load_store
 from adamite.maths.slots import SLOTS, STEP, WEIGHT_EMA, first_moment_in
-from adamite.optimizers import notes
 from adamite.optimizers.arguments import Group
+from adamite.optimizers.checkpoints import notes
 
 MOMENTS_LEFT_OUT = (
     "its step count was loaded, but its moments were not. With allow_partial_load or full_state_dict, a "

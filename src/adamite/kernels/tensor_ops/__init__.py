@@ -1,0 +1,1 @@
+"""The paths that are made of torch's own operators, and so run on any device."""
