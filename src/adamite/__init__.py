@@ -6,6 +6,7 @@ from adamite import functional
 from adamite.integrations.patching import patch
 from adamite.optimizers.adam import Adam, AdamW
 from adamite.optimizers.backward import step_in_backward
+from adamite.optimizers.base import Optimizer
 from adamite.optimizers.nadam import NAdam
 from adamite.optimizers.radam import RAdam
 from adamite.optimizers.sparse_adam import SparseAdam
@@ -24,6 +25,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "NAdam",
+    "Optimizer",
     "RAdam",
     "SparseAdam",
     "ema_state_dict",

@@ -258,10 +258,21 @@ def is_inside_ddp_forward() -> bool:
     return DistributedDataParallel._get_active_ddp_module() is not None
 
 
+def _is_called_from(*modules: str) -> bool:
+    return any(
+        frame.f_globals.get("__name__", "").startswith(modules) for frame, _ in traceback.walk_stack(None)
+    )
+
+
 def called_by_zero() -> bool:
     """ZeroRedundancyOptimizer tells the optimizer that it builds nothing about itself."""
-    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-    return "torch.distributed.optim.zero_redundancy_optimizer" in callers
+    return _is_called_from("torch.distributed.optim.zero_redundancy_optimizer")
+
+
+def is_flattened(param: Tensor) -> bool:
+    """Whether this is a flat piece of other parameters. DeepSpeed leaves no mark on the ones that it makes."""
+    flatteners = (f"deepspeed.runtime.{name}" for name in ("zero.", "bf16_optimizer", "fp16.fused_optimizer"))
+    return is_fsdp1_shard(param) or ("deepspeed" in sys.modules and _is_called_from(*flatteners))
 
 
 def calling(kind: type[Caller]) -> Caller:
@@ -273,3 +284,23 @@ def calling(kind: type[Caller]) -> Caller:
 def is_running(function: Callable[..., Any]) -> bool:
     code = inspect.unwrap(function).__code__
     return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
+
+
+# Pointing at a user's code
+
+
+def innermost_user_line(error: BaseException) -> tuple[str, int] | None:
+    """The last file and line in an exception's traceback that are neither Adamite's nor torch's."""
+    places = [
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("adamite", "torch", "collections")
+    ]
+    return places[-1] if places else None
+
+
+def place_of(function: Callable[..., Any]) -> str:
+    """A function's name and where it is defined, as a traceback has them."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    name = getattr(function, "__qualname__", repr(function))
+    return name if code is None else f'{name} (File "{code.co_filename}", line {code.co_firstlineno})'

@@ -5,18 +5,30 @@ before it writes anything. `has_complex` is a hint that is not needed: complex t
 recognised whatever it says.
 """
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from adamite import _torch, engine
-from adamite.kernels.batch import Batch, Options
+from adamite.kernels.batch import Batch, Options, Settings
+from adamite.maths.adam import EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, MU_PRODUCT, hyperparameters, rule_with
 from adamite.maths.algorithms import ADAM, NADAM, RADAM, SPARSE_ADAM
-from adamite.maths.coefficients import Hyperparameters
-from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, MU_PRODUCT, SLOTS, STEP, StateOptions
+from adamite.maths.rule import Rule
+from adamite.maths.slots import STEP, StateOptions
 
 __all__ = ["adam", "adamw", "nadam", "radam", "sparse_adam"]
+
+_DECAY = "weight_decay", "decoupled_weight_decay"
+_ADAM, _NADAM, _RADAM = (
+    rule_with(ADAM, "amsgrad", *_DECAY),
+    rule_with(NADAM, *_DECAY),
+    rule_with(RADAM, *_DECAY),
+)
+_SPARSE_ADAM = rule_with(SPARSE_ADAM)
 
 
 def adam(
@@ -52,8 +64,8 @@ def adam(
         params,
         grads,
         _columns(state_steps, exp_avgs, exp_avg_sqs, max_exp_avg_sqs if amsgrad else None),
-        Options(StateOptions(ADAM, amsgrad), foreach, fused, capturable, differentiable),
-        Hyperparameters(lr, beta1, beta2, eps, weight_decay, 0.0, decoupled_weight_decay, maximize),
+        _options(_ADAM, foreach, fused, capturable, differentiable),
+        _group(lr, beta1, beta2, eps, maximize, weight_decay, decoupled_weight_decay, amsgrad),
         grad_scale,
         found_inf,
     )
@@ -87,8 +99,8 @@ def adamw(
         params,
         grads,
         _columns(state_steps, exp_avgs, exp_avg_sqs, max_exp_avg_sqs if amsgrad else None),
-        Options(StateOptions(ADAM, amsgrad), foreach, fused, capturable, differentiable),
-        Hyperparameters(lr, beta1, beta2, eps, weight_decay, 0.0, True, maximize),
+        _options(_ADAM, foreach, fused, capturable, differentiable),
+        _group(lr, beta1, beta2, eps, maximize, weight_decay, True, amsgrad),
         grad_scale,
         found_inf,
     )
@@ -119,11 +131,10 @@ def nadam(
     _update(
         params,
         grads,
-        _columns(state_steps, exp_avgs, exp_avg_sqs) | {MU_PRODUCT.key: mu_products},
-        Options(StateOptions(NADAM), foreach=foreach, capturable=capturable, differentiable=differentiable),
-        Hyperparameters(
-            lr, beta1, beta2, eps, weight_decay, momentum_decay, decoupled_weight_decay, maximize
-        ),
+        {MU_PRODUCT.key: mu_products} | _columns(state_steps, exp_avgs, exp_avg_sqs),
+        _options(_NADAM, foreach, None, capturable, differentiable),
+        _group(lr, beta1, beta2, eps, maximize, weight_decay, decoupled_weight_decay)
+        | {"momentum_decay": momentum_decay},
     )
 
 
@@ -151,8 +162,8 @@ def radam(
         params,
         grads,
         _columns(state_steps, exp_avgs, exp_avg_sqs),
-        Options(StateOptions(RADAM), foreach=foreach, capturable=capturable, differentiable=differentiable),
-        Hyperparameters(lr, beta1, beta2, eps, weight_decay, 0.0, decoupled_weight_decay, maximize),
+        _options(_RADAM, foreach, None, capturable, differentiable),
+        _group(lr, beta1, beta2, eps, maximize, weight_decay, decoupled_weight_decay),
     )
 
 
@@ -179,9 +190,44 @@ def sparse_adam(
         params,
         grads,
         _columns(finished, exp_avgs, exp_avg_sqs),
-        Options(StateOptions(SPARSE_ADAM, sparse="lazy")),
-        Hyperparameters(lr, beta1, beta2, eps, maximize=maximize),
+        Options(_SPARSE_ADAM, StateOptions(sparse="lazy")),
+        _group(lr, beta1, beta2, eps, maximize),
     )
+
+
+def _options(rule: Rule, *choices: Any) -> Options:
+    """`choices` are `foreach`, `fused`, `capturable` and `differentiable`."""
+    return (_checked_options if is_dynamo_compiling() else _known_options)(rule, *choices)
+
+
+def _checked_options(rule: Rule, *choices: Any) -> Options:
+    options = Options(rule, StateOptions(), *choices)
+    engine.check_options(options)
+    return options
+
+
+_known_options = functools.cache(_checked_options)
+
+
+def _group(
+    lr: Any,
+    beta1: Any,
+    beta2: Any,
+    eps: Any,
+    maximize: Any,
+    decay: Any = 0.0,
+    decoupled: Any = False,
+    amsgrad: Any = False,
+) -> dict[str, Any]:
+    return {
+        "lr": lr,
+        "betas": (beta1, beta2),
+        "eps": eps,
+        "weight_decay": float(decay) if type(decay) is int else decay,
+        "maximize": bool(maximize),
+        "decoupled_weight_decay": bool(decoupled),
+        "amsgrad": bool(amsgrad),
+    }
 
 
 def _columns(
@@ -190,7 +236,7 @@ def _columns(
     exp_avg_sqs: Sequence[Tensor],
     maxima: Sequence[Tensor] | None = None,
 ) -> dict[str, Sequence[Tensor]]:
-    columns = {EXP_AVG.key: exp_avgs, EXP_AVG_SQ.key: exp_avg_sqs, STEP.key: steps}
+    columns = {STEP.key: steps, EXP_AVG.key: exp_avgs, EXP_AVG_SQ.key: exp_avg_sqs}
     if maxima is not None:
         columns[MAX_EXP_AVG_SQ.key] = maxima
     return columns
@@ -201,7 +247,7 @@ def _update(
     grads: Sequence[Tensor],
     columns: dict[str, Sequence[Tensor]],
     options: Options,
-    hyper: Hyperparameters,
+    group: dict[str, Any],
     grad_scale: Tensor | None = None,
     found_inf: Tensor | None = None,
 ) -> None:
@@ -212,16 +258,15 @@ def _update(
             raise ValueError(f"`{_argument(key)}` has {len(column)} entries, but `params` has {count}")
         for item in column:
             if not isinstance(item, Tensor):
-                is_counter = key in SLOTS and SLOTS[key].is_counter
+                is_counter = key in (STEP.key, MU_PRODUCT.key)
                 wanted = "singleton tensors, which this call advances" if is_counter else "tensors"
                 raise RuntimeError(f"`{_argument(key)}` argument must contain a list of {wanted}")
-    engine.check_options(options)
-    settings = engine.settings(options, hyper)
     if not count:
+        hyperparameters(options.rule.owner, group)  # For its refusals.
         return
 
     states = [dict(zip(columns, tensors)) for tensors in zip(*columns.values())]
-    batch = Batch(list(params), list(grads), states, range(count), [0] * count, {0: settings})
+    batch = Batch(list(params), list(grads), states, range(count), [0] * count, {0: Settings(options, group)})
     if grad_scale is None and found_inf is None:
         engine.update(batch)
     else:

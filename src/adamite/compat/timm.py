@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from torch.optim.optimizer import ParamsT
 
 from adamite.optimizers.arguments import Group
+from adamite.optimizers.family import AdamSchema
 from adamite.optimizers.nadam import NAdam
-from adamite.optimizers.schema import Schema
 
 __all__ = ["Nadam"]
 
 
-class _TimmSchema(Schema):
+class _TimmSchema(AdamSchema):
     def rename_settings(self, groups: Iterable[Group]) -> None:
         for group in groups:
             if "schedule_decay" in group:

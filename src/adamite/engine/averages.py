@@ -11,23 +11,24 @@ from torch.compiler import is_compiling
 from adamite import _torch
 from adamite.engine import shards
 from adamite.kernels import offload
-from adamite.kernels.batch import Batch, Ticks, Verdict
+from adamite.kernels.batch import Batch, Verdict
 from adamite.kernels.kernel import Run
 from adamite.kernels.tensor_ops import load_store, sparse_rows
-from adamite.kernels.tensor_ops.single_tensor import copy_unless
 from adamite.maths import averaging, storage
 from adamite.maths.coefficients import Scalar
 from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.slots import EXP_AVG_SQ, MASTER_COPY, MASTER_REMAINDER, PACKED_MOMENTS, WEIGHT_EMA
-from adamite.maths.storage import PARAM
-
-# The slots that an average's next value depends on.
-SOURCES = WEIGHT_EMA, MASTER_REMAINDER, MASTER_COPY, EXP_AVG_SQ, PACKED_MOMENTS
+from adamite.maths.slots import PARAM, SLOTS, STEP, WEIGHT_EMA
+from adamite.maths.tracing.program import common
 
 
-def stored_of(param: Tensor, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """This rank's part of the weight and of its `SOURCES`, as real tensors that broadcast together."""
-    found = {slot.key: state[slot.key] for slot in SOURCES if slot.key in state}
+def sources_in(state: Mapping[str, Tensor], pair: Sequence[str]) -> list[str]:
+    """The keys of what an average's next value depends on."""
+    return [key for key in state if (key in SLOTS and key != STEP.key) or key in pair[1:]]
+
+
+def stored_of(param: Tensor, state: Mapping[str, Tensor], pair: Sequence[str]) -> dict[str, Tensor]:
+    """This rank's part of the weight and of its sources, as real tensors that broadcast together."""
+    found = {key: state[key] for key in sources_in(state, pair)}
     stored = {key: load_store.as_real(shards.local(x)) for key, x in {PARAM: param, **found}.items()}
     weight = stored[PARAM]
     return {
@@ -36,20 +37,22 @@ def stored_of(param: Tensor, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 @torch.no_grad()
-def advance(stored: Mapping[str, Tensor], share: Scalar, skip: bool | Tensor = False) -> None:
+def advance(
+    stored: Mapping[str, Tensor], pair: Sequence[str], share: Scalar, skip: bool | Tensor = False
+) -> None:
     """Move an average towards a weight that has not changed."""
     for target, piece in _pieces(stored):
         weight = storage.load_weight(TENSOR_OPS, piece, target.dtype)
-        old = storage.load_average(TENSOR_OPS, piece, weight)
+        old = storage.load_average(TENSOR_OPS, piece, pair, weight)
         own_share = share.to(old).reshape(()) if isinstance(share, Tensor) else share
-        copy_unless(skip, target, averaging.marked(TENSOR_OPS, torch.lerp(old, weight, own_share)))
+        load_store.copy_unless(skip, target, averaging.marked(TENSOR_OPS, torch.lerp(old, weight, own_share)))
 
 
-def start(stored: Mapping[str, Tensor]) -> None:
+def start(stored: Mapping[str, Tensor], pair: Sequence[str]) -> None:
     """Give an average the weight's value wherever it has not started."""
     for target, piece in _pieces(stored):
         weight = storage.load_weight(TENSOR_OPS, piece, target.dtype)
-        target.copy_(storage.load_average(TENSOR_OPS, piece, weight) + 0.0)  # The sum turns −0 into 0.
+        target.copy_(storage.load_average(TENSOR_OPS, piece, pair, weight) + 0.0)  # The sum turns −0 into 0.
 
 
 def _pieces(stored: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
@@ -66,22 +69,25 @@ def _pieces(stored: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, dict[str, Te
 
 
 @torch.no_grad()
-def run_and_average_all_rows(
-    run: Run, batch: Batch, ticks: Ticks, indices: Sequence[int], verdict: Verdict
-) -> None:
+def run_and_average_all_rows(run: Run, batch: Batch, indices: Sequence[int], verdict: Verdict) -> None:
     """`indices` are those of the parameters that have an average and a sparse gradient."""
-    tables = [stored_of(batch.params[index], batch.states[index]) for index in indices]
+    pair = batch.settings_of(0).options.rule.pair
+    tables = [stored_of(batch.params[index], batch.states[index], pair) for index in indices]
     listed = [tuple(_torch.sparse_parts(batch.grads[index])[0]) for index in indices]
     before = [_rows(table, rows) for table, rows in zip(tables, listed)]
     run(verdict)
     if verdict.skip:
         return
     for index, table, rows, old in zip(indices, tables, listed, before):
-        k, average = ticks.distinct[ticks.rows[index]].k, table[WEIGHT_EMA.key]
-        advance(table, k.ema_share)
+        k, average = (
+            common(batch.settings_of(index).group, float(batch.states[index][STEP.key])),
+            table[WEIGHT_EMA.key],
+        )
+        k = k._replace(ema_share=float(k.ema_share))
+        advance(table, pair, k.ema_share)
         # The listed rows are worked out again, because a kernel may have visited one several times.
         weight = storage.load_weight(TENSOR_OPS, _rows(table, rows), average.dtype)
-        average[rows] = storage.next_average(TENSOR_OPS, k, old, weight, average.dtype)
+        average[rows] = storage.next_average(TENSOR_OPS, k, old, pair, weight, average.dtype)
 
 
 def _rows(table: Mapping[str, Tensor], rows: tuple[Tensor, ...]) -> dict[str, Tensor]:

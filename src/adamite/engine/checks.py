@@ -5,58 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from adamite import _torch
 from adamite.kernels import memory, offload
-from adamite.kernels.batch import Entry, Options, ParameterError, Settings
-from adamite.maths.coefficients import NUMBERS, Hyperparameters, as_scalar
-from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, PACKED, SLOTS, STEP, Shape
-from adamite.maths.storage import PARAM, SUPPORTED_DTYPES, VARIABLE_KEYS
+from adamite.kernels.batch import Entry, Options, ParameterError
+from adamite.maths.slots import GRAD, PACKED, PARAM, SLOTS, STEP, Shape, Slot
+from adamite.maths.storage import SUPPORTED_DTYPES
+from adamite.maths.tracing.program import Program
 
-_ROLES = {PARAM: "it", "grad": "its gradient"}
-_PLAIN_SETTINGS = {float, bool}
-# Up to this, lr·weight_decay and lr over any bias correction still fit in a float32.
-_LARGEST_RATE = 1e19
-
-
-def settings(options: Options, hyper: Hyperparameters) -> Settings:
-    """A group's settings for one step. Schedulers and users write numbers of any type into `hyper`."""
-    has_tensors = False
-    if not _PLAIN_SETTINGS.issuperset(map(type, hyper)):
-        hyper = hyper.converted(as_scalar)
-        tensors = [name for name in NUMBERS if isinstance(getattr(hyper, name), Tensor)]
-        has_tensors = len(tensors) > 0
-        beyond_lr = has_tensors and tensors != ["lr"]
-        on_device = not all([getattr(hyper, name).is_cpu for name in tensors])  # noqa: C419
-        if beyond_lr or on_device:
-            # `_replace` is avoided because torch 2.11's Dynamo does not treat its result as a constant.
-            fields: dict[str, Any] = dict(zip(Options._fields, options))
-            fields["has_tensor_settings"], fields["has_device_settings"] = beyond_lr, on_device
-            options = Options(**fields)
-    # While tracing, this check would make Dynamo compile again for each new rate.
-    if not is_dynamo_compiling():
-        check_rates(hyper)
-    return Settings(options, hyper, has_tensors)
-
-
-def are_plain_rates(rates: Sequence[Any]) -> bool:
-    """Whether `settings` would surely take all these values of `lr` or `weight_decay` as they are."""
-    return set(map(type, rates)) == {float} and sum(map(abs, rates)) <= _LARGEST_RATE
-
-
-def check_rates(hyper: Hyperparameters) -> None:
-    """Refuse settings that are not finite, and huge rates.
-
-    With one, a kernel would ruin every weight, and tensor ops would raise with the state half written.
-    """
-    for name, value in zip(hyper._fields, hyper):
-        if type(value) is float and not abs(value) <= _LARGEST_RATE and name != "ema_decay":
-            if value != value:
-                raise ValueError(f"{name} is nan, but must be a finite number")
-            raise ValueError(f"{name} is {value:g}; beyond {_LARGEST_RATE:g} a step can overflow float32")
-    if type(hyper.ema_decay) is float and not 0 <= hyper.ema_decay <= 1:
-        raise ValueError(f"ema_decay is {hyper.ema_decay:g}, but must be in [0, 1]")
+_ROLES = {PARAM: "it", GRAD: "its gradient"}
 
 
 def check_options(options: Options) -> None:
@@ -84,6 +41,15 @@ def check_options(options: Options) -> None:
         )
     if options.differentiable and state.ema:
         raise RuntimeError("`ema_decay` does not support `differentiable`")
+    if state.state_dtype == PACKED and not options.rule.pair:
+        raise RuntimeError(
+            f"state_dtype='packed' needs a pair of moments like Adam's, and {options.rule.name} has not "
+            "declared one as its packed_pair; state_dtype=torch.bfloat16 works with any rule"
+        )
+    if state.sparse == "rowwise" and not options.rule.is_adam:
+        raise RuntimeError(
+            f"sparse='rowwise' is for Adam's own update; {options.rule.name} can use sparse='lazy'"
+        )
     if state.state_dtype == PACKED and state.amsgrad:
         raise RuntimeError("state_dtype='packed' does not support `amsgrad`: it has no room for the maximum")
     if state.state_dtype == PACKED and state.sparse == "rowwise":
@@ -94,16 +60,17 @@ def check_options(options: Options) -> None:
 
 
 def check_entry(
-    entry: Entry, counters: Mapping[str, Tensor], options: Options
+    entry: Entry, state: Mapping[str, Any], slots: Sequence[Slot], options: Options
 ) -> dict[str, memory.Span | None]:
     """Raise if tensors that look like these cannot be updated. Returns their spans, by key."""
     check_options(options)
+    counters = {slot.key: state[slot.key] for slot in slots if slot.is_counter}
     if problem := _layout_problem(entry, options) or _counter_problem(entry, counters, options):
         raise ParameterError(entry.position, problem)
-    spans = {}
-    for key, tensor in (entry.tensors() | dict(counters)).items():
-        problem = None if key in counters else _array_problem(key, tensor, entry, options)
-        if not problem and key != "grad":
+    spans, by_key = {}, {slot.key: slot for slot in slots}
+    for key, tensor in (entry.tensors() | {key: state[key] for key in by_key}).items():
+        problem = None if key in counters else _array_problem(key, by_key, tensor, entry, options)
+        if not problem and key != GRAD:
             problem = _writing_problem(tensor)
         if problem:
             raise _error(entry.position, key, problem)
@@ -111,8 +78,14 @@ def check_entry(
     return spans
 
 
-def check_param(param: Tensor, options: Options, position: int) -> None:
+def check_param(param: Tensor, options: Options, program: Program, position: int) -> None:
     """The checks that each parameter needs for itself, even if another of its type and shape has passed."""
+    if program.needs_whole_tensors and _torch.is_flattened(param):
+        raise ParameterError(
+            position,
+            f"it is a flat piece that FullyShardedDataParallel or DeepSpeed has made, but {program.name} "
+            "needs each tensor whole; use fully_shard",
+        )
     if (options.clips or options.skip_nonfinite) and _torch.is_fsdp1_shard(param):
         raise ParameterError(
             position,
@@ -152,7 +125,7 @@ def _layout_problem(entry: Entry, options: Options) -> str | None:
         return None
     if not options.state.sparse:
         return (
-            f"{options.state.algorithm.name} does not support sparse gradients by default; give the "
+            f"{options.rule.name} does not support sparse gradients by default; give the "
             "optimizer or this group sparse='lazy' to update only the rows in the gradient"
         )
     if layout != torch.sparse_coo:
@@ -177,24 +150,27 @@ def _counter_problem(entry: Entry, counters: Mapping[str, Tensor], options: Opti
     return None
 
 
-def _array_problem(key: str, tensor: Tensor, entry: Entry, options: Options) -> str | None:
-    param = entry.param
+def _array_problem(
+    key: str, slots: Mapping[str, Slot], tensor: Tensor, entry: Entry, options: Options
+) -> str | None:
+    param, slot = entry.param, slots.get(key)
     if not isinstance(tensor, Tensor):
         return f"is a {type(tensor).__name__}, not a tensor"
-    if key != "grad" and tensor.layout != torch.strided:
+    if key != GRAD and tensor.layout != torch.strided:
         return f"has layout {tensor.layout}, but must be dense"
+    if slot is not None and slot.shape is Shape.OTHER:
+        fits = tensor.shape == slot.own_shape
+        return None if fits else f"has shape {tuple(tensor.shape)}, but first_state gives it {slot.own_shape}"
     if problem := _dtype_problem(key, tensor.dtype, entry, options):
         return problem
-    if key == PARAM:
-        return None
-    is_offloaded = key != "grad" and tensor.is_cpu and offload.applies(param, options)
+    is_offloaded = slot is not None and tensor.is_cpu and offload.applies(param, options)
     if tensor.device != param.device and not is_offloaded:
         return f"is on {tensor.device}, but the parameter is on {param.device}"
 
-    slot, shape = SLOTS.get(key), tensor.shape
-    if slot and slot is not EXP_AVG_SQ and slot.shape is Shape.LIKE_PARAM_OR_ROWS:
-        if shape != (wanted := entry.arrays[EXP_AVG_SQ.key].shape):
-            return f"has shape {tuple(shape)}, but {EXP_AVG_SQ.key} has {tuple(wanted)}"
+    shape = tensor.shape
+    if slot and slot.late_copy_of:
+        if shape != (wanted := entry.arrays[slot.late_copy_of].shape):
+            return f"has shape {tuple(shape)}, but {slot.late_copy_of} has {tuple(wanted)}"
     elif shape != param.shape and not (
         slot and slot.may_be_rowwise(options.state) and shape == param.shape[:1]
     ):
@@ -203,16 +179,17 @@ def _array_problem(key: str, tensor: Tensor, entry: Entry, options: Options) -> 
 
 
 def _dtype_problem(key: str, dtype: torch.dtype, entry: Entry, options: Options) -> str | None:
-    """The variables of the rule may have any float type, since `functional` is given them ready made."""
-    if key != "grad" and key not in VARIABLE_KEYS:
+    """A rule's own arrays may have any float type, since `functional` is given them ready made."""
+    if key in SLOTS:
         wanted = SLOTS[key].dtype(entry.param.dtype, options.state)
         return None if dtype == wanted else f"has dtype {dtype}, but must be {wanted}"
     if dtype not in SUPPORTED_DTYPES:
         return f"has dtype {dtype}, but must be float64, float32, bfloat16, float16 or complex"
     if dtype.is_complex != entry.param.dtype.is_complex:
         return f"has dtype {dtype}, but the parameter has {entry.param.dtype}"
-    if key in entry.arrays and dtype != (first := entry.arrays[EXP_AVG.key].dtype):
-        return f"has dtype {dtype}, but {EXP_AVG.key} has {first}"
+    if options.rule.is_adam and key in entry.arrays:
+        first, moment = next(iter(entry.arrays.items()))
+        return None if dtype == moment.dtype else f"has dtype {dtype}, but {first} has {moment.dtype}"
     return None
 
 

@@ -1,26 +1,25 @@
-"""A step under `torch.compile`, where tensors have no addresses to check or to plan with.
+"""A step under `torch.compile`, where tensors have no addresses to check or to remember.
 
 Where Adamite has a fused kernel, the graph calls the eager step as one operator. A compiler has nothing
-to add to that kernel: its own loops take the tensors one by one, and work out each one's coefficients
-again. Elsewhere the compiler is given the pure rule.
+to add to that kernel: its own loops take the tensors one by one, and work out each one's scalars
+again. Elsewhere the compiler is given Adam's rule itself. A user's rule always goes through the operator, since
+Dynamo may not be able to trace it.
 """
 
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from adamite.engine import checks
-from adamite.engine.clocks import DeviceClocks
-from adamite.engine.lineup import Job, Task
 from adamite.engine.safeguards import count_if_nonfinite
-from adamite.kernels.batch import Batch, Safeguards, Settings
-from adamite.kernels.kernel import Member
+from adamite.kernels.batch import Batch, Options, Safeguards, Settings, Verdict
 from adamite.kernels.memory import PLAIN_TYPES
-from adamite.kernels.tensor_ops.single_tensor import SingleTensor
-from adamite.maths.coefficients import NUMBERS, SWITCHES, Hyperparameters, Scalar, widest_float
-from adamite.maths.slots import SLOTS, unflatten
+from adamite.kernels.tensor_ops import whole
+from adamite.maths.adam import EXP_AVG, MU_PRODUCT
+from adamite.maths.coefficients import as_scalar, widest_float
+from adamite.maths.rule import Rule
+from adamite.maths.slots import STEP, unflatten
 from adamite.maths.storage import formats_of
 
 OPERATOR = "adamite::step"
@@ -35,44 +34,62 @@ torch.library.define(
 torch.library.register_fake(OPERATOR, lambda params, state, grads, numbers, *_: numbers.new_empty(()))
 
 
-def with_tensor_settings(batch: Batch) -> Batch:
-    """Turn float settings into tensors, so that a new value needs no new graph.
+def with_tensor_numbers(batch: Batch) -> Batch:
+    """Turn each group's numbers into tensors, so that a new value needs no new graph.
 
     They are multiplied by a tensor of 1, because most other conversions make Dynamo compile again for each
     value.
     """
     settings = {}
-    for param, group in zip(batch.params, batch.groups):
-        if group not in settings:
-            one = torch.ones((), dtype=widest_float(param.device), device=param.device)
-            hyper = batch.settings[group].hyper.converted(partial(_times, one))
-            settings[group] = Settings(batch.settings[group].options, hyper, has_tensors=True)
+    for param, number in zip(batch.params, batch.groups):
+        if number not in settings:
+            one, (options, group) = (
+                torch.ones((), dtype=widest_float(param.device), device=param.device),
+                batch.settings[number],
+            )
+            settings[number] = Settings(options, {key: _as_tensors(one, key, x) for key, x in group.items()})
     return Batch(batch.params, batch.grads, batch.states, batch.positions, batch.groups, settings)
 
 
-def _times(one: Tensor, name: str, value: Scalar) -> Tensor:
-    return one * (value.reshape(()) if isinstance(value, Tensor) else value)
+def _as_tensors(one: Tensor, name: str, value: Any) -> Any:
+    if value is None or isinstance(value, (bool, str, torch.dtype)):  # Dynamo cannot trace a union of types.
+        return value
+    if isinstance(value, (tuple, list)) or (isinstance(value, Tensor) and value.numel() > 1):
+        return tuple([_as_tensors(one, name, item) for item in value])
+    number = as_scalar(name, value)
+    return one * (number.reshape(()) if isinstance(number, Tensor) else number)
+
+
+def can_be_one_operator(params: list[Tensor]) -> bool:
+    # Inductor cannot hand complex tensors to an operator that writes them.
+    return all([type(p) in PLAIN_TYPES and not p.is_complex() for p in params])  # noqa: C419
 
 
 def is_one_operator(batch: Batch) -> bool:
     from adamite.engine import outlines  # Imported here because it imports Dynamo, which takes over a second.
 
-    # Inductor cannot hand complex tensors to an operator that writes them.
-    plain = [type(p) in PLAIN_TYPES and not p.is_complex() for p in batch.params]
-    if len(plain) == 0 or not all(plain):
+    if len(batch.params) == 0 or not can_be_one_operator([*batch.params]):
         return False
-    options = tuple([settings.options for settings in batch.settings.values()])
+    if not batch.settings_of(0).options.rule.is_adam:
+        return True
+    options = tuple([_without_rule(settings.options) for settings in batch.settings.values()])
     return bool(outlines.have_fused_kernels(tuple({p.device: None for p in batch.params}), options))
+
+
+def _without_rule(options: Options) -> tuple[Any, ...]:
+    """A rule is no constant to Dynamo."""
+    return tuple([*options][1:])
 
 
 def call_operator(batch: Batch, safeguards: Safeguards) -> Tensor | None:
     from adamite.engine import outlines
 
-    numbers, groups, device = [], [], batch.params[0].device
-    for group, settings in batch.settings.items():
-        numbers += [getattr(settings.hyper, name).to(device) for name in NUMBERS]
-        switches = tuple([getattr(settings.hyper, name) for name in SWITCHES])
-        groups.append((group, settings.options, switches))
+    numbers: list[Tensor] = []
+    groups, device = [], batch.params[0].device
+    for number, (options, group) in batch.settings.items():
+        entries = tuple([(key, _outlined(value, numbers)) for key, value in group.items()])
+        groups.append((number, options.rule.token, _without_rule(options), entries))
+    numbers = [x.to(device) for x in numbers] or [torch.zeros((), dtype=widest_float(device), device=device)]
     keys = tuple([tuple(state.keys()) for state in batch.states])
     norm: Tensor = torch.ops.adamite.step(
         list(batch.params),
@@ -90,6 +107,19 @@ def call_operator(batch: Batch, safeguards: Safeguards) -> Tensor | None:
     return norm if safeguards.need_norm() else None
 
 
+def _outlined(value: Any, numbers: list[Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        numbers.append(value)
+        return ...
+    return tuple([_outlined(item, numbers) for item in value]) if isinstance(value, tuple) else value
+
+
+def _filled(outline: Any, numbers: Iterator[Any]) -> Any:
+    if isinstance(outline, tuple):
+        return tuple([_filled(item, numbers) for item in outline])
+    return next(numbers) if outline is ... else outline
+
+
 def unpack(
     params: list[Tensor], state: list[Tensor], grads: list[Tensor], numbers: Tensor, number: int, *rest: Any
 ) -> tuple[Batch, Safeguards]:
@@ -98,22 +128,28 @@ def unpack(
 
     outline, settings = outlines.FILED[number], {}
     # Reading the settings from a GPU would make the host wait. The kernel reads them itself.
-    values = numbers.tolist() if numbers.is_cpu else numbers.unbind()
-    for index, (group, options, switches) in enumerate(outline.settings):
-        row = values[index * len(NUMBERS) : (index + 1) * len(NUMBERS)]
-        hyper = Hyperparameters(**dict(zip(NUMBERS + SWITCHES, (*row, *switches))))
+    values = iter(numbers.tolist() if numbers.is_cpu else numbers.unbind())
+    for group, token, fields, entries in outline.settings:
         # Dynamo reports every group as capturable, which would only slow the counters down here.
-        settings[group] = checks.settings(options._replace(capturable=False), hyper)
+        options = Options(Rule.by_token[token], *fields)._replace(capturable=False)
+        settings[group] = Settings(options, {key: _filled(value, values) for key, value in entries})
     batch = Batch(params, grads, unflatten(outline.keys, state), outline.positions, outline.groups, settings)
     return batch, Safeguards(*rest)
 
 
-def traced_jobs(batch: Batch) -> list[Job]:
-    """Every parameter through the single-tensor kernel, with nothing read back."""
-    members = []
+def trace_rule(batch: Batch, verdict: Verdict) -> None:
+    """Call Adam's rule on every parameter, with nothing read back."""
     for index, state in enumerate(batch.states):
-        entry = batch.entry(index, [key for key in state if not SLOTS[key].is_counter])
+        extras = [key for key in state if key == MU_PRODUCT.key]
+        entry = batch.entry(index, [key for key in state if key not in (STEP.key, MU_PRODUCT.key)])
         options = batch.settings_of(index).options
-        formats = formats_of(entry.param, entry.grad, entry.arrays, options.state, options.differentiable)
-        members.append(Member(formats))
-    return [Task(SingleTensor(members, batch), DeviceClocks(), None).prepare(batch)] if members else []
+        formats = formats_of(
+            entry.param,
+            entry.grad,
+            entry.arrays,
+            options.state,
+            options.differentiable,
+            options.rule.pair,
+            [EXP_AVG.key],
+        )
+        whole.update(batch, index, formats, extras, verdict)

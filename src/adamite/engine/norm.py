@@ -8,11 +8,8 @@ from torch import Tensor
 from adamite import _torch
 from adamite.kernels import memory
 from adamite.kernels.tensor_ops import load_store, sparse_rows
+from adamite.kernels.tensor_ops.load_store import ROW
 from adamite.maths.coefficients import widest_float
-
-# Sums are taken over rows of this length. torch gives so short a row to a single thread, so the result does
-# not depend on the number of threads.
-_ROW = 4096
 
 
 def of_each(grads: Sequence[Tensor]) -> list[Tensor]:
@@ -42,10 +39,10 @@ def combined(norms: Sequence[Tensor]) -> Tensor:
 
 
 def _in_fixed_order(flat: Tensor, dtype: torch.dtype) -> Tensor:
-    if len(flat) <= _ROW or torch.compiler.is_compiling():
+    if len(flat) <= ROW or torch.compiler.is_compiling():
         norm: Tensor = torch.linalg.vector_norm(flat, dtype=dtype)
         return norm
-    whole = len(flat) // _ROW * _ROW
-    blocks = flat[:whole].view(-1, _ROW).split(load_store.piece_limit(flat) // _ROW)
+    whole = len(flat) // ROW * ROW
+    blocks = flat[:whole].view(-1, ROW).split(load_store.piece_limit(flat) // ROW)
     rows = [torch.linalg.vector_norm(x, dim=1, dtype=dtype) for x in (*blocks, flat[None, whole:])]
     return _in_fixed_order(torch.cat(rows), dtype)

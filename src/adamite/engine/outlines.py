@@ -16,8 +16,9 @@ class Outline(NamedTuple):
     groups: tuple[int, ...]
     # The keys of each parameter's state.
     keys: tuple[tuple[str, ...], ...]
-    # Each group, with its options and the values of its `SWITCHES`.
-    settings: tuple[tuple[int, Options, tuple[bool, ...]], ...]
+    # For each group: its number, its rule's token, its other options, and its entries. A number among those is
+    # `...`, and a sequence is a tuple.
+    settings: tuple[tuple[int, str, tuple[Any, ...], tuple[tuple[str, Any], ...]], ...]
 
 
 FILED: list[Outline] = []
@@ -33,8 +34,9 @@ def file(*fields: Any) -> int:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def have_fused_kernels(devices: tuple[torch.device, ...], groups: tuple[Options, ...]) -> bool:
+def have_fused_kernels(devices: tuple[torch.device, ...], given: tuple[tuple[Any, ...], ...]) -> bool:
     """Not with a mix of the CPU and GPUs, because the operator takes all its numbers on one device."""
+    groups = [Options(None, *fields) for fields in given]  # type: ignore[arg-type]
     if all(device.type == "cpu" for device in devices):
         return all(options.wants_fused_kernel for options in groups)
     return all(routing.takes_triton(device, options) for device in devices for options in groups)

@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,6 @@ from adamite.kernels import devices, memory
 from adamite.kernels.batch import Batch, Entry
 from adamite.kernels.tensor_ops import load_store
 from adamite.maths import packing
-from adamite.maths.coefficients import Scalar
 from adamite.maths.slots import PACKED_MOMENTS
 
 # A parameter is looked at after this many of its updates, and then at this interval. A look takes about
@@ -30,8 +30,11 @@ _PROBLEMS = (
 )
 
 
-def check_betas(group: int, beta1: Scalar, beta2: Scalar) -> bool:
+def check_betas(group: int, betas: Any) -> bool:
     """Warn, and return True, if the format is poor at these. Tensors on an accelerator are not read."""
+    if not hasattr(betas, "__len__") or len(betas) < 2:  # A rule of one's own may have other names for them.
+        return False
+    beta1, beta2, *_ = betas
     if any(isinstance(beta, Tensor) and not beta.is_cpu for beta in (beta1, beta2)):
         return False
     # The margins allow for betas that are float32.
@@ -62,10 +65,9 @@ class RangeWatch:
         part = batch.select(packed)
         if devices.is_capturing(part.params[0].device):
             return
-        if "betas" not in self._warned:
-            for group, settings in zip(part.settings, part.settings_apart_from_rates()):
-                if check_betas(group, settings.hyper.beta1, settings.hyper.beta2):
-                    self._warned.add("betas")
+        for number, (_, group) in part.settings.items():
+            if "betas" not in self._warned and check_betas(number, group.get("betas")):
+                self._warned.add("betas")
 
         updates = self._updates
         updates.update(part.positions)
@@ -91,7 +93,7 @@ class RangeWatch:
 @torch.no_grad()
 def _look(batch: Batch, index: int) -> Tensor:
     """A bool for each of the `_PROBLEMS`. Old spikes and moments that have decayed to nothing are neither."""
-    entry, eps = batch.entry(index, [PACKED_MOMENTS.key]), batch.settings_of(index).hyper.eps
+    entry, eps = batch.entry(index, [PACKED_MOMENTS.key]), batch.settings_of(index).group.get("eps", 0.0)
     if entry.grad.is_sparse:
         grad = entry.grad.coalesce()
         codes = entry.arrays[PACKED_MOMENTS.key][tuple(grad.indices())]

@@ -1,144 +1,163 @@
 """What is found out about one parameter, its gradient and its state. None of them is held on to."""
 
+import ctypes
 import functools
 from array import array
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from itertools import compress
 from operator import itemgetter
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from adamite import _torch
-from adamite.engine import checks, clocks, routing
+from adamite.engine import checks, routing
 from adamite.engine.routing import Path
-from adamite.kernels import tables
-from adamite.kernels.batch import Batch, Options, ParameterError
-from adamite.kernels.kernel import Member
-from adamite.maths import slots
-from adamite.maths.storage import formats_of
+from adamite.kernels import addresses
+from adamite.kernels.batch import Batch, ParameterError
+from adamite.kernels.tensor_ops import whole
+from adamite.maths.slots import GRAD, PACKED_MOMENTS, Slot
 
 # No real dtype needs its elements aligned to more bytes than this.
 _ALIGNMENT = 8
+_CELL_TYPES: dict[torch.dtype, Any] = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
 
-
-class Look:
-    """All that follows from the tensors' types, shapes and strides, and from the options.
-
-    This is the slow part of a record, so parameters that look alike share it. Tensors are listed in one
-    order throughout: the parameter, the arrays, the counters.
-    """
-
-    def __init__(self, batch: Batch, index: int) -> None:
-        """Raises ParameterError if the parameter cannot be updated."""
-        self.options = options = batch.settings_of(index).options
-        state, array_keys, counters = batch.states[index], [], {}
-        for slot in slots.present(batch.params[index].dtype, options.state):
-            if slot.key not in state:
-                problem = f"its state has no {slot.key!r}; clear the whole state to restart it"
-                raise ParameterError(batch.positions[index], problem)
-            if slot.is_counter:
-                counters[slot.key] = state[slot.key]
-            else:
-                array_keys.append(slot.key)
-        entry = batch.entry(index, array_keys)
-        spans = checks.check_entry(entry, counters, options)
-        grad_span = spans.pop("grad")
-
-        self.formats = formats = formats_of(
-            entry.param, entry.grad, entry.arrays, options.state, options.differentiable
-        )
-        addressable = all(spans.values()) and (bool(grad_span) or entry.grad.is_sparse)
-        self.route = routing.choose(entry, counters, formats, options, addressable)
-        self.is_averaged_table = options.state.ema and entry.grad.is_sparse
-        self.by_address = self.route.path in routing.COMPILED_PATHS
-        placed = self.route.path, entry.param, counters[slots.STEP.key], options
-        self.counters_stay_on_device = routing.counters_stay_on_device(*placed)
-        self.has_clock_program = routing.has_clock_program(*placed)
-        traits: tuple[Hashable, ...] = ()
-        if self.route.path is not Path.SINGLE_TENSOR:
-            kinds = [(counter.dtype, counter.device) for counter in counters.values()]
-            # One Triton kernel takes all formats, so that they share an upload and a clock program.
-            program = self.has_clock_program and options.state.algorithm
-            own = program if self.route.path is Path.TRITON else formats
-            traits = entry.param.device, own, *kinds
-        self.cohort = cohort(self.route.path, self.counters_stay_on_device, *traits)
-
-        self.keys, self.array_count = (*array_keys, *counters), 1 + len(array_keys)
-        self.pick = itemgetter(*self.keys)
-        self.guard = _torch.guard(entry.grad, entry.param, *self.pick(state))
-        self.has_address = None if all(spans.values()) else [span is not None for span in spans.values()]
-        # The names and byte lengths of the tensors that have an address.
-        self.located_keys = [key for key, span in spans.items() if span]
-        self.lengths = [span.length for span in spans.values() if span]
-        # The lengths of the tensors that are not empty, as uint64, in the order of `Record.starts`.
-        self.packed_lengths = array("Q", filter(None, self.lengths)).tobytes()
-        self.row_head = tables.row_head(entry.param)
-        self.grad_length, self.grad_itemsize = grad_span.length if grad_span else 0, entry.grad.itemsize
-        # An ordinary parameter is dense, is not empty, and has a plain address for each of its tensors.
-        is_ordinary = self.has_address is None and self.grad_length > 0
-        # Neighbouring parameters with the same keys are checked together, which is faster. None means that
-        # this one is checked alone.
-        self.stretch_keys = self.keys if is_ordinary else None
-        # A misaligned tensor may have been kept off a path that others of its look can take.
-        self._can_be_shared = is_ordinary and _are_aligned(entry.grad, entry.param, *self.pick(state))
-
-    def fits(self, batch: Batch, index: int) -> bool:
-        """Whether a parameter with the same options can have this look."""
-        if not self._can_be_shared:
-            return False
-        try:
-            tensors = batch.grads[index], batch.params[index], *self.pick(batch.states[index])
-        except KeyError:
-            return False
-        return _torch.guard_holds(self.guard, *tensors) and _are_aligned(*tensors)
-
-    def was_made_for(self, options: Options) -> bool:
-        """Compare the options, except those that follow from hyperparameters or from a subclass's step."""
-        return options == self.options._replace(
-            state=self.options.state._replace(algorithm=options.state.algorithm),
-            has_tensor_settings=False,
-            has_device_settings=False,
-            has_own_update=False,
-        )
-
-
-def _are_aligned(*tensors: Tensor) -> bool:
-    return not any([tensor.data_ptr() % _ALIGNMENT for tensor in tensors])  # noqa: C419
-
-
-@functools.cache
-def cohort(*traits: Hashable) -> object:
-    """One token for all parameters that can share a kernel. It is quicker to compare than their traits."""
-    return object()
+# No storage is this many bytes long, so an address beyond it cannot be a mere offset.
+BEYOND_ANY_OFFSET = 1 << 42
 
 
 class Record:
-    """A look, and where the tensors of one parameter that has it lie."""
+    """A parameter that has passed every check, with its route and the addresses of its tensors.
 
-    __slots__ = ("addresses", "cells", "cohort", "look", "member", "starts")
+    Tensors are listed in one order throughout: the parameter, the arrays, the other entries, the counters.
+    """
 
-    def __init__(self, look: Look, batch: Batch, index: int) -> None:
-        """Raises ParameterError if the parameter cannot be updated."""
-        param, position = batch.params[index], batch.positions[index]
-        tensors = param, *look.pick(batch.states[index])
-        located = tensors if look.has_address is None else tuple(compress(tensors, look.has_address))
-        addresses = [*map(Tensor.data_ptr, located)]
-        checks.check_param(param, look.options, position)
-        checks.check_memory(look.located_keys, located, addresses, look.lengths, position)
-        if look.grad_length:
-            grad = batch.grads[index]
-            checks.check_memory(["grad"], [grad], [grad.data_ptr()], [look.grad_length], position)
+    def __init__(
+        self, batch: Batch, index: int, slots: Sequence[Slot] | None, model: "Record | None" = None
+    ) -> None:
+        """Give it the parameter's slots, or else a `model` that `resembles` it. Raises ParameterError."""
+        if slots is None:
+            vars(self).update(vars(model))
+        else:
+            self._examine(batch, index, slots)
+        self._locate(batch, index)
 
-        self.look, self.addresses = look, addresses
+    def _examine(self, batch: Batch, index: int, slots: Sequence[Slot]) -> None:
+        """All that follows from the tensors' types, shapes and strides. This is the slow part."""
+        settings, state = batch.settings_of(index), batch.states[index]
+        self.options, self._state_keys = settings.options, [*state]
+        if missing := [slot.key for slot in slots if slot.key not in state]:
+            problem = f"its state has no {missing[0]!r}; clear the whole state to restart it"
+            raise ParameterError(batch.positions[index], problem)
+        arrays, self.others, counter_keys = routing.keys_by_kind(slots)
+        entry, counters = batch.entry(index, arrays), {key: state[key] for key in counter_keys}
+        spans = checks.check_entry(entry, state, slots, self.options)
+        grad_span = spans.pop(GRAD)
+
+        self.program, self.formats = routing.program_and_formats(
+            entry, counters, slots, settings, batch.whole_shape(index)
+        )
+        if (
+            self.program.obstacle
+            and not entry.grad.is_sparse
+            and (self.options.insists_on_fused or self.options.backend)
+        ):
+            # A mistake in the rule is to be raised as itself, and not as a reason why it cannot be fused.
+            whole.rehearse(batch, index, self.formats, (*counter_keys[1:], *self.others), set())
+        addressable = all(spans.values()) and (bool(grad_span) or entry.grad.is_sparse)
+        self.route = routing.choose(entry, counters, self.program, self.formats, self.options, addressable)
+        path, step = self.route.path, counters[counter_keys[0]]
+        self.counters_stay_on_device = routing.counters_stay_on_device(
+            path, entry.param, step, self.options, self.program
+        )
+        self.is_packed = PACKED_MOMENTS.key in arrays
+        self.is_averaged_table = self.options.state.ema and entry.grad.is_sparse
+        # One Triton kernel takes all formats, so that they share an upload and a clock program.
+        kinds = [(type(x), x.dtype, x.device) for x in counters.values()]
+        traits = self.program, path, self.counters_stay_on_device, entry.param.device, self.others, *kinds
+        self.cohort = _cohort(*traits, path is Path.TRITON or self.formats, self.options.duplicates)
+
+        keys = *arrays, *self.others, *counter_keys
+        self.pick = itemgetter(*keys) if len(keys) > 1 else lambda state: (state[keys[0]],)
+        tensors = entry.grad, entry.param, *self.pick(state)
+        self._guard, self._array_count = _torch.guard(*tensors), 1 + len(arrays)
+        spans = {key: spans[key] for key in (*entry.stored(), *self.others, *counter_keys)}
+        self._has_address = None if all(spans.values()) else [span is not None for span in spans.values()]
+        # The names and byte lengths of the tensors that have an address.
+        self._located = [key for key, span in spans.items() if span]
+        self._lengths = [span.length for span in spans.values() if span]
+        # The lengths of the tensors that are not empty, as uint64, in the order of `starts`.
+        self.lengths = array("Q", filter(None, self._lengths)).tobytes()
+        self.grad_length = grad_span.length if grad_span else 0
+        self._size = entry.param.numel() * (2 if entry.param.is_complex() else 1)
+        # It is dense, is not empty, and has a plain address for each of its tensors.
+        self.is_ordinary = self._has_address is None and self.grad_length > 0
+        # A misaligned tensor may have been kept off a path that others like it can take.
+        self._can_be_a_model = self.is_ordinary and _are_aligned(tensors)
+        has_cells = path in routing.COMPILED_PATHS and not self.counters_stay_on_device and step.is_cpu
+        self._cell_types = [_CELL_TYPES[x.dtype] for x in counters.values()] if has_cells else None
+
+    def _locate(self, batch: Batch, index: int) -> None:
+        param, grad, position = batch.params[index], batch.grads[index], batch.positions[index]
+        tensors = param, *self.pick(batch.states[index])
+        located = tensors if self._has_address is None else tuple(compress(tensors, self._has_address))
+        self.addresses = found = [*map(Tensor.data_ptr, located)]
+        checks.check_param(param, self.options, self.program, position)
+        checks.check_memory(self._located, located, found, self._lengths, position)
+        if self.grad_length:
+            checks.check_memory([GRAD], [grad], [grad.data_ptr()], [self.grad_length], position)
+
         # The first byte of each tensor that is not empty, as uint64.
-        self.starts = array("Q", [*compress(addresses, look.lengths)]).tobytes()
-        # The kernel for sparse rows takes one table at a time, so each gets a cohort of its own.
-        self.cohort = object() if look.route.path is Path.FUSED_ROWS else look.cohort
-        row, counters, self.cells = b"", {}, None
-        if look.by_address:
-            row = look.row_head + array("Q", addresses[: look.array_count]).tobytes()
-            if look.has_clock_program:
-                counters = dict(zip(look.located_keys[look.array_count :], addresses[look.array_count :]))
-            elif not look.counters_stay_on_device:
-                self.cells = clocks.cells(tensors[look.array_count :])
-        self.member = Member(look.formats, row, counters)
+        self.starts = array("Q", compress(found, self._lengths)).tobytes()
+        self.row = addresses.row(self._size, found[: self._array_count])
+        self.counter_addresses: Sequence[int] = found[self._array_count :]
+        self.cells: Sequence[Any] | None = self._cell_types and [
+            kind.from_address(address) for kind, address in zip(self._cell_types, self.counter_addresses)
+        ]
+        if self.route.path is Path.FUSED_ROWS:  # That kernel takes one table at a time.
+            self.cohort = object()
+
+    def resembles(self, batch: Batch, index: int) -> bool:
+        """The quick test for a parameter with the same options. Most layers are like an earlier one."""
+        state = batch.states[index]
+        if not (self._can_be_a_model and [*state] == self._state_keys):
+            return False
+        tensors = batch.grads[index], batch.params[index], *self.pick(state)
+        fits = _torch.guard_holds(self._guard, *tensors) and _are_aligned(tensors)
+        return fits and self.program.fits(batch.settings_of(index).group)
+
+    def check(self, param: Tensor, grad: Tensor, state: dict[str, Any], written: list[Tensor]) -> int | None:
+        """If the record still holds, add the tensors to `written` and return the gradient's address.
+
+        Gradients are allocated anew on most steps, so they alone may move. Zero stands for no memory.
+        """
+        try:
+            tensors = param, *self.pick(state)
+        except KeyError:
+            return None
+        if not _torch.guard_holds(self._guard, grad, *tensors):
+            return None
+        located = tensors if self._has_address is None else compress(tensors, self._has_address)
+        if [*map(Tensor.data_ptr, located)] != self.addresses:
+            return None
+        address = grad.data_ptr() if self.grad_length else 0
+        if self.grad_length and address <= BEYOND_ANY_OFFSET and is_freed(grad):
+            return None
+        written += tensors
+        return address
+
+
+def is_freed(grad: Tensor) -> bool:
+    """Without its storage, `data_ptr()` gives only a tensor's offset."""
+    return grad.data_ptr() == grad.storage_offset() * grad.itemsize
+
+
+def _are_aligned(tensors: Sequence[Tensor]) -> bool:
+    return not any([tensor.data_ptr() % _ALIGNMENT for tensor in tensors])  # noqa: C419
+
+
+@functools.lru_cache(maxsize=4096)
+def _cohort(*traits: Hashable) -> object:
+    """One token for all parameters that can share a kernel. It is quicker to compare than their traits."""
+    return object()

@@ -1,24 +1,31 @@
 """Which path a parameter takes, and why."""
 
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
+from itertools import repeat
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from adamite import _torch
-from adamite.engine import clocks, shards
+from adamite.engine import shards
 from adamite.kernels import cpu, devices, memory, offload, triton
-from adamite.kernels.batch import Entry, Options, ParameterError
+from adamite.kernels.batch import Entry, Options, ParameterError, Settings
 from adamite.kernels.tensor_ops import torch_fused
-from adamite.maths.algorithms import BUILT_IN
-from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, STEP
-from adamite.maths.storage import PARAM, Formats, real_dtype
+from adamite.maths import adam
+from adamite.maths.algorithms import ADAM
+from adamite.maths.coefficients import widest_float
+from adamite.maths.rule import real_shape
+from adamite.maths.slots import GRAD, PACKED_MOMENTS, PARAM, SLOTS, STEP, Shape, Slot, moment_dtype
+from adamite.maths.storage import Formats, compute_dtype, formats_of, real_dtype
+from adamite.maths.tracing.groups import Form
+from adamite.maths.tracing.program import Layout, Program
 
 
 class Path(Enum):
+    WHOLE = "whole tensors"
     SINGLE_TENSOR = "single-tensor"
     FOREACH = "foreach"
     FUSED_CPU = "fused"
@@ -29,6 +36,7 @@ class Path(Enum):
 
 # Adamite's own kernels, which are given addresses in place of tensors.
 COMPILED_PATHS = (Path.FUSED_CPU, Path.FUSED_ROWS, Path.TRITON)
+ONE_AT_A_TIME = (Path.WHOLE, Path.SINGLE_TENSOR)
 
 
 class Route(NamedTuple):
@@ -38,18 +46,68 @@ class Route(NamedTuple):
 
 OVERLAPPING = Route(Path.SINGLE_TENSOR, "shares memory with another tensor")
 
-_FLOAT32 = Formats(
-    torch.float32, torch.float32, ((EXP_AVG.key, torch.float32), (EXP_AVG_SQ.key, torch.float32))
-)
+_HOST = torch.device("cpu")
 # A compiler's error can fill a screen. The warning has all of it, and `explain` this many characters.
 _LONGEST_CAUSE = 160
 
 
+def keys_by_kind(slots: Sequence[Slot]) -> tuple[tuple[str, ...], ...]:
+    """Those of the arrays, of the other entries, and of the counters."""
+    kinds = (Shape.LIKE_PARAM, Shape.LIKE_PARAM_OR_ROWS), (Shape.OTHER,), (Shape.SCALAR,)
+    return tuple([tuple([slot.key for slot in slots if slot.shape in kind]) for kind in kinds])
+
+
+def program_and_formats(
+    entry: Entry,
+    counters: Mapping[str, Tensor],
+    slots: Sequence[Slot],
+    settings: Settings,
+    shape: Sequence[int],
+) -> tuple[Program, Formats]:
+    options = settings.options
+    moments = [slot.key for slot in slots if slot.key in entry.arrays and slot.dtype is moment_dtype]
+    formats = formats_of(
+        entry.param,
+        entry.grad,
+        entry.arrays,
+        options.state,
+        options.differentiable,
+        options.rule.pair,
+        moments,
+    )
+    dtypes = [counter.dtype for counter in counters.values()]
+    return _program(entry.param, slots, formats.rowwise, dtypes, settings, shape), formats
+
+
+def _program(
+    param: Tensor,
+    slots: Sequence[Slot],
+    per_row: tuple[str, ...],
+    counter_dtypes: Iterable[torch.dtype],
+    settings: Settings,
+    shape: Sequence[int],
+) -> Program:
+    rule, (stored, others, counters) = settings.options.rule, keys_by_kind(slots)
+    arrays = (
+        *(rule.pair if PACKED_MOMENTS.key in stored else ()),
+        *(key for key in stored if key not in SLOTS),
+    )
+    layout = Layout(
+        compute_dtype(param.dtype), param.device, arrays, per_row, (*zip(counters, counter_dtypes),), others
+    )
+    return rule.program(layout, shape, settings.group)
+
+
 def choose(
-    entry: Entry, counters: Mapping[str, Tensor], formats: Formats, options: Options, addressable: bool
+    entry: Entry,
+    counters: Mapping[str, Tensor],
+    program: Program,
+    formats: Formats,
+    options: Options,
+    addressable: bool,
 ) -> Route:
     """`addressable` says that every dense tensor of the entry has memory of its own."""
-    route = _choose(entry, counters, formats, options, addressable)
+    route = _choose(entry, counters, program, formats, options, addressable)
     if not offload.applies(entry.param, options):
         return route
     if route.path is not Path.TRITON:
@@ -64,12 +122,23 @@ def offload_problem(route: Route) -> str:
 
 
 def _choose(
-    entry: Entry, counters: Mapping[str, Tensor], formats: Formats, options: Options, addressable: bool
+    entry: Entry,
+    counters: Mapping[str, Tensor],
+    program: Program,
+    formats: Formats,
+    options: Options,
+    addressable: bool,
 ) -> Route:
-    if options.differentiable:
-        return Route(Path.SINGLE_TENSOR, "differentiable=True")
-    if options.has_own_update:
-        return Route(Path.SINGLE_TENSOR, "the optimizer has an update of its own")
+    if entry.grad.is_sparse and program.needs_whole_tensors and not options.rule.own_update:
+        cause = program.obstacle or "its rule needs a sum over the tensor, or its size"
+        raise ParameterError(entry.position, f"{program.name} cannot take a sparse gradient, because {cause}")
+    if program.obstacle and (options.insists_on_fused or options.backend):
+        wish = "backend='triton'" if options.backend else "fused=True"
+        raise ParameterError(
+            entry.position, f"{wish}, but {program.name} cannot be fused: {program.obstacle}"
+        )
+    if program.obstacle or options.differentiable:
+        return Route(Path.WHOLE, textwrap.shorten(program.obstacle or "differentiable=True", _LONGEST_CAUSE))
     for key, tensor in {**entry.tensors(), **counters}.items():
         if type(tensor) not in memory.PLAIN_TYPES:
             return Route(Path.SINGLE_TENSOR, f"{key} is a {type(tensor).__name__}")
@@ -79,29 +148,40 @@ def _choose(
         hindrance = triton.trial.absence(device.type)
         if not hindrance:
             wish = "backend='triton'" if options.backend else _wish(device.type, options)
-            route = _if_possible(Route(Path.TRITON, wish), entry, counters, formats, options, addressable)
+            route = _if_possible(
+                Route(Path.TRITON, wish), entry, counters, program, formats, options, addressable
+            )
             if route.path is not Path.TRITON:
                 return route
-            hindrance = _trial_failure(entry.param, [*counters.values()], formats, options)
+            hindrance = _trial_failure(entry.param, [*counters.values()], program, formats, options)
             if not hindrance:
                 return route
         if options.backend:
             raise ParameterError(entry.position, f"backend='triton' cannot be used: {hindrance}")
 
-    path, reason = _without_triton(entry, step, formats, options, hindrance)
+    path, reason = _without_triton(entry, step, program, formats, options, hindrance)
     if hindrance:
         reason += f", and {textwrap.shorten(hindrance, _LONGEST_CAUSE)}"
-    return _if_possible(Route(path, reason), entry, counters, formats, options, addressable)
+    return _if_possible(Route(path, reason), entry, counters, program, formats, options, addressable)
 
 
-def puts_counters_on_device(param: Tensor, options: Options) -> bool:
+def home_of_counters(param: Tensor, settings: Settings, slots: Sequence[Slot]) -> torch.device:
+    options, program = settings.options, None
+    if _wants_triton(param.device.type, options):
+        program = _program(
+            param, slots, (), repeat(torch.float32), settings, real_shape(param.shape, param.dtype)
+        )
+    return param.device if puts_counters_on_device(param, options, program) else _HOST
+
+
+def puts_counters_on_device(param: Tensor, options: Options, program: Program | None = None) -> bool:
     """Whether new counters are created on the device.
 
     They are on the host, as in torch, unless that would make steps wait.
     """
     if options.capturable or options.fused:
         return True
-    if not (options.skip_nonfinite or options.has_device_settings):
+    if not (options.skip_nonfinite or (program and program.would_wait_on_the_host)):
         return False
     if not _wants_triton(param.device.type, options) or triton.trial.absence(param.device.type):
         return False
@@ -113,24 +193,29 @@ def puts_counters_on_device(param: Tensor, options: Options) -> bool:
         or _torch.dispatch_mode_is_active()
     ):
         return False
-    return triton.trial.failure(param.device, triton.trial.Variant(_FLOAT32)) is None
+    arrays, single = (adam.EXP_AVG.key, adam.EXP_AVG_SQ.key), torch.float32
+    layout = Layout(single, param.device, arrays, (), ((STEP.key, single),))
+    plain_adam = adam.rule_with(ADAM).program(layout, (), {"lr": 0.0, "betas": (0.0, 0.0), "eps": 0.0})
+    formats = Formats(single, single, tuple((key, single) for key in arrays), pair=arrays)
+    return triton.trial.failure(param.device, triton.trial.Variant(plain_adam, formats)) is None
 
 
-def counters_stay_on_device(path: Path, param: Tensor, step: Tensor, options: Options) -> bool:
-    # Triton's interpreter runs on the CPU, and is given the programs that a GPU would be.
-    is_interpreted = path is Path.TRITON and param.is_cpu
-    return clocks.stay_on_device(step, options) or (
-        is_interpreted and puts_counters_on_device(param, options)
-    )
+def counters_stay_on_device(
+    path: Path, param: Tensor, step: Tensor, options: Options, program: Program
+) -> bool:
+    """Whether a parameter's counters must not, or cannot cheaply, be read.
 
-
-def has_clock_program(path: Path, param: Tensor, step: Tensor, options: Options) -> bool:
-    """Whether the Triton kernel advances the counters itself.
-
-    It does not for a user's own algorithm, which may call any torch function or depend on outside state.
+    A device without float64 cannot work out exact scalars, so there the wait is the lesser harm.
     """
-    is_built_in = options.state.algorithm in BUILT_IN
-    return path is Path.TRITON and is_built_in and counters_stay_on_device(path, param, step, options)
+    if path in (Path.FUSED_CPU, Path.FUSED_ROWS) or options.rule.own_update:
+        return False
+    if options.capturable or options.differentiable or type(step) not in memory.PLAIN_TYPES:
+        return True
+    if (
+        path is Path.TRITON and param.is_cpu
+    ):  # Triton's interpreter is given the programs that a GPU would be.
+        return puts_counters_on_device(param, options, program)
+    return not step.is_cpu and widest_float(step.device) == torch.float64
 
 
 def takes_triton(device: torch.device, options: Options) -> bool:
@@ -146,11 +231,16 @@ def _wish(device: str, options: Options) -> str:
     return "fused=True" if options.fused else f"default on {device}"
 
 
-def _trial_failure(param: Tensor, counters: list[Tensor], formats: Formats, options: Options) -> str | None:
-    variant = triton.trial.Variant(formats, has_norm=options.clips or options.skip_nonfinite)
-    if has_clock_program(Path.TRITON, param, counters[0], options):
-        dtypes = tuple(counter.dtype for counter in counters)
-        variant = variant._replace(counters=dtypes, algorithm=options.state.algorithm)
+def _trial_failure(
+    param: Tensor, counters: list[Tensor], program: Program, formats: Formats, options: Options
+) -> str | None:
+    if len(counters) > triton.MOST_COUNTERS or len(formats.stored) > triton.MOST_ARRAYS:
+        return (
+            f"the Triton kernel takes at most {triton.MOST_ARRAYS} arrays and {triton.MOST_COUNTERS} counters"
+        )
+    on_device = counters_stay_on_device(Path.TRITON, param, counters[0], options, program)
+    dtypes = tuple(counter.dtype for counter in counters if on_device)
+    variant = triton.trial.Variant(program, formats, options.clips or options.skip_nonfinite, dtypes)
     failure = triton.trial.failure(param.device, variant)
     if failure and not (options.backend or options.offload_state):
         devices.warn_once(f"Adamite is using torch's slower ops on {param.device}, because {failure}")
@@ -158,7 +248,7 @@ def _trial_failure(param: Tensor, counters: list[Tensor], formats: Formats, opti
 
 
 def _without_triton(
-    entry: Entry, step: Tensor, formats: Formats, options: Options, hindrance: str | None
+    entry: Entry, step: Tensor, program: Program, formats: Formats, options: Options, hindrance: str | None
 ) -> Route:
     device = entry.param.device.type
     if not options.wants_fused_kernel:
@@ -170,7 +260,7 @@ def _without_triton(
         if PARAM in formats.stochastic:
             return Route(Path.FOREACH, "torch's fused operator cannot round stochastically")
         if torch_fused.can_express(entry, step, formats, options):
-            if options.has_tensor_settings:
+            if any(form is not Form.NUMBER for name, form in program.reader.numbers.items() if name != "lr"):
                 return Route(Path.FOREACH, "torch's fused operator takes only lr as a tensor")
             return Route(Path.TORCH_FUSED, wish)
     if device == "cpu":
@@ -179,7 +269,7 @@ def _without_triton(
         return Route(Path.FOREACH if device in _torch.foreach_devices() else Path.SINGLE_TENSOR, wish)
     raise ParameterError(
         entry.position,
-        f"fused=True, but torch has no fused {options.state.algorithm.name} for these settings and "
+        f"fused=True, but torch has no fused {options.rule.name} for these settings and "
         f"{entry.param.dtype} on {device}, and {hindrance or triton.trial.absence(device)}",
     )
 
@@ -188,6 +278,7 @@ def _if_possible(
     route: Route,
     entry: Entry,
     counters: Mapping[str, Tensor],
+    program: Program,
     formats: Formats,
     options: Options,
     addressable: bool,
@@ -209,7 +300,7 @@ def _if_possible(
     if path in (Path.TORCH_FUSED, Path.TRITON):
         obstacle = obstacle or _alignment_obstacle(entry)
     if path in (Path.FUSED_CPU, Path.FUSED_ROWS):
-        obstacle = obstacle or cpu.obstacle(formats, required=options.insists_on_fused)
+        obstacle = obstacle or cpu.obstacle(formats, program.body, required=options.insists_on_fused)
     return Route(Path.SINGLE_TENSOR, obstacle) if obstacle else Route(path, route.reason)
 
 
@@ -238,7 +329,7 @@ def _pointer_obstacle(entry: Entry) -> str | None:
         return "a TorchDispatchMode is active"
     param, tensors = entry.param, entry.tensors()
     if entry.grad.is_sparse:
-        del tensors["grad"]
+        del tensors[GRAD]
         if not param.is_contiguous():
             return "its rows are not contiguous"
     if all(map(Tensor.is_contiguous, tensors.values())):

@@ -9,16 +9,18 @@ from torch import Tensor
 
 from adamite.engine import norm as norms
 from adamite.engine import shards
-from adamite.engine.lineup import Job
 from adamite.kernels.batch import WHOLE, Batch, Safeguards, Verdict
+from adamite.kernels.kernel import Kernel
 
 NO_SAFEGUARDS = Safeguards()
 GO_AHEAD = Verdict()
 
 
 @torch.no_grad()
-def judge(batch: Batch, jobs: Sequence[Job], safeguards: Safeguards) -> tuple[Verdict, Tensor | None]:
-    """The verdict, and the norm of the unscaled gradients if it was needed."""
+def judge(
+    batch: Batch, jobs: Sequence[tuple[Kernel | None, Batch]], safeguards: Safeguards
+) -> tuple[Verdict, Tensor | None]:
+    """The verdict, and the norm of the unscaled gradients if it was needed. `jobs` share out the batch."""
     scale: float | Tensor = 1.0
     if safeguards.grad_scale is not None:
         scale = safeguards.grad_scale.reshape(()).reciprocal()
@@ -49,18 +51,22 @@ def count_if_nonfinite(norm: Tensor, safeguards: Safeguards) -> None:
         count.add_(~norm.isfinite().to(count.device))
 
 
-def _gradient_norm(batch: Batch, jobs: Sequence[Job]) -> Tensor:
+def _gradient_norm(batch: Batch, jobs: Sequence[tuple[Kernel | None, Batch]]) -> Tensor:
     # Keyed in parameter order, so that all ranks make their collective calls in the same order.
     parts: dict[Any, list[Tensor]] = {shard.spread: [] for shard in batch.shards or [WHOLE]}
     counted = set()
-    for job in jobs:
-        places = job.batch.shards or [WHOLE] * len(job.batch.params)
-        if (together := job.kernel.gradient_norm(job.batch)) is not None:
+    for kernel, part in jobs:
+        places = part.shards or [WHOLE] * len(part.params)
+        if (together := kernel and kernel.gradient_norm(part)) is not None:
             parts[places[0].spread].append(together)
             continue
-        for param, shard, norm in zip(job.batch.params, places, norms.of_each(job.batch.grads)):
+        for param, shard, norm in zip(part.params, places, norms.of_each(part.grads)):
             if id(param) not in counted:  # A parameter may be listed twice.
                 counted.add(id(param))
                 parts[shard.spread].append(norm)
-    totals = [shards.norm_across(spread, norms.combined(found)) for spread, found in parts.items() if found]
+    totals = [
+        shards.across(spread, norms.combined(found), norms.combined)
+        for spread, found in parts.items()
+        if found
+    ]
     return norms.combined(totals) if totals else torch.zeros((), dtype=torch.float64, device="cpu")

@@ -1,16 +1,15 @@
-"""DTensors. The update is elementwise, so every path works on the local shards."""
+"""DTensors. Every path works on the local shards."""
 
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from adamite.engine import norm as norms
-from adamite.kernels.batch import WHOLE, Batch, Options, ParameterError, Shard, State
-from adamite.kernels.memory import PLAIN_TYPES
-from adamite.maths import slots
+from adamite.kernels.batch import WHOLE, Batch, ParameterError, Settings, Shard, State
+from adamite.maths.slots import Shape
 
 
 def is_distributed(tensor: object) -> bool:
@@ -24,21 +23,21 @@ def localize(batch: Batch) -> Batch:
 
     A state that does not fit its parameter is left empty.
     """
-    if PLAIN_TYPES.issuperset(map(type, batch.params)) or not any(map(is_distributed, batch.params)):
+    if not any(map(is_distributed, batch.params)):
         return batch
     params, grads, states = list(batch.params), list(batch.grads), list(batch.states)
     shards = [WHOLE] * len(params)
     param: Any
     for index, (param, position) in enumerate(zip(batch.params, batch.positions)):
         if is_distributed(param):
-            options = batch.settings_of(index).options
-            with torch.set_grad_enabled(options.differentiable):
+            settings = batch.settings_of(index)
+            with torch.set_grad_enabled(settings.options.differentiable):
                 grads[index] = _local_grad(param, grads[index], position)
                 params[index], shards[index] = param.to_local(), _locate(param)
             try:
-                states[index] = local_state(param, states[index], options, position)
+                states[index] = local_state(param, states[index], settings, position)
             except ParameterError:
-                # An empty state makes the plan repair the real one, or report what is wrong with it.
+                # An empty state makes the engine repair the real one, or report what is wrong with it.
                 states[index] = {}
     return Batch(params, grads, states, batch.positions, batch.groups, batch.settings, shards)
 
@@ -51,15 +50,18 @@ def _local_grad(param: Any, grad: Any, position: int) -> Tensor:
     return local(grad if grad.placements == placements else grad.redistribute(placements=placements))
 
 
-def local_state(param: Any, state: State, options: Options, position: int) -> State:
+def local_state(param: Any, state: State, settings: Settings, position: int) -> State:
     if not is_distributed(param):
         return state
+    # Under Dynamo the state has only what the step uses, and no rule can be asked for its slots.
+    if torch.compiler.is_compiling():
+        return {key: local(value) for key, value in state.items()}
     found = {}
-    with torch.set_grad_enabled(options.differentiable):
-        for slot in slots.present(param.dtype, options.state):
-            if slot.key in state:
-                value = state[slot.key]
-                found[slot.key] = value if slot.is_counter else _local_array(slot.key, value, param, position)
+    with torch.set_grad_enabled(settings.options.differentiable):
+        for key, shape, *_ in settings.slots(param):
+            if key in state:
+                is_whole = shape in (Shape.SCALAR, Shape.OTHER)
+                found[key] = state[key] if is_whole else _local_array(key, state[key], param, position)
     return found
 
 
@@ -78,7 +80,7 @@ def _check_mesh(key: str, tensor: Any, param: Any, position: int) -> None:
 
 def distributed_arrays(batch: Batch) -> list[Tensor]:
     """The DTensors that a step writes. Each has a version counter apart from its local shard's."""
-    arrays = (value for state in batch.states for key, value in state.items() if key in slots.SLOTS)
+    arrays = (value for state in batch.states for value in state.values())
     return list(filter(is_distributed, (*batch.params, *arrays)))
 
 
@@ -94,18 +96,20 @@ def _locate(param: Any) -> Shard:
             rows = -(-param.shape[placement.dim] // mesh.size(mesh_dim))
             first_element += coordinate[mesh_dim] * rows * math.prod(param.shape[placement.dim + 1 :])
             spread.append((mesh, mesh_dim))
-    return Shard(first_element, tuple(spread))
+    return Shard(first_element, tuple(spread), mesh, param.placements, param.shape)
 
 
-def norm_across(spread: tuple[tuple[Any, int], ...], norm: Tensor) -> Tensor:
-    """The norm over all ranks in `spread`, the same to the bit on each of them."""
+def across(
+    spread: tuple[tuple[Any, int], ...], value: Tensor, combine: Callable[[list[Tensor]], Tensor]
+) -> Tensor:
+    """The values of all ranks in `spread` combined, the same to the bit on each of them."""
     for mesh, mesh_dim in spread:
         # Shards that FSDP2 has offloaded are on the CPU, for which the mesh may have no backend.
-        own = norm.to(mesh.device_type)
+        own = value.to(mesh.device_type)
         gathered = [torch.empty_like(own) for _ in range(mesh.size(mesh_dim))]
         torch.distributed.all_gather(gathered, own, group=mesh.get_group(mesh_dim))
-        norm = norms.combined(gathered).to(norm.device)
-    return norm
+        value = combine(gathered).to(value.device)
+    return value
 
 
 def distribute_like(param: Any, whole: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Assembling a step: first all that can be refused, then the norm if it is needed, then the writes."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,19 +9,20 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from adamite import _torch
-from adamite.engine import compiled, shards
-from adamite.engine.lineup import Job, Lineup
-from adamite.engine.plan import Plan, SharedPlan, StateKeeper
+from adamite.engine import compiled, shards, sums
+from adamite.engine.cache import Cache, SharedCache, StateKeeper
+from adamite.engine.launch import Job, Launch
 from adamite.engine.safeguards import GO_AHEAD, NO_SAFEGUARDS, judge
-from adamite.kernels.batch import Batch, Safeguards, State
+from adamite.kernels import cpu
+from adamite.kernels.batch import Batch, Safeguards, State, Verdict
 
-_SHARED_PLAN = SharedPlan()
+_SHARED_CACHE = SharedCache()
 
 
 def update(
     batch: Batch,
     safeguards: Safeguards = NO_SAFEGUARDS,
-    plan: Plan = _SHARED_PLAN,
+    cache: Cache = _SHARED_CACHE,
     keeper: StateKeeper | None = None,
 ) -> Tensor | None:
     """Make one step on every parameter of `batch`, in place. A refused step writes nothing.
@@ -28,7 +30,7 @@ def update(
     Args:
         batch: The parameters, gradients, state and settings.
         safeguards: What clips, unscales or skips the step.
-        plan: What earlier calls found out about these tensors. It saves time, and never changes a result.
+        cache: What earlier calls found out about these tensors. It saves time, and never changes a result.
         keeper: Supplies state that is missing or no longer fits. Without one, such state is refused.
 
     Returns:
@@ -38,70 +40,89 @@ def update(
         ParameterError: If a parameter's tensors cannot be updated.
     """
     if is_dynamo_compiling():
-        batch = compiled.with_tensor_settings(batch)
+        batch = compiled.with_tensor_numbers(batch)
         if compiled.is_one_operator(batch):
             return compiled.call_operator(batch, safeguards)
         batch = shards.localize(batch)
-        return _write(batch, compiled.traced_jobs(batch), safeguards)
+        verdict, norm = judge(batch, [(None, batch)], safeguards)
+        compiled.trace_rule(batch, verdict)
+        return norm
     # Even when Dynamo has given up on tracing this function, it would still trace the functions called from
     # here.
     run = _update_outside_dynamo if _torch.dynamo_is_watching() else _update_eagerly
-    return run(batch, safeguards, plan, keeper)
+    return run(batch, safeguards, cache, keeper)
 
 
 def _update_eagerly(
-    batch: Batch, safeguards: Safeguards, plan: Plan, keeper: StateKeeper | None
+    batch: Batch, safeguards: Safeguards, cache: Cache, keeper: StateKeeper | None
 ) -> Tensor | None:
     if not batch.params:
-        return _write(batch, [], safeguards)
-    lineup, batch, jobs, written = _prepare(batch, plan, keeper)
+        return judge(batch, [], safeguards)[1]
+    launch, batch, jobs, written = _prepare(batch, cache, keeper)
     # A write through a raw pointer or a local shard would otherwise be hidden from autograd.
     increment_version(written)
-    norm = _write(batch, jobs, safeguards)
-    if lineup.packed:
-        plan.range_watch.see(batch, lineup.packed, keeper.name_of if keeper else "parameter {}".format)
+    norm = _judge_and_write(launch, batch, jobs, safeguards)
+    if launch.packed:
+        cache.range_watch.see(batch, launch.packed, keeper.name_of if keeper else "parameter {}".format)
     return norm
 
 
 _update_outside_dynamo = _torch.outside_dynamo(_update_eagerly)
 
 
-def _write(batch: Batch, jobs: list[Job], safeguards: Safeguards) -> Tensor | None:
+def _judge_and_write(launch: Launch, batch: Batch, jobs: list[Job], safeguards: Safeguards) -> Tensor | None:
     verdict, norm = GO_AHEAD, None
-    if safeguards.are_on():
+    if safeguards is not NO_SAFEGUARDS and safeguards.are_on():
         if len(jobs) == 1 and not any([shard.spread for shard in batch.shards]):  # noqa: C419
-            kernel, clocks, _, ticks, _ = jobs[0]
-            if (run_whole_step := kernel.with_safeguards(batch, ticks, safeguards)) is not None:
-                clocks.advance(batch, ticks, False)
+            kernel, _, table, _ = jobs[0]
+            if (run_whole_step := kernel.with_safeguards(batch, table, safeguards)) is not None:
+                table.advance(False)
                 return run_whole_step()
-        verdict, norm = judge(batch, jobs, safeguards)
-    for _, clocks, part, ticks, run in jobs:
-        if ticks.on_device or not verdict.skip:
-            clocks.advance(part, ticks, verdict.skip)
-            run(verdict)
+        verdict, norm = judge(batch, [job[:2] for job in jobs], safeguards)
+    shared = len(jobs) - len(launch.overlapping)
+    _write(jobs[:shared], verdict)
+    # Each of these has to see what the one before it has written, counters and gradients included.
+    for number, (_, part, *_) in enumerate(jobs[shared:], shared):
+        if launch.has_aliased_grads:
+            part = replace(part, grads=[part.grads[0].clone()])
+        _write([launch.job(number, part) or jobs[number]], verdict)
     return norm
 
 
-def check(batch: Batch, plan: Plan, keeper: StateKeeper) -> None:
+def _write(jobs: list[Job], verdict: Verdict) -> None:
+    if verdict.skip is not False:
+        jobs = [job for job in jobs if job.table.on_device or not verdict.skip]
+    for job in jobs:
+        if job.kernel.stages:
+            sums.add_to_tables(jobs, verdict)
+            break
+    for _, _, table, run in jobs:
+        table.advance(verdict.skip)
+        run(verdict)
+
+
+def check(batch: Batch, cache: Cache, keeper: StateKeeper) -> None:
     """All of `update` that comes before the writes: the refusals, and the keeper's new state."""
     if batch.params:
-        _prepare(batch, plan, keeper)
+        _prepare(batch, cache, keeper)
 
 
 def _prepare(
-    batch: Batch, plan: Plan, keeper: StateKeeper | None
-) -> tuple[Lineup, Batch, list[Job], list[Tensor]]:
+    batch: Batch, cache: Cache, keeper: StateKeeper | None
+) -> tuple[Launch, Batch, list[Job], list[Tensor]]:
     mended: dict[Tensor, State] = {}
     try:
-        lineup, local, written = plan.line_up(batch, keeper, mended)
-        jobs = [task.prepare(local) for task in lineup.tasks]
+        prepared = cache.prepare(batch, keeper, mended)
         if mended and keeper is not None:
             keeper.keep(mended)
+    except cpu.CompileError:
+        cache.clear()
+        return _prepare(batch, cache, keeper)
     except BaseException:
-        if mended:  # The plan has records of states that will not be kept.
-            plan.clear()
+        if mended:  # The cache has records of states that will not be kept.
+            cache.clear()
         raise
-    return lineup, local, jobs, written
+    return prepared
 
 
 def _run_operator(*arguments: Any) -> Tensor:
@@ -110,4 +131,4 @@ def _run_operator(*arguments: Any) -> Tensor:
     return batch.params[0].new_empty((), dtype=torch.float64) if norm is None else norm
 
 
-torch.library.impl(compiled.OPERATOR, ("cpu", "cuda"), _run_operator)
+torch.library.impl(compiled.OPERATOR, "default", _run_operator)

@@ -18,12 +18,12 @@ from typing_extensions import Unpack
 from adamite import _torch, engine
 from adamite.engine import shards
 from adamite.integrations import subclasses
-from adamite.maths import slots
+from adamite.maths.adam import rule_with
 from adamite.maths.algorithms import ADAM
 from adamite.optimizers import arguments
 from adamite.optimizers.arguments import OwnOptions
-from adamite.optimizers.base import AdamFamily, internals, turn_into
-from adamite.optimizers.schema import Schema
+from adamite.optimizers.base import internals
+from adamite.optimizers.family import AdamFamily, AdamSchema, turn_into
 from adamite.optimizers.sparse_adam import SparseAdam
 from adamite.optimizers.tools.conversion import NAMESAKES
 
@@ -74,7 +74,7 @@ def checked(options: Mapping[str, Any]) -> dict[str, Any]:
     if unknown := options.keys() - OwnOptions.__optional_keys__:
         known = ", ".join(OwnOptions.__annotations__)
         raise TypeError(f"patch() got an unexpected keyword argument {min(unknown)!r}; it takes {known}")
-    schema = Schema("Adam", ADAM, (), {}, arguments.unsaved_defaults(()))
+    schema = AdamSchema("Adam", rule_with(ADAM), (), {}, arguments.unsaved_defaults(()))
     plain = arguments.checked(options, schema.checks())
     engine.check_options(schema.options(plain))
     return {key: value for key, value in plain.items() if arguments.is_set(key, value)}
@@ -140,13 +140,15 @@ def _elements_and_state_bytes(optimizer: AdamFamily) -> tuple[int, int]:
     """Of what is trained on this rank, once every parameter has had a gradient."""
     count = size = 0
     for group in optimizer.param_groups:
-        options = internals(optimizer).schema.options(group).state
+        settings = internals(optimizer).schema.settings(group)
         for param in group["params"]:
             if param.requires_grad and not is_lazy(param):
-                arrays = [slot for slot in slots.present(param.dtype, options) if not slot.is_counter]
+                arrays = [slot for slot in settings.slots(param) if not slot.is_counter]
                 elements = shards.local(param).numel()
                 count += elements
-                size += elements * sum(slot.dtype(param.dtype, options).itemsize for slot in arrays)
+                size += elements * sum(
+                    slot.dtype(param.dtype, settings.options.state).itemsize for slot in arrays
+                )
     return count, size
 
 

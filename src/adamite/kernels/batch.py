@@ -1,22 +1,23 @@
 """What a step is made of: tensors, and the settings of their groups."""
 
-from array import array
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from adamite.maths.coefficients import Clock, Coefficients, Hyperparameters, Scalar
-from adamite.maths.slots import StateOptions
-from adamite.maths.storage import PARAM, Formats
+from adamite.maths.coefficients import Scalar
+from adamite.maths.rule import Rule, real_shape
+from adamite.maths.slots import GRAD, PARAM, Slot, StateOptions
+from adamite.maths.tracing.groups import Group
 
 State: TypeAlias = dict[str, Any]
 
 
 class Options(NamedTuple):
-    """The choices that usually stay the same from step to step, and so can shape a plan."""
+    """The choices that usually stay the same from step to step, and so are part of a parameter's record."""
 
+    rule: Rule
     state: StateOptions
     foreach: bool | None = None
     fused: bool | None = None
@@ -29,20 +30,13 @@ class Options(NamedTuple):
     offload_state: bool = False
     # A row listed twice in a sparse gradient gets one update with the "sum" or "mean", or "each" in turn.
     duplicates: str = "sum"
-    # Whether a hyperparameter other than `lr` is a tensor, and whether any is a tensor on an accelerator.
-    has_tensor_settings: bool = False
-    has_device_settings: bool = False
-    # Whether `Settings.own_update` is given.
-    has_own_update: bool = False
     # Whether `foreach` and `fused` were written for torch's class, and so are no reason to refuse a step.
     paths_are_hints: bool = False
 
     @property
     def wants_fused_kernel(self) -> bool:
         """By asking for one, or by leaving the choice open."""
-        is_open = (
-            self.fused is None and self.foreach is None and not (self.differentiable or self.has_own_update)
-        )
+        is_open = self.fused is None and self.foreach is None and not self.differentiable
         return bool(self.backend or self.fused or is_open)
 
     @property
@@ -56,6 +50,10 @@ class Shard(NamedTuple):
     first_element: int = 0
     # The (mesh, dimension) pairs across which the rest of it is spread.
     spread: tuple[tuple[Any, int], ...] = ()
+    # The distributed tensor's.
+    mesh: Any = None
+    placements: Any = None
+    shape: Sequence[int] = ()
 
 
 WHOLE = Shard()
@@ -74,71 +72,21 @@ class Entry(NamedTuple):
         return {PARAM: self.param, **self.arrays}
 
     def tensors(self) -> dict[str, Tensor]:
-        return {PARAM: self.param, "grad": self.grad, **self.arrays}
+        return {PARAM: self.param, GRAD: self.grad, **self.arrays}
 
     def viewed(self, view: Callable[[Tensor], Tensor]) -> "Entry":
         arrays = {key: view(tensor) for key, tensor in self.arrays.items()}
         return Entry(view(self.param), view(self.grad), arrays, self.position, self.shard)
 
 
-class Tick(NamedTuple):
-    """A clock after the coming update, and that update's coefficients."""
-
-    clock: Clock
-    k: Coefficients
-
-
-@dataclass(eq=False)
-class Ticks:
-    """The ticks of a batch. Parameter `i` takes `distinct[rows[i]]`.
-
-    On the host a tick holds floats, and serves the parameters of a group that have made as many steps.
-    On the device it holds float64 tensors, with an element for each parameter that takes it.
-    """
-
-    distinct: Sequence[Tick]
-    rows: Sequence[int]
-    on_device: bool = False
-    # A compiled kernel reads ticks on the host as `tables.host_coefficients`. `distinct` may then be empty:
-    # with many groups, so many live tuples would keep the garbage collector busy.
-    table: Any = None
-
-
 class Settings(NamedTuple):
-    """All that a group says about a step. `engine.settings` makes one from what a user wrote."""
+    """All that a group says about a step. The rule reads the rest from the group itself."""
 
     options: Options
-    hyper: Hyperparameters
-    # Whether any hyperparameter is a tensor. The others are floats.
-    has_tensors: bool = False
-    # Called in place of the rule, for each parameter in turn.
-    own_update: Callable[[Entry, Formats, Tick], None] | None = None
+    group: Group
 
-
-class AlikeSettings(Mapping[int, Settings]):
-    """Groups of floats that differ only in their `RATES`, as with a rate for each layer.
-
-    Code that knows this class can treat them all at once. With a group for each tensor, making their settings
-    one by one would take half of the host's time for a GPU step.
-    """
-
-    RATES = ("lr", "weight_decay")
-
-    def __init__(self, sample: Settings, rates: dict[int, tuple[float, ...]]) -> None:
-        self.sample, self.rates = sample, rates
-
-    def __getitem__(self, group: int) -> Settings:
-        lr, weight_decay = self.rates[group]
-        return Settings(self.sample.options, self.sample.hyper._replace(lr=lr, weight_decay=weight_decay))
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self.rates)
-
-    def __len__(self) -> int:
-        return len(self.rates)
-
-    def columns(self) -> dict[str, "array[float]"]:
-        return {name: array("d", column) for name, column in zip(self.RATES, zip(*self.rates.values()))}
+    def slots(self, param: Tensor) -> list[Slot]:
+        return self.options.rule.slots(param, self.options.state, self.group)
 
 
 class Safeguards(NamedTuple):
@@ -187,16 +135,13 @@ class Batch:
         shard = self.shards[index] if self.shards else WHOLE
         return Entry(self.params[index], self.grads[index], arrays, self.positions[index], shard)
 
-    def entries(self, formats: Formats) -> list[Entry]:
-        keys = [key for key, _ in formats.state]
-        return [self.entry(index, keys) for index in range(len(self.params))]
-
     def settings_of(self, index: int) -> Settings:
         return self.settings[self.groups[index]]
 
-    def settings_apart_from_rates(self) -> Iterable[Settings]:
-        """Each group's, or one that stands for all."""
-        return [self.settings.sample] if isinstance(self.settings, AlikeSettings) else self.settings.values()
+    def whole_shape(self, index: int) -> tuple[int, ...]:
+        """A parameter's shape as its rule sees it, even if this rank has only a part of it."""
+        param, shard = self.params[index], self.shards[index] if self.shards else WHOLE
+        return real_shape(param.shape if shard.mesh is None else shard.shape, param.dtype)
 
     def select(self, indices: Sequence[int]) -> "Batch":
         if len(indices) == len(self.params):
@@ -212,22 +157,10 @@ class Batch:
             pick(self.states),
             pick(self.positions),
             groups,
-            self._settings_for(dict.fromkeys(groups)),
+            {group: self.settings[group] for group in groups},
             pick(self.shards),
             pick(self.grad_addresses),
         )
-
-    def _settings_for(self, groups: Collection[int]) -> Mapping[int, Settings]:
-        if len(groups) > 1 and isinstance(self.settings, AlikeSettings):
-            rates = self.settings.rates
-            return AlikeSettings(self.settings.sample, {group: rates[group] for group in groups})
-        return {group: self.settings[group] for group in groups}
-
-    def by_group(self) -> list["Batch"]:
-        members: dict[int, list[int]] = {}
-        for index, group in enumerate(self.groups):
-            members.setdefault(group, []).append(index)
-        return [self.select(indices) for indices in members.values()]
 
 
 class ParameterError(RuntimeError):

@@ -59,8 +59,3 @@ ADAM = Algorithm("Adam", adam_step_size)
 SPARSE_ADAM = Algorithm("SparseAdam", sparse_adam_step_size)
 NADAM = Algorithm("NAdam", nadam_step_size, momentum_schedule=nadam_momentum)
 RADAM = Algorithm("RAdam", radam_step_size)
-
-# The engine takes short cuts with these that a user's algorithm might not allow. Their results depend on
-# their arguments alone, and are the same bits whether `lr` is a float or an array of many rates. They use
-# only operators and `select`, so the GPU's clock program can be written from them.
-BUILT_IN = (ADAM, NADAM, RADAM, SPARSE_ADAM)

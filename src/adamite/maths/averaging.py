@@ -1,14 +1,23 @@
 """The moving average of a weight.
 
-An element's average has not started while it is +0 and its second moment is zero too. So it starts from
+An element's average has not started while it is +0 and its second moment, if it has one, is zero too. So it starts from
 the weight in new state, and in rows that a user has padded with zeros. Counters play no part in that, since
 users reset them. An average that has come out as zero is stored as −0, which tells the two apart.
 """
 
+from typing import Any
+
 import torch
 
-from adamite.maths.coefficients import Coefficients
+from adamite.maths.coefficients import Scalar, as_scalar, select
 from adamite.maths.elementwise import Elementwise, Value
+
+
+def shares(decay: Any, step: Scalar) -> tuple[Scalar, Scalar]:
+    """The new weight's share in the average, and 1 if this is a parameter's first update."""
+    if decay is None or decay is False:
+        return 0.0, 0.0
+    return 1 - as_scalar("ema_decay", decay), select(step > 1, 0.0, 1.0)
 
 
 def started(xp: Elementwise, average: Value, second_moment: Value, start: Value) -> Value:
@@ -22,8 +31,8 @@ def marked(xp: Elementwise, average: Value) -> Value:
     return xp.where(average == 0.0, abs(average) * -1.0, average) if xp.may_hold_zero(average) else average
 
 
-def moved(xp: Elementwise, k: Coefficients, old: Value, p: Value) -> Value:
+def moved(xp: Elementwise, share: Value, old: Value, p: Value) -> Value:
     """The next average. A share of 0 or 1 gives `old` or `p` exactly."""
-    near_old = k.ema_share < 0.5
-    factor = xp.where(near_old, k.ema_share, k.ema_share - 1)
+    near_old = share < 0.5
+    factor = xp.where(near_old, share, share - 1)
     return xp.where(near_old, old, p) + factor * xp.gate(factor, p - old)

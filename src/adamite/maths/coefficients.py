@@ -1,7 +1,6 @@
-"""The scalars of the update rule, and how an algorithm supplies them.
+"""How a member of the Adam family gives its step size, and the numbers that this is written in.
 
-Everything here takes Python floats, float64 tensors or `Symbol`s alike. Counters on the host give
-floats. Symbols write the GPU's clock program. Tensors serve wherever else nothing may be read back.
+Everything here takes Python floats, float64 tensors, or the stand-ins of a trace.
 """
 
 from collections.abc import Callable
@@ -18,8 +17,8 @@ Scalar: TypeAlias = float | Tensor
 
 def as_scalar(name: str, value: object) -> Scalar:
     """A float for any real number, NumPy's included; a one-element tensor as it is."""
-    if isinstance(value, float) and type(value) is float:
-        return value
+    if type(value) is float or isinstance(value, Symbol):
+        return value  # type: ignore[return-value]
     if isinstance(value, Tensor):
         if value.numel() != 1:
             raise ValueError(f"Tensor {name} must be 1-element")
@@ -48,15 +47,6 @@ class Hyperparameters(NamedTuple):
     maximize: bool = False
     ema_decay: Scalar = 0.0
 
-    def converted(self, convert: Callable[[str, Any], Scalar]) -> "Hyperparameters":
-        """With `convert(name, value)` for each number, and a bool for each switch."""
-        named = zip(self._fields, self)
-        return Hyperparameters._make([convert(name, x) if name in NUMBERS else bool(x) for name, x in named])
-
-
-NUMBERS = tuple(name for name, kind in Hyperparameters.__annotations__.items() if kind is not bool)
-SWITCHES = tuple(name for name in Hyperparameters._fields if name not in NUMBERS)
-
 
 class Clock(NamedTuple):
     """How far one parameter has come, counting the update being made."""
@@ -82,46 +72,6 @@ class Algorithm(NamedTuple):
     # μ as a function of the step, for algorithms that keep its running product in their state.
     momentum_schedule: Callable[[Scalar, Hyperparameters], Scalar] | None = None
 
-    def __hash__(self) -> int:
-        # A user's function may be an object that cannot be hashed.
-        return hash(self.name)
-
-
-class Coefficients(NamedTuple):
-    """The scalars of one update. Compiled kernels read them as a row of float64, in this order."""
-
-    scale: Scalar
-    l2: Scalar
-    beta1: Scalar
-    # The complements are taken here because 1 − 0.999 keeps only four digits in float32.
-    one_minus_beta1: Scalar
-    beta2: Scalar
-    one_minus_beta2: Scalar
-    keep: Scalar
-    momentum: Scalar
-    root_scale: Scalar
-    offset: Scalar
-    gradient: Scalar
-    # The new weight's share in the average of the weights.
-    ema_share: Scalar
-    # 1 if an average that has not started is to copy the new weight, as in `AveragedModel`'s first update.
-    ema_copies: Scalar
-
-
-def coefficients(algorithm: Algorithm, clock: Clock, h: Hyperparameters) -> Coefficients:
-    scale = -1.0 if h.maximize else 1.0
-    l2 = 0.0 if h.decoupled_weight_decay else h.weight_decay
-    keep = 1 - h.lr * h.weight_decay if h.decoupled_weight_decay else 1.0
-    moments = h.beta1, 1 - h.beta1, h.beta2, 1 - h.beta2
-    step_size = algorithm.step_size(clock, h)
-    return Coefficients(scale, l2, *moments, keep, *step_size, 1 - h.ema_decay, _is_first(clock, h))
-
-
-def _is_first(clock: Clock, h: Hyperparameters) -> Scalar:
-    if isinstance(h.ema_decay, float) and h.ema_decay == 0:  # Usually there is no average: spare the ops.
-        return 0.0
-    return select(clock.step > 1, 0.0, 1.0)
-
 
 def widest_float(device: torch.device) -> torch.dtype:
     """The dtype of scalars that are computed on a device."""
@@ -136,16 +86,19 @@ def _lacks_float64(device: torch.device) -> bool:
 
 
 class Symbol:
-    """A variable of a kernel that is being written. It has Python's arithmetic operators."""
+    """A stand-in for a value, while a rule is traced."""
 
-    def select(self, if_true: Scalar, if_false: Scalar) -> Scalar:
+    def choose(self, if_true: Any, if_false: Any) -> Any:
+        raise NotImplementedError
+
+    def mean_like(self, model: Any) -> Any:
         raise NotImplementedError
 
 
-def select(condition: bool | Tensor | Symbol, if_true: Scalar, if_false: Scalar) -> Scalar:
+def select(condition: bool | Tensor, if_true: Scalar, if_false: Scalar) -> Scalar:
     """A conditional expression that does not read a tensor condition back."""
     if isinstance(condition, Symbol):
-        return condition.select(if_true, if_false)
+        return condition.choose(if_true, if_false)
     if not isinstance(condition, Tensor):
         return if_true if condition else if_false
     if not isinstance(if_true, Tensor) and not isinstance(if_false, Tensor):

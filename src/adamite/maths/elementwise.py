@@ -1,4 +1,4 @@
-"""The few operations, beyond Python's operators, that the rule and the storage formats are written in.
+"""The few operations, beyond Python's operators, that formulas and the storage formats are written in.
 
 They are written against `xp`, an `Elementwise` namespace, so that the same lines compute with
 tensors, emit the vector instructions of the CPU kernel and write the source of the Triton kernel.
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from adamite import _torch
-from adamite.maths.coefficients import Scalar, select
+from adamite.maths.coefficients import Scalar, select, widest_float
+from adamite.maths.floats import FLOATS
 
 # A tensor, or a variable of the kernel being generated.
 Value: TypeAlias = Any
@@ -26,6 +27,13 @@ class Elementwise(Protocol):
 
     def maximum(self, x: Value, y: Value) -> Value:
         """The larger of the two, or NaN if either is."""
+
+    def minimum(self, x: Value, y: Value) -> Value: ...
+
+    def power(self, x: Value, y: Value) -> Value: ...
+
+    def number(self, condition: Value) -> Value:
+        """1 or 0."""
 
     def at_most(self, x: Value, limit: Value) -> Value:
         """Integers must not be negative, and a NaN gives any result."""
@@ -63,19 +71,44 @@ def upper_half(xp: Elementwise, bits: Value, x: Value) -> Value:
     return xp.bitcast(xp.cast(xp.where(x == x, bits >> 16, QUIET_NAN), torch.int16), torch.bfloat16)
 
 
+def _for_floats_too(on_tensors: Callable[[Tensor], Tensor], on_floats: Callable[[float], float]) -> Any:
+    return staticmethod(lambda x: on_tensors(x) if isinstance(x, Tensor) else on_floats(x))
+
+
 class TensorOps:
+    """Any operand may be a float, as a group's numbers are beside counters on a device."""
+
+    exp, log = _for_floats_too(torch.exp, FLOATS.exp), _for_floats_too(torch.log, FLOATS.log)
+    floor = _for_floats_too(torch.floor, FLOATS.floor)
+    single = _for_floats_too(lambda x: x.float().to(x.dtype), FLOATS.single)
+    reciprocal = _for_floats_too(torch.reciprocal, FLOATS.reciprocal)
+    number = _for_floats_too(lambda x: x.to(widest_float(x.device)), float)
+
     def where(self, condition: Value, if_true: Value, if_false: Value) -> Value:
-        return select(condition, if_true, if_false)
+        chosen = select(condition, if_true, if_false)
+        if isinstance(chosen, Tensor):
+            return chosen
+        # What follows may need an array, as the other branch is.
+        other = if_false if condition else if_true
+        return torch.full_like(other, chosen) if isinstance(other, Tensor) else chosen
 
     def sqrt(self, x: Value) -> Value:
-        if isinstance(x, Tensor) and torch.is_grad_enabled():  # Only in a differentiable step.
+        if not isinstance(x, Tensor):
+            return FLOATS.sqrt(x)
+        if torch.is_grad_enabled():  # Only in a differentiable step.
             # The root's derivative at zero is infinite, and that of the square inside it zero: 0·∞ is NaN.
             is_zero = x == 0
             return (x.masked_fill(is_zero, 1) ** 0.5).masked_fill(is_zero, 0)
         return x**0.5
 
-    def maximum(self, x: Tensor, y: Tensor) -> Tensor:
-        return torch.maximum(x, y)
+    def power(self, x: Value, y: Value) -> Value:
+        return x**y if isinstance(x, Tensor) or isinstance(y, Tensor) else FLOATS.power(x, y)
+
+    def maximum(self, x: Value, y: Value) -> Value:
+        return self.where((x > y) | (x != x), x, y)
+
+    def minimum(self, x: Value, y: Value) -> Value:
+        return self.where((x < y) | (x != x), x, y)
 
     def at_most(self, x: Tensor, limit: Scalar) -> Tensor:
         return x.clamp_max(limit)
@@ -87,11 +120,7 @@ class TensorOps:
         return general()
 
     def gate(self, coefficient: Scalar, x: Tensor) -> Scalar:
-        dropped = coefficient == 0
-        if isinstance(coefficient, Tensor) and coefficient.requires_grad:
-            # x is the derivative with respect to the coefficient, even at zero.
-            dropped = ~x.isfinite() & dropped
-        return select(dropped, 0.0, x)
+        return select(coefficient == 0, 0.0, x)
 
     def may_hold_zero(self, x: Tensor) -> bool:
         if torch.compiler.is_compiling() or not x.is_cpu or _torch.dispatch_mode_is_active():

@@ -1,42 +1,128 @@
-"""The one update that every algorithm in the family makes, as a pure function."""
+"""A rule is a class's `first_state` and `update_rule`, with all that has been found out about them."""
 
-from typing import NamedTuple
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count
+from typing import Any, ClassVar
 
-from adamite.maths.coefficients import Coefficients
-from adamite.maths.elementwise import Elementwise, Value
+import torch
+from torch import Tensor
 
+from adamite.maths.slots import ADDED, SLOTS, STEP, Slot, StateOptions, is_packed
+from adamite.maths.storage import compute_dtype
+from adamite.maths.tracing import first_state
+from adamite.maths.tracing.groups import Form, Group
+from adamite.maths.tracing.program import Layout, Program, trace
 
-class Variables(NamedTuple):
-    """What an update changes. `v_max` is None without amsgrad."""
-
-    p: Value
-    m: Value
-    v: Value
-    v_max: Value = None
-
-
-def effective_gradient(xp: Elementwise, k: Coefficients, p: Value, g: Value) -> Value:
-    """The gradient after unscaling, clipping, `maximize` and L2 decay."""
-    return k.scale * g + k.l2 * xp.gate(k.l2, p)
-
-
-def weighted_square(k: Coefficients, g: Value) -> Value:
-    """What `g` adds to the second moment. Weighting first puts off overflow."""
-    return k.one_minus_beta2 * g * g
+# A group's constants may be on a schedule, and so have no end.
+_MOST_REMEMBERED = 64
+_tracing = threading.RLock()
 
 
-def update(xp: Elementwise, k: Coefficients, old: Variables, g: Value, square: Value = None) -> Variables:
-    """One step with gradient `g`. Row-wise state passes its row's mean `weighted_square` as `square`."""
-    p, m, v, v_max = old
-    g = effective_gradient(xp, k, p, g)
+class Rule:
+    """Get one with `rule_of`.
 
-    # Interpolate from the nearer end: from the far one, the sum cancels.
-    near_m = k.beta1 > 0.5
-    m = xp.where(near_m, m, g) + xp.where(near_m, k.one_minus_beta1, -k.beta1) * (g - m)
-    v = k.beta2 * v + (weighted_square(k, g) if square is None else square)
-    if v_max is not None:
-        v_max = xp.maximum(v_max, v)
+    Attributes:
+        owner: The class.
+        token: Finds the rule again from inside a compiled graph, which can hold only constants.
+        pair: The keys of the two moments that may be packed, if the class declares any.
+        known: The slots that are recognised in a state even while no option asks for them.
+        is_adam: Whether the update is the Adam family's own.
+        own_update: Called with a parameter's real tensors in place of the rule, for what no rule can say.
+    """
 
-    root = xp.sqrt(xp.gate(k.root_scale, v if v_max is None else v_max))
-    direction = k.momentum * m + k.gradient * xp.gate(k.gradient, g)
-    return Variables(k.keep * p - direction / (k.root_scale * root + k.offset), m, v, v_max)
+    by_token: ClassVar["weakref.WeakValueDictionary[str, Rule]"] = weakref.WeakValueDictionary()
+    _tokens = count()
+
+    def __init__(self, owner: Any) -> None:
+        self.owner, self.name, self.token = owner, owner.__name__, f"rule {next(self._tokens)}"
+        Rule.by_token[self.token] = self
+        self.pair = _declared_pair(owner)
+        self._declared: Mapping[str, Slot] = getattr(owner, "_declared_slots", {})
+        self.known = {**SLOTS, **self._declared}
+        self.is_adam = "_declared_slots" in vars(_definer(owner.__mro__, "update_rule"))
+        self.own_update: Callable[..., None] | None = getattr(owner, "_own_update", None)
+        self._slots: dict[Any, list[tuple[Group, list[Slot]]]] = {}
+        self._programs: dict[tuple[Layout, Any], list[Program]] = {}
+        self._distinct: list[Program] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rule_of, (self.owner,)
+
+    def slots(self, param: Tensor, options: StateOptions, group: Group) -> list[Slot]:
+        """All that a parameter's state holds under these options."""
+        dtype, own = param.dtype, self._own_slots(param, group)
+        if is_packed(dtype, options):
+            own = [slot for slot in own if slot.key not in self.pair]
+        return [STEP, *own, *[slot for slot in ADDED if slot.is_present(dtype, options)]]
+
+    def _own_slots(self, param: Tensor, group: Group) -> list[Slot]:
+        known = self._slots.setdefault((self.owner.first_state, param.shape, param.dtype), [])
+        for read, slots in known:
+            if all([_is_same(group.get(key, Form.ABSENT), value) for key, value in read.items()]):  # noqa: C419
+                return slots
+        shape = real_shape(param.shape, param.dtype)
+        slots, read = first_state.probe(self.owner, shape, compute_dtype(param.dtype), param.device, group)
+        slots = [self._as_declared(slot) for slot in slots]
+        arrays = {slot.key for slot in slots if slot.fill == 0 and not (slot.is_counter or slot.own_shape)}
+        if not arrays.issuperset(self.pair):
+            raise ValueError(f"{self.name}.packed_pair must name two entries that start as zeros_like(p)")
+        known[:] = [(read, slots), *known[:_MOST_REMEMBERED]]
+        return slots
+
+    def _as_declared(self, slot: Slot) -> Slot:
+        declared = self._declared.get(slot.key, slot)
+        return declared if (declared.fill, declared.is_counter) == (slot.fill, slot.is_counter) else slot
+
+    def program(self, layout: Layout, shape: Sequence[int], group: Group) -> Program:
+        """Parameters that would get programs that do the same get the very same, and so share a kernel."""
+        for key in ((layout, None), (layout, shape)):
+            for program in self._programs.get(key, ()):
+                if program.fits(group):
+                    return program
+        with _tracing:
+            new, is_for_shape = trace(self.owner, layout, shape, group)
+        new.is_strict = self.is_adam
+        same = (x for x in self._distinct if x.does_the_same_as(new) and x.outside.is_unchanged())
+        if (program := next(same, new)) is new:
+            self._distinct[:] = [new, *self._distinct[:_MOST_REMEMBERED]]
+        known = self._programs.setdefault((layout, shape if is_for_shape else None), [])
+        known[:] = [program, *known[:_MOST_REMEMBERED]]
+        program.reader.read(group)  # It refuses a number that no step could take.
+        return program
+
+
+def rule_of(owner: Any) -> Rule:
+    """It is kept on the class, so that a new optimizer need not trace again."""
+    if "_adamite_rule" not in vars(owner):
+        setattr(owner, "_adamite_rule", Rule(owner))  # noqa: B010
+    rule: Rule = vars(owner)["_adamite_rule"]
+    return rule
+
+
+def real_shape(shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
+    """A rule sees a complex tensor as pairs of reals."""
+    return (*shape, 2) if dtype.is_complex else (*shape,)
+
+
+def _is_same(now: Any, then: Any) -> bool:
+    return now is then or (type(now) is type(then) and isinstance(now, float | int | str) and now == then)
+
+
+def _definer(classes: Sequence[type], name: str) -> type:
+    return next(kind for kind in classes if name in vars(kind))
+
+
+def _declared_pair(owner: Any) -> tuple[str, ...]:
+    """A declaration is about an update. So a subclass inherits it only if it keeps or calls that update."""
+    for kind in owner.__mro__:
+        if "packed_pair" in vars(kind):
+            pair = vars(kind)["packed_pair"] or ()
+            if isinstance(pair, str) or len(pair) not in (0, 2):
+                raise TypeError(f"{kind.__name__}.packed_pair must be two keys of the state, not {pair!r}")
+            return tuple(pair)
+        code = getattr(getattr(kind, "update_rule", None), "__code__", None)
+        if "update_rule" in vars(kind) and "update_rule" not in getattr(code, "co_names", ()):
+            break
+    return ()

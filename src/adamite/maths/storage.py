@@ -1,34 +1,27 @@
 """How weights and state are stored: load wide, update, round once on store.
 
-`stored` always maps `PARAM` and the key of each array slot to its value as it lies in memory.
+`stored` always maps `PARAM` and the key of each array slot to its value as it lies in memory. The
+variables are the weight and the rule's own arrays as the rule sees them, by the same keys.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from adamite.maths import averaging, packing, rounding, rule
-from adamite.maths.coefficients import Coefficients
+from adamite.maths import averaging, packing, rounding
 from adamite.maths.elementwise import Elementwise, Value
-from adamite.maths.rule import Variables
 from adamite.maths.slots import (
-    EXP_AVG,
-    EXP_AVG_SQ,
     MASTER_COPY,
     MASTER_REMAINDER,
-    MAX_EXP_AVG_SQ,
     PACKED_MOMENTS,
+    PARAM,
     SLOTS,
     WEIGHT_EMA,
-    Shape,
     StateOptions,
 )
-
-PARAM = "param"
-# Where each variable of the rule is stored.
-VARIABLE_KEYS = Variables(p=PARAM, m=EXP_AVG.key, v=EXP_AVG_SQ.key, v_max=MAX_EXP_AVG_SQ.key)
+from adamite.maths.tracing.program import Body, Common
 
 SIXTEEN_BIT = torch.bfloat16, torch.float16
 _REAL_DTYPES = {
@@ -43,6 +36,10 @@ def real_dtype(dtype: torch.dtype) -> torch.dtype:
     return _REAL_DTYPES.get(dtype, dtype)
 
 
+def compute_dtype(param: torch.dtype) -> torch.dtype:
+    return torch.float64 if real_dtype(param) == torch.float64 else torch.float32
+
+
 class Formats(NamedTuple):
     """How one parameter's tensors are stored. Complex ones count as pairs of reals."""
 
@@ -54,6 +51,10 @@ class Formats(NamedTuple):
     stochastic: tuple[str, ...] = ()
     # The keys of the slots that have one value for each row.
     rowwise: tuple[str, ...] = ()
+    # The keys of the rule's first and second moment, if it has declared them.
+    pair: tuple[str, ...] = ()
+    # The key of the array whose bits go into the random ones. See `stirred`.
+    stirrer: str | None = None
 
     @property
     def compute(self) -> torch.dtype:
@@ -67,26 +68,38 @@ class Formats(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Whether nothing is stored but the rule's variables, each in an array of its own."""
-        return all([key in VARIABLE_KEYS for key, _ in self.state])  # noqa: C419
+        return all([key not in SLOTS for key, _ in self.state])  # noqa: C419
 
 
 def formats_of(
-    param: Tensor, grad: Tensor, arrays: Mapping[str, Tensor], options: StateOptions, differentiable: bool
+    param: Tensor,
+    grad: Tensor,
+    arrays: Mapping[str, Tensor],
+    options: StateOptions,
+    differentiable: bool,
+    pair: tuple[str, ...],
+    moments: Sequence[str],
 ) -> Formats:
+    """`moments` are the keys of the rule's arrays that start at zero."""
     state = tuple([(key, real_dtype(array.dtype)) for key, array in arrays.items()])
-    stochastic, rowwise = [], []
+    stochastic = []
     is_on = not differentiable if options.stochastic_rounding is None else options.stochastic_rounding
-    if is_on and param.dtype in SIXTEEN_BIT and not any([SLOTS[key].is_master for key in arrays]):  # noqa: C419
+    if (
+        is_on
+        and param.dtype in SIXTEEN_BIT
+        and MASTER_COPY.key not in arrays
+        and MASTER_REMAINDER.key not in arrays
+    ):
         stochastic.append(PARAM)
     # Moments that `state_dtype` has made narrow could never decay if they were rounded to nearest.
     if is_on or options.state_dtype is not None:
-        stochastic += [key for key, x in arrays.items() if x.dtype in SIXTEEN_BIT and key in VARIABLE_KEYS]
+        stochastic += [key for key, x in arrays.items() if x.dtype in SIXTEEN_BIT]
+    stirrer = moments[0] if moments and moments[0] in stochastic else None
     if PACKED_MOMENTS.key in arrays:
-        stochastic.append(PACKED_MOMENTS.key)
-    if options.sparse == "rowwise":
-        by_rows = [key for key in arrays if SLOTS[key].shape is Shape.LIKE_PARAM_OR_ROWS]
-        rowwise = [key for key in by_rows if arrays[key].dim() < param.dim()]
-    return Formats(real_dtype(param.dtype), real_dtype(grad.dtype), state, tuple(stochastic), tuple(rowwise))
+        stochastic.append(stirrer := PACKED_MOMENTS.key)
+    rowwise = tuple([key for key, x in arrays.items() if x.dim() < param.dim()])
+    dtypes = real_dtype(param.dtype), real_dtype(grad.dtype)
+    return Formats(*dtypes, state, tuple(stochastic), rowwise, pair, stirrer)
 
 
 def load_weight(xp: Elementwise, stored: Mapping[str, Value], compute: torch.dtype) -> Value:
@@ -101,20 +114,23 @@ def load_weight(xp: Elementwise, stored: Mapping[str, Value], compute: torch.dty
     return xp.cast(weight, compute)
 
 
-def load(xp: Elementwise, formats: Formats, stored: Mapping[str, Value]) -> Variables:
-    def moment(key: str) -> Value:
-        return xp.cast(stored[key], formats.compute) if key in stored else None
-
-    keys, weight = VARIABLE_KEYS, load_weight(xp, stored, formats.compute)
+def load(xp: Elementwise, formats: Formats, stored: Mapping[str, Value]) -> dict[str, Value]:
+    """The variables."""
+    variables = {PARAM: load_weight(xp, stored, formats.compute)}
     if PACKED_MOMENTS.key in stored:
-        return Variables(weight, *packing.unpack(xp, stored[PACKED_MOMENTS.key]))
-    return Variables(weight, moment(keys.m), moment(keys.v), moment(keys.v_max))
+        variables.update(zip(formats.pair, packing.unpack(xp, stored[PACKED_MOMENTS.key])))
+    for key, _ in formats.state:
+        if key not in SLOTS:
+            variables[key] = xp.cast(stored[key], formats.compute)
+    return variables
 
 
-def load_gradient(xp: Elementwise, formats: Formats, k: Coefficients, old: Variables, grad: Value) -> Value:
+def load_gradient(
+    xp: Elementwise, formats: Formats, scale: Value, old: Mapping[str, Value], grad: Value
+) -> Value:
     wide = xp.cast(grad, formats.compute)
     is_packed = PACKED_MOMENTS.key in dict(formats.state)
-    return packing.limit_gradient(xp, k.scale, old.v, wide) if is_packed else wide
+    return packing.limit_gradient(xp, scale, old[formats.pair[1]], wide) if is_packed else wide
 
 
 def stirred(
@@ -127,10 +143,10 @@ def stirred(
     weight: it would linger at each value whose bits seldom round it away, which is a bias.
     """
     word = _float_bits(xp, grad)
-    if PACKED_MOMENTS.key in formats.stochastic:
+    if formats.stirrer == PACKED_MOMENTS.key:
         word = word + (xp.cast(stored[PACKED_MOMENTS.key], torch.int32) << (16 + rounding.MOMENT_SHIFT))
-    elif EXP_AVG.key in formats.stochastic:
-        word = word + (_float_bits(xp, stored[EXP_AVG.key]) << rounding.MOMENT_SHIFT)
+    elif formats.stirrer is not None:
+        word = word + (_float_bits(xp, stored[formats.stirrer]) << rounding.MOMENT_SHIFT)
     return rounding.stir(xp, bits, word)
 
 
@@ -141,16 +157,16 @@ def _float_bits(xp: Elementwise, x: Value) -> Value:
 def store(
     xp: Elementwise,
     formats: Formats,
-    k: Coefficients,
+    k: Common,
     stored: Mapping[str, Value],
-    new: Variables,
+    new: Mapping[str, Value],
     bits: Value,
 ) -> dict[str, Value]:
     """What replaces `stored`. `bits` come from `stirred`, if `formats` needs any."""
     dtypes, values = formats.stored, {}
     # A rounding is unbiased if its nudge is uniform, so all share one. That keeps v's maximum above v.
     nudge = xp.cast(bits >> 16, torch.int32) if formats.stochastic else None
-    for key, value in zip(VARIABLE_KEYS, new):
+    for key, value in new.items():
         if key in formats.stochastic:
             narrow = rounding.to_bfloat16 if dtypes[key] == torch.bfloat16 else rounding.to_float16
             values[key] = narrow(xp, xp.cast(value, torch.float32), nudge)
@@ -159,16 +175,18 @@ def store(
         elif key in stored:
             values[key] = xp.cast(value, dtypes[key])
     if PACKED_MOMENTS.key in stored:
-        values[PACKED_MOMENTS.key] = packing.pack(xp, new.m, new.v, bits)
-    for key, dtype in formats.state:
-        if key == WEIGHT_EMA.key:
-            values[key] = next_average(xp, k, stored, _new_weight(xp, formats, new.p, values), dtype)
-        elif (update := SLOTS[key].update) is not None:
-            values[key] = xp.cast(update(xp, k, stored[key], _new_weight(xp, formats, new.p, values)), dtype)
+        values[PACKED_MOMENTS.key] = packing.pack(xp, new[formats.pair[0]], new[formats.pair[1]], bits)
+    if MASTER_REMAINDER.key in stored:
+        values[MASTER_REMAINDER.key] = rounding.remainder(xp, new[PARAM])
+    if MASTER_COPY.key in stored:
+        values[MASTER_COPY.key] = new[PARAM]
+    if WEIGHT_EMA.key in stored:
+        weight = _new_weight(xp, formats, new[PARAM], values)
+        values[WEIGHT_EMA.key] = next_average(xp, k, stored, formats.pair, weight, formats.compute)
     return values
 
 
-def load_average(xp: Elementwise, stored: Mapping[str, Value], start: Value) -> Value:
+def load_average(xp: Elementwise, stored: Mapping[str, Value], pair: Sequence[str], start: Value) -> Value:
     """With `start` wherever it has not started."""
     average = stored[WEIGHT_EMA.key]
     if not xp.may_hold_zero(average):
@@ -176,41 +194,74 @@ def load_average(xp: Elementwise, stored: Mapping[str, Value], start: Value) -> 
     if PACKED_MOMENTS.key in stored:
         return averaging.started(xp, average, xp.cast(stored[PACKED_MOMENTS.key], torch.int32), start)
     # A user may have deleted the moments of a frozen layer.
-    return averaging.started(xp, average, xp.cast(stored.get(EXP_AVG_SQ.key, average), torch.float32), start)
+    second_moment = stored.get(pair[1], average) if pair else average
+    return averaging.started(xp, average, xp.cast(second_moment, torch.float32), start)
 
 
 def next_average(
-    xp: Elementwise, k: Coefficients, stored: Mapping[str, Value], weight: Value, compute: torch.dtype
+    xp: Elementwise,
+    k: Common,
+    stored: Mapping[str, Value],
+    pair: Sequence[str],
+    weight: Value,
+    compute: torch.dtype,
 ) -> Value:
     """`stored` is as it was before the update that gave `weight`."""
     start = xp.where(k.ema_copies != 0.0, weight, load_weight(xp, stored, compute))
-    return averaging.marked(xp, averaging.moved(xp, k, load_average(xp, stored, start), weight))
+    return averaging.marked(
+        xp, averaging.moved(xp, k.ema_share, load_average(xp, stored, pair, start), weight)
+    )
 
 
 def _new_weight(xp: Elementwise, formats: Formats, exact: Value, rounded: Mapping[str, Value]) -> Value:
     """Without a master, the bits that rounding drops are no part of a 16-bit weight."""
-    if formats.param == formats.compute or any([SLOTS[key].is_master for key, _ in formats.state]):  # noqa: C419
+    if formats.param == formats.compute or MASTER_COPY.key in rounded or MASTER_REMAINDER.key in rounded:
         return exact
     # Inductor drops a round trip through a 16-bit float, unless an integer operation stands in between.
     bits = xp.bitcast(rounded[PARAM], torch.int16) | 0
     return xp.cast(xp.bitcast(bits, formats.param), formats.compute)
 
 
+def inputs(
+    xp: Elementwise,
+    formats: Formats,
+    body: Body,
+    row: Sequence[Value],
+    stored: Mapping[str, Value],
+    grad: Value,
+    row_mean: Value = None,
+) -> list[Value]:
+    """What the body's formulas take, given a row of the table with bools for its conditions."""
+    old = load(xp, formats, stored)
+    return [*row, *[old[key] for key in body.keys], load_gradient(xp, formats, row[0], old, grad), row_mean]
+
+
 def step(
     xp: Elementwise,
     formats: Formats,
-    k: Coefficients,
+    body: Body,
+    row: Sequence[Value],
     stored: Mapping[str, Value],
     grad: Value,
     bits: Value,
-    square: Value = None,
+    row_mean: Value = None,
 ) -> dict[str, Value]:
     """A whole update, from stored values to stored values. This is the body of every compiled kernel.
 
     `bits` are `rounding.random_bits`, if `formats` needs any.
     """
-    old = load(xp, formats, stored)
-    new = rule.update(xp, k, old, load_gradient(xp, formats, k, old, grad), square)
+    new = body.update.call(xp, inputs(xp, formats, body, row, stored, grad, row_mean))
     if formats.stochastic:
         bits = stirred(xp, formats, bits, stored, grad)
-    return store(xp, formats, k, stored, new, bits)
+    return store(
+        xp,
+        formats,
+        common_of(row),
+        stored,
+        {key: xp.cast(x, formats.compute) for key, x in zip(body.keys, new)},
+        bits,
+    )
+
+
+def common_of(row: Sequence[Value]) -> Common:
+    return Common._make(row[: len(Common._fields)])

@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
-from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +21,7 @@ from adamite.kernels import memory
 from adamite.kernels.batch import Batch, Settings
 from adamite.optimizers import arguments
 from adamite.optimizers.arguments import Group
-from adamite.optimizers.base import AdamFamily, innermost, internals
+from adamite.optimizers.base import Optimizer, innermost, internals
 from adamite.optimizers.schema import describe
 from adamite.optimizers.spent import (
     SpentGradient,
@@ -56,10 +55,10 @@ def step_in_backward(optimizer: torch.optim.Optimizer, model: Module | None = No
             `skip_nonfinite` or DistributedDataParallel.
     """
     optimizer = innermost(optimizer)
-    if not isinstance(optimizer, AdamFamily) or not internals(optimizer).has_plain_step:
+    if not isinstance(optimizer, Optimizer) or not internals(optimizer).has_plain_step:
         kind = type(optimizer)
         raise TypeError(
-            "step_in_backward() needs Adamite's Adam, AdamW, NAdam or RAdam, "
+            "step_in_backward() needs Adamite's Adam, AdamW, NAdam or RAdam, or an adamite.Optimizer of your own, "
             f"not {kind.__module__}.{kind.__name__}"
         )
     if model is not None:
@@ -87,7 +86,7 @@ class _Places(NamedTuple):
 class BackwardHandle:
     """What [`step_in_backward`][adamite.step_in_backward] returns."""
 
-    def __init__(self, optimizer: AdamFamily, model: Module | None) -> None:
+    def __init__(self, optimizer: Optimizer, model: Module | None) -> None:
         stepper = internals(optimizer).stepper
         if stepper.before_step is not None:
             raise ValueError("this optimizer already steps in backward; remove() that handle first")
@@ -100,10 +99,8 @@ class BackwardHandle:
         # These two are keyed by `id`, because hashing a tensor is a call into Python.
         self._places: dict[int, _Places] = {}
         self._updated: dict[int, tuple[Tensor, SpentGradient]] = {}
-        # Both are keyed by group. The first caches its settings, with the values that they were read from.
-        # The second has the settings that this backward began with, so that `step()` can notice a change.
-        self._settings: dict[int, tuple[Settings, list[Any]]] = {}
-        self._stamps: dict[int, list[Any]] = {}
+        # For each group, the settings that this backward began with, so that `step()` can notice a change.
+        self._stamps: dict[int, Any] = {}
         self._held = 0
         self._wrappers_checked = False
         # Each device has a backward thread of its own.
@@ -177,34 +174,31 @@ class BackwardHandle:
                     hook.remove()
 
             count, state = len(places.positions), optimizer.state.get(param, {})
-            settings = {number: self._settings_of(optimizer, number) for number in places.groups}
-            batch = Batch(
-                [param] * count, [grad] * count, [state] * count, places.positions, places.groups, settings
+            schema, groups = internals(optimizer).schema, [optimizer.param_groups[n] for n in places.groups]
+            schema.rename_settings(groups)
+            settings = dict(zip(places.groups, map(schema.settings, groups)))
+            self._stepper.update(
+                optimizer,
+                Batch(
+                    [param] * count,
+                    [grad] * count,
+                    [state] * count,
+                    places.positions,
+                    places.groups,
+                    settings,
+                ),
             )
-            try:
-                self._stepper.update(optimizer, batch)
-            except Exception:
-                # The user may fix a list of betas in place, which the cache would not notice.
-                self._settings.clear()
-                raise
-            for number in settings.keys() - self._stamps.keys():
-                self._stamps[number] = _stamp(settings[number])
+            for number, position in zip(places.groups, places.positions):
+                if number not in self._stamps:
+                    keys = {*schema.group_keys, *self._stepper.cache.program_of(position).reader.forms} - {
+                        "params"
+                    }
+                    self._stamps[number] = keys, _stamp(settings[number], keys)
             self._updated[id(param)] = param, replace_gradient(param, name_of)
 
     _update_outside_dynamo = _torch.outside_dynamo(_update)
 
-    def _settings_of(self, optimizer: AdamFamily, number: int) -> Settings:
-        """A group's settings. They are read once for each backward, and again if the group is edited."""
-        group = optimizer.param_groups[number]
-        settings, values = self._settings.get(number, (None, []))
-        if settings is None or len(values) != len(group) or not all(map(is_, values, group.values())):
-            schema = internals(optimizer).schema
-            schema.rename_settings([group])
-            settings = schema.settings(group)
-            self._settings[number] = settings, list(group.values())
-        return settings
-
-    def _locate(self, optimizer: AdamFamily, param: Tensor) -> _Places | None:
+    def _locate(self, optimizer: Optimizer, param: Tensor) -> _Places | None:
         """Where the optimizer lists a parameter.
 
         Users may edit the groups, so the remembered place is checked first.
@@ -229,7 +223,7 @@ class BackwardHandle:
         assert optimizer is not None
         updated, stamps = self._updated, self._stamps
         self._drop_stand_ins()
-        self._settings, self._stamps = {}, {}
+        self._stamps = {}
         if not self._wrappers_checked:  # Under FullyShardedDataParallel the hooks are never called.
             _refuse_conflicts(optimizer, self._model)
         if hasattr(optimizer, "found_inf"):
@@ -245,8 +239,8 @@ class BackwardHandle:
                     "since; step_in_backward cannot be combined with code that writes .grad"
                 )
         refuse_scaling(spent for _, spent in updated.values())
-        for number, used in stamps.items():
-            if used != _stamp(internals(optimizer).schema.settings(optimizer.param_groups[number])):
+        for number, (keys, used) in stamps.items():
+            if used != _stamp(internals(optimizer).schema.settings(optimizer.param_groups[number]), keys):
                 raise RuntimeError(
                     f"the settings of parameter group {number} changed between backward() and step(), after "
                     "step_in_backward had used the old ones; set them before backward() or after step()"
@@ -254,7 +248,7 @@ class BackwardHandle:
         return updated
 
 
-def _ready_in_backward(optimizer: AdamFamily) -> list[Tensor]:
+def _ready_in_backward(optimizer: Optimizer) -> list[Tensor]:
     """The parameters that can be updated during backward.
 
     Those that share memory cannot, because the backward of one may still need values that the update of
@@ -268,19 +262,26 @@ def _ready_in_backward(optimizer: AdamFamily) -> list[Tensor]:
     return [param for param in params if param.requires_grad and param not in shared]
 
 
-def _stamp(settings: Settings) -> list[Any]:
+def _stamp(settings: Settings, keys: Collection[str]) -> list[Any]:
     """Settings in a form that compares without reading a tensor."""
-    values = (*settings.hyper, settings.options)
-    return [(id(value), _torch.version(value)) if isinstance(value, Tensor) else value for value in values]
+
+    def stamped(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return id(value), _torch.version(value)
+        if isinstance(value, np.ndarray):
+            return value.tolist()
+        return [*map(stamped, value)] if isinstance(value, tuple | list) else value
+
+    return [settings.options, *[stamped(settings.group.get(key)) for key in keys]]
 
 
-def _refuse_conflicts(optimizer: AdamFamily, model: Module | None) -> None:
+def _refuse_conflicts(optimizer: Optimizer, model: Module | None) -> None:
     for key in arguments.NOT_PER_GROUP:
         if internals(optimizer).schema.unsaved[key]:
             raise ValueError(
                 f"step_in_backward cannot be combined with {key}, which needs all gradients first"
             )
-    if any(group["differentiable"] for group in optimizer.param_groups):
+    if any(group.get("differentiable") for group in optimizer.param_groups):
         raise ValueError("step_in_backward cannot be combined with differentiable=True")
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return

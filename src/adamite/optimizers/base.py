@@ -3,18 +3,19 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
+from types import FunctionType
 from typing import Any, ClassVar, NamedTuple, overload
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parameter import is_lazy
-from torch.optim.optimizer import Optimizer, ParamsT
+from torch.optim.optimizer import ParamsT
 
 from adamite import _torch, engine
 from adamite.engine import packed_range
 from adamite.kernels import offload
-from adamite.maths.coefficients import Algorithm
+from adamite.maths.rule import Rule, rule_of
 from adamite.maths.slots import PACKED
 from adamite.optimizers import arguments, stepping
 from adamite.optimizers.arguments import Group
@@ -26,20 +27,48 @@ from adamite.optimizers.schema import Schema
 from adamite.optimizers.state import keeper as states
 from adamite.optimizers.state import masters
 from adamite.optimizers.tools.forecast import forecast
+from adamite.optimizers.tracing import list_for_tracing, traced_step
 
 _step_outside_dynamo = _torch.outside_dynamo(stepping.Stepper.step_after_dynamo)
 
 
-class AdamFamily(Safeguarded):
-    """An optimizer is this class, an `Algorithm` and a signature.
+# The keys that torch's optimizers have in common, which every group of a user's class gets too.
+_TORCHS_KEYS = "maximize", "foreach", "capturable", "fused"
 
-    Subclasses also inherit their namesake in torch, because tools test for it with `isinstance`.
-    None of its behaviour is wanted, so `Optimizer`'s methods are called directly, not by `super()`.
+
+class Optimizer(Safeguarded):
+    """The base class of an optimizer that is given by its first state and its update, in ordinary torch.
+
+    A step computes what [`first_state`][adamite.Optimizer.first_state] and
+    [`update_rule`][adamite.Optimizer.update_rule] compute when they are called on plain tensors.
+    [Write your own optimizer](own-optimizer.md) has the whole contract.
+
+    Args:
+        params: Tensors, `(name, tensor)` pairs, or dicts that define groups.
+        defaults: The rule's settings, for every group that does not have its own.
+        **options: [Adamite's own options][adamite.optimizers.arguments.OwnOptions], and `maximize`, `foreach`,
+            `fused` and `capturable` as in [`Adam`][adamite.Adam].
+
+    Attributes:
+        packed_pair: The keys of a first and a second moment that `state_dtype="packed"` may keep in two bytes.
+            Declare it only if |m| stays below 28·√v, as in Adam.
+
+    Examples:
+        >>> class SignSGD(Optimizer):
+        ...     @staticmethod
+        ...     def update_rule(p, g, state, group):
+        ...         return p - group["lr"] * g.sign()
+        >>> weight = torch.ones(2, requires_grad=True)
+        >>> weight.grad = torch.tensor([3.0, -0.5])
+        >>> SignSGD([weight], {"lr": 0.25}).step()
+        >>> weight.detach()
+        tensor([0.7500, 1.2500])
     """
 
-    _algorithm: ClassVar[Algorithm]
-    # The keys that every group has, which are exactly torch's.
-    _group_keys: ClassVar[tuple[str, ...]]
+    packed_pair: ClassVar[tuple[str, str] | None] = None
+
+    # The keys that every group has. In a class that replaces one of torch's, they are exactly torch's.
+    _group_keys: tuple[str, ...] = _TORCHS_KEYS
     # Settings that define the class, whatever a checkpoint says.
     _fixed_settings: ClassVar[Group] = {}
     _schema_type: ClassVar[type[Schema]] = Schema
@@ -47,8 +76,37 @@ class AdamFamily(Safeguarded):
     # step in backward, nor clip, skip or unscale.
     _has_plain_step: ClassVar[bool] = True
 
-    def __init__(self, params: ParamsT, settings: Mapping[str, Any], options: Mapping[str, Any]) -> None:
-        """`settings` are the named arguments of the subclass, and `options` its `**options`."""
+    def __init__(self, params: ParamsT, defaults: Mapping[str, Any], **options: Any) -> None:
+        if not isinstance(defaults, Mapping):
+            raise TypeError(f"defaults must be a dict of the rule's settings, not {defaults!r}")
+        settings = {key: arguments.OPTIONS[key].default for key in _TORCHS_KEYS} | dict(defaults)
+        settings |= {key: options.pop(key) for key in _TORCHS_KEYS if key in options}
+        own = [key for key in defaults if key not in arguments.OwnOptions.__optional_keys__]
+        self._group_keys = (*dict.fromkeys([*own, *_TORCHS_KEYS]),)
+        self._set_up(params, settings, options)
+
+    @classmethod
+    def first_state(cls, p: Tensor, group: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The state of a parameter before its first update. By default there is none.
+
+        A subclass gives this as a static or a class method. An entry may have any shape.
+        """
+        return {}
+
+    @classmethod
+    def update_rule(cls, p: Tensor, g: Tensor, state: dict[str, Tensor], group: Mapping[str, Any]) -> Tensor:
+        """Return the new weight, and assign the new state. A subclass gives this as a static or a class method.
+
+        Args:
+            p: The weight at full precision.
+            g: The gradient after unscaling, clipping and `maximize`.
+            state: What `first_state` made, and `"step"`, which counts this update.
+            group: The settings of the parameter's group.
+        """
+        raise NotImplementedError
+
+    def _set_up(self, params: ParamsT, settings: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+        _check_methods(type(self))
         if unknown := options.keys() - arguments.OwnOptions.__optional_keys__:
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {min(unknown)!r}")
         # An extra group key would break distributed checkpoints, so these live beside the groups.
@@ -56,7 +114,8 @@ class AdamFamily(Safeguarded):
         self._unsaved = arguments.unsaved_defaults(self._group_keys)
         assigned = self._safeguards_assigned_early(options)
         given = {**arguments.IN_EVERY_CLASS, **assigned, **settings, **options, **self._fixed_settings}
-        given = arguments.checked(given, self._make_schema().checks())
+        self._schema = self._make_schema()
+        given = arguments.checked(given, self._schema.checks())
         self._is_under_zero = _torch.called_by_zero()
         for key in arguments.NOT_PER_GROUP:
             self._check_safeguard(key, given[key])
@@ -68,21 +127,20 @@ class AdamFamily(Safeguarded):
         self._adopted: set[tuple[int, str]] = set()
         self._stepper = stepping.Stepper()
         self._ensure_report()
-        Optimizer.__init__(self, params, defaults)
+        torch.optim.Optimizer.__init__(self, params, defaults)
         self._announce_amp_support()
+
+    def _find_rule(self) -> Rule:
+        return rule_of(type(self))
 
     def _make_schema(self) -> Schema:
         name = type(self).__name__
-        return self._schema_type(name, self._algorithm, self._group_keys, self._fixed_settings, self._unsaved)
+        return self._schema_type(
+            name, self._find_rule(), self._group_keys, self._fixed_settings, self._unsaved
+        )
 
     # For an instance whose attributes were restored without `__setstate__`.
     _schema = cached_property(_make_schema)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        # An algorithm with a constant of its own is assigned to the instance, perhaps after `__init__`.
-        if name == "_algorithm" and "_schema" in vars(self):
-            self._schema = self._make_schema()
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group, whose settings are checked like the constructor's."""
@@ -96,11 +154,11 @@ class AdamFamily(Safeguarded):
         self._schema.refuse_in_groups([settings])
         engine.check_options(self._schema.options(self.defaults | settings))
 
-        Optimizer.add_param_group(self, param_group)
+        torch.optim.Optimizer.add_param_group(self, param_group)
         param_group.update({key: settings[key] for key in checks if key in settings})
         arguments.drop_unused_options(param_group)
         if param_group.get("state_dtype") == PACKED:
-            packed_range.check_betas(len(self.param_groups) - 1, *param_group["betas"])
+            packed_range.check_betas(len(self.param_groups) - 1, param_group.get("betas"))
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -131,13 +189,11 @@ class AdamFamily(Safeguarded):
             # Even when Dynamo has given up on tracing this function, it may still trace the next call.
             step = _step_outside_dynamo if _torch.dynamo_is_watching() else stepping.Stepper.step
             step(stepper, self, schema, report)
-        elif not stepper.can_be_traced(self, schema):
+        elif not (stepper.can_be_traced(self, schema) and traced_step(stepper, self, schema, report)):
             _step_outside_dynamo(stepper, self, schema, report)
-        else:
-            stepping.traced_step(stepper, self, schema, report)
 
     def _list_for_tracing(self, group: Group, *lists: list[Any]) -> None:
-        self._stepper.list_for_tracing(self, self._schema, group, *lists)
+        list_for_tracing(self._stepper, self, self._schema, group, *lists)
         self._place_skip_count()
 
     def master_parameters(self) -> Iterator[Tensor]:
@@ -158,12 +214,12 @@ class AdamFamily(Safeguarded):
         self._wait_for_offloaded_state()
         self._schema.rename_settings(self.param_groups)
         for group in self.param_groups:
-            options = self._schema.options(group)
+            settings = self._schema.settings(group)
             for param in filter(self.state.get, group["params"]):
                 if not is_lazy(param):
-                    states.add_what_torch_expects(param, self.state[param], options)
+                    states.add_what_torch_expects(param, self.state[param], settings)
         note = notes.of_averages(self.state.values()) if self._stepper.is_trained else None
-        state_dict = Optimizer.state_dict(self)
+        state_dict = torch.optim.Optimizer.state_dict(self)
         for group in state_dict.get("param_groups", ()):
             for key in self._unsaved:
                 group.pop(key, None)
@@ -176,7 +232,7 @@ class AdamFamily(Safeguarded):
 
     @_torch.outside_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a checkpoint of this algorithm from Adamite or any release of torch, whole or not at all."""
+        """Load a checkpoint of this algorithm, whole or not at all. It may be from any release of torch."""
         self._stepper.refuse_while_averaged("load_state_dict()")
         self._wait_for_offloaded_state()
         if not isinstance(state_dict, Mapping):
@@ -199,7 +255,7 @@ class AdamFamily(Safeguarded):
         # An old record might match the new addresses by chance, and the step would then overlook these
         # masters.
         if loaded.has_left_over_masters:
-            self._stepper.plan.clear()
+            self._stepper.cache.clear()
         self._prepare_for_capture()
 
         for post_hook in _torch.load_post_hooks(self):
@@ -209,10 +265,9 @@ class AdamFamily(Safeguarded):
         """A loaded optimizer may be captured at once, and no kernel can have its trial during a capture."""
         self._place_skip_count()
         for group in self.param_groups:
-            options = self._schema.options(group)
-            if options.capturable:
+            if (settings := self._schema.settings(group)).options.capturable:
                 for param in {(p.device, p.dtype): p for p in group["params"] if self.state.get(p)}.values():
-                    forecast(param, options)
+                    forecast(param, settings)
 
     def _wait_for_offloaded_state(self) -> None:
         held = (self.state.get(param, {}) for group in self.param_groups for param in group["params"])
@@ -228,12 +283,11 @@ class AdamFamily(Safeguarded):
             "_reported": vars(self._report),
         }
         ours |= {"_preserved": self._stepper.preserved, "_is_trained": self._stepper.is_trained}
-        if "_algorithm" in vars(self):
-            ours["_algorithm"] = self._algorithm
-        return Optimizer.__getstate__(self) | ours
+        ours |= {key: vars(self)[key] for key in vars(self).keys() & {"_algorithm", "_group_keys"}}
+        return torch.optim.Optimizer.__getstate__(self) | ours
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Optimizer.__setstate__(self, state)
+        torch.optim.Optimizer.__setstate__(self, state)
         # The state of torch's class lacks all of these, and that of an earlier release may lack some.
         self._unsaved = arguments.unsaved_defaults(self._group_keys) | vars(self).get("_unsaved", {})
         self._schema = self._make_schema()
@@ -259,6 +313,17 @@ class AdamFamily(Safeguarded):
         self._announce_amp_support()
 
 
+def _check_methods(kind: type[Optimizer]) -> None:
+    if next(base for base in kind.__mro__ if "update_rule" in vars(base)) is Optimizer:
+        raise TypeError(f"{kind.__name__} needs a static method update_rule(p, g, state, group)")
+    for name in ("first_state", "update_rule"):
+        method = getattr(kind, name)
+        if isinstance(method, FunctionType) and method.__code__.co_varnames[:1] == ("self",):
+            raise TypeError(
+                f"{_torch.place_of(method)} must be a @staticmethod or a @classmethod: it does not see the optimizer"
+            )
+
+
 class Internals(NamedTuple):
     """What the package's functions need of an optimizer, beyond its public attributes."""
 
@@ -267,31 +332,20 @@ class Internals(NamedTuple):
     has_plain_step: bool
 
 
-def internals(optimizer: AdamFamily) -> Internals:
+def internals(optimizer: Optimizer) -> Internals:
     return Internals(optimizer._schema, optimizer._stepper, optimizer._has_plain_step)
-
-
-def torchs_arguments(kind: type[AdamFamily]) -> list[str]:
-    """The settings that the constructor of a class shares with its namesake's."""
-    return [key for key in kind._group_keys if key not in kind._fixed_settings]
-
-
-def turn_into(kind: type[AdamFamily], optimizer: Optimizer) -> None:
-    """Change the class of a torch optimizer whose `__init__` has yet to run. Call `kind`'s in its place."""
-    optimizer.__class__ = kind
-    vars(optimizer)["_unsaved"] = {arguments.PATHS_ARE_HINTS: True}
 
 
 def innermost(optimizer: Any) -> Any:
     """The optimizer inside any wrappers of Accelerate's and Lightning's."""
-    while isinstance(getattr(optimizer, "optimizer", None), Optimizer):
+    while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
         optimizer = optimizer.optimizer
     return optimizer
 
 
-def unwrapped(wrapped: Any, caller: str) -> AdamFamily:
+def unwrapped(wrapped: Any, caller: str) -> Optimizer:
     optimizer = innermost(wrapped)
-    if not isinstance(optimizer, AdamFamily):
+    if not isinstance(optimizer, Optimizer):
         kind = type(optimizer)
         raise TypeError(f"{caller}() needs an Adamite optimizer, not a {kind.__module__}.{kind.__name__}")
     return optimizer

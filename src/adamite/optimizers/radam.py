@@ -5,7 +5,7 @@ from typing_extensions import Unpack
 
 from adamite.maths.algorithms import RADAM
 from adamite.optimizers.arguments import OwnOptions
-from adamite.optimizers.base import AdamFamily
+from adamite.optimizers.family import AdamFamily
 
 
 class RAdam(AdamFamily, torch.optim.RAdam):

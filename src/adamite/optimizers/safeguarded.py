@@ -14,7 +14,7 @@ from adamite.optimizers.stepping import Stepper
 
 
 class Safeguarded(_torch.Optimizer):
-    """Part of `AdamFamily`, which gives it the attributes below."""
+    """Part of `Optimizer`, which gives it the attributes below."""
 
     _schema: Schema
     _stepper: Stepper

@@ -1,25 +1,18 @@
 """What the keys in one optimizer's groups mean, and reading a step's settings from them."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import chain
-from operator import itemgetter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.nn.parameter import is_lazy
 
-from adamite import engine
-from adamite.kernels.batch import AlikeSettings, Options, Settings, State
-from adamite.maths.coefficients import Algorithm, Hyperparameters
-from adamite.maths.slots import StateOptions
-from adamite.optimizers import arguments
-from adamite.optimizers.arguments import OPTIONS, REQUIRED, Group, Saved
+from adamite.kernels.batch import Options, Settings, State
+from adamite.maths.rule import Rule
+from adamite.maths.slots import SLOTS, StateOptions
+from adamite.optimizers import arguments, values
+from adamite.optimizers.arguments import OPTIONS, Group, Saved
 from adamite.optimizers.values import Check
-
-# Looked up in place of a key that the class does not have. No group holds it.
-_NO_KEY = "a key that this class does not have"
-# From about this many groups on, it is quicker to find out whether they are alike than to read each.
-_MANY_GROUPS = 8
 
 
 class Schema:
@@ -27,49 +20,63 @@ class Schema:
 
     Args:
         name: The class's, for messages.
-        algorithm: Its algorithm.
-        group_keys: The keys that every group has, which are exactly torch's.
+        rule: Its rule.
+        group_keys: The keys that every group has.
         fixed: Settings that define the class, whatever a checkpoint says.
         unsaved: This optimizer's values for the options that live beside the groups.
     """
 
     def __init__(
-        self, name: str, algorithm: Algorithm, group_keys: tuple[str, ...], fixed: Group, unsaved: Group
+        self, name: str, rule: Rule, group_keys: tuple[str, ...], fixed: Group, unsaved: Group
     ) -> None:
-        self.name, self.algorithm, self.group_keys = name, algorithm, group_keys
+        self.name, self.rule, self.group_keys = name, rule, group_keys
         self.fixed, self.unsaved = fixed, unsaved
 
         # A key that only another member of the family has is the user's own, as it is in torch.
         known = {
             key for key, option in OPTIONS.items() if key in group_keys or option.saved is not Saved.ALWAYS
         }
-        known |= {"momentum_decay"} if algorithm.momentum_schedule else set()
         fields = (*StateOptions._fields, *Options._fields)
         self._option_keys = [key for key in fields if key in known and OPTIONS[key].per_group]
         self._option_defaults = [unsaved.get(key, OPTIONS[key].default) for key in self._option_keys]
         self._known_options: dict[tuple[Any, ...], Options] = {}
 
-        # The hyperparameters that some class lacks. A missing number becomes None, which a step refuses.
-        self._hyper_keys, self._hyper_defaults = [], []
-        for key, neutral in Hyperparameters._field_defaults.items():
-            self._hyper_keys.append(key if key in known else _NO_KEY)
-            self._hyper_defaults.append(
-                None if key in group_keys and OPTIONS[key].default is REQUIRED else neutral
-            )
-
-        # A subclass reads other keys, and SparseAdam has only one of the rates.
-        self._can_be_alike = type(self) is Schema and known.issuperset(AlikeSettings.RATES)
-        self._shared_keys = known.difference(AlikeSettings.RATES)
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.name, self.algorithm, self.group_keys, self.fixed, self.unsaved)
+        return type(self), (self.name, self.rule, self.group_keys, self.fixed, self.unsaved)
 
     def checks(self, for_checkpoint: bool = False) -> dict[str, Check]:
-        return {
-            key: (for_checkpoint and option.check_saved) or option.check
-            for key, option in OPTIONS.items()
-            if option.in_every_class or key in self.group_keys
-        }
+        """A rule may have other meanings for the names of Adam's settings."""
+        own = dict.fromkeys(self.group_keys, values.saved_setting if for_checkpoint else values.setting)
+        common = (
+            key
+            for key, x in OPTIONS.items()
+            if x.in_every_class or key in ("maximize", "foreach", "capturable")
+        )
+        return own | {key: OPTIONS[key].check for key in common}
+
+    def check_saved(self, saved: Group, states: list[Any], live: Group) -> None:
+        """Refuse a group and its states if another algorithm has saved them.
+
+        A user may keep entries of their own in a state, or keys in a group. Both together give it away.
+        """
+        if not (
+            foreign := sorted(saved.keys() & OPTIONS.keys() - live.keys() - arguments.IN_EVERY_CLASS.keys())
+        ):
+            return
+        settings = Settings(self.options(live), live | saved)
+        for param, state in zip(live["params"], states):
+            if isinstance(state, Mapping) and not is_lazy(param):
+                own = {*SLOTS, *self.rule.pair, *(slot.key for slot in settings.slots(param))}
+                if extra := [key for key, x in state.items() if key not in own and isinstance(x, Tensor)]:
+                    raise ValueError(
+                        f"it has {foreign[0]!r} and the state {extra[0]!r}, so {self.name} did not save it"
+                    )
+
+    def warnings_for(
+        self, index: int, saved: Group, loaded: Group, live: Group, defaults: Group
+    ) -> list[str]:
+        """What a user should know about a group that has been read from a checkpoint."""
+        return []
 
     def set_unsaved(self, key: str, value: Any) -> None:
         """For an option that no group can have. The optimizer shares this dict."""
@@ -78,7 +85,7 @@ class Schema:
 
     def options(self, group: Group) -> Options:
         # Only whether there is a decay is an option. Its value may change on every step.
-        has_ema = arguments.is_set("ema_decay", group.get("ema_decay"))
+        has_ema = (decay := group.get("ema_decay")) is not None and decay is not False
         written = (*map(group.get, self._option_keys, self._option_defaults), has_ema)
         if is_dynamo_compiling():
             return self.make_options(written)
@@ -100,36 +107,11 @@ class Schema:
         if given.get(arguments.PATHS_ARE_HINTS):
             # `fused=True` stays, because GradScaler and devices without Triton gain from it.
             given["foreach"], given["fused"] = None, given.get("fused") or None
-        state = StateOptions(
-            self.algorithm, **{key: given[key] for key in StateOptions._fields if key in given}
-        )
-        return Options(state, **{key: given[key] for key in Options._fields if key in given})
-
-    def hyperparameters(self, group: Group) -> Hyperparameters:
-        beta1, beta2 = group["betas"]
-        others: Iterable[Any] = map(group.get, self._hyper_keys, self._hyper_defaults)
-        hyper = Hyperparameters(group["lr"], beta1, beta2, group["eps"], *others)
-        return hyper._replace(ema_decay=0.0) if hyper.ema_decay is None else hyper
+        state = StateOptions(**{key: given[key] for key in StateOptions._fields if key in given})
+        return Options(self.rule, state, **{key: given[key] for key in Options._fields if key in given})
 
     def settings(self, group: Group) -> Settings:
-        return engine.settings(self.options(group), self.hyperparameters(group))
-
-    def settings_by_number(self, groups: Sequence[Group], numbers: Collection[int]) -> Mapping[int, Settings]:
-        alike = self._can_be_alike and len(numbers) >= _MANY_GROUPS and self._alike_settings(groups, numbers)
-        return alike or {number: self.settings(groups[number]) for number in numbers}
-
-    def _alike_settings(self, groups: Sequence[Group], numbers: Collection[int]) -> AlikeSettings | None:
-        listed = [groups[number] for number in numbers]
-        try:
-            rates = list(map(itemgetter(*AlikeSettings.RATES), listed))
-            # A set compares tensors by identity, whereas `==` on a tensor would wait for its device.
-            kinds = set(map(itemgetter(*self._shared_keys & set().union(*listed)), listed))
-        except (KeyError, TypeError):  # A key that only some groups have, or a value that cannot be hashed.
-            return None
-        if len(kinds) > 1 or not engine.are_plain_rates([*chain(*rates)]):
-            return None
-        sample = self.settings(listed[0])
-        return None if sample.has_tensors else AlikeSettings(sample, dict(zip(numbers, rates)))
+        return Settings(self.options(group), group)
 
     def refuse_in_groups(self, groups: Iterable[Group]) -> None:
         """A group can neither set nor opt out of an option that looks at all gradients."""

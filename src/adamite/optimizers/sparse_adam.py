@@ -11,12 +11,12 @@ from adamite.kernels.batch import Options, State
 from adamite.maths.algorithms import SPARSE_ADAM
 from adamite.maths.slots import STEP
 from adamite.optimizers import values
-from adamite.optimizers.base import AdamFamily
-from adamite.optimizers.schema import Schema, describe
+from adamite.optimizers.family import AdamFamily, AdamSchema
+from adamite.optimizers.schema import describe
 from adamite.optimizers.values import Check
 
 
-class _SparseSchema(Schema):
+class _SparseSchema(AdamSchema):
     def checks(self, for_checkpoint: bool = False) -> dict[str, Check]:
         return super().checks(for_checkpoint) | {"eps": partial(values.positive, label="epsilon value")}
 

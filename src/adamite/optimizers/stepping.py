@@ -9,18 +9,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from adamite import _torch, engine
+from adamite import engine
 from adamite.engine import NO_SAFEGUARDS, Safeguards
 from adamite.kernels import devices, offload
 from adamite.kernels.batch import Batch, ParameterError, State
 from adamite.maths import slots
-from adamite.optimizers.arguments import Group
 from adamite.optimizers.checkpoints.partial_loads import Handout
 from adamite.optimizers.report import Report, SkipWatch
 from adamite.optimizers.schema import Schema, describe
 from adamite.optimizers.state import idle
 from adamite.optimizers.state.keeper import Keeper, Preserved
-from adamite.optimizers.traced_looks import TracedLooks
 
 
 def whole_batch(optimizer: Optimizer, schema: Schema) -> Batch:
@@ -44,7 +42,8 @@ def batch_of(
         params, grads = list(compress(params, has_grad)), list(compress(grads, has_grad))
         states, numbers = list(compress(states, has_grad)), list(compress(numbers, has_grad))
         positions = list(compress(positions, has_grad))
-    settings = schema.settings_by_number(optimizer.param_groups, dict.fromkeys(numbers))
+    groups = optimizer.param_groups
+    settings = {number: schema.settings(groups[number]) for number in dict.fromkeys(numbers)}
     return Batch(params, grads, states, positions, numbers, settings)
 
 
@@ -72,7 +71,7 @@ class Stepper:
     """What an optimizer keeps between steps. None of it is pickled here."""
 
     def __init__(self) -> None:
-        self.plan = engine.Plan()
+        self.cache = engine.Cache()
         # Set by `step_in_backward`, which has made most of the step by the time it is called. It returns the
         # `id` of each parameter that it has updated.
         self.before_step: Callable[[], Collection[int]] | None = None
@@ -84,7 +83,8 @@ class Stepper:
         # False for state that may only be waiting for a load, or whose averages have an unknown past.
         self.is_trained = False
         self.handout = Handout()
-        self._traced_looks: dict[Hashable, TracedLooks] = {}
+        # What `torch.compile` has traced. Dynamo holds these only weakly.
+        self.trace_guards: dict[Hashable, object] = {}
         self._skip_watch = SkipWatch()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -159,9 +159,9 @@ class Stepper:
     ) -> Tensor | None:
         self.refuse_while_averaged("a step")
         try:
-            return engine.update(batch, safeguards, self.plan, self.keeper(optimizer))
+            return engine.update(batch, safeguards, self.cache, self.keeper(optimizer))
         except ParameterError as error:
-            raise _named(optimizer, error) from None
+            raise named(optimizer, error) from None
 
     def refuse_while_averaged(self, action: str) -> None:
         if self.holds_averages:
@@ -169,57 +169,6 @@ class Stepper:
                 f"{action} is not possible inside `with ema_weights(optimizer)`, where the parameters hold "
                 "their averages"
             )
-
-    def list_for_tracing(self, optimizer: Optimizer, schema: Schema, group: Group, *lists: list[Any]) -> None:
-        """Check one group and create its state as an eager step would, then fill `traced_step`'s lists."""
-        groups, count = optimizer.param_groups, len(group["params"])
-        number = next(number for number, other in enumerate(groups) if other is group)
-        first = sum(len(earlier["params"]) for earlier in groups[:number])
-        batch = batch_of(
-            optimizer, schema, list(group["params"]), range(first, first + count), [number] * count
-        )
-        try:
-            engine.check(batch, self.plan, self.keeper(optimizer))
-        except ParameterError as error:
-            raise _named(optimizer, error) from None
-
-        params, grads, positions, keys, tensors, *of_idle = lists
-        params += batch.params
-        grads += batch.grads
-        positions += batch.positions
-        for param in batch.params:
-            keys.append(tuple(slot.key for slot in slots.present(param.dtype, schema.options(group).state)))
-            tensors += [optimizer.state[param][key] for key in keys[-1]]
-        idle.list_for_tracing(optimizer, schema, group, first, *of_idle)
-        looks = TracedLooks([*params, *of_idle[0]])
-        _torch.guard_trace(self._traced_looks.setdefault(looks.key, looks), "holds")
-
-
-def traced_step(stepper: Stepper, optimizer: _torch.Optimizer, schema: Schema, report: Report) -> None:
-    """The step as Dynamo traces it. It can be handed flat lists only, so the states are put together here."""
-    batch: Any = Batch([], [], [], [], [], {})
-    waiting = []
-    with torch.no_grad():
-        for number, group in enumerate(optimizer.param_groups):
-            lists: tuple[list[Any], ...] = [], [], [], [], [], [], [], []
-            _torch.list_while_tracing(optimizer, group, *lists)
-            params, grads, positions, keys, tensors, idle_params, idle_keys, idle_tensors = lists
-            for param, sources in zip(idle_params, slots.unflatten(idle_keys, idle_tensors)):
-                waiting.append(idle.Idle(param, sources, schema.settings(group).hyper.ema_decay))
-            if params:
-                batch.params.extend(params)
-                batch.grads.extend(grads)
-                batch.states.extend(slots.unflatten(keys, tensors))
-                batch.positions.extend(positions)
-                batch.groups.extend([number] * len(params))
-                batch.settings[number] = schema.settings(group)
-        safeguards = safeguards_of(optimizer, schema, report, batch)
-        norm = engine.update(batch, safeguards)
-        if waiting:
-            idle.advance_traced(waiting, engine.was_skipped(safeguards, norm))
-        stepper.has_stepped = stepper.is_trained = True
-        if norm is not None:
-            report.grad_norm = norm
 
 
 def _is_capturable(optimizer: Optimizer) -> bool:
@@ -236,7 +185,7 @@ def _has_no_rate(optimizer: Optimizer) -> bool:
     return True
 
 
-def _named(optimizer: Optimizer, error: ParameterError) -> RuntimeError:
+def named(optimizer: Optimizer, error: ParameterError) -> RuntimeError:
     return RuntimeError(f"{describe(optimizer.param_groups, error.position)}: {error.problem}")
 
 

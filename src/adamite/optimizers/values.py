@@ -99,3 +99,21 @@ def ema_decay(name: str, value: Any) -> Scalar | None:
     if not 0 <= decay <= 1:
         raise ValueError(f"Invalid ema_decay value: {value} (it must be in [0, 1]; None keeps no average)")
     return decay
+
+
+def setting(name: str, value: Any, low: float = 0.0) -> Any:
+    """For a setting of a user's rule. It may be anything, unless it has the name of a rate."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if type(value) in (tuple, list):
+        return type(value)([setting(f"{name}[{index}]", item, low) for index, item in enumerate(value)])
+    if value is not None and name.partition("[")[0] in ("lr", "betas", "eps", "weight_decay"):
+        return number(name, value, low=low)
+    if isinstance(value, float) and math.isnan(value):
+        raise ValueError(f"Invalid {name} value: nan")
+    return value
+
+
+def saved_setting(name: str, value: Any) -> Any:
+    """A schedule may have left a rate just below zero."""
+    return setting(name, value, -math.inf)

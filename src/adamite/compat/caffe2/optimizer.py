@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from adamite import _torch, engine
+from adamite import _torch
 from adamite.compat.caffe2 import policies, rules, settings
-from adamite.kernels.batch import Batch, Entry, Settings, State, Tick
+from adamite.kernels.batch import Batch, Entry, Settings, State
 from adamite.kernels.tensor_ops import sparse_rows
 from adamite.maths.algorithms import radam_step_size, sparse_adam_step_size
-from adamite.maths.coefficients import Clock
+from adamite.maths.coefficients import Clock, Hyperparameters
 from adamite.maths.storage import Formats
+from adamite.maths.tracing.program import Common
 from adamite.optimizers import arguments, stepping, values
 from adamite.optimizers.arguments import Group
-from adamite.optimizers.base import AdamFamily
+from adamite.optimizers.family import AdamFamily
 from adamite.optimizers.schema import describe
 
 _UNADAPTED = (1.0, 0.0)
@@ -178,24 +179,35 @@ class AdamOptimizer(AdamFamily):
     def _run_settings(
         self, group: Group, is_sparse: bool, rate: float, adapted: rules.AdaptedRate, params: list[Tensor]
     ) -> Settings:
-        options, hyper = self._schema.options(group), self._schema.hyperparameters(group)
+        options, own = self._schema.options(group), settings.as_caffe2_holds_them(group)
         formula = radam_step_size if is_sparse and group["enableRAdam"] else sparse_adam_step_size
-        unit = formula(Clock(_bias_step(group)), hyper._replace(lr=1.0))
-        lr, own_update = unit.momentum * rate, None
+        unit = formula(Clock(_bias_step(group)), Hyperparameters(1.0, *own["betas"], eps=own["eps"]))
+        algorithm, own["lr"] = (
+            rules.ADAPTIVE if unit.root_scale else rules.MOMENTUM_ONLY,
+            unit.momentum * rate,
+        )
         if group["use_lr_adaption"]:
-            lr, own_update = unit.momentum, partial(adapted.update, options.duplicates)
+            own |= {"lr": unit.momentum, "update": partial(adapted.update, algorithm, options.duplicates)}
         elif group["use_smart_decay"] and is_sparse:
-            lr, own_update = rate, partial(self._decay_smartly, params, _bias_step(group), options.duplicates)
-        state = options.state._replace(algorithm=rules.ADAPTIVE if unit.root_scale else rules.MOMENTUM_ONLY)
-        options = options._replace(state=state, has_own_update=own_update is not None)
-        return engine.settings(options, hyper._replace(lr=lr))._replace(own_update=own_update)
+            own |= {
+                "lr": rate,
+                "update": partial(self._decay_smartly, params, _bias_step(group), options.duplicates),
+            }
+        return Settings(options._replace(rule=rules.rule_for(algorithm, "update" in own)), own)
 
     def _decay_smartly(
-        self, params: list[Tensor], t: int, duplicates: str, entry: Entry, formats: Formats, tick: Tick
+        self,
+        params: list[Tensor],
+        t: int,
+        duplicates: str,
+        entry: Entry,
+        formats: Formats,
+        k: Common,
+        group: Group,
     ) -> None:
         param = params[entry.position]
-        decay = rules.SmartDecay(_last_seen(self.state[param], param), t)
-        sparse_rows.update_rows(entry, formats, tick, duplicates, decay)
+        decay = partial(rules.decay_smartly, _last_seen(self.state[param], param), t, group)
+        sparse_rows.update_rows(entry, formats, k, duplicates, decay)
 
     def _check_gradient(self, group: Group, grad: Tensor, position: int) -> None:
         if not grad.is_sparse:

@@ -1,13 +1,21 @@
 """What Caffe2 computes beyond the family's rule: smart decay, and the sums that adapt its rate."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from adamite.kernels.batch import Entry, Tick
+from adamite.kernels.batch import Entry
 from adamite.kernels.tensor_ops import sparse_rows
-from adamite.maths.coefficients import Algorithm, Clock, Coefficients, Hyperparameters, StepSize
-from adamite.maths.rule import Variables
+from adamite.maths.adam import EXP_AVG, EXP_AVG_SQ, AdamRule, rule_with
+from adamite.maths.coefficients import Algorithm, Clock, Hyperparameters, StepSize
+from adamite.maths.rule import Rule, rule_of
+from adamite.maths.slots import PARAM, STEP
 from adamite.maths.storage import Formats
+from adamite.maths.tracing.program import Common
+
+Rows = dict[str, Tensor]
 
 
 def _adaptive(clock: Clock, h: Hyperparameters) -> StepSize:
@@ -23,6 +31,20 @@ ADAPTIVE = Algorithm("AdamOptimizer", _adaptive)
 MOMENTUM_ONLY = Algorithm("AdamOptimizer", _momentum_only)
 
 
+class AdamOptimizer(AdamRule):
+    """For a group whose `"update"` is one of the updates below. Its name shows in messages."""
+
+    _algorithm, _group_keys = ADAPTIVE, ()
+
+    @staticmethod
+    def _own_update(entry: Entry, formats: Formats, k: Common, group: Mapping[str, Any]) -> None:
+        group["update"](entry, formats, k, group)
+
+
+def rule_for(algorithm: Algorithm, has_own_update: bool) -> Rule:
+    return rule_of(AdamOptimizer) if has_own_update else rule_with(algorithm)
+
+
 class AdaptedRate:
     """A group's rate, which each parameter's update changes for the next: `rate · factor + shift`."""
 
@@ -30,52 +52,48 @@ class AdaptedRate:
         self._rate, self._size, self._normalized = rate, size, normalized
         self.factor, self.shift = factor, shift
 
-    def update(self, duplicates: str, entry: Entry, formats: Formats, tick: Tick) -> None:
-        adaption = Adaption(self._rate * self.factor + self.shift)
+    def update(
+        self,
+        algorithm: Algorithm,
+        duplicates: str,
+        entry: Entry,
+        formats: Formats,
+        k: Common,
+        group: Mapping[str, Any],
+    ) -> None:
+        """Move by the rate times Adam's direction d, and sum g·d, g·g and d·d on the way."""
+        rate, sums = self._rate * self.factor + self.shift, torch.zeros(3, dtype=torch.float64, device="cpu")
+
+        def advance(old: Rows, g: Tensor, index: sparse_rows.Index) -> Rows:
+            p, state = old.pop(PARAM), old | {STEP.key: torch.as_tensor(k.step)}
+            d = -rule_with(algorithm).owner.update_rule(torch.zeros_like(p), g, state, group)
+            sums.add_(torch.stack([(x * y).sum() for x, y in ((g, d), (g, g), (d, d))]).cpu())
+            return {PARAM: p - rate * d, **{key: state[key] for key in old}}
+
         rows = entry if entry.param.dim() else entry.viewed(lambda tensor: tensor[None])
-        sparse_rows.update_rows(rows, formats, tick, duplicates, adaption)
+        sparse_rows.update_rows(rows, formats, k, duplicates, advance)
+        agreement, grad_squares, direction_squares = sums.tolist()
         if self._normalized:
-            self.factor *= 1 - self._size * adaption.cosine
+            self.factor *= 1 - self._size * agreement / (
+                max(grad_squares**0.5, 1e-12) * max(direction_squares**0.5, 1e-12)
+            )
         else:
-            self.shift += self._size * adaption.agreement
+            self.shift += self._size * agreement
 
 
-class Adaption:
-    """A row rule that moves by `rate` times the direction d, and sums g·d, g·g and d·d as it goes."""
-
-    def __init__(self, rate: float) -> None:
-        self._rate = rate
-        self.agreement = self._grad_squares = self._direction_squares = 0.0
-
-    def __call__(self, k: Coefficients, old: Variables, g: Tensor, index: sparse_rows.Index) -> Variables:
-        new = sparse_rows.advance(k, old._replace(p=torch.zeros_like(old.p)), g, index)
-        d = -new.p
-        self.agreement += float((g * d).sum())
-        self._grad_squares += float((g * g).sum())
-        self._direction_squares += float((d * d).sum())
-        return new._replace(p=old.p - self._rate * d)
-
-    @property
-    def cosine(self) -> float:
-        return self.agreement / (
-            max(self._grad_squares**0.5, 1e-12) * max(self._direction_squares**0.5, 1e-12)
-        )
-
-
-class SmartDecay:
-    """A row rule that catches up on the decay, and roughly the moves, that a row has missed.
-
-    It has no bias correction: `k.momentum` is the plain rate.
-    """
-
-    def __init__(self, last_seen: Tensor, t: int) -> None:
-        self._last_seen, self._t = last_seen, t
-
-    def __call__(self, k: Coefficients, old: Variables, g: Tensor, index: sparse_rows.Index) -> Variables:
-        gap = sparse_rows.per_row(self._t - self._last_seen[index], g).to(g.dtype)
-        self._last_seen[index] = self._t
-        # β₁ + β₁² + … + β₁^(gap − 1)
-        missed = (k.beta1 - k.beta1 ** gap.clamp(min=1)) / k.one_minus_beta1
-        m = k.beta1**gap * old.m + k.one_minus_beta1 * g
-        v = k.beta2**gap * old.v + k.one_minus_beta2 * g * g
-        return Variables(old.p - k.momentum * (m + missed * old.m) / (v.sqrt() + k.offset), m, v)
+def decay_smartly(
+    last_seen: Tensor, t: int, group: Mapping[str, Any], old: Rows, g: Tensor, index: sparse_rows.Index
+) -> Rows:
+    """Catch up on the decay, and roughly the moves, that each row has missed. It has no bias correction."""
+    (beta1, beta2), first, second = group["betas"], EXP_AVG.key, EXP_AVG_SQ.key
+    gap = sparse_rows.per_row(t - last_seen[index], g).to(g.dtype)
+    last_seen[index] = t
+    # β₁ + β₁² + … + β₁^(gap − 1)
+    missed = (beta1 - beta1 ** gap.clamp(min=1)) / (1 - beta1)
+    m = beta1**gap * old[first] + (1 - beta1) * g
+    v = beta2**gap * old[second] + (1 - beta2) * g * g
+    return {
+        PARAM: old[PARAM] - group["lr"] * (m + missed * old[first]) / (v.sqrt() + group["eps"]),
+        first: m,
+        second: v,
+    }

@@ -12,10 +12,9 @@ from torch import Tensor
 from adamite import _torch
 from adamite.compat.caffe2 import policies
 from adamite.kernels.batch import Options, State
-from adamite.maths.coefficients import Hyperparameters
 from adamite.optimizers import values
 from adamite.optimizers.arguments import Group
-from adamite.optimizers.schema import Schema
+from adamite.optimizers.family import AdamSchema
 from adamite.optimizers.state.keeper import replace_contents
 from adamite.optimizers.values import Check
 
@@ -85,7 +84,13 @@ def check_together(group: Mapping[str, Any]) -> policies.Keywords:
     return keywords
 
 
-class Caffe2Schema(Schema):
+def as_caffe2_holds_them(group: Group) -> Group:
+    """The numbers in float32, which for β₂ = 0.999 shifts v by 1.3e-5."""
+    beta1, beta2, eps = (float(np.float32(x)) for x in (*group["betas"], group["eps"]))
+    return {"betas": (beta1, beta2), "eps": eps, "ema_decay": group.get("ema_decay")}
+
+
+class Caffe2Schema(AdamSchema):
     def checks(self, for_checkpoint: bool = False) -> dict[str, Check]:
         return super().checks(for_checkpoint) | CHECKS
 
@@ -93,12 +98,6 @@ class Caffe2Schema(Schema):
         options = super().options(group)
         state = options.state._replace(sparse="rowwise" if group["rowWise"] else "lazy")
         return options._replace(state=state, duplicates=group["sparse_dedup_aggregator"] or "each")
-
-    def hyperparameters(self, group: Group) -> Hyperparameters:
-        """Caffe2 holds these in float32, which for β₂ = 0.999 shifts v by 1.3e-5."""
-        beta1, beta2, eps = (float(np.float32(x)) for x in (*group["betas"], group["eps"]))
-        ema_decay = float(group.get("ema_decay") or 0)
-        return Hyperparameters(float(group["lr"]), beta1, beta2, eps, ema_decay=ema_decay)
 
     @_torch.outside_dynamo
     def rename_settings(self, groups: Iterable[Group]) -> None:

@@ -9,54 +9,62 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from adamite.kernels import tables
-from adamite.kernels.batch import Batch, Ticks, Verdict
+from adamite.kernels import addresses
+from adamite.kernels.batch import Batch, Verdict
 from adamite.kernels.cpu import jobs, loader, threads
-from adamite.kernels.cpu.jobs import BLOCK, CHUNK, DenseJob, SquaresJob, address_of
+from adamite.kernels.cpu.jobs import BLOCK, CHUNK, address_of
 from adamite.kernels.kernel import Kernel, Member, Run
-from adamite.maths.storage import Formats
+from adamite.kernels.scalars import HostTable
 
 
 class Dense(Kernel):
     def __init__(self, members: Sequence[Member], batch: Batch) -> None:
-        self._formats, self._count = members[0].formats, len(members)
-        table = tables.address_table(members, batch)
-        width = len(table) // self._count
-        bounds = array("q", accumulate(table[tables.SIZE :: width], initial=0))
-        self._chunks, self._blocks = -(-bounds[-1] // CHUNK), -(-bounds[-1] // BLOCK)
-        self._kept_alive = table, bounds
-        self._addresses, self._bounds = address_of(table), address_of(bounds)
-        self._address_stride = width * table.itemsize
+        super().__init__(members, batch)
+        self._addresses, count = addresses.address_table(members, batch), len(members)
+        width = len(self._addresses) // count
+        sizes = self._addresses[addresses.SIZE :: width]
+        self._bounds = array("q", accumulate([-(-size // CHUNK) for size in sizes], initial=0))
+        self._most_threads = -(-sum(sizes) // BLOCK)
+        # The first words of a `DenseJob`.
+        self._head = count, address_of(self._bounds), address_of(self._addresses), 8 * width
+        # By the known conditions: the loop of each stage of sums, and then that of the update.
+        self._loops: dict[tuple[bool | None, ...], list[int]] = {}
 
-    def prepare(self, batch: Batch, ticks: Ticks) -> Run:
-        return partial(self._run, loader.address("dense", self._formats, jobs.terms_of(ticks)), batch, ticks)
+    def prepare(self, batch: Batch, table: HostTable) -> Run:
+        return partial(self._call, self._loops_for(table)[-1], batch, table, 0)
 
-    def _run(self, loop: int, batch: Batch, ticks: Ticks, verdict: Verdict) -> None:
-        coefficients = jobs.coefficient_table(ticks, verdict)
-        grads, rows = array("q", batch.grad_addresses), array("q", tables.coefficient_rows(ticks))
-        shares = min(self._blocks, torch.get_num_threads())
-        tickets = array("q", bytes(8 * shares))
-        job = DenseJob(
-            self._count,
-            self._bounds,
-            address_of(grads),
-            self._addresses,
-            self._address_stride,
-            address_of(coefficients),
-            address_of(rows),
-            jobs.may_flush(batch),
-            self._blocks,
-            shares,
-            address_of(tickets),
-        )
+    def _loops_for(self, table: HostTable) -> list[int]:
+        known = table.known_conditions()
+        if (loops := self._loops.get(known)) is None:
+            variant = jobs.variant_of(self.formats, table, known)
+            loops = [loader.address("sums", variant, stage) for stage in range(len(variant.body.stages))]
+            loops = self._loops[known] = [*loops, loader.address("update", variant)]
+        return loops
+
+    def _call(
+        self, loop: int, batch: Batch, table: HostTable | None, partials: int, verdict: Verdict
+    ) -> None:
+        shares, scalars, rows = min(self._most_threads, torch.get_num_threads()), 0, 0
+        if table is not None:
+            values = jobs.scalars_with(verdict, table)
+            scalars, rows = values.buffer_info()[0], table.rows.buffer_info()[0]
+        job = [*self._head, scalars, rows, partials, shares, *batch.grad_addresses, *[0] * shares]
         threads.parallel_for(shares, 1, loop, job)
 
+    def sums(self, batch: Batch, table: HostTable, stage: int, verdict: Verdict) -> Tensor:
+        # `reduceat` gives an empty tensor the next one's first part, and needs one to follow the last.
+        bounds = np.asarray(self._bounds)
+        partials = np.zeros((bounds[-1] + 1, len(self.program.body.sums_in(stage))))
+        self._call(self._loops_for(table)[stage], batch, table, address_of(partials), verdict)
+        with np.errstate(all="ignore"):
+            totals = np.add.reduceat(partials, bounds)[:-1]
+        return torch.from_numpy(np.where((bounds[1:] > bounds[:-1])[:, None], totals, 0.0))
+
     def gradient_norm(self, batch: Batch) -> Tensor | None:
-        dtype = self._formats.grad
-        if dtype == torch.float64:  # Its squares can overflow.
+        if self.formats.grad == torch.float64:  # Its squares can overflow.
             return None
-        grads, sums = array("q", batch.grad_addresses), np.zeros(self._chunks)
-        job = SquaresJob(self._count, self._bounds, address_of(grads), address_of(sums))
-        loop = loader.address("squares", Formats(dtype, dtype, ()))
-        threads.parallel_for(self._chunks, BLOCK // CHUNK, loop, job)
-        return torch.from_numpy(np.asarray(np.sqrt(sums.sum())))
+        partials = np.zeros(self._bounds[-1])
+        self._call(
+            loader.address("squares", (self.formats.grad,)), batch, None, address_of(partials), Verdict()
+        )
+        return torch.from_numpy(np.asarray(np.sqrt(partials.sum())))

@@ -4,19 +4,19 @@ A loop is handed a job: an array of int64, in the order of one of the tuples bel
 stands for an array holds its address.
 """
 
-import functools
 from array import array
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from adamite.kernels import tables
-from adamite.kernels.batch import Batch, Ticks, Verdict
+from adamite.kernels.batch import Verdict
+from adamite.kernels.scalars import HostTable
+from adamite.maths.storage import Formats
+from adamite.maths.tracing.program import SCALE, Body
 
-# The gradient norm keeps a partial sum for each chunk of this many elements.
+# Each tensor is cut into chunks of this many elements. A sum has a part for each, so threads cannot change it.
 CHUNK = 4096
 # A thread takes this many elements at a time. For fewer, waking it costs more than it saves.
 BLOCK = 8 * CHUNK
@@ -25,100 +25,65 @@ BLOCK = 8 * CHUNK
 DUPLICATES = {"sum": 0, "mean": 1, "each": 2}
 
 
+class Variant(NamedTuple):
+    """All that a compiled loop depends on."""
+
+    formats: Formats
+    body: Body
+    # The columns whose value is worked into the code, so that a term which no row has costs nothing.
+    known: tuple[tuple[int, bool], ...] = ()
+
+
+def variant_of(formats: Formats, table: HostTable, known: tuple[bool | None, ...]) -> Variant:
+    program = table.program
+    return Variant(
+        formats, program.body, tuple((i, x) for i, x in zip(program.settled, known) if x is not None)
+    )
+
+
 class DenseJob(NamedTuple):
-    """The tensors lie end to end in one index space. Tensor `i` runs from `bounds[i]` to `bounds[i + 1]`."""
+    """Each gradient's address follows these words, and then a zero for each share.
 
-    tensors: int
-    bounds: int
-    grads: int
-    addresses: int
-    address_stride: int
-    coefficients: int
-    # Which row of coefficients each tensor takes.
-    coefficient_rows: int
-    may_flush: int
-    # The blocks are divided into a share for each thread. `tickets` counts how many of each have been taken.
-    blocks: int
-    shares: int
-    tickets: int
+    The blocks are divided into a share for each thread, and those zeros count how many of each are taken.
+    """
 
-
-class SquaresJob(NamedTuple):
-    tensors: int
-    bounds: int
-    grads: int
-    # A float64 for each chunk.
-    sums: int
+    tensors: Any
+    # Tensor `i` has the chunks from `bounds[i]` to `bounds[i + 1]`.
+    bounds: Any
+    addresses: Any
+    address_stride: Any
+    scalars: Any
+    # Which row of scalars each tensor takes.
+    rows: Any
+    # A float64 for each chunk and sum.
+    partials: Any
+    shares: Any
 
 
 class RowsJob(NamedTuple):
     # The gradient's row numbers, sorted, and the place at which it listed each.
-    numbers: int
-    listings: int
+    numbers: Any
+    listings: Any
     # How many distinct rows there are, and where the run of each starts in `numbers`.
-    rows: int
-    bounds: int
-    rows_in_block: int
-    width: int
-    values: int
-    value_stride: int
-    scratch: int
-    scratch_stride: int
-    addresses: int
-    coefficients: int
-    duplicates: int
-    may_flush: int
+    rows: Any
+    bounds: Any
+    rows_in_block: Any
+    width: Any
+    values: Any
+    value_stride: Any
+    scratch: Any
+    scratch_stride: Any
+    addresses: Any
+    scalars: Any
+    duplicates: Any
 
 
-class Terms(NamedTuple):
-    """Which of the rule's optional terms a step has.
-
-    The loop has a faster variant for each such pair. It serves steps with β₁ > ½ that are past RAdam's
-    warm-up, and in which all parameters have the same terms. Other steps take a general variant.
-    """
-
-    l2: bool
-    gradient: bool
-
-
-_pick_columns = itemgetter(*[tables.WHOLE_COLUMN[name] for name in ("beta1", "root_scale", "l2", "gradient")])
-
-
-def terms_of(ticks: Ticks) -> Terms | None:
-    """None if the step needs the general variant."""
-    return None if ticks.on_device else _terms_on_host(ticks)
-
-
-# With `functional` or `step_in_backward`, one parameter after another is given the same `Ticks`.
-@functools.lru_cache(maxsize=4)
-def _terms_on_host(ticks: Ticks) -> Terms | None:
-    # The margins keep all this true of the coefficients once they are float32.
-    beta1, root_scale, l2, gradient = _pick_columns(ticks.table)
-    if not (min(beta1) > 0.51 and min(root_scale) > 1e-30):
-        return None
-    for values in (l2, gradient):
-        if any(values) and min(map(abs, values)) < 1e-30:
-            return None
-    return Terms(any(l2), any(gradient))
-
-
-def may_flush(batch: Batch) -> bool:
-    """Flushing denormals can take about 3e-18 off √v, which must be small beside eps."""
-    for settings in batch.settings_apart_from_rates():
-        eps = settings.hyper.eps
-        if type(eps) is not float or eps < 1e-15:
-            return False
-    return True
-
-
-def coefficient_table(ticks: Ticks, verdict: Verdict) -> "array[float] | Tensor":
-    if ticks.on_device:
-        return tables.device_coefficients(ticks, verdict)
-    table: array[float] = ticks.table
-    if isinstance(verdict.scale, Tensor):
-        table = table[:]  # Another step may be given the same ticks.
-        np.asarray(table)[tables.WHOLE_COLUMN["scale"]] *= float(verdict.scale)
-    return table
+def scalars_with(verdict: Verdict, table: HostTable) -> "array[float]":
+    if not isinstance(verdict.scale, Tensor):
+        return table.values
+    values = table.values[:]
+    np.asarray(values)[SCALE :: table.program.body.width] *= float(verdict.scale)
+    return values
 
 
 def address_of(values: "array[Any] | NDArray[Any] | Tensor") -> int:

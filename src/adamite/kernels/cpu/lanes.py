@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from llvmlite import ir
-from numba.core import cgutils
 
+from adamite.kernels.cpu.words import Word, intrinsic
 from adamite.maths import rounding
 from adamite.maths.elementwise import Limits, upper_half
 
@@ -26,7 +26,6 @@ _TYPES = {
     torch.int8: ir.IntType(8),
     torch.bool: ir.IntType(1),
 }
-INDEX = ir.IntType(64)
 _LANE_INDEX = ir.IntType(32)
 
 
@@ -53,9 +52,8 @@ class Lanes:
 
     def __init__(self, xp: "VectorOps", value: Any, dtype: torch.dtype) -> None:
         self.xp, self.value, self.dtype = xp, value, dtype
-        # What is known at compile time: that it is the product of these, or that it is never zero.
+        # If it is the product of these, a sum that takes it becomes a fused multiply-add.
         self.factors: tuple[Lanes, Lanes] | None = None
-        self.nonzero = False
         # The float32 of which this is the nearest bfloat16.
         self.rounded_from: Lanes | None = None
 
@@ -110,6 +108,8 @@ class VectorOps:
 
     def __init__(self, builder: Any, width: int) -> None:
         self.builder, self.width = builder, width
+        # What a condition becomes as a number.
+        self.compute = torch.float32
         self.assumed: list[tuple[Lanes, float]] | None = None
 
     def offsets(self) -> Lanes:
@@ -132,40 +132,43 @@ class VectorOps:
         everywhere = ir.Constant(ir.VectorType(_LANE_INDEX, self.width), None)
         return Lanes(self, self.builder.shuffle_vector(first, empty, everywhere), dtype)
 
-    def lane(self, x: Lanes, number: int) -> Any:
-        return self.builder.extract_element(x.value, _LANE_INDEX(number))
+    def pointer(self, address: Word, index: Word, dtype: torch.dtype) -> Any:
+        return self.builder.bitcast(
+            address.pointer(index, _TYPES[dtype]), self.vector_type(dtype).as_pointer()
+        )
 
-    def pointer(self, address: Any, index: Any, dtype: torch.dtype) -> Any:
-        first = self.builder.gep(self.builder.inttoptr(address, _TYPES[dtype].as_pointer()), [index])
-        return self.builder.bitcast(first, self.vector_type(dtype).as_pointer())
+    def load(self, address: Word, index: Word, dtype: torch.dtype) -> Lanes:
+        pointer = self.pointer(address, index, dtype)
+        return Lanes(self, self.builder.load(pointer, align=1, typ=self.vector_type(dtype)), dtype)
 
-    def load(self, address: Any, index: Any, dtype: torch.dtype) -> Lanes:
-        return Lanes(self, self.builder.load(self.pointer(address, index, dtype), align=1), dtype)
-
-    def store(self, address: Any, index: Any, x: Lanes) -> None:
+    def store(self, address: Word, index: Word, x: Lanes) -> None:
         self.builder.store(x.value, self.pointer(address, index, x.dtype), align=1)
 
-    def prefetch(self, address: Any, index: Any, dtype: torch.dtype) -> None:
+    def prefetch(self, address: Word, index: Word, dtype: torch.dtype) -> None:
         """A hint, which never faults: it may point past the end of the tensor."""
-        byte = ir.IntType(8).as_pointer()
-        signature = ir.FunctionType(ir.VoidType(), [byte] + [_LANE_INDEX] * 3)
-        function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
-        target = self.builder.bitcast(self.pointer(address, index, dtype), byte)
-        self.builder.call(function, [target, _LANE_INDEX(0), _LANE_INDEX(3), _LANE_INDEX(1)])
+        target = self.builder.bitcast(self.pointer(address, index, dtype), ir.IntType(8).as_pointer())
+        intrinsic(self.builder, "llvm.prefetch.p0", ir.VoidType(), target, *map(_LANE_INDEX, (0, 3, 1)))
 
-    def call(self, intrinsic: str, *operands: Lanes) -> Lanes:
+    def call(self, name: str, *operands: Lanes) -> Lanes:
         dtype = operands[0].dtype
-        signature = ir.FunctionType(self.vector_type(dtype), [self.vector_type(dtype)] * len(operands))
-        kind = "f" if dtype.is_floating_point else "i"
-        name = f"llvm.{intrinsic}.v{self.width}{kind}{8 * dtype.itemsize}"
-        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
-        return Lanes(self, self.builder.call(function, [x.value for x in operands]), dtype)
+        name = f"llvm.{name}.v{self.width}{'f' if dtype.is_floating_point else 'i'}{8 * dtype.itemsize}"
+        return Lanes(
+            self, intrinsic(self.builder, name, self.vector_type(dtype), *[x.value for x in operands]), dtype
+        )
 
-    def where(self, condition: Lanes | bool, if_true: Lanes, if_false: Any) -> Any:
+    def where(self, condition: Lanes | bool, if_true: Any, if_false: Any) -> Any:
+        model: Any = next(x for x in (if_true, if_false, condition) if isinstance(x, Lanes))
+        first, second = self.like(model, if_true).value, self.like(model, if_false).value
+        # Even a known choice gives no bare product to fuse into a later sum, so that all variants round alike.
         if isinstance(condition, bool):
-            return if_true if condition else if_false
-        chosen = self.builder.select(condition.value, if_true.value, self.like(if_true, if_false).value)
-        return Lanes(self, chosen, if_true.dtype)
+            return Lanes(self, first if condition else second, model.dtype)
+        return Lanes(self, self.builder.select(condition.value, first, second), model.dtype)
+
+    def number(self, condition: Lanes) -> Lanes:
+        return Lanes(self, self.builder.uitofp(condition.value, self.vector_type(self.compute)), self.compute)
+
+    def power(self, x: Lanes, y: Lanes) -> Lanes:
+        return self.call("pow", x, y)
 
     def sqrt(self, x: Lanes) -> Lanes:
         return self.call("sqrt", x)
@@ -175,6 +178,9 @@ class VectorOps:
 
     def maximum(self, x: Lanes, y: Lanes) -> Any:
         return self.where((x > y) | (x != x), x, y)
+
+    def minimum(self, x: Lanes, y: Lanes) -> Any:
+        return self.where((x < y) | (x != x), x, y)
 
     def at_most(self, x: Lanes, limit: Any) -> Any:
         return self.where(x < limit, x, limit)
@@ -211,8 +217,8 @@ class VectorOps:
         mask = ir.IntType(self.width)
         return result, self.builder.icmp_signed("==", self.builder.bitcast((signs < 0).value, mask), mask(0))
 
-    def gate(self, coefficient: Lanes | float, x: Lanes) -> Any:
-        return self.where(getattr(coefficient, "nonzero", False) or coefficient != 0.0, x, 0.0)
+    def gate(self, coefficient: Lanes, x: Lanes) -> Any:
+        return self.where(coefficient != 0.0, x, 0.0)
 
     def may_hold_zero(self, x: Lanes) -> bool:
         return True
@@ -250,7 +256,7 @@ class PairedOps(VectorOps):
     def offsets(self) -> Lanes:
         return self.constant([*range(0, self.width, 2), *range(1, self.width, 2)], torch.int32)
 
-    def load(self, address: Any, index: Any, dtype: torch.dtype) -> Lanes:
+    def load(self, address: Word, index: Word, dtype: torch.dtype) -> Lanes:
         half = VectorOps(self.builder, self.width // 2)
         words = half.bitcast(super().load(address, index, dtype), torch.int32)
         bits = Lanes(self, self._pick(words << 16, words & 0xFFFF0000, range(self.width)), torch.int32)
@@ -258,7 +264,7 @@ class PairedOps(VectorOps):
             self.bitcast(bits, torch.float32) if dtype.is_floating_point else Lanes(self, bits.value, dtype)
         )
 
-    def store(self, address: Any, index: Any, x: Lanes) -> None:
+    def store(self, address: Word, index: Word, x: Lanes) -> None:
         half, middle = VectorOps(self.builder, self.width // 2), self.width // 2
         whole = x if x.rounded_from is None else self.bitcast(x.rounded_from, torch.int32)
         even, odd = (

@@ -1,183 +1,170 @@
-"""The outer loops, as C functions `(begin, end, job)` for torch's thread pool.
+"""Emitting the outer loops, as C functions `(begin, end, job)` for torch's thread pool.
 
-`job` points at the words of one of the tuples in `jobs`.
+`job` is the address of the words of one of the tuples in `jobs`.
 """
 
-import functools
-import hashlib
-from collections.abc import Callable
-from importlib import resources
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
-import numba
-from numba import types
+import torch
+from llvmlite import ir
 
-from adamite import maths
-from adamite.kernels import tables
-from adamite.kernels.cpu.intrinsics import (
-    IS_X86,
-    accumulate,
-    average,
-    doubles_at,
-    flush_denormals,
-    prefetch_row,
-    prefetch_span,
-    restore_mode,
-    sum_of_squares,
-    take_ticket,
-    update_elements,
-    update_row,
-    variant_of,
-    words_at,
-)
-from adamite.kernels.cpu.jobs import BLOCK, CHUNK, DUPLICATES, DenseJob, RowsJob, SquaresJob, Terms
-from adamite.kernels.cpu.spans import TARGET
-from adamite.kernels.tables import SCALE, SKIP
-from adamite.maths.storage import Formats
-
-CONVERTS_FLOAT16 = "+f16c" in TARGET.features if IS_X86 else TARGET.triple.startswith(("aarch64", "arm64"))
+from adamite.kernels import addresses
+from adamite.kernels.cpu import compiler, spans
+from adamite.kernels.cpu.jobs import BLOCK, CHUNK, DUPLICATES, DenseJob, RowsJob, Variant
+from adamite.kernels.cpu.words import DOUBLE, Variable, Word, for_, intrinsic, while_
+from adamite.maths.tracing.program import MAY_FLUSH, SCALE
 
 # Clipping a huge gradient takes a factor that is itself denormal, and must not be flushed.
 SMALLEST_SCALE = 1e-37
+_FLUSH_TO_ZERO_AND_DENORMALS_ARE_ZERO = 0x8040
 
 # Sparse rows lie anywhere, so the processor cannot guess the next. They are asked for this far ahead.
 ROWS_AHEAD = 4
 LISTINGS_AHEAD = 8
 
-COEFFICIENT_STRIDE = 8 * len(tables.COEFFICIENT_COLUMNS)
-MEAN, EACH = DUPLICATES["mean"], DUPLICATES["each"]
 
-# The index of each field in its job.
-DENSE = DenseJob._make(range(len(DenseJob._fields)))
-SQUARES = SquaresJob._make(range(len(SquaresJob._fields)))
-ROWS = RowsJob._make(range(len(RowsJob._fields)))
+class _Piece(NamedTuple):
+    """The part of a tensor that lies in one block."""
 
-Loop = Callable[[int, int, Any], None]
-
-
-def _tensor_at(element: int, bounds: Any, count: int) -> int:
-    """The first tensor that ends after `element`."""
-    low, high = 0, count
-    while low < high:
-        middle = (low + high) >> 1
-        if bounds[middle + 1] <= element:
-            low = middle + 1
-        else:
-            high = middle
-    return low
+    addresses: Word
+    grad: Word
+    start: Word
+    stop: Word
+    # The number of its first chunk among all, and of its tensor.
+    chunk: Word
+    tensor: Word
 
 
-tensor_at = numba.njit(inline="always")(_tensor_at)
+def _read(kind: Any, job: Word) -> Any:
+    return kind._make(job[index] for index in range(len(kind._fields)))
 
 
-def dense(variant: str) -> Loop:
-    """Update blocks of the index space in which all tensors lie end to end.
+@contextmanager
+def _pieces(own_share: Word, address: Word) -> Iterator[tuple[DenseJob, _Piece]]:
+    """Go through blocks of all tensors' chunks.
 
     Each thread starts on a share of its own, which may still be in its cache from the last step, and then
     helps with the others. So a core that is slower, or busy with other work, does not hold up the step.
     """
+    job, builder, step = _read(DenseJob, address), address.builder, BLOCK // CHUNK
+    grads = address + 8 * len(job)
+    tickets, blocks = grads + job.tensors * 8, (job.bounds[job.tensors] + (step - 1)) // step
+    with for_(own_share, own_share + job.shares) as turn:
+        share = turn % job.shares
+        block = Variable(builder, share.value)
 
-    def loop(own_share: int, _: int, job: Any) -> None:
-        count, bounds, grads = job[DENSE.tensors], words_at(job[DENSE.bounds]), words_at(job[DENSE.grads])
-        coefficients, coefficient_rows = job[DENSE.coefficients], words_at(job[DENSE.coefficient_rows])
-        scale = doubles_at(coefficients)[SCALE]
-        mode = flush_denormals(job[DENSE.may_flush] != 0 and abs(scale) > SMALLEST_SCALE)
-        shares, blocks, shares_finished = job[DENSE.shares], job[DENSE.blocks], 0
-        while shares_finished < shares:
-            share = (own_share + shares_finished) % shares
-            block = share * blocks // shares + take_ticket(job[DENSE.tickets] + 8 * share)
-            if block >= (share + 1) * blocks // shares:
-                shares_finished += 1
-                continue
-            start, stop = block * BLOCK, (block + 1) * BLOCK
-            tensor = tensor_at(start, bounds, count)
-            while tensor < count and bounds[tensor] < stop:
-                base, limit = bounds[tensor], bounds[tensor + 1]
-                first = (start if start > base else base) - base
-                last = (stop if stop < limit else limit) - base
-                scalars = coefficients + coefficient_rows[tensor] * COEFFICIENT_STRIDE
-                if doubles_at(scalars)[SKIP] == 0:
-                    addresses = job[DENSE.addresses] + tensor * job[DENSE.address_stride]
-                    update_elements(variant, (addresses, scalars, grads[tensor], first, last))
-                tensor += 1
-        restore_mode(mode)
+        def take_block() -> Word:
+            block.set((share * blocks // job.shares + tickets.take_ticket(share)).value)
+            return block.word() < (share + 1) * blocks // job.shares
 
-    return loop
+        with while_(builder, take_block):
+            first, end = block.word() * step, (block.word() + 1) * step
+            number = Variable(builder, _tensor_at(first, job).value)
+            with while_(builder, lambda: (number.word() < job.tensors) & (job.bounds[number.word()] < end)):
+                tensor = number.word()
+                row, base = job.addresses + tensor * job.address_stride, job.bounds[tensor]
+                chunk, stop = first.at_least(base), ((end - base) * CHUNK).at_most(row[addresses.SIZE])
+                yield job, _Piece(row, grads[tensor], (chunk - base) * CHUNK, stop, chunk, tensor)
+                number.set((tensor + 1).value)
 
 
-def squares(variant: str) -> Loop:
-    """Sum the squared gradients of each chunk apart, so that threads cannot change the total."""
-
-    def loop(begin: int, end: int, job: Any) -> None:
-        count, bounds = job[SQUARES.tensors], words_at(job[SQUARES.bounds])
-        grads, sums = words_at(job[SQUARES.grads]), doubles_at(job[SQUARES.sums])
-        for chunk in range(begin, end):
-            start, stop = chunk * CHUNK, (chunk + 1) * CHUNK
-            tensor = tensor_at(start, bounds, count)
-            while tensor < count and bounds[tensor] < stop:
-                base, limit = bounds[tensor], bounds[tensor + 1]
-                first = (start if start > base else base) - base
-                last = (stop if stop < limit else limit) - base
-                sums[chunk] += sum_of_squares(variant, (grads[tensor], first, last))
-                tensor += 1
-
-    return loop
+def _tensor_at(chunk: Word, job: DenseJob) -> Word:
+    """The first tensor that ends after `chunk`."""
+    low, high = Variable(chunk.builder, chunk.like(0).value), Variable(chunk.builder, job.tensors.value)
+    with while_(chunk.builder, lambda: low.word() < high.word()):
+        middle = (low.word() + high.word()) // 2
+        is_later = job.bounds[middle + 1] <= chunk
+        low.set(is_later.choose(middle + 1, low.word()).value)
+        high.set(is_later.choose(high.word(), middle).value)
+    return low.word()
 
 
-def rows(variant: str) -> Loop:
-    """Update blocks of distinct rows of one table."""
+@contextmanager
+def _flushing_denormals(scalars: Word) -> Iterator[None]:
+    """If this row of scalars allows it. Only x86 is slowed by them."""
+    if not compiler.IS_X86:
+        yield
+        return
+    builder, word = scalars.builder, ir.IntType(32)
+    mode = Variable(builder, word(0))
 
-    def loop(begin: int, end: int, job: Any) -> None:
-        numbers, listings = words_at(job[ROWS.numbers]), words_at(job[ROWS.listings])
-        count, bounds, block = job[ROWS.rows], words_at(job[ROWS.bounds]), job[ROWS.rows_in_block]
-        values, value_stride, width = job[ROWS.values], job[ROWS.value_stride], job[ROWS.width]
-        addresses, coefficients, duplicates = (
-            job[ROWS.addresses],
-            job[ROWS.coefficients],
-            job[ROWS.duplicates],
+    def access(instruction: str) -> None:
+        place = builder.bitcast(mode.place, ir.IntType(8).as_pointer())
+        intrinsic(builder, f"llvm.x86.sse.{instruction}", ir.VoidType(), place)
+
+    scale = intrinsic(builder, "llvm.fabs.f64", DOUBLE, scalars.double(SCALE))
+    is_allowed = builder.and_(
+        builder.fcmp_ordered("!=", scalars.double(MAY_FLUSH), DOUBLE(0)),
+        builder.fcmp_ordered(">", scale, DOUBLE(SMALLEST_SCALE)),
+    )
+    access("stmxcsr")
+    old = mode.get()
+    mode.set(builder.select(is_allowed, builder.or_(old, word(_FLUSH_TO_ZERO_AND_DENORMALS_ARE_ZERO)), old))
+    access("ldmxcsr")
+    yield
+    mode.set(old)
+    access("ldmxcsr")
+
+
+@contextmanager
+def _updates(
+    variant: Variant, own_share: Word, address: Word
+) -> Iterator[tuple[DenseJob, _Piece, spans.Update]]:
+    with _pieces(own_share, address) as (job, piece):
+        scalars = job.scalars + job.rows[piece.tensor] * (8 * variant.body.width)
+        with _flushing_denormals(scalars):
+            yield job, piece, spans.Update(variant, piece.addresses, scalars, piece.grad)
+
+
+def _sum_each_chunk(job: DenseJob, piece: _Piece, terms: Callable[..., Any], count: int) -> None:
+    with for_(piece.start, piece.stop, CHUNK) as start:
+        first = (piece.chunk + (start - piece.start) // CHUNK) * count
+        for index, total in enumerate(spans.totals(start, (start + CHUNK).at_most(piece.stop), terms, count)):
+            start.builder.store(total, job.partials.pointer(first + index, DOUBLE))
+
+
+def update(variant: Variant, own_share: Word, _: Word, address: Word) -> None:
+    with _updates(variant, own_share, address) as (_job, piece, elements):
+        elements.update(piece.start, piece.stop)
+
+
+def sums(variant: Variant, stage: int, own_share: Word, _: Word, address: Word) -> None:
+    """It computes the terms as the update will, and writes nothing but their sums."""
+    formula = variant.body.stages[stage]
+    with _updates(variant, own_share, address) as (job, piece, elements):
+        _sum_each_chunk(
+            job, piece, lambda xp, index: elements.terms(formula, xp, index), len(formula.outputs)
         )
-        scale = doubles_at(coefficients)[SCALE]
-        mode = flush_denormals(job[ROWS.may_flush] != 0 and abs(scale) > SMALLEST_SCALE)
-        sums = job[ROWS.scratch] + begin * job[ROWS.scratch_stride]
-        stop = end * block if end * block < count else count
-        for row in range(begin * block, stop):
-            if row + ROWS_AHEAD < stop:
-                prefetch_row(variant, (addresses, coefficients, numbers[bounds[row + ROWS_AHEAD]], width))
-            first, last = bounds[row], bounds[row + 1]
-            for i in range(first, last):
-                if i + LISTINGS_AHEAD < bounds[stop]:
-                    coming = values + listings[i + LISTINGS_AHEAD] * value_stride
-                    prefetch_span(variant, (coming, value_stride))
-                fresh = 1 if i == first or duplicates == EACH else 0
-                accumulate(variant, (sums, values + listings[i] * value_stride, width, fresh))
-                if i == last - 1 and duplicates == MEAN:
-                    average(variant, (sums, width, last - first))
-                if i == last - 1 or duplicates == EACH:
-                    update_row(variant, (addresses, coefficients, sums, numbers[i], width))
-        restore_mode(mode)
-
-    return loop
 
 
-@functools.cache
-def compiled(make_loop: Callable[[str], Loop], formats: Formats, terms: Terms | None) -> Any:
-    variant = variant_of(formats, terms)
-    loop = make_loop(variant)
-    # numba names its cache files after the function, watches only this source file, and can mix up
-    # variants that processes write under one name at once. A name of its own for each mends all that.
-    identity = hashlib.sha256(f"{variant}{TARGET}{numba.__version__}".encode() + _sources()).hexdigest()
-    loop.__qualname__ = loop.__name__ = f"{make_loop.__name__}_{identity[:20]}"
-    signature = types.void(types.int64, types.int64, types.CPointer(types.int64))
-    try:
-        return numba.cfunc(signature, error_model="numpy", cache=True)(loop)
-    except Exception:  # The cache is unwritable or damaged. A real compile error comes again below.
-        return numba.cfunc(signature, error_model="numpy")(loop)
+def squares(dtypes: tuple[torch.dtype], own_share: Word, _: Word, address: Word) -> None:
+    with _pieces(own_share, address) as (job, piece):
+        _sum_each_chunk(job, piece, lambda xp, index: [spans.square(xp, piece.grad, index, *dtypes)], 1)
 
 
-@functools.cache
-def _sources() -> bytes:
-    """Read as resources, since the package may be in a zip."""
-    folders = resources.files("adamite.kernels.cpu"), resources.files(maths)
-    files = [file for folder in folders for file in folder.iterdir() if file.name.endswith(".py")]
-    files.append(resources.files("adamite.kernels") / "tables.py")
-    return b"".join(file.read_bytes() for file in sorted(files, key=str))
+def rows(variant: Variant, begin: Word, end: Word, address: Word) -> None:
+    """Update blocks of distinct rows of one table."""
+    job, formats = _read(RowsJob, address), variant.formats
+    summed = variant._replace(formats=formats._replace(grad=formats.compute))
+    scratch, stop = job.scratch + begin * job.scratch_stride, (end * job.rows_in_block).at_most(job.rows)
+    takes_each, takes_mean = (job.duplicates.equals(DUPLICATES[name]) for name in ("each", "mean"))
+    with _flushing_denormals(job.scalars), for_(begin * job.rows_in_block, stop) as row:
+        first, last = job.bounds[row], job.bounds[row + 1]
+        number = job.numbers[first]
+        # Shifted so that an element has the same index in the scratch row as in the table.
+        grad = scratch - number * job.width * formats.compute.itemsize
+        elements = spans.Update(summed, job.addresses, job.scalars, grad)
+        with (row + ROWS_AHEAD < stop).if_true():
+            elements.prefetch_row(job.numbers[job.bounds[row + ROWS_AHEAD]], job.width)
+        with for_(first, last) as listing:
+            with (listing + LISTINGS_AHEAD < job.bounds[stop]).if_true():
+                coming = job.values + job.listings[listing + LISTINGS_AHEAD] * job.value_stride
+                spans.prefetch_span(coming, job.value_stride)
+            values, is_last = job.values + job.listings[listing] * job.value_stride, listing.equals(last - 1)
+            spans.accumulate(formats, scratch, values, job.width, listing.equals(first) | takes_each)
+            with (is_last & takes_mean).if_true():
+                spans.average(formats, scratch, job.width, last - first)
+            with (is_last | takes_each).if_true():
+                elements.update_row(number, job.width)

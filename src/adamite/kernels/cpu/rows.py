@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adamite import _torch
-from adamite.kernels import tables
-from adamite.kernels.batch import Batch, Ticks, Verdict
+from adamite.kernels import addresses
+from adamite.kernels.batch import Batch, Verdict
 from adamite.kernels.cpu import jobs, loader, threads
 from adamite.kernels.cpu.jobs import RowsJob, address_of
 from adamite.kernels.kernel import Kernel, Member, Run
+from adamite.kernels.scalars import HostTable
 from adamite.kernels.tensor_ops import load_store, sparse_rows
 
 Integers: TypeAlias = NDArray[np.int64]
@@ -23,12 +24,12 @@ _BLOCK_ELEMENTS = 8192
 
 class Rows(Kernel):
     def __init__(self, members: Sequence[Member], batch: Batch) -> None:
-        self._formats = members[0].formats
-        self._addresses = tables.address_table(members, batch)
+        super().__init__(members, batch)
+        self._addresses = addresses.address_table(members, batch)
 
-    def prepare(self, batch: Batch, ticks: Ticks) -> Run:
-        (entry,) = batch.entries(self._formats)
-        sparse_rows.check_indices(entry, self._formats)
+    def prepare(self, batch: Batch, table: HostTable) -> Run:
+        entry = self.entry(batch, 0)
+        sparse_rows.check_indices(entry, self.formats)
         indices, values = _torch.sparse_parts(entry.grad.detach())
         values = load_store.as_real(values).resolve_neg().contiguous()
         numbers, listings = _sort(sparse_rows.row_numbers(tuple(indices), entry.param.shape).numpy())
@@ -36,11 +37,11 @@ class Rows(Kernel):
         rows, width = len(bounds) - 1, math.prod(values.shape[1:])
         blocks = math.ceil(rows / _rows_in_block(width)) if width else 0
         # A thread sums into the scratch row of its first block.
-        scratch = values.new_empty((blocks, width), dtype=self._formats.compute)
-        loop = loader.address("rows", self._formats, jobs.terms_of(ticks))
+        scratch = values.new_empty((blocks, width), dtype=self.formats.compute)
+        loop = loader.address("rows", jobs.variant_of(self.formats, table, table.known_conditions()))
 
         def run(verdict: Verdict) -> None:
-            coefficients = jobs.coefficient_table(ticks, verdict)
+            scalars = jobs.scalars_with(verdict, table)
             job = RowsJob(
                 numbers=address_of(numbers),
                 listings=address_of(listings),
@@ -53,9 +54,8 @@ class Rows(Kernel):
                 scratch=address_of(scratch),
                 scratch_stride=width * scratch.itemsize,
                 addresses=address_of(self._addresses),
-                coefficients=address_of(coefficients),
+                scalars=address_of(scalars),
                 duplicates=jobs.DUPLICATES[batch.settings_of(0).options.duplicates],
-                may_flush=jobs.may_flush(batch),
             )
             threads.parallel_for(blocks, 1, loop, job)
 

@@ -6,8 +6,8 @@ A second pool would fight torch's for the cores, and would not obey `torch.set_n
 import ctypes
 import functools
 import os
-import struct
 import sys
+from array import array
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,7 @@ def entry_point() -> Any:
 
 def parallel_for(count: int, grain: int, loop: int, job: Sequence[int]) -> None:
     """Call the C function `loop(begin, end, job)` over `range(count)`, `grain` or more at a time."""
-    words = struct.pack("q" * len(job), *job)
+    words = array("Q", job)
     # OpenMP's workers do not survive a fork, and waiting for them would hang the child.
-    if count and entry_point()(0, count, count if _forked else grain, loop, words):
+    if count and entry_point()(0, count, count if _forked else grain, loop, words.buffer_info()[0]):
         raise RuntimeError("torch_parallel_for failed")

@@ -4,7 +4,7 @@ They have to be copied to scratch memory anyway. Lying end to end there, they ne
 rounding, however many they are, and usually of the rule too.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -14,8 +14,9 @@ from torch import Tensor
 from adamite import _torch
 from adamite.kernels import memory
 from adamite.kernels.batch import Entry
-from adamite.kernels.tensor_ops import in_place, load_store, stochastic
-from adamite.maths.coefficients import Coefficients, Scalar
+from adamite.kernels.tensor_ops import stochastic
+from adamite.maths.coefficients import Scalar
+from adamite.maths.slots import GRAD
 from adamite.maths.storage import SIXTEEN_BIT, Formats
 
 
@@ -25,11 +26,18 @@ def applies(formats: Formats) -> bool:
     return formats.is_plain and dtypes != {torch.float32} and dtypes <= {torch.float32, *SIXTEEN_BIT}
 
 
-def update(ops: Any, k: Coefficients, formats: Formats, pieces: Sequence[Entry], step: Scalar) -> None:
-    """`ops` are foreach ops. If `step` is a tensor, it and the coefficients have a value for each piece."""
+def update(
+    on_lists: Callable[..., Any],
+    on_tensors: Callable[..., Any] | None,
+    formats: Formats,
+    keys: Sequence[str],
+    pieces: Sequence[Entry],
+    step: Scalar,
+) -> None:
+    """The two functions update the arrays of `keys`. If `step` is a tensor, it has a value for each piece."""
     stored = dict(zip(formats.stored, zip(*[piece.stored().values() for piece in pieces])))
     narrow = {key: stored[key] for key, dtype in formats.stored.items() if dtype in SIXTEEN_BIT}
-    sources = narrow | {"grad": tuple(piece.grad for piece in pieces)}
+    sources = narrow | {GRAD: tuple(piece.grad for piece in pieces)}
 
     *offsets, size = accumulate([piece.param.numel() for piece in pieces], initial=0)
     scratch = pieces[0].param.new_empty((len(sources), size), dtype=torch.float32)
@@ -38,12 +46,12 @@ def update(ops: Any, k: Coefficients, formats: Formats, pieces: Sequence[Entry],
     for key in sources:
         _torch.foreach.copy_(wide[key], sources[key])
 
-    if len(narrow) == len(stored) and not isinstance(step, Tensor):
-        in_place.update_(in_place.OneTensorOps, k, load_store.variables(rows), rows["grad"])
+    if len(narrow) == len(stored) and on_tensors is not None:
+        on_tensors(*map(rows.get, keys), rows[GRAD])
     else:
-        in_place.update_(ops, k, load_store.variables(stored | wide), wide["grad"])
+        on_lists(*map((stored | wide).get, keys), wide[GRAD])
     if formats.stochastic:
-        stochastic.round_(pieces, formats, step, rows, rows["grad"])
+        stochastic.round_(pieces, formats, step, rows, rows[GRAD])
     for key in narrow:
         _torch.foreach.copy_(narrow[key], wide[key])
 

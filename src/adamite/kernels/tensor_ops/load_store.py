@@ -3,37 +3,40 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from adamite.kernels import memory
-from adamite.kernels.batch import Entry, Tick
+from adamite.kernels.batch import Entry
 from adamite.kernels.tensor_ops import stochastic
 from adamite.maths import rounding, storage
-from adamite.maths.coefficients import Coefficients, Scalar
+from adamite.maths.coefficients import Scalar, widest_float
 from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.rule import Variables
 from adamite.maths.slots import WEIGHT_EMA
-from adamite.maths.storage import VARIABLE_KEYS, Formats
+from adamite.maths.storage import Formats
+from adamite.maths.tracing.program import Common
+
+# Sums are taken over rows of this length. torch gives so short a row to a single thread, so the result does
+# not depend on the number of threads.
+ROW = 4096
 
 # Copies its second argument into its first, now or as part of a later foreach call.
 Copy: TypeAlias = Callable[[Tensor, Tensor], object]
 
 
-def copy_now(target: Tensor, source: Tensor) -> None:
+def copy_unless(skip: bool | Tensor, target: Tensor, value: Tensor) -> None:
+    """`skip` is False, or a tensor that must not be read back."""
+    if isinstance(skip, Tensor):
+        value = torch.where(skip.to(target.device), target, value.to(target))
     # torch's copy from float32 to float16 overlooks that its target is lazily negated.
-    target.copy_(source.to(target.dtype) if target.is_neg() else source)
+    target.copy_(value.to(target.dtype) if torch.compiler.is_compiling() or target.is_neg() else value)
 
 
 def is_wide(formats: Formats) -> bool:
     """Whether real tensors in these formats can be computed on as they are."""
     return formats.is_plain and {formats.grad, *formats.stored.values()} == {formats.compute}
-
-
-def variables(stored: Mapping[str, Any]) -> Variables:
-    return Variables(*map(stored.get, VARIABLE_KEYS))
 
 
 def piece_limit(tensor: Tensor) -> int:
@@ -87,14 +90,24 @@ def real_stored(entry: Entry) -> dict[str, Tensor]:
     return {key: as_real(tensor) for key, tensor in entry.stored().items()}
 
 
-def load(entry: Entry, formats: Formats, k: Coefficients) -> tuple[Variables, Tensor]:
-    """The variables and the gradient, real and in the compute dtype. Copies only where it has to."""
+def load(
+    entry: Entry, formats: Formats, scale: Scalar, copy: bool = False
+) -> tuple[dict[str, Tensor], Tensor]:
+    """The variables and the gradient, real and in the compute dtype. Unless asked, it copies only where it must."""
     stored = real_stored(entry)
     old = storage.load(TENSOR_OPS, formats, stored)
-    if WEIGHT_EMA.key in stored and TENSOR_OPS.may_hold_zero(stored[WEIGHT_EMA.key]):
-        # An average that has yet to start needs these as they were, and the rule may work in place.
-        old = old._replace(p=old.p.clone(), v=old.v.clone())
-    return old, storage.load_gradient(TENSOR_OPS, formats, k, old, as_real(entry.grad))
+    # An average that has yet to start needs the stored values as they were, and the rule may work in place.
+    if copy or (WEIGHT_EMA.key in stored and TENSOR_OPS.may_hold_zero(stored[WEIGHT_EMA.key])):
+        old = {key: x.clone() if x is stored.get(key) else x for key, x in old.items()}
+    return old, storage.load_gradient(TENSOR_OPS, formats, scale, old, as_real(entry.grad))
+
+
+def sum_of(x: Tensor) -> Tensor:
+    flat, dtype = x.reshape(-1), widest_float(x.device)
+    if len(flat) <= ROW:
+        return flat.sum(dtype=dtype)
+    whole = len(flat) // ROW * ROW
+    return sum_of(flat[:whole].view(-1, ROW).sum(1, dtype=dtype)) + flat[whole:].sum(dtype=dtype)
 
 
 def element_numbers(entry: Entry) -> Tensor:
@@ -111,19 +124,18 @@ def random_bits(entry: Entry, formats: Formats, step: Scalar, elements: Tensor) 
 
 
 def store(
-    entry: Entry, formats: Formats, tick: Tick, new: Variables, grad: Tensor, copy: Copy = copy_now
+    entry: Entry, formats: Formats, k: Common, values: dict[str, Tensor], grad: Tensor, copy: Copy
 ) -> None:
-    """`grad` is what `load` gave. It and `new` are used up."""
-    values = dict(zip(VARIABLE_KEYS, new))
+    """`grad` is what `load` gave. It and the new `values` are used up."""
     if formats.stochastic and stochastic.applies(entry, formats):
         scratch = grad.clone() if formats.grad == formats.compute else grad.resolve_neg()
-        stochastic.round_([entry], formats, tick.clock.step, values, scratch)
+        stochastic.round_([entry], formats, k.step, values, scratch)
         formats = formats._replace(stochastic=())
     if formats.stochastic or not formats.is_plain:  # Otherwise the copy does all the rounding that is left.
         bits = None
         if formats.stochastic:
-            bits = random_bits(entry, formats, tick.clock.step, element_numbers(entry))
-        values = storage.store(TENSOR_OPS, formats, tick.k, real_stored(entry), new, bits)
+            bits = random_bits(entry, formats, k.step, element_numbers(entry))
+        values = storage.store(TENSOR_OPS, formats, k, real_stored(entry), values, bits)
     write(entry, values, copy)
 
 

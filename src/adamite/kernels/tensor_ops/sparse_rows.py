@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 
 from adamite import _torch
-from adamite.kernels.batch import Entry, ParameterError, Tick
-from adamite.kernels.tensor_ops import in_place, load_store
-from adamite.maths import rule, storage
-from adamite.maths.coefficients import Coefficients
+from adamite.kernels.batch import Entry, ParameterError
+from adamite.kernels.tensor_ops import load_store
+from adamite.maths import storage
 from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.rule import Variables
 from adamite.maths.storage import Formats
+from adamite.maths.tracing.program import Common
 
 # One tensor of coordinates for each sparse dimension.
 Index: TypeAlias = tuple[Tensor, ...]
-RowRule: TypeAlias = Callable[[Coefficients, Variables, Tensor, Index], Variables]
+# Gives the new variables of some rows, from the old ones, which it may overwrite, and the gradient.
+RowRule: TypeAlias = Callable[[dict[str, Tensor], Tensor, Index], dict[str, Tensor]]
 
 _WIDENED = {torch.bfloat16: torch.float32, torch.float16: torch.float32, torch.complex32: torch.complex64}
 
@@ -93,37 +93,20 @@ def per_row(x: Tensor, like: Tensor) -> Tensor:
     return x.reshape(len(x), *[1] * (like.dim() - 1))
 
 
-def advance(k: Coefficients, old: Variables, grad: Tensor, index: Index) -> Variables:
-    """The rule on gathered rows, which it may overwrite. Their second moment may be one number a row."""
-    if old.v.dim() == old.p.dim():
-        if isinstance(k.momentum, Tensor):
-            return rule.update(TENSOR_OPS, k, old, grad)
-        # This takes a third as many ops as the pure rule.
-        in_place.update_(in_place.OneTensorOps, k, old, grad)
-        return old
-    squares = rule.weighted_square(k, rule.effective_gradient(TENSOR_OPS, k, old.p, grad))
-    v, v_max = [None if x is None else per_row(x, grad) for x in (old.v, old.v_max)]
-    square = per_row(squares.flatten(1).mean(1), grad)
-    return rule.update(TENSOR_OPS, k, Variables(old.p, old.m, v, v_max), grad, square)
-
-
-def update_rows(
-    entry: Entry, formats: Formats, tick: Tick, duplicates: str, row_rule: RowRule = advance
-) -> None:
+def update_rows(entry: Entry, formats: Formats, k: Common, duplicates: str, row_rule: RowRule) -> None:
     for index, values in rounds(entry.grad, duplicates):
         if not values.numel():
             continue
         arrays = {key: array[index] for key, array in entry.arrays.items()}
+        arrays |= {key: per_row(arrays[key], values) for key in formats.rowwise}
         rows = entry._replace(param=entry.param[index], grad=values, arrays=arrays)
-        old, grad = load_store.load(rows, formats, tick.k)
-        wide = row_rule(tick.k, old, grad, index)
+        old, grad = load_store.load(rows, formats, k.scale)
+        wide = row_rule(old, grad, index)
         bits = None
         if formats.stochastic:
             elements = _element_numbers(entry, index, values)
-            bits = load_store.random_bits(rows, formats, tick.clock.step, elements)
-        stored = load_store.real_stored(rows)
-        stored |= {key: per_row(stored[key], values) for key in formats.rowwise}
-        new = storage.store(TENSOR_OPS, formats, tick.k, stored, wide, bits)
+            bits = load_store.random_bits(rows, formats, k.step, elements)
+        new = storage.store(TENSOR_OPS, formats, k, load_store.real_stored(rows), wide, bits)
         for key in formats.rowwise:
             # Every element of a row computed the same moment; the first one's rounding is kept.
             new[key] = new[key].flatten(1)[:, 0]

@@ -18,7 +18,7 @@ from adamite.kernels.batch import Entry
 from adamite.maths import rounding
 from adamite.maths.coefficients import Scalar
 from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.slots import EXP_AVG, PACKED_MOMENTS
+from adamite.maths.slots import PACKED_MOMENTS
 from adamite.maths.storage import Formats
 
 # Tensor ops number elements modulo this, so that their keys can come from a table of 2 MB.
@@ -81,8 +81,8 @@ def _nudges(pieces: Sequence[Entry], formats: Formats, step: Scalar, grad: Tenso
         bits.add_(joined([run * seed for own, seed in zip(runs, seeds) for run in own]))
     else:
         bits.add_(joined([*chain(*runs)]), alpha=_signed(rounding.mix(TENSOR_OPS, int(step))))
-    if EXP_AVG.key in formats.stochastic:
-        old = joined([memory.flat_like(piece.param, piece.arrays[EXP_AVG.key]) for piece in pieces])
+    if formats.stirrer is not None:
+        old = joined([memory.flat_like(piece.param, piece.arrays[formats.stirrer]) for piece in pieces])
         bits.add_(old.float().resolve_neg().view(torch.int32), alpha=_MOMENT_FACTOR)
     return bits.bitwise_right_shift_(_HALF).bitwise_and_(_LOWER_HALF)
 

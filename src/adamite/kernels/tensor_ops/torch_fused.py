@@ -1,9 +1,10 @@
 """torch's own fused Adam operators, for `fused=True` on accelerators.
 
 They walk raw memory without comparing layouts, so parameters reach them only through our routing.
-They work out their own coefficients, from counters that already count this step.
+They work out their own scalars, from counters that already count this step.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -12,12 +13,15 @@ import torch
 from torch import Tensor
 
 from adamite import _torch
-from adamite.kernels.batch import Batch, Entry, Options, Ticks, Verdict
+from adamite.kernels.batch import Batch, Entry, Options, Verdict
 from adamite.kernels.kernel import Kernel, Member, Run
+from adamite.kernels.scalars import Table
 from adamite.kernels.tensor_ops import load_store
-from adamite.maths.algorithms import ADAM
-from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, STEP
+from adamite.maths import adam
+from adamite.maths.adam import EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ
+from adamite.maths.slots import STEP
 from adamite.maths.storage import Formats
+from adamite.maths.tracing.groups import Numbers
 
 
 def serves(device: str) -> bool:
@@ -32,7 +36,7 @@ def heeds_scaler_arguments(device: str) -> bool:
 
 def can_express(entry: Entry, step: Tensor, formats: Formats, options: Options) -> bool:
     return (
-        options.state.algorithm == ADAM
+        adam.is_plain_adam(options.rule)
         and formats.is_plain
         and not formats.stochastic
         and set(formats.stored.values()) == {formats.grad}
@@ -44,15 +48,24 @@ def can_express(entry: Entry, step: Tensor, formats: Formats, options: Options) 
 
 class TorchFused(Kernel):
     def __init__(self, members: Sequence[Member], batch: Batch) -> None:
-        self._formats = members[0].formats
-        self._amsgrad = MAX_EXP_AVG_SQ.key in self._formats.stored
+        super().__init__(members, batch)
+        self._amsgrad = MAX_EXP_AVG_SQ.key in self.formats.stored
         self._heeds_scaler_arguments = heeds_scaler_arguments(batch.params[0].device.type)
 
-    def prepare(self, batch: Batch, ticks: Ticks) -> Run:
-        return partial(self._run, [(group, self._operator(group)) for group in batch.by_group()])
+    def table(self, batch: Batch, numbers: list[Numbers]) -> Table:
+        return Table(self._roster, batch, numbers)
+
+    def prepare(self, batch: Batch, table: Table) -> Run:
+        members = defaultdict(list)
+        for index, group in enumerate(batch.groups):
+            members[group].append(index)
+        return partial(
+            self._run, [(group, self._operator(group)) for group in map(batch.select, members.values())]
+        )
 
     def _operator(self, group: Batch) -> Any:
-        hyper = group.settings_of(0).hyper
+        options, settings = group.settings_of(0)
+        hyper = adam.hyperparameters(options.rule.owner, settings)
         lr = hyper.lr
         if isinstance(lr, Tensor):
             lr = float(lr) if lr.is_cpu else lr.to(group.params[0].device, torch.float32).reshape(())
@@ -75,6 +88,10 @@ class TorchFused(Kernel):
             if self._heeds_scaler_arguments and isinstance(verdict.skip, Tensor):
                 operator = partial(operator, found_inf=verdict.skip.to(group.params[0].device, torch.float32))
             steps = [state[STEP.key] for state in group.states]
+            if isinstance(verdict.skip, Tensor):
+                _torch.foreach.add_(steps, [1 - verdict.skip.to(steps[0].device, torch.float32)] * len(steps))
+            else:
+                _torch.foreach.add_(steps, 1)
             if isinstance(verdict.scale, Tensor):
                 self._run_scaled(operator, group, steps, verdict.scale)
             else:
@@ -87,7 +104,7 @@ class TorchFused(Kernel):
         if self._heeds_scaler_arguments and dtype.itemsize == 2:
             operator = partial(operator, grad_scale=factor.reciprocal().to(device, torch.float32))
             factor = torch.ones_like(factor)
-        for bucket in load_store.buckets(group.entries(self._formats)):
+        for bucket in load_store.buckets(self.entry(group, index) for index in range(len(steps))):
             rows, pieces = zip(*bucket)
             copies = _torch.foreach.mul([piece.grad for piece in pieces], factor.to(device, dtype))
             moments = self._moments([piece.arrays for piece in pieces])

@@ -1,12 +1,13 @@
-"""`Elementwise` for Triton: running the rule on these objects writes the kernel's source."""
+"""`Elementwise` for Triton: running a formula on these objects writes the kernel's source."""
 
+import math
+import struct
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from adamite.maths import rounding
-from adamite.maths.coefficients import Symbol
 from adamite.maths.elementwise import Limits, upper_half
 
 TYPES = {
@@ -23,14 +24,14 @@ TYPES = {
 
 
 def _operator(symbol: str, result: torch.dtype | None = None) -> Callable[["Expression", Any], Any]:
-    return lambda x, y: x.xp.assign(f"{x} {symbol} {y}", result or x.dtype)
+    return lambda x, y: x.xp.assign(f"{x} {symbol} {x.xp.beside(x, y)}", result or x.dtype)
 
 
 def _reflected(symbol: str) -> Callable[["Expression", float], Any]:
-    return lambda x, y: x.xp.assign(f"{y} {symbol} {x}", x.dtype)
+    return lambda x, y: x.xp.assign(f"{x.xp.beside(x, y)} {symbol} {x}", x.dtype)
 
 
-class Expression(Symbol):
+class Expression:
     """A variable of the function being written. A Python number beside it takes its type."""
 
     def __init__(self, xp: "SourceOps", name: str, dtype: torch.dtype) -> None:
@@ -62,22 +63,10 @@ class Expression(Symbol):
     def __rtruediv__(self, other: float) -> "Expression":
         return self.xp.divide(other, self)
 
-    # The rest is for the coefficients, which are float64.
-
-    def __pow__(self, exponent: "Expression | float") -> Any:
-        if isinstance(exponent, float) and abs(exponent) == 0.5:
-            return self.xp.sqrt(self) if exponent > 0 else 1 / self.xp.sqrt(self)
-        return self.xp.assign(f"power({self}, {self.xp.number(exponent)})", self.dtype)
-
-    def __rpow__(self, base: float) -> Any:
-        return self.xp.number(base) ** self
-
-    def select(self, if_true: Any, if_false: Any) -> Any:
-        return self.xp.where(self, self.xp.number(if_true), self.xp.number(if_false))
-
 
 class SourceOps:
-    def __init__(self) -> None:
+    def __init__(self, compute: torch.dtype = torch.float64) -> None:
+        self._compute = compute
         self._assigned: dict[str, Expression] = {}
 
     @property
@@ -88,28 +77,68 @@ class SourceOps:
         """The same text gives the same variable, so all stores have to come after these lines."""
         return self._assigned.setdefault(text, Expression(self, f"x{len(self._assigned)}", dtype))
 
-    def number(self, x: Any) -> Expression:
-        """A Python number as a float64 variable. By itself, Triton would take it for a float32."""
-        return (
-            x
-            if isinstance(x, Expression)
-            else self.assign(f"tl.full((), {float(x)}, tl.float64)", torch.float64)
+    def variable(self, x: Any) -> Expression:
+        """A Python number as a float64. By itself, Triton would take it for a float32."""
+        if isinstance(x, Expression):
+            return x
+        if isinstance(x, bool):
+            return self.variable(float(x)) != 0.0
+        if math.isfinite(x):
+            return self.assign(f"tl.full((), {float(x)}, tl.float64)", torch.float64)
+        (bits,) = struct.unpack("q", struct.pack("d", x))
+        return self.bitcast(self.assign(f"tl.full((), {bits}, tl.int64)", torch.int64), torch.float64)
+
+    def beside(self, model: Expression, x: Any) -> Any:
+        return self.variable(x) if model.dtype == torch.float64 else x
+
+    def where(self, condition: Expression, if_true: Any, if_false: Any) -> Expression:
+        if_true = self.variable(if_true)
+        return self.assign(
+            f"tl.where({condition}, {if_true}, {self.beside(if_true, if_false)})", if_true.dtype
         )
 
-    def where(self, condition: Expression, if_true: Expression, if_false: Any) -> Expression:
-        return self.assign(f"tl.where({condition}, {if_true}, {if_false})", if_true.dtype)
+    def number(self, condition: Expression) -> Expression:
+        return self.assign(f"{self.variable(condition)}.to({TYPES[self._compute]})", self._compute)
 
-    def divide(self, x: Expression | float, y: Expression | float) -> Expression:
+    def divide(self, x: Any, y: Any) -> Expression:
         dtype = next(operand.dtype for operand in (x, y) if isinstance(operand, Expression))
-        # In float32, Triton's plain division is approximate.
-        return self.assign(f"tl.div_rn({x}, {y})" if dtype == torch.float32 else f"{x} / {y}", dtype)
+        if dtype == torch.float32:  # There, Triton's plain division is approximate.
+            return self.assign(f"tl.div_rn({x}, {y})", dtype)
+        return self.assign(f"{self.variable(x)} / {self.variable(y)}", dtype)
 
-    def sqrt(self, x: Expression) -> Expression:
+    def sqrt(self, x: Any) -> Expression:
+        x = self.variable(x)
         # In float32, Triton's plain root is approximate.
         return self.assign(f"tl.sqrt_rn({x})" if x.dtype == torch.float32 else f"tl.sqrt({x})", x.dtype)
 
-    def maximum(self, x: Expression, y: Expression) -> Expression:
+    def power(self, x: Any, y: Any) -> Any:
+        base, exponent = (self.cast(self.variable(operand), torch.float64) for operand in (x, y))
+        return self.cast(self.assign(f"power({base}, {exponent})", torch.float64), self._compute)
+
+    def maximum(self, x: Any, y: Any) -> Expression:
+        x = self.variable(x)
         return self.where((x > y) | (x != x), x, y)
+
+    def minimum(self, x: Any, y: Any) -> Expression:
+        x = self.variable(x)
+        return self.where((x < y) | (x != x), x, y)
+
+    # The next five are for scalars, which are float64.
+
+    def exp(self, x: Any) -> Expression:
+        return self.assign(f"tl.exp({self.variable(x)})", torch.float64)
+
+    def log(self, x: Any) -> Expression:
+        return self.assign(f"tl.log({self.variable(x)})", torch.float64)
+
+    def floor(self, x: Any) -> Expression:
+        return self.assign(f"tl.floor({self.variable(x)})", torch.float64)
+
+    def reciprocal(self, x: Any) -> Expression:
+        return self.divide(1.0, self.variable(x))
+
+    def single(self, x: Any) -> Any:
+        return self.cast(self.cast(self.variable(x), torch.float32), torch.float64)
 
     def at_most(self, x: Expression, limit: Any) -> Expression:
         return self.assign(f"tl.minimum({x}, {limit})", x.dtype)

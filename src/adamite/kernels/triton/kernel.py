@@ -10,11 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from adamite.kernels import devices, tables
-from adamite.kernels.batch import Batch, Safeguards, Ticks, Verdict
+from adamite.kernels import devices
+from adamite.kernels.batch import Batch, Safeguards, Verdict
 from adamite.kernels.kernel import Kernel, Member, Run
+from adamite.kernels.scalars import HostTable, Table
 from adamite.kernels.triton import layout, uploads
 from adamite.kernels.triton.layout import HEADER_WORD, Header
+from adamite.maths.tracing.groups import Numbers
 
 _NO_VERDICT = Verdict()
 
@@ -25,36 +27,43 @@ class _Resident(NamedTuple):
     rows: Tensor
     owners: Tensor
     partials: Tensor
-    coefficients: Tensor
+    scalars: Tensor
 
 
 class Triton(Kernel):
-    """Takes any mix of formats on one device. If its members have `counters`, it advances them itself."""
+    """Takes any mix of formats on one device. If the counters stay there, its clock program advances them."""
 
     def __init__(self, members: Sequence[Member], batch: Batch) -> None:
         from adamite.kernels.triton import programs
 
+        super().__init__(members, batch)
         self._programs, self._count = programs, len(members)
         self._device, self._device_index = batch.params[0].device, batch.params[0].get_device()
-        self._rows = layout.Rows(members, batch)
+        self._rows = layout.Rows(members, batch, self._roster)
         by_dtype = self._rows.blocks_by_grad_dtype
         # Even a dtype whose tensors are all empty gets a program, so that some program completes the norm.
         shares = [min(max(end - first, 1), layout.NORM_PROGRAMS) for first, end in by_dtype.values()]
         self._norm_starts = list(accumulate(shares, initial=0))
-        self._updates = [
-            (programs.update_variant(self._device, formats), blocks)
-            for formats, blocks in self._rows.blocks_by_format.items()
-            if blocks.first < blocks.end
-        ]
+        self._blocks = {formats: x for formats, x in self._rows.blocks_by_format.items() if x.first < x.end}
+        self._updates = [programs.update_variant(self._device, x, self.program.body) for x in self._blocks]
         self._clocks = None
-        if members[0].counters:
-            dtypes = tuple(batch.states[0][key].dtype for key in members[0].counters)
-            algorithm = batch.settings_of(0).options.state.algorithm
-            self._clocks = programs.clocks_variant(self._device, algorithm, dtypes)
+        if self._on_device:
+            dtypes = tuple(batch.states[0][key].dtype for key in self.program.counters)
+            numbers = len(self.program.reader.numbers)
+            self._clocks = programs.clocks_variant(self._device, self.program.scalars, numbers, dtypes)
         self._kept: tuple[int, _Resident] | None = None
 
-    def prepare(self, batch: Batch, ticks: Ticks) -> Run:
-        return partial(self._launch, batch, Header(), ticks)
+    def table(self, batch: Batch, numbers: list[Numbers]) -> Table:
+        return (Table if self._on_device else HostTable)(self._roster, batch, numbers)
+
+    def prepare(self, batch: Batch, table: Table) -> Run:
+        return partial(self._launch, batch, Header(), table)
+
+    def sums(self, batch: Batch, table: Table, stage: int, verdict: Verdict) -> Tensor:
+        shape = self._count, len(self.program.body.sums_in(stage))
+        sums = torch.empty(shape, dtype=torch.float64, device=self._device)
+        self._launch(batch, Header(), table, verdict, (stage, sums))
+        return sums
 
     def gradient_norm(self, batch: Batch) -> Tensor:
         norm = torch.empty((), dtype=torch.float64, device=self._device)
@@ -62,18 +71,18 @@ class Triton(Kernel):
         return norm
 
     def with_safeguards(
-        self, batch: Batch, ticks: Ticks, safeguards: Safeguards
+        self, batch: Batch, table: Table, safeguards: Safeguards
     ) -> Callable[[], Tensor | None] | None:
         scaler = [x for x in (safeguards.grad_scale, safeguards.found_inf) if isinstance(x, Tensor)]
         # Only the clock program can unscale, or hold the counters back.
-        if self._clocks is None and (scaler or safeguards.skip_nonfinite):
+        if self.program.stages or (self._clocks is None and (scaler or safeguards.skip_nonfinite)):
             return None
         for x in scaler:
             if not (layout.can_address(x, self._device) and x.dtype == torch.float32 and x.numel() == 1):
                 return None
-        return partial(self._run_with_safeguards, batch, ticks, safeguards)
+        return partial(self._run_with_safeguards, batch, table, safeguards)
 
-    def _run_with_safeguards(self, batch: Batch, ticks: Ticks, safeguards: Safeguards) -> Tensor | None:
+    def _run_with_safeguards(self, batch: Batch, table: Table, safeguards: Safeguards) -> Tensor | None:
         norm = torch.empty((), dtype=torch.float64, device=self._device) if safeguards.need_norm() else None
         limit = safeguards.max_grad_norm
         header = Header(
@@ -84,23 +93,33 @@ class Triton(Kernel):
             grad_scale_address=_address(safeguards.grad_scale),
             found_inf_address=_address(safeguards.found_inf),
         )
-        self._launch(batch, header, ticks)
+        self._launch(batch, header, table)
         return norm
 
     def _launch(
-        self, batch: Batch, header: Header, ticks: Ticks | None, verdict: Verdict = _NO_VERDICT
+        self,
+        batch: Batch,
+        header: Header,
+        table: Table | None,
+        verdict: Verdict = _NO_VERDICT,
+        sums: tuple[int, Tensor] | None = None,
     ) -> None:
-        """Upload the step's table and launch its programs. Without ticks, only the norm is computed."""
+        """Upload the step's words and launch its programs.
+
+        Without a table only the norm is computed, and with `sums` only those of that stage.
+        """
         data = header.packed() + array("Q", batch.grad_addresses).tobytes()
         # Copies that the clock program will read. They have to outlive the allocations below.
         converted: list[Tensor] = []
         table_start = 0
-        if ticks is not None and self._clocks is not None:
-            data += layout.packed_settings(batch.settings, self._device, converted)
-        elif ticks is not None and not ticks.on_device:
-            data += array("q", ticks.rows).tobytes()
+        if isinstance(table, HostTable):
+            data += table.rows.tobytes()
             table_start = len(data) // layout.WORD
-            data += ticks.table.tobytes()
+            data += table.values.tobytes()
+        elif table is not None:
+            data += layout.packed_numbers(
+                table.numbers, self.program.reader.has_tensors, self._device, converted
+            )
 
         with torch.cuda.device(self._device_index):
             stream = self._programs.current_stream(self._device)
@@ -109,24 +128,43 @@ class Triton(Kernel):
             words = uploads.upload(data, self._device, is_captured)
             if header.norm_address:
                 self._launch_norms(stream, resident, words)
-            if ticks is None:
+            if table is None:
                 return
             if verdict is not _NO_VERDICT:
                 _write_verdict(verdict, words)
-            if ticks.on_device and not is_captured:
-                uploads.reserve.refill(len(self._rows.packed) + len(data), self._device)
 
-            table = words
+            scalars = words
             if self._clocks is not None:
-                table, programs = resident.coefficients, -(-self._count // layout.CLOCKS_IN_PROGRAM)
-                self._clocks.launch(
-                    stream, programs, resident.rows, words, table, self._count, len(batch.settings)
+                if not is_captured:
+                    uploads.reserve.refill(
+                        (len(self._rows.packed) + len(data)) * (1 + self.program.stages), self._device
+                    )
+                scalars, programs = resident.scalars, -(-self._count // layout.CLOCKS_IN_PROGRAM)
+                arguments = (
+                    words if table.sums is None else table.sums,
+                    self._count,
+                    len(batch.settings),
+                    int(sums is None),
                 )
-            elif ticks.on_device:
-                table = tables.device_coefficients(ticks, _NO_VERDICT).view(torch.int64)
-            for variant, (first, end) in self._updates:
-                arguments = resident.rows, resident.owners, words, table, first, self._count, table_start
-                variant.launch(stream, end - first, *arguments)
+                self._clocks.launch(stream, programs, resident.rows, words, scalars, *arguments)
+            tensors = resident.rows, resident.owners, words, scalars
+            if sums is not None:
+                self._launch_sums(stream, tensors, table_start, *sums)
+                return
+            for variant, (first, end) in zip(self._updates, self._blocks.values()):
+                variant.launch(stream, end - first, *tensors, first, self._count, table_start)
+
+    def _launch_sums(
+        self, stream: int, tensors: tuple[Tensor, ...], table_start: int, stage: int, sums: Tensor
+    ) -> None:
+        rows, blocks, terms = tensors[0], self._rows.blocks, sums.shape[1]
+        partials = rows.new_empty(terms * blocks + 1)  # Even with no blocks, it needs an address.
+        for formats, (first, end) in self._blocks.items():
+            variant = self._programs.sums_variant(self._device, formats, self.program.body, stage)
+            variant.launch(stream, end - first, *tensors, first, self._count, table_start, partials, blocks)
+        self._programs.totals_variant(self._device).launch(
+            stream, sums.numel(), rows, partials, sums, blocks, terms
+        )
 
     def _launch_norms(self, stream: int, resident: _Resident, words: Tensor) -> None:
         starts, tensors = self._norm_starts, (resident.rows, resident.owners, words, resident.partials)
@@ -158,7 +196,7 @@ class Triton(Kernel):
         return rows, order.repeat_interleave(block_counts, output_size=self._rows.blocks)
 
     def _with_scratch(self, rows: Tensor, owners: Tensor) -> _Resident:
-        table_words = self._count * len(tables.COEFFICIENT_COLUMNS) if self._clocks else 0
+        table_words = self._count * self.program.body.width if self._clocks else 0
         return _Resident(rows, owners, rows.new_empty(2 * self._norm_starts[-1]), rows.new_empty(table_words))
 
 

@@ -5,27 +5,29 @@ says which row each block of elements belongs to. `words` is uploaded for each s
 
 - the `Header`;
 - the address of each parameter's gradient;
-- with counters on the host, each parameter's row of the coefficient table, and then that table;
-- with counters on the device, each group's `Hyperparameters`, and then the width of each of those words:
+- with counters on the host, each parameter's row of the table of scalars, and then that table;
+- with counters on the device, each group's numbers, and then the width of each of those words:
   0 for a value, and 4 or 8 for the address of a float of that size.
 """
 
 import struct
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from adamite.kernels import tables
-from adamite.kernels.batch import AlikeSettings, Batch, Settings
+from adamite.kernels import addresses
+from adamite.kernels.batch import Batch
 from adamite.kernels.kernel import Member
 from adamite.kernels.memory import PLAIN_TYPES
-from adamite.maths.slots import SLOTS
+from adamite.kernels.scalars import Roster
 from adamite.maths.storage import Formats
+from adamite.maths.tracing.groups import Numbers
 
 WORD = 8
 
@@ -37,11 +39,12 @@ NORM_PROGRAMS = 2048
 # The parameters whose counters one program advances.
 CLOCKS_IN_PROGRAM = 64
 
-# A row has these columns, and then the parameter's row of `tables.address_table`.
-FIRST_BLOCK, GROUP, FIRST_COUNTER_ADDRESS = range(3)
-ADDRESS_ROW = FIRST_COUNTER_ADDRESS + sum(slot.is_counter for slot in SLOTS.values())
-# There is room for the weight and every array, so that rows of all formats can share a table.
-ROW_WIDTH = ADDRESS_ROW + tables.FIRST_ADDRESS + 1 + sum(not slot.is_counter for slot in SLOTS.values())
+# A row has room for this many, so that rows of all formats can share a table. The weight counts as an array.
+MOST_COUNTERS, MOST_ARRAYS = 8, 12
+# A row has these columns, and then the parameter's row of `addresses.address_table`.
+FIRST_BLOCK, GROUP, WHOLE_SIZE, FIRST_COUNTER_ADDRESS = range(4)
+ADDRESS_ROW = FIRST_COUNTER_ADDRESS + MOST_COUNTERS
+ROW_WIDTH = ADDRESS_ROW + addresses.FIRST_ADDRESS + MOST_ARRAYS
 
 
 class Blocks(NamedTuple):
@@ -59,7 +62,7 @@ class Rows:
             their blocks, and how many blocks each of them has.
     """
 
-    def __init__(self, members: Sequence[Member], batch: Batch) -> None:
+    def __init__(self, members: Sequence[Member], batch: Batch, roster: Roster) -> None:
         by_dtype: dict[torch.dtype, dict[Formats, list[int]]] = defaultdict(lambda: defaultdict(list))
         for index, member in enumerate(members):
             by_dtype[member.formats.grad][member.formats].append(index)
@@ -73,10 +76,10 @@ class Rows:
         for dtype, by_format in by_dtype.items():
             first_of_dtype = self.blocks
             for formats, indices in by_format.items():
-                table = tables.address_table([members[index] for index in indices], batch.select(indices))
+                table = addresses.address_table([members[index] for index in indices], batch.select(indices))
                 width = len(table) // len(indices)
                 rows[indices, ADDRESS_ROW : ADDRESS_ROW + width] = np.reshape(table, (-1, width))
-                own = [-(-size // BLOCK) for size in table[tables.SIZE :: width]]
+                own = [-(-size // BLOCK) for size in table[addresses.SIZE :: width]]
                 order += indices
                 counts += own
                 self.blocks_by_format[formats] = Blocks(self.blocks, self.blocks + sum(own))
@@ -84,11 +87,10 @@ class Rows:
             self.blocks_by_grad_dtype[dtype] = Blocks(first_of_dtype, self.blocks)
         rows[order, FIRST_BLOCK] = np.cumsum(counts) - counts
 
-        if counters := len(members[0].counters):
-            row_of_group = dict(zip(batch.settings, range(len(batch.settings))))
-            rows[:, GROUP] = [row_of_group[group] for group in batch.groups]
-            addresses = np.array([address for m in members for address in m.counters.values()], np.uint64)
-            rows[:, FIRST_COUNTER_ADDRESS:][:, :counters] = addresses.reshape(-1, counters)
+        rows[:, GROUP], rows[:, WHOLE_SIZE] = roster.ranks, roster.sizes or 0
+        if members[0].counters_stay_on_device:
+            counters = np.array([member.counter_addresses for member in members], np.uint64)
+            rows[:, FIRST_COUNTER_ADDRESS:][:, : counters.shape[1]] = counters
         self.packed = rows.tobytes() + array("i", order + counts).tobytes()
 
 
@@ -122,40 +124,27 @@ def can_address(tensor: Tensor, device: torch.device) -> bool:
     return type(tensor) in PLAIN_TYPES and tensor.device == device and not tensor.is_neg()
 
 
-def packed_settings(groups: Mapping[int, Settings], device: torch.device, copies: list[Tensor]) -> bytes:
-    """Each group's hyperparameters, and then their widths.
+def packed_numbers(
+    groups: list[Numbers], has_tensors: bool, device: torch.device, copies: list[Tensor]
+) -> bytes:
+    """Each group's numbers, and then their widths.
 
     A tensor goes by its address, unless the host can read it and the device cannot. One that needs converting
     first is put in `copies`, which the caller has to keep until it has launched.
     """
-    if isinstance(groups, AlikeSettings):
-        return _packed_alike(groups)
-    values: list[Any] = []
+    values: list[Any] = [*chain.from_iterable(groups)]
     by_address: dict[int, Tensor] = {}
-    for settings in groups.values():
-        if settings.has_tensors:
-            for index, value in enumerate(settings.hyper, len(values)):
-                if not isinstance(value, Tensor):
-                    continue
-                if can_address(value, device) and value.dtype in (torch.float32, torch.float64):
-                    by_address[index] = value
-                elif not value.is_cpu:
-                    by_address[index] = value.detach().to(device, torch.float64, copy=True)
-                    copies.append(by_address[index])
-        values += settings.hyper
-    for index in by_address:
-        values[index] = 0.0
+    for index, value in enumerate(values) if has_tensors else ():
+        if not isinstance(value, Tensor):
+            continue
+        if can_address(value, device) and value.dtype in (torch.float32, torch.float64):
+            by_address[index], values[index] = value, 0.0
+        elif not value.is_cpu:
+            by_address[index], values[index] = value.detach().to(device, torch.float64, copy=True), 0.0
+            copies.append(by_address[index])
 
     numbers, widths = array("d", values), array("q", [0]) * len(values)
     for index, tensor in by_address.items():
         struct.pack_into("Q", numbers, index * WORD, tensor.data_ptr())
         widths[index] = tensor.itemsize
     return numbers.tobytes() + widths.tobytes()
-
-
-def _packed_alike(groups: AlikeSettings) -> bytes:
-    hyper: Any = groups.sample.hyper
-    numbers = array("d", hyper) * len(groups)
-    for name, column in groups.columns().items():
-        numbers[hyper._fields.index(name) :: len(hyper)] = column
-    return numbers.tobytes() + bytes(len(numbers) * WORD)

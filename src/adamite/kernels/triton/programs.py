@@ -1,4 +1,4 @@
-"""The three Triton programs of a step: norm, clocks and update. `layout` describes their tables."""
+"""The Triton programs of a step: norm, clocks, a rule's sums, and update. `layout` describes their addresses."""
 
 # Triton reads annotations as part of its language.
 # mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call, misc"
@@ -12,18 +12,19 @@ import torch
 import triton
 import triton.language as tl
 
-from adamite.kernels import tables
+from adamite.kernels import addresses
 from adamite.kernels.triton import layout, source
 from adamite.kernels.triton.expressions import TYPES
-from adamite.maths.coefficients import Algorithm, Hyperparameters
 from adamite.maths.storage import Formats
+from adamite.maths.tracing.graph import Formula
+from adamite.maths.tracing.program import Body
 
 # A program can read only those globals that are marked as constants.
 BLOCK, CLOCKS_IN_PROGRAM = tl.constexpr(layout.BLOCK), tl.constexpr(layout.CLOCKS_IN_PROGRAM)
 ROW_WIDTH, ADDRESS_ROW = tl.constexpr(layout.ROW_WIDTH), tl.constexpr(layout.ADDRESS_ROW)
 FIRST_BLOCK, GROUP = tl.constexpr(layout.FIRST_BLOCK), tl.constexpr(layout.GROUP)
-SIZE = tl.constexpr(layout.ADDRESS_ROW + tables.SIZE)
-FIRST_ADDRESS = tl.constexpr(layout.ADDRESS_ROW + tables.FIRST_ADDRESS)
+SIZE = tl.constexpr(layout.ADDRESS_ROW + addresses.SIZE)
+FIRST_ADDRESS = tl.constexpr(layout.ADDRESS_ROW + addresses.FIRST_ADDRESS)
 GRADS = tl.constexpr(len(layout.HEADER_WORD))
 SCALE = tl.constexpr(layout.HEADER_WORD["scale"])
 SKIP = tl.constexpr(layout.HEADER_WORD["skip"])
@@ -34,8 +35,6 @@ NORM_ADDRESS = tl.constexpr(layout.HEADER_WORD["norm_address"])
 SKIPPED_STEPS_ADDRESS = tl.constexpr(layout.HEADER_WORD["skipped_steps_address"])
 GRAD_SCALE_ADDRESS = tl.constexpr(layout.HEADER_WORD["grad_scale_address"])
 FOUND_INF_ADDRESS = tl.constexpr(layout.HEADER_WORD["found_inf_address"])
-HYPERPARAMETERS = tl.constexpr(len(Hyperparameters._fields))
-COEFFICIENTS = tl.constexpr(len(tables.COEFFICIENT_COLUMNS))
 
 # The square of any float64 is finite after it has been multiplied by this.
 SHRINK = tl.constexpr(2.0**-600)
@@ -156,7 +155,7 @@ def norm(
 
 
 @triton.jit
-def hyperparameter(group, widths, INDEX: tl.constexpr):
+def group_number(group, widths, INDEX: tl.constexpr):
     word, width = tl.load(group + INDEX), tl.load(widths + INDEX)
     single = tl.load(word.to(tl.pointer_type(tl.float32)), width == 4, 0.0).to(tl.float64)
     double = tl.load(word.to(tl.pointer_type(tl.float64)), width == 8, 0.0)
@@ -165,28 +164,93 @@ def hyperparameter(group, widths, INDEX: tl.constexpr):
 
 @triton.jit
 def power(base, exponent):
-    """Triton has no `pow`. A base below zero, which only a schedule leaves, has a whole exponent."""
-    sign = tl.where(base < 0, 1 - 2 * (exponent.to(tl.int64) & 1), 1)
-    return sign * tl.exp(exponent * tl.log(tl.abs(base)))
+    """Triton has no `pow`."""
+    whole = exponent.to(tl.int64)
+    # The logarithm of a base below zero gives the NaN that a fractional exponent needs.
+    size = tl.exp(exponent * tl.log(tl.where(whole.to(tl.float64) == exponent, tl.abs(base), base)))
+    return tl.where(
+        (exponent == 0) | (base == 1), 1.0, tl.where((base < 0) & ((whole & 1) == 1), -size, size)
+    )
 
 
-@triton.jit(do_not_specialize=["count", "groups"])
-def clocks(rows, words, table, count, groups, TICK: tl.constexpr):
-    """Advance each parameter's counters, and write its row of coefficients."""
+@triton.jit(do_not_specialize=["count", "groups", "advances"])
+def clocks(rows, words, table, sums, count, groups, advances, TICK: tl.constexpr, NUMBERS: tl.constexpr):
+    """Write each parameter's row of scalars. Its counters advance once a step, when all its sums are known."""
     lanes = tl.program_id(0) * CLOCKS_IN_PROGRAM + tl.arange(0, CLOCKS_IN_PROGRAM)
-    entry = tl.minimum(lanes, count - 1)
+    entry = tl.minimum(lanes, count - 1).to(tl.int64)
     row = rows + entry * ROW_WIDTH
-    group = words + GRADS + count + tl.load(row + GROUP) * HYPERPARAMETERS
-    widths = group + groups * HYPERPARAMETERS
+    group = words + GRADS + count + tl.load(row + GROUP) * NUMBERS
     unscale = 1 / scaler_value(words, GRAD_SCALE_ADDRESS, 1.0)
 
     if scaler_value(words, FOUND_INF_ADDRESS, 0.0) != 0:
         tl.store(words + SKIP, 1)
     elif tl.load(words + SKIP) == 0:
-        TICK(row, group, widths, unscale, table + entry * COEFFICIENTS, lanes < count)
+        live = lanes < count
+        TICK(row, group, group + groups * NUMBERS, unscale, entry, table, sums, live, live & (advances != 0))
 
 
-# The update
+# The sums and the update
+
+
+@triton.jit
+def locate(rows, owners, words, table, block, count, table_start, WIDTH: tl.constexpr, ARRAYS: tl.constexpr):
+    """A block's parameter, gradient and scalars, where it starts and ends, and whether it is whole and aligned.
+
+    A `table` made on the device has a row for each parameter. One made on the host is `words` itself,
+    from `table_start` on, and parameters share its rows.
+    """
+    entry = tl.load(owners + block)
+    row, grad = rows + entry * ROW_WIDTH, tl.load(words + GRADS + entry)
+    table_row = tl.load(words + GRADS + count + entry, table_start != 0, entry)
+    size, start = tl.load(row + SIZE), (block - tl.load(row + FIRST_BLOCK)) * BLOCK
+    # DDP's bucket views are the usual case of misalignment.
+    low_bits = grad
+    for array in tl.static_range(ARRAYS):
+        low_bits |= tl.load(row + FIRST_ADDRESS + array)
+    is_regular = (low_bits % 16 == 0) & (start + BLOCK <= size)
+    return row + ADDRESS_ROW, grad, table + table_start + table_row * WIDTH, start, size, is_regular
+
+
+@triton.jit(do_not_specialize=["first_block", "count", "table_start", "blocks"])
+def partial_sums(
+    rows,
+    owners,
+    words,
+    table,
+    first_block,
+    count,
+    table_start,
+    partials,
+    blocks,
+    SUM_BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ARRAYS: tl.constexpr,
+):
+    """One program for each block of one format. `partials` has all blocks of one sum, then of the next."""
+    block = first_block + tl.program_id(0)
+    row, grad, k, start, size, is_regular = locate(
+        rows, owners, words, table, block, count, table_start, WIDTH, ARRAYS
+    )
+    scale, offsets, own = as_float(tl.load(words + SCALE)), start + tl.arange(0, BLOCK), partials + block
+    if is_regular:
+        SUM_BLOCK(row, grad, k, scale, offsets, None, own, blocks, ALIGNED=True)
+    else:
+        SUM_BLOCK(row, grad, k, scale, offsets, offsets < size, own, blocks, ALIGNED=False)
+
+
+@triton.jit
+def block_sum(terms, mask):
+    if mask is not None:
+        terms = tl.where(mask, terms, 0.0)
+    return as_word(tl.sum(terms.to(tl.float64)))
+
+
+@triton.jit(do_not_specialize=["blocks", "terms"])
+def totals(rows, partials, sums, blocks, terms):
+    """One program for each parameter and sum. It adds that parameter's blocks in a fixed order."""
+    row, term = rows + tl.program_id(0) // terms * ROW_WIDTH, (tl.program_id(0) % terms).to(tl.int64)
+    own = partials + term * blocks + tl.load(row + FIRST_BLOCK)
+    tl.store(sums + tl.program_id(0), sum_of(own, (tl.load(row + SIZE) + BLOCK - 1) // BLOCK))
 
 
 @triton.jit(do_not_specialize=["first_block", "count", "table_start"])
@@ -199,32 +263,23 @@ def update(
     count,
     table_start,
     UPDATE_BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
     ARRAYS: tl.constexpr,
 ):
-    """One program for each block of one format.
-
-    A `table` made on the device has a row for each parameter. One made on the host is `words` itself,
-    from `table_start` on, and parameters share its rows.
-    """
+    """One program for each block of one format."""
     block = first_block + tl.program_id(0)
-    entry = tl.load(owners + block)
-    row, grad = rows + entry * ROW_WIDTH, tl.load(words + GRADS + entry)
-    table_row = tl.load(words + GRADS + count + entry, table_start != 0, entry)
-    k, scale = table + table_start + table_row * COEFFICIENTS, as_float(tl.load(words + SCALE))
-    size, start = tl.load(row + SIZE), (block - tl.load(row + FIRST_BLOCK)) * BLOCK
-
-    # DDP's bucket views are the usual case of misalignment.
-    low_bits = grad
-    for array in tl.static_range(ARRAYS):
-        low_bits |= tl.load(row + FIRST_ADDRESS + array)
+    row, grad, k, start, size, is_regular = locate(
+        rows, owners, words, table, block, count, table_start, WIDTH, ARRAYS
+    )
+    scale = as_float(tl.load(words + SCALE))
     if tl.load(words + SKIP) == 0:
-        if (low_bits % 16 == 0) & (start + BLOCK <= size):
-            UPDATE_BLOCK(row + ADDRESS_ROW, grad, k, scale, start + tl.arange(0, BLOCK), None, ALIGNED=True)
+        if is_regular:
+            UPDATE_BLOCK(row, grad, k, scale, start + tl.arange(0, BLOCK), None, ALIGNED=True)
         else:
             end = tl.minimum(start + BLOCK, size)
             while start < end:
                 offsets = start + tl.arange(0, SLICE)
-                UPDATE_BLOCK(row + ADDRESS_ROW, grad, k, scale, offsets, offsets < end, ALIGNED=False)
+                UPDATE_BLOCK(row, grad, k, scale, offsets, offsets < end, ALIGNED=False)
                 start += SLICE
 
 
@@ -265,14 +320,28 @@ def norm_variant(device: torch.device, grad: torch.dtype) -> Variant:
 
 
 @functools.cache
-def clocks_variant(device: torch.device, algorithm: Algorithm, counters: tuple[torch.dtype, ...]) -> Variant:
+def clocks_variant(
+    device: torch.device, scalars: Formula, numbers: int, counters: tuple[torch.dtype, ...]
+) -> Variant:
     # With one warp, no two threads hold the same parameter, whether a warp has 32 threads or 64.
-    return Variant(clocks, _generated("tick", *source.tick(algorithm, counters)), warps=1)
+    return Variant(clocks, _generated("tick", *source.tick(scalars, numbers, counters)), numbers, warps=1)
 
 
 @functools.cache
-def update_variant(device: torch.device, formats: Formats) -> Variant:
-    return Variant(update, _generated("update_block", *source.update_block(formats)), len(formats.stored))
+def sums_variant(device: torch.device, formats: Formats, body: Body, stage: int) -> Variant:
+    sum_block = _generated("sum_block", *source.sum_block(formats, body, stage))
+    return Variant(partial_sums, sum_block, body.width, len(formats.stored))
+
+
+@functools.cache
+def totals_variant(device: torch.device) -> Variant:
+    return Variant(totals)
+
+
+@functools.cache
+def update_variant(device: torch.device, formats: Formats, body: Body) -> Variant:
+    update_block = _generated("update_block", *source.update_block(formats, body))
+    return Variant(update, update_block, body.width, len(formats.stored))
 
 
 def _generated(name: str, parameters: str, lines: list[str]) -> Any:

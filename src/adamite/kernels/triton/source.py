@@ -5,92 +5,91 @@ from typing import Any
 
 import torch
 
-from adamite.kernels import tables
+from adamite.kernels import addresses
 from adamite.kernels.triton import layout
 from adamite.kernels.triton.expressions import TYPES, Expression, SourceOps
 from adamite.maths import rounding, storage
-from adamite.maths.coefficients import SWITCHES, Algorithm, Clock, Coefficients, Hyperparameters, coefficients
 from adamite.maths.storage import Formats
+from adamite.maths.tracing.graph import Formula
+from adamite.maths.tracing.program import FIRST_COUNTER, SCALE, Body
 
 
-def update_block(formats: Formats) -> tuple[str, list[str]]:
-    """Load a block of elements, run `maths.storage.step` on it, and store it.
+class _Block:
+    """The lines that load a block of elements.
 
-    `row` and `k` point at the parameter's addresses and coefficients, and `grad` is its gradient's address.
+    `row` and `k` point at the parameter's addresses and scalars, and `grad` is its gradient's address.
     """
-    xp, columns = SourceOps(), tables.address_columns(formats)
 
-    def from_row(column: str) -> str:
-        return f"tl.load(row + {columns.index(column)})"
+    PARAMETERS = "row, grad, k, late_scale, offsets, mask"
 
-    def scalar(name: str) -> Expression:
-        return xp.bitcast(xp.assign(f"tl.load(k + {tables.COLUMN[name]})", torch.int64), torch.float64)
+    def __init__(self, formats: Formats, body: Body) -> None:
+        self.xp = xp = SourceOps(formats.compute)
 
-    def pointers(address: str, dtype: torch.dtype) -> Expression:
-        return xp.assign(f"pointers({address}, offsets, {TYPES[dtype]}, ALIGNED)", dtype)
+        def pointers(address: str, dtype: torch.dtype) -> Expression:
+            return xp.assign(f"pointers({address}, offsets, {TYPES[dtype]}, ALIGNED)", dtype)
 
-    def load(place: Expression) -> Expression:
-        return xp.assign(f"tl.load({place}, mask)", place.dtype)
+        def load(place: Expression) -> Expression:
+            return xp.assign(f"tl.load({place}, mask)", place.dtype)
+
+        self.places = {
+            key: pointers(f"tl.load(row + {column})", dtype)
+            for column, (key, dtype) in enumerate(formats.stored.items(), addresses.FIRST_ADDRESS)
+        }
+        self.stored = {key: load(place) for key, place in self.places.items()}
+        self.grad = load(pointers("grad", formats.grad))
+        self.wide = [
+            xp.bitcast(xp.assign(f"tl.load(k + {i})", torch.int64), torch.float64) for i in range(body.width)
+        ]
+        self.wide[SCALE] *= Expression(xp, "late_scale", torch.float64)
+        self.row = [
+            x != 0.0 if i in body.conditions else xp.cast(x, formats.compute) for i, x in enumerate(self.wide)
+        ]
+
+
+def update_block(formats: Formats, body: Body) -> tuple[str, list[str]]:
+    """Load a block of elements, run `maths.storage.step` on it, and store it."""
+    block, bits = _Block(formats, body), None
+    xp = block.xp
 
     def word(value: object) -> Expression:
         return xp.assign(f"({value}).to({TYPES[torch.int32]})", torch.int32)
 
-    places = {key: pointers(from_row(key), dtype) for key, dtype in formats.stored.items()}
-    stored, grad = {key: load(place) for key, place in places.items()}, load(pointers("grad", formats.grad))
-    wide = {name: scalar(name) for name in Coefficients._fields}
-    wide["scale"] *= Expression(xp, "late_scale", torch.float64)
-    k = Coefficients(**{name: xp.cast(value, formats.compute) for name, value in wide.items()})
-    bits = None
     if formats.stochastic:
-        elements = word(f"{from_row('first_element')} + offsets")
-        bits = rounding.random_bits(xp, word(scalar("step")), elements)
-    new = storage.step(xp, formats, k, stored, grad, bits)
-    stores = [f"tl.store({place}, {new[key]}, mask)" for key, place in places.items()]
-    return "row, grad, k, late_scale, offsets, mask, ALIGNED: tl.constexpr", xp.lines + stores
+        elements = word(f"tl.load(row + {addresses.FIRST_ELEMENT}) + offsets")
+        bits = rounding.random_bits(xp, word(block.wide[FIRST_COUNTER]), elements)
+    new = storage.step(xp, formats, body, block.row, block.stored, block.grad, bits)
+    stores = [f"tl.store({place}, {new[key]}, mask)" for key, place in block.places.items()]
+    return f"{block.PARAMETERS}, ALIGNED: tl.constexpr", xp.lines + stores
 
 
-def tick(algorithm: Algorithm, counters: Sequence[torch.dtype]) -> tuple[str, list[str]]:
-    """Advance the counters, whose dtypes are given, and run `maths.coefficients` on them.
+def sum_block(formats: Formats, body: Body, stage: int) -> tuple[str, list[str]]:
+    """Load a block of elements, and store its part of each of a stage's sums."""
+    block = _Block(formats, body)
+    inputs = storage.inputs(block.xp, formats, body, block.row, block.stored, block.grad)
+    terms = body.stages[stage].call(block.xp, inputs)
+    stores = [f"tl.store(own + {i} * blocks.to(tl.int64), block_sum({x}, mask))" for i, x in enumerate(terms)]
+    return f"{block.PARAMETERS}, own, blocks, ALIGNED: tl.constexpr", block.xp.lines + stores
 
-    `row`, `group` and `k` point at each parameter's row, hyperparameters and coefficients.
-    """
-    xp = SourceOps()
-    hyper = Hyperparameters._make(
-        xp.assign(f"hyperparameter(group, widths, {index})", torch.float64)
-        for index in range(len(Hyperparameters._fields))
-    )
+
+def tick(scalars: Formula, numbers: int, counters: Sequence[torch.dtype]) -> tuple[str, list[str]]:
+    """Compute each parameter's row of the table, and store its counters, whose dtypes are given."""
+    xp, sums = SourceOps(), len(scalars.inputs) - numbers - len(counters) - 1
     places = [
         xp.assign(f"tl.load(row + {column}).to(tl.pointer_type({TYPES[dtype]}))", dtype)
         for column, dtype in enumerate(counters, layout.FIRST_COUNTER_ADDRESS)
     ]
-    step, *product = [xp.assign(f"tl.load({place})", place.dtype) for place in places]
+    inputs = [xp.assign(f"group_number(group, widths, {index})", torch.float64) for index in range(numbers)]
+    inputs += [xp.cast(xp.assign(f"tl.load({place})", place.dtype), torch.float64) for place in places]
+    inputs.append(xp.assign(f"tl.load(row + {layout.WHOLE_SIZE}).to(tl.float64)", torch.float64))
+    inputs += [xp.assign(f"tl.load(sums + entry * {sums} + {index})", torch.float64) for index in range(sums)]
 
-    clock: Any = Clock(xp.cast(step, torch.float64) + 1)
-    if algorithm.momentum_schedule:
-        mu: Any = algorithm.momentum_schedule(clock.step, hyper)
-        # Rounded as it will be stored, so that a resumed run sees the same number.
-        clock = Clock(clock.step, xp.cast(product[0] * xp.cast(mu, product[0].dtype), torch.float64))
-    k = _coefficients_for_any_switches(xp, algorithm, clock, hyper, SWITCHES)
-    k = k._replace(scale=k.scale * xp.assign("unscale", torch.float64))
-
+    row: list[Any] = [*map(xp.variable, scalars.call(xp, inputs))]
+    row = [xp.number(x) if x.dtype == torch.bool else x for x in row]
+    row[SCALE] *= xp.assign("unscale", torch.float64)
     stores = [
-        f"tl.store({place}, {xp.cast(value, place.dtype)}, live)" for place, value in zip(places, clock)
+        f"tl.store({place}, {xp.cast(x, place.dtype)}, advances)"
+        for place, x in zip(places, row[FIRST_COUNTER:])
     ]
-    words = [xp.bitcast(xp.number(x), torch.int64) for x in (*k, *clock)]
-    stores += [f"tl.store(k + {column}, {word}, live)" for column, word in enumerate(words)]
-    return "row, group, widths, unscale, k, live", xp.lines + stores
-
-
-def _coefficients_for_any_switches(
-    xp: SourceOps, algorithm: Algorithm, clock: Clock, hyper: Any, switches: Sequence[str]
-) -> Any:
-    """`coefficients` branches on the switches, and groups may differ in them, so both ways are written."""
-    if not switches:
-        return Coefficients._make(map(xp.number, coefficients(algorithm, clock, hyper)))
-    name, *rest = switches
-    on, off = (
-        _coefficients_for_any_switches(xp, algorithm, clock, hyper._replace(**{name: value}), rest)
-        for value in (True, False)
-    )
-    is_on = getattr(hyper, name) != 0
-    return Coefficients._make(x if x is y else xp.where(is_on, x, y) for x, y in zip(on, off))
+    for column, x in enumerate(row):
+        stores.append(f"tl.store(table + entry * {len(row)} + {column}, {xp.bitcast(x, torch.int64)}, live)")
+    return "row, group, widths, unscale, entry, table, sums, live, advances", xp.lines + stores

@@ -6,62 +6,66 @@ wrong result would ruin a model in silence.
 
 import importlib.util
 import os
-from array import array
-from typing import NamedTuple
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from adamite.kernels import devices, offload, tables
-from adamite.kernels.batch import Batch, Options, Safeguards, Settings, Tick, Ticks
-from adamite.kernels.kernel import Member
+from adamite.kernels import addresses, devices, offload
+from adamite.kernels.batch import Batch, Safeguards, Verdict
 from adamite.kernels.triton.kernel import Triton
 from adamite.kernels.triton.layout import BLOCK
 from adamite.maths import rounding, storage
-from adamite.maths.algorithms import NADAM
-from adamite.maths.coefficients import Algorithm, Clock, Hyperparameters, coefficients
 from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.rule import Variables
-from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, MU_PRODUCT, PACKED_MOMENTS, STEP, StateOptions
-from adamite.maths.storage import PARAM, Formats
+from adamite.maths.floats import ARRAYS
+from adamite.maths.slots import GRAD, PACKED_MOMENTS, PARAM
+from adamite.maths.storage import Formats
+from adamite.maths.tracing.program import FIRST_COUNTER, SCALE, Common, Program
 
 
 class Variant(NamedTuple):
     """All that decides which programs a step compiles."""
 
+    program: Program
     formats: Formats
     has_norm: bool = False
-    # The counters' dtypes, if the clock program advances them, and the algorithm that it is written for.
+    # The counters' dtypes, if the clock program advances them.
     counters: tuple[torch.dtype, ...] = ()
-    algorithm: Algorithm = NADAM
+
+    @property
+    def key(self) -> Any:
+        """Rules that compile to the same are tried once."""
+        return self.program.body, self.counters and self.program.scalars, *self[1:]
 
 
 class _Case(NamedTuple):
     elements: slice
-    clock: Clock
-    hyper: Hyperparameters
+    step: float
+    # The group's numbers lie between this and 0.2 more.
+    lowest: float
 
 
 # An aligned block with a ragged end, a misaligned one, and a few elements. The gaps must stay as they are.
-# The rates are large, so that a missing update cannot pass for rounding. RAdam rectifies the first two.
+# The numbers are large, so that a missing update cannot pass for rounding. RAdam rectifies the first two.
 _CASES = (
-    _Case(slice(0, BLOCK + 5), Clock(7.0, 0.25), Hyperparameters(0.25, 0.9, 0.99, 1e-3, 0.5, 0.1, True)),
-    _Case(slice(BLOCK + 9, 2 * BLOCK + 10), Clock(40.0, 0.125), Hyperparameters(0.5, 0.4, 0.9, 0.1, 0.25)),
-    _Case(
-        slice(2 * BLOCK + 16, 2 * BLOCK + 19),
-        Clock(1.0, 0.5),
-        Hyperparameters(0.25, 0.8, 0.9, 0.1, maximize=True),
-    ),
+    _Case(slice(0, BLOCK + 5), 7.0, 0.78),
+    _Case(slice(BLOCK + 9, 2 * BLOCK + 10), 40.0, 0.7),
+    _Case(slice(2 * BLOCK + 16, 2 * BLOCK + 19), 0.0, 0.25),
 )
 _LENGTH = 2 * BLOCK + 32
 _MAX_GRAD_NORM, _GRAD_SCALE = 16.0, 2.0
+# Its key beside those of the state, which are strings.
+_NORM = None
 
-_passed: set[tuple[torch.device, Variant]] = set()
+_passed: set[tuple[torch.device, Any]] = set()
 # The pinned word with which each device passed its test. It is kept because releasing it would clear every
-# plan.
+# record.
 _host_words: dict[torch.device, Tensor] = {}
-# After one failure no further variant is tried on that device.
-_failures: dict[torch.device, str] = {}
+# By device if one of Adam's variants has failed there, after which no other is tried. Otherwise by variant too.
+_failures: dict[Any, str] = {}
 
 
 def absence(device: str) -> str | None:
@@ -79,9 +83,11 @@ def may_work(device: torch.device) -> bool:
 
 def failure(device: torch.device, variant: Variant) -> str | None:
     """Why a variant must not be used. The first call for each waits for the device."""
-    if (device, variant) in _passed:
+    key = device, variant.key
+    if key in _passed:
         return None
-    if device not in _failures:
+    scope = device if variant.program.is_strict or device in _failures else key
+    if scope not in _failures:
         # The trial has to read its result back, which a capture does not allow.
         if devices.is_capturing(device):
             return (
@@ -95,10 +101,10 @@ def failure(device: torch.device, variant: Variant) -> str | None:
         except Exception as error:  # A missing compiler, header or driver shows itself in many ways.
             problem = f"could not be built or run ({type(error).__name__}: {error})"
         if problem is None:
-            _passed.add((device, variant))
+            _passed.add(key)
             return None
-        _failures[device] = f"the Triton kernel {problem}"
-    return _failures[device]
+        _failures[scope] = f"the Triton kernel {problem}"
+    return _failures[scope]
 
 
 def host_memory_failure(device: torch.device) -> str | None:
@@ -130,72 +136,108 @@ def _disagreement(device: torch.device, variant: Variant) -> str | None:
 
     if programs.INTERPRETED and device.type != "cpu":
         return "cannot reach a GPU's memory while TRITON_INTERPRET is set"
-    ticks = [_tick(case, variant.algorithm) for case in _CASES]
-    before = _scratch(variant.formats, ticks[0])
-    actual = _by_kernel(device, variant, ticks, before)
-    for name, expected in _comparable(variant.formats, _by_rule(variant, ticks, before)).items():
-        if not _agree(_comparable(variant.formats, actual)[name], expected, variant.formats, name):
-            return f"gave a wrong {name} for {variant.formats.param} on its test batch"
+    numbers, before = _scratch(variant)
+    actual = _comparable(variant, _by_kernel(device, variant, numbers, before))
+    for name, expected in _comparable(variant, _by_formulas(variant, numbers, before)).items():
+        if not _agree(actual[name], expected, variant.formats, name):
+            return f"gave a wrong {name or 'norm'} for {variant.formats.param} on its test batch"
     return None
 
 
-def _tick(case: _Case, algorithm: Algorithm) -> Tick:
-    step, schedule = case.clock.step + 1, algorithm.momentum_schedule
-    clock = Clock(step, case.clock.mu_product * schedule(step, case.hyper) if schedule else 1.0)
-    return Tick(clock, coefficients(algorithm, clock, case.hyper))
+def _scratch(variant: Variant) -> tuple[list[Any], dict[Any, Tensor]]:
+    """Each case's numbers, and all tensors on the CPU. They come from a generator of their own, not the user's."""
+    program, formats, generator = variant.program, variant.formats, torch.Generator().manual_seed(0)
+
+    def noise(count: int) -> Tensor:
+        return torch.rand(count, generator=generator, dtype=formats.compute, device="cpu")
+
+    # As NumPy's, they give NaN where Python's would raise for a rule that needs other numbers.
+    numbers = [
+        (*(case.lowest + 0.2 * noise(len(program.reader.numbers)).double().numpy()),) for case in _CASES
+    ]
+    values = {key: noise(_LENGTH) + 0.5 for key in program.body.keys} | {PARAM: 4 * noise(_LENGTH) - 2}
+    zeros = {key: torch.zeros(_LENGTH, dtype=dtype, device="cpu") for key, dtype in formats.stored.items()}
+    bits = torch.zeros(_LENGTH, dtype=torch.int64, device="cpu")
+    tensors = storage.store(TENSOR_OPS, formats, Common(1.0, 1.0, 1.0, 0.0, 1.0), zeros, values, bits)
+    tensors[GRAD] = (4 * noise(_LENGTH) - 2).to(formats.grad)
+    for key, dtype in zip(program.counters, variant.counters or [torch.float64] * len(program.counters)):
+        counts = [case.step if key == program.counters[0] else case.lowest / 2 for case in _CASES]
+        tensors[key] = torch.tensor(counts, dtype=dtype, device="cpu")
+    return numbers, tensors
 
 
-def _scratch(formats: Formats, tick: Tick) -> dict[str, Tensor]:
-    """Stored values and a gradient on the CPU. They come from a generator of their own, not the user's."""
-    noise = torch.rand(
-        5, _LENGTH, generator=torch.Generator().manual_seed(0), dtype=formats.compute, device="cpu"
-    )
-    grad, p, m, v, v_max = noise
-    zeros = {key: torch.zeros_like(p, dtype=dtype) for key, dtype in formats.stored.items()}
-    values = Variables(4 * p - 2, 2 * m - 1, v + 0.5, v_max + 0.5)
-    bits = torch.zeros_like(p, dtype=torch.int64)
-    return storage.store(TENSOR_OPS, formats, tick.k, zeros, values, bits) | {
-        "grad": (4 * grad - 2).to(formats.grad)
-    }
-
-
-def _by_rule(variant: Variant, ticks: list[Tick], before: dict[str, Tensor]) -> dict[str, Tensor]:
-    after = {key: values.clone() for key, values in before.items()}
+def _by_formulas(variant: Variant, numbers: list[Any], before: dict[str, Tensor]) -> dict[Any, Tensor]:
+    program, formats, body = variant.program, variant.formats, variant.program.body
+    after: dict[Any, Tensor] = {key: values.clone() for key, values in before.items()}
+    norm = torch.cat([before[GRAD][case.elements] for case in _CASES]).double().norm()
     scale = 1 / _GRAD_SCALE if variant.counters else 1.0
     if variant.has_norm:
-        after["norm"] = torch.cat([before["grad"][case.elements] for case in _CASES]).double().norm() * scale
-        scale *= _MAX_GRAD_NORM / (after["norm"].item() + 1e-6)
-    for case, (clock, k) in zip(_CASES, ticks):
-        stored = {key: before[key][case.elements] for key in variant.formats.stored}
-        grad = before["grad"][case.elements]
-        bits = rounding.random_bits(TENSOR_OPS, int(clock.step), torch.arange(len(grad), device="cpu"))
-        new = storage.step(TENSOR_OPS, variant.formats, k._replace(scale=k.scale * scale), stored, grad, bits)
-        for key, values in new.items():
+        after[_NORM] = norm * scale
+        scale *= _MAX_GRAD_NORM / (after[_NORM].item() + 1e-6)
+    for index, case in enumerate(_CASES):
+        stored, grad = (
+            {key: before[key][case.elements] for key in formats.stored},
+            before[GRAD][case.elements],
+        )
+        given = [*numbers[index], *(before[key][index].item() for key in program.counters), len(grad)]
+        sums = [1.0] * body.sum_count
+        for stage in range(len(body.stages) + 1):
+            with np.errstate(all="ignore"):
+                columns = program.scalars.call(ARRAYS, [*map(np.float64, given + sums)])
+            row: list[Any] = [bool(x) if i in body.conditions else float(x) for i, x in enumerate(columns)]
+            row[SCALE] *= scale
+            for formula in body.stages[stage : stage + 1]:
+                terms = formula.call(TENSOR_OPS, storage.inputs(TENSOR_OPS, formats, body, row, stored, grad))
+                for place, term in zip(body.sums_in(stage), terms):
+                    sums[place] = term.double().sum().item()
+        bits = rounding.random_bits(
+            TENSOR_OPS, int(row[FIRST_COUNTER]), torch.arange(len(grad), device="cpu")
+        )
+        for key, values in storage.step(TENSOR_OPS, formats, body, row, stored, grad, bits).items():
             after[key][case.elements] = values
-    return after | _counters(variant, [tick.clock for tick in ticks])
-
-
-def _counters(variant: Variant, clocks: list[Clock]) -> dict[str, Tensor]:
-    columns = zip((STEP.key, MU_PRODUCT.key), zip(*clocks), variant.counters)
-    return {key: torch.tensor(values, dtype=dtype, device="cpu") for key, values, dtype in columns}
+        for key, count in zip(program.counters, row[FIRST_COUNTER:]):
+            after[key][index] = count
+    return after
 
 
 def _by_kernel(
-    device: torch.device, variant: Variant, ticks: list[Tick], before: dict[str, Tensor]
-) -> dict[str, Tensor]:
-    counters = _counters(variant, [case.clock for case in _CASES])
-    tensors = {key: x.to(device, non_blocking=True, copy=True) for key, x in (before | counters).items()}
-    members, batch = _batch(variant, tensors, list(counters))
-    safeguards = Safeguards(_MAX_GRAD_NORM if variant.has_norm else None)
-    given = Ticks((), range(len(ticks)), table=tables.host_coefficients(ticks))
-    if variant.counters:
-        grad_scale = torch.full((), _GRAD_SCALE, dtype=torch.float32, device=device)
-        safeguards, given = safeguards._replace(grad_scale=grad_scale), Ticks((), (), on_device=True)
+    device: torch.device, variant: Variant, numbers: list[Any], before: dict[str, Tensor]
+) -> dict[Any, Tensor]:
+    """Each case is a parameter in a group of its own."""
+    program, formats, on_device = variant.program, variant.formats, bool(variant.counters)
+    tensors: dict[Any, Tensor] = {
+        key: x.to(device if on_device or key not in program.counters else "cpu", non_blocking=True, copy=True)
+        for key, x in before.items()
+    }
+    params, grads = ([tensors[key][case.elements] for case in _CASES] for key in (PARAM, GRAD))
+    places = range(len(_CASES))
+    states = [{key: tensors[key][index] for key in program.counters} for index in places]
+    members: list[Any] = [
+        SimpleNamespace(
+            program=program,
+            formats=formats,
+            counters_stay_on_device=on_device,
+            row=addresses.row(len(param), [tensors[key][case.elements].data_ptr() for key in formats.stored]),
+            counter_addresses=[x.data_ptr() for x in state.values()],
+            cells=None,
+        )
+        for case, param, state in zip(_CASES, params, states)
+    ]
+    settings: Any = dict.fromkeys(places)
+    batch = Batch(params, grads, states, places, places, settings, (), [grad.data_ptr() for grad in grads])
+    grad_scale = torch.full((), _GRAD_SCALE, dtype=torch.float32, device=device) if on_device else None
+    safeguards = Safeguards(_MAX_GRAD_NORM if variant.has_norm else None, grad_scale=grad_scale)
 
-    run = Triton(members, batch).with_safeguards(batch, given, safeguards)
-    assert run is not None
-    if (norm := run()) is not None:
-        tensors["norm"] = norm
+    kernel = Triton(members, batch)
+    with np.errstate(all="ignore"):
+        table = kernel.table(batch, numbers)
+        run = kernel.with_safeguards(batch, table, safeguards) or partial(
+            _with_sums, kernel, batch, table, safeguards
+        )
+        norm = run()
+    table.advance(False)
+    if norm is not None:
+        tensors[_NORM] = norm
     # Waiting for an event, unlike a blocking copy, does not trip `torch.cuda.set_sync_debug_mode`.
     after = {key: x.to("cpu", non_blocking=True) for key, x in tensors.items()}
     if device.type != "cpu":
@@ -203,25 +245,22 @@ def _by_kernel(
     return after
 
 
-def _batch(variant: Variant, tensors: dict[str, Tensor], counters: list[str]) -> tuple[list[Member], Batch]:
-    """Each case is a parameter in a group of its own."""
-    options, places = Options(StateOptions(variant.algorithm)), range(len(_CASES))
-    params, grads = ([tensors[key][case.elements] for case in _CASES] for key in (PARAM, "grad"))
-    states = [{key: tensors[key][index] for key in counters} for index in places]
-    settings = {index: Settings(options, case.hyper) for index, case in enumerate(_CASES)}
-    members = []
-    for case, param, state in zip(_CASES, params, states):
-        addresses = array("Q", [tensors[key][case.elements].data_ptr() for key in variant.formats.stored])
-        row = tables.row_head(param) + addresses.tobytes()
-        members.append(Member(variant.formats, row, {key: x.data_ptr() for key, x in state.items()}))
-    return members, Batch(params, grads, states, places, places, settings, (), [g.data_ptr() for g in grads])
+def _with_sums(kernel: Triton, batch: Batch, table: Any, safeguards: Safeguards) -> Tensor | None:
+    scale = batch.params[0].new_full(
+        (), 1.0 if safeguards.grad_scale is None else 1 / _GRAD_SCALE, dtype=torch.float64
+    )
+    norm = kernel.gradient_norm(batch) * scale if safeguards.need_norm() else None
+    verdict = Verdict(scale if norm is None else scale * _MAX_GRAD_NORM / (norm + 1e-6))
+    for stage in range(kernel.program.stages):
+        table.add_sums(stage, kernel.sums(batch, table, stage, verdict))
+    kernel.prepare(batch, table)(verdict)
+    return norm
 
 
-def _comparable(formats: Formats, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _comparable(variant: Variant, tensors: dict[Any, Tensor]) -> dict[Any, Tensor]:
     """An array of integers holds bits of some float, so that float is compared in its place."""
     floats = {key: x for key, x in tensors.items() if x.is_floating_point()}
-    loaded = zip(storage.VARIABLE_KEYS, storage.load(TENSOR_OPS, formats, tensors))
-    return floats | {key: x for key, x in loaded if x is not None}
+    return floats | storage.load(TENSOR_OPS, variant.formats, tensors)
 
 
 def _agree(actual: Tensor, expected: Tensor, formats: Formats, name: str) -> bool:
@@ -230,8 +269,7 @@ def _agree(actual: Tensor, expected: Tensor, formats: Formats, name: str) -> boo
     A GPU fuses multiplies with adds, which now and then makes a 16-bit value round the other way.
     """
     error = (actual.double() - expected.double()).abs() / (1 + expected.double().abs())
-    # A float32 `mu_product` is rounded in the kernel and not here.
+    error = error.masked_fill((actual == expected) | (actual.isnan() & expected.isnan()), 0.0)
     is_off = ~(error <= (1e-6 if formats.compute == torch.float64 else 1e-5))
-    is_packed = PACKED_MOMENTS.key in formats.stored and name in (EXP_AVG.key, EXP_AVG_SQ.key)
-    one_rounding = 2**-2 if is_packed else 2**-7
+    one_rounding = 2**-2 if PACKED_MOMENTS.key in formats.stored and name in formats.pair else 2**-7
     return bool((error <= one_rounding).all()) and int(is_off.sum()) <= error.numel() // 100

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from adamite.kernels.batch import Options, State
 from adamite.maths import slots
-from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, PACKED_MOMENTS
+from adamite.maths.adam import EXP_AVG, EXP_AVG_SQ
+from adamite.maths.slots import PACKED_MOMENTS
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.schema import describe
 from adamite.optimizers.state import arrays, moments
@@ -35,7 +36,7 @@ _NEUTRAL_SETTINGS = {"max_unorm": 0, "skip_zeros": False, "percentile_clipping":
 def is_its_state(state: Any) -> bool:
     """Beside Adam's own moments, these keys are a user's."""
     has_its_keys = isinstance(state, Mapping) and ("state1" in state or _NESTED in state)
-    return has_its_keys and slots.first_moment_in(state) is None
+    return has_its_keys and state.keys().isdisjoint((EXP_AVG.key, PACKED_MOMENTS.key))
 
 
 def as_torch_group(group: Group, states: list[Any]) -> Group:

@@ -6,24 +6,13 @@ from collections.abc import Mapping, Set
 from itertools import repeat
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from adamite import _torch, engine
-from adamite.kernels.batch import State
-from adamite.maths.coefficients import NUMBERS
-from adamite.maths.slots import (
-    EXP_AVG,
-    EXP_AVG_SQ,
-    PACKED_MOMENTS,
-    SLOTS,
-    STEP,
-    WEIGHT_EMA,
-    first_moment_in,
-    has_both_forms,
-)
+from adamite.kernels.batch import Settings, State
+from adamite.maths.slots import PACKED_MOMENTS, SLOTS, STEP, WEIGHT_EMA, has_both_forms
 from adamite.optimizers import arguments, values
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.checkpoints import (
@@ -47,8 +36,6 @@ _STRAY_WARNING = (
     "replace a moment, assign it in optimizer.state after the load"
 )
 _FLAG_CHECKS = values.flag, values.optional_flag
-# Settings with which timm's AdamW and NAdamW compute something else than torch's.
-_TIMM_ONLY = "caution", "corrected_weight_decay", "clipping_threshold"
 
 
 class Loaded(NamedTuple):
@@ -88,7 +75,8 @@ def read(
     for index, (live, (saved, keys)) in enumerate(zip(optimizer.param_groups, matches)):
         found = [unclaimed.pop(str(key), (None, None))[1] for key in keys]
         try:
-            saved = bitsandbytes.as_torch_group(saved, found)
+            saved = bitsandbytes.as_torch_group(saved, found) if schema.rule.is_adam else saved
+            schema.check_saved(saved, found, live)
             group = _read_group(optimizer, schema, adopted, index, saved, loaded)
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"cannot load parameter group {index}: {error}") from None
@@ -98,10 +86,13 @@ def read(
     _check_as_a_whole(optimizer, stepper, [saved for saved, _ in matches], loaded)
 
     for key, value in unclaimed.values():
-        if isinstance(value, Mapping) and first_moment_in(value) is not None:
+        if isinstance(value, Mapping) and value.keys() & {
+            (*schema.rule.pair, STEP.key)[0],
+            PACKED_MOMENTS.key,
+        }:
             raise ValueError(f"loaded state dict has moments under the key {key!r}, which no group lists")
         loaded.state[key] = copy.deepcopy(value)
-    _keep_live_tensors(optimizer.param_groups, loaded)
+    _keep_live_tensors(optimizer.param_groups, schema.group_keys, loaded)
     return loaded
 
 
@@ -117,38 +108,45 @@ def _read_states(
     """`found` has the saved state, or None, of each parameter in the last of the loaded groups."""
     group, live = loaded.groups[-1], optimizer.param_groups[len(loaded.groups) - 1]
     handout, options = stepper.handout, schema.options(group)
-    passed_over = handout.passed_over(found) if partial_loads.is_from_a_file(saved, live) else repeat(set())
+    pair = schema.rule.pair
+    passed_over = (
+        handout.passed_over(found, pair) if partial_loads.is_from_a_file(saved, live) else repeat(set())
+    )
     for position, (param, state, keys) in enumerate(zip(group["params"], found, passed_over), first):
         if state is None:
             continue
         owned = optimizer.state.get(param, {})
         try:
-            if keys & {EXP_AVG.key, PACKED_MOMENTS.key}:
+            if keys & {*pair[:1], PACKED_MOMENTS.key}:
                 raise ValueError(partial_loads.MOMENTS_LEFT_OUT)
             # Beside a step count from elsewhere, a user may have put a trained average there on purpose.
             if keys and (handout.was_written(state.get(STEP.key)) or not stepper.is_trained):
-                state = {key: x for key, x in state.items() if not (key in keys and SLOTS[key].is_disposable)}
-            state = _without_stray_moments(state, handout, loaded)
-            _preserve_dtype(param, state, owned, stepper.preserved, loaded)
+                state = {
+                    key: x
+                    for key, x in state.items()
+                    if not (key in keys & SLOTS.keys() and SLOTS[key].is_disposable)
+                }
+            state = _without_stray_moments(state, pair, handout, loaded)
+            _preserve_dtype(param, pair, state, owned, stepper.preserved, loaded)
             own_options = with_preserved_dtype(options, param, loaded.preserved)
-            loaded.state[param] = saved_state.read(schema, param, state, owned, own_options)
+            loaded.state[param] = saved_state.read(schema, param, state, owned, Settings(own_options, group))
         except (TypeError, ValueError) as error:
             name = describe(optimizer.param_groups, position)
             raise ValueError(f"cannot load the state of {name}: {error}") from None
 
 
-def _without_stray_moments(state: Any, handout: Handout, loaded: Loaded) -> Any:
+def _without_stray_moments(state: Any, pair: tuple[str, ...], handout: Handout, loaded: Loaded) -> Any:
     """Release 0.2.0 saved ordinary moments that a user had put beside packed ones, and that no step used.
 
     Beside the optimizer's own packed moments they are an edit, and count.
     """
-    if not (isinstance(state, Mapping) and has_both_forms(state)):
+    if not (isinstance(state, Mapping) and has_both_forms(state, pair)):
         return state
     if handout.was_written(state[PACKED_MOMENTS.key]) is not None:
         return state
     if _STRAY_WARNING not in loaded.warnings:
         loaded.warnings.append(_STRAY_WARNING)
-    return {key: value for key, value in state.items() if key not in (EXP_AVG.key, EXP_AVG_SQ.key)}
+    return {key: value for key, value in state.items() if key not in pair}
 
 
 def _check_as_a_whole(optimizer: Optimizer, stepper: Stepper, saved: list[Group], loaded: Loaded) -> None:
@@ -171,14 +169,16 @@ def _check_as_a_whole(optimizer: Optimizer, stepper: Stepper, saved: list[Group]
             state.pop(WEIGHT_EMA.key, None)
 
 
-def _preserve_dtype(param: Tensor, saved: Any, owned: State, so_far: Preserved, loaded: Loaded) -> None:
-    moments = [saved.get(slot.key) for slot in (EXP_AVG, EXP_AVG_SQ)] if isinstance(saved, Mapping) else []
+def _preserve_dtype(
+    param: Tensor, pair: tuple[str, ...], saved: Any, owned: State, so_far: Preserved, loaded: Loaded
+) -> None:
+    moments = [*map(saved.get, pair)] if isinstance(saved, Mapping) else []
     dtypes = [x.dtype for x in moments if isinstance(x, Tensor) and x.dtype in _MOMENT_DTYPES]
     if len(dtypes) < 2:
         return
     if not _torch.preserves_state_dtype():
         # Accelerate loads an optimizer's own state back into it, which must change nothing.
-        if param in so_far and moments[0] is owned.get(EXP_AVG.key):
+        if param in so_far and moments[0] is owned.get(pair[0]):
             loaded.preserved[param] = so_far[param]
         return
     dtype = torch.promote_types(*dtypes)
@@ -196,10 +196,9 @@ def _read_group(
     loaded: Loaded,
 ) -> Group:
     live, keys = optimizer.param_groups[index], schema.group_keys
-    matching.check_algorithm(saved, live, keys, schema.name)
     checks = schema.checks(for_checkpoint=True)
     saved = notes.removed(saved)
-    saved |= {key: _as_flag(saved[key]) for key in saved if checks.get(key) in _FLAG_CHECKS}
+    saved |= {key: migration.as_flag(saved[key]) for key in saved if checks.get(key) in _FLAG_CHECKS}
     group = migration.migrate_group({key: saved_state.copied(value) for key, value in saved.items()}, keys)
     if missing := [key for key in keys if key not in group]:
         raise ValueError(f"it has no {missing[0]!r} entry, so {schema.name} did not save it")
@@ -212,7 +211,7 @@ def _read_group(
     for key in arguments.SAVED_WHILE_SET:
         is_saved = arguments.is_set(key, group.get(key))
         if (key in live or key in optimizer.defaults) and (index, key) not in adopted:
-            if not (is_saved and key in NUMBERS):
+            if not (is_saved and key == "ema_decay"):
                 kept.append(key)
         elif is_saved:
             loaded.adopted.add((index, key))
@@ -221,47 +220,27 @@ def _read_group(
     group |= {key: live[key] for key in kept if key in live}
     arguments.drop_unused_options(group)
 
-    kinds = {live.get("decoupled_weight_decay"), saved.get("decoupled_weight_decay")}
     group |= schema.fixed
-    decoupled = group.get("decoupled_weight_decay")
-    if group.get("weight_decay") and decoupled is not None and (not decoupled) in kinds:
-        old, new = ("L2", "decoupled") if decoupled else ("decoupled", "L2")
-        loaded.warnings.append(
-            f"loading changes the weight decay of parameter group {index} from {old} to {new} "
-            f"(decoupled_weight_decay={decoupled}): the checkpoint and the optimizer disagree"
-        )
-    for key in _TIMM_ONLY:
-        # A subclass that implements one of these settings has it in `defaults`, and needs no warning.
-        if _as_flag(group.get(key)) not in (None, False) and key not in optimizer.defaults:
-            loaded.warnings.append(
-                f"parameter group {index} was trained with timm's {key}={group[key]}, which Adamite does "
-                f"not implement: training goes on without it. To accept that, delete {key!r} from the group"
-            )
+    loaded.warnings.extend(schema.warnings_for(index, saved, group, live, optimizer.defaults))
     engine.check_options(schema.options(group))
     return group
 
 
-def _as_flag(value: Any) -> Any:
-    """A framework may have turned every number in a file into a tensor or an array."""
-    if isinstance(value, Tensor | np.ndarray) and value.shape in ((), (1,)):
-        return bool(value) if value.item() in (0, 1) else value.item()
-    return value
-
-
-def _keep_live_tensors(live_groups: list[Group], loaded: Loaded) -> None:
+def _keep_live_tensors(live_groups: list[Group], keys: tuple[str, ...], loaded: Loaded) -> None:
     """Where a live hyperparameter is a tensor that can be refilled, keep it and note its new value."""
     refills: dict[int, tuple[Tensor, float]] = {}
 
     def kept(live: Any, saved: Any) -> Any:
-        if not isinstance(live, Tensor) or not live.is_floating_point() or live.is_inference():
+        if type(live) in (tuple, list) and type(saved) in (tuple, list) and len(live) == len(saved):
+            return type(saved)(map(kept, live, saved))
+        is_number = isinstance(live, Tensor) and live.numel() == 1 and live.is_floating_point()
+        if not is_number or live.is_inference() or saved is None:
             return saved
         # The first group to share a tensor keeps it; one that needs another value gets its own.
         _, value = refills.setdefault(id(live), (live, float(saved)))
         return live if value == float(saved) else torch.full_like(live, float(saved))
 
     for live, group in zip(live_groups, loaded.groups):
-        for key in live.keys() & group.keys() & arguments.OPTIONS.keys() & set(NUMBERS):
+        for key in live.keys() & group.keys() & {*keys, "ema_decay"}:
             group[key] = kept(live[key], group[key])
-        if "betas" in live:
-            group["betas"] = tuple(map(kept, live["betas"], group["betas"]))
     loaded.refills.extend(refills.values())

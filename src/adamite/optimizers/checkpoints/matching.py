@@ -1,17 +1,15 @@
 """Finding, for each live group and parameter, its counterpart in a state dict."""
 
 import reprlib
-from collections.abc import Collection, Hashable, Mapping, Sequence, Set
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from adamite.optimizers.arguments import Group
-from adamite.optimizers.checkpoints import migration
 
 _short = reprlib.repr
-_NOT_IN_NADAMW = "amsgrad", "differentiable", "fused", "decoupled_weight_decay", "momentum_decay"
 
 
 def match(live: list[Group], given: Any) -> list[tuple[Group, list[Hashable]]]:
@@ -74,46 +72,3 @@ def _plain(value: Any) -> Any:
         return list(map(_plain, value))
     plain = value.item()
     return int(plain) if isinstance(plain, float) and plain.is_integer() else plain
-
-
-def _timms_other_algorithm(saved: Group, foreign: Set[str]) -> str | None:
-    """These have Adam's state, and compute something else. The live group lacks the `foreign` keys."""
-    if foreign >= {"delta", "wd_ratio"}:
-        return "AdamP"
-    if "clip_exp" in foreign:
-        return "Adopt"
-    if "mars_type" in foreign:
-        return "Mars"
-    # No release of torch has had capturable groups that lack all of these.
-    if saved.keys() >= {"capturable", "maximize"} and saved.keys().isdisjoint(_NOT_IN_NADAMW):
-        return "NAdamW"
-    return None
-
-
-def check_algorithm(saved: Group, live: Group, keys: tuple[str, ...], name: str) -> None:
-    """Adam's, RAdam's and SparseAdam's state look alike; only their groups tell them apart."""
-    foreign = saved.keys() & {"amsgrad", "weight_decay", "momentum_decay", "foreach", "fused"} - set(keys)
-    if saved.keys() >= set(keys) and foreign in ({"amsgrad"}, {"weight_decay"}):
-        # Another algorithm's group would have more foreign keys than one, so a user or a schedule added this
-        # one.
-        return
-    theirs = saved.keys() - live.keys()
-    if timms := _timms_other_algorithm(saved, theirs):
-        owner = f"timm's {timms}"
-    elif "amsgrad" in theirs:
-        owner = "Adam or AdamW"
-    elif "momentum_decay" not in keys and theirs & {"momentum_decay", "schedule_decay"}:
-        owner = "NAdam"
-    elif "legacy_quirks" in theirs:
-        owner = "Caffe2's AdamOptimizer"
-    elif "weight_decay" in theirs and "betas" in saved:
-        owner = "an optimizer with weight decay"
-    elif (
-        "amsgrad" in keys
-        and not saved.keys() & {"amsgrad", "fused"}
-        and ("decoupled_weight_decay" in saved or migration.is_original_radam(saved))
-    ):
-        owner = "RAdam"
-    else:
-        return
-    raise ValueError(f"it was saved by {owner}, not by {name}")

@@ -6,10 +6,11 @@ Both `load_state_dict` and `__setstate__` come through here.
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from adamite.kernels.batch import Options, State
-from adamite.maths.slots import MU_PRODUCT, SLOTS
+from adamite.maths.adam import MU_PRODUCT
 from adamite.optimizers.arguments import OPTIONS, REQUIRED, Group
 from adamite.optimizers.state import keeper as states
 
@@ -35,9 +36,10 @@ def is_original_radam(group: Mapping[str, Any]) -> bool:
 
 
 def migrate_state(saved: Mapping[str, Any], param: Tensor, options: Options) -> State:
-    state = {MU_PRODUCT.key if key == "m_schedule" else key: value for key, value in saved.items()}  # timm's.
+    renamed = {"m_schedule": MU_PRODUCT.key} if options.rule.is_adam else {}  # timm's.
+    state = {renamed.get(key, key): value for key, value in saved.items()}
     for key, value in state.items():
-        if key not in SLOTS or not SLOTS[key].is_counter:
+        if key not in options.rule.known or not options.rule.known[key].is_counter:
             continue
         # Plain numbers up to torch 1.11; shape (1,) for capturable and fused steps up to 2.0.
         if isinstance(value, int | float):
@@ -45,3 +47,10 @@ def migrate_state(saved: Mapping[str, Any], param: Tensor, options: Options) -> 
         elif isinstance(value, Tensor) and value.shape == (1,):
             state[key] = value.view(())  # Not a copy: other processes may share its memory.
     return state
+
+
+def as_flag(value: Any) -> Any:
+    """A framework may have turned every number in a file into a tensor or an array."""
+    if isinstance(value, Tensor | np.ndarray) and value.shape in ((), (1,)):
+        return bool(value) if value.item() in (0, 1) else value.item()
+    return value

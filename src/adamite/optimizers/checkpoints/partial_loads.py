@@ -9,13 +9,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from adamite import _torch
 from adamite.engine import shards
 from adamite.kernels import memory
 from adamite.kernels.batch import State
 from adamite.kernels.tensor_ops import load_store
-from adamite.maths.slots import SLOTS, STEP, WEIGHT_EMA, first_moment_in
+from adamite.maths.slots import SLOTS, STEP, WEIGHT_EMA, first_array_in
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.checkpoints import notes
 
@@ -46,19 +47,19 @@ class Handout:
         seen = self._seen.get((id(storage), offset))
         return writes != seen[1] if seen and seen[0]() is storage else None
 
-    def passed_over(self, states: Sequence[Any]) -> list[set[str]]:
+    def passed_over(self, states: Sequence[Any], pair: Sequence[str]) -> list[set[str]]:
         """For each of a group's saved states whose step count was loaded, the arrays that were not.
 
         The group is judged as a whole, so that all ranks agree although some have empty shards.
         """
-        found = [self._unwritten(state) for state in states]
+        found = [self._unwritten(state, pair) for state in states]
         sure = {key for state, keys in zip(states, found) for key in keys if shards.local(state[key]).numel()}
         return [keys & sure for keys in found]
 
-    def _unwritten(self, state: Any) -> set[str]:
+    def _unwritten(self, state: Any, pair: Sequence[str]) -> set[str]:
         if not isinstance(state, Mapping) or self.was_written(state.get(STEP.key)) is False:
             return set()
-        arrays = [key for key in state if key in SLOTS and not SLOTS[key].is_counter]
+        arrays = [key for key in state if key != STEP.key and (key in SLOTS or key in pair)]
         return {key for key in arrays if self.was_written(state[key]) is False}
 
 
@@ -72,7 +73,10 @@ def _trace_of(value: Any) -> tuple[torch.UntypedStorage, int, tuple[int, int]] |
 
 def is_from_a_file(saved: Group, live: Group) -> bool:
     """A copy in memory has the very same floats. Whoever changed its step counts was not loading anything."""
-    return saved.get("eps") is not live.get("eps")
+    key = next(
+        (key for key in ("eps", *live) if key != "lr" and isinstance(live.get(key), float | Tensor)), "lr"
+    )
+    return saved.get(key) is not live.get(key)
 
 
 def check_copies(pairs: Sequence[tuple[State, State]]) -> bool:
@@ -88,7 +92,7 @@ def check_copies(pairs: Sequence[tuple[State, State]]) -> bool:
     if _are_copies([(live.get(WEIGHT_EMA.key), new[WEIGHT_EMA.key]) for live, new in averaged]):
         for _, new in averaged:
             del new[WEIGHT_EMA.key]
-    return _are_copies([(first_moment_in(live), first_moment_in(new)) for live, new in moved])
+    return _are_copies([(first_array_in(live), first_array_in(new)) for live, new in moved])
 
 
 def _are_copies(pairs: Sequence[tuple[Any, Any]]) -> bool:

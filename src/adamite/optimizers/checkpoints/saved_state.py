@@ -12,33 +12,40 @@ from torch.nn.parameter import is_lazy
 
 from adamite.engine import shards
 from adamite.kernels import memory
-from adamite.kernels.batch import Options, State
+from adamite.kernels.batch import Options, Settings, State
 from adamite.maths import slots
 from adamite.maths.coefficients import as_scalar
-from adamite.maths.slots import MU_PRODUCT, SLOTS, Slot
-from adamite.optimizers.checkpoints import bitsandbytes, migration
+from adamite.maths.slots import Shape, Slot
+from adamite.optimizers.checkpoints import bitsandbytes, foreign, migration
 from adamite.optimizers.schema import Schema
 from adamite.optimizers.state import arrays, masters, moments
 from adamite.optimizers.state import keeper as states
 
 
-def read(schema: Schema, param: Tensor, saved: Any, owned: State, options: Options) -> State:
+def read(schema: Schema, param: Tensor, saved: Any, owned: State, settings: Settings) -> State:
     """`owned` is the live state, whose tensors are kept if the file holds the very same."""
+    options = settings.options
     if not isinstance(saved, Mapping):
         raise ValueError(f"it is a {type(saved).__name__}, not a dict")
-    if bitsandbytes.is_its_state(saved):
+    if options.rule.is_adam and bitsandbytes.is_its_state(saved):
         if is_lazy(param):
             raise ValueError("the parameter has no shape yet; run the model once first")
         kept, decoded = bitsandbytes.split(saved, param, options)
         saved = kept | decoded
         owned = {**owned, **decoded}  # As the optimizer's own, they are not copied again.
-    if is_lazy(param) and (moment := slots.first_moment_in(saved)) is not None:
+    if is_lazy(param):
         # A lazy parameter has no shape yet, so the file's shape is trusted until the first step.
-        shape = _as_tensor(slots.EXP_AVG.key, moment).shape
+        found = {
+            key: _as_tensor(key, x)
+            for key, x in saved.items()
+            if key in options.rule.known or isinstance(x, Tensor)
+        }
+        shape = getattr(slots.first_array_in(found), "shape", ())
         param = torch.empty(shape, dtype=param.dtype, device=param.device)
-    wanted, state = slots.present(param.dtype, options.state), {}
+    wanted, state = {slot.key: slot for slot in settings.slots(param)}, {}
+    known = {key: Slot(key) for key in options.rule.pair} | options.rule.known | wanted
     for key, value in migration.migrate_state(saved, param, options).items():
-        if (slot := SLOTS.get(key)) is None or slot.is_counter:
+        if (slot := known.get(key)) is None or slot.is_counter:
             state[key] = value
             continue
         array = _as_tensor(key, value)
@@ -46,23 +53,22 @@ def read(schema: Schema, param: Tensor, saved: Any, owned: State, options: Optio
         # model.
         if slot.is_disposable and (problem := arrays.problem(slot, array, param, options)):
             raise ValueError(problem)
-        if slot in wanted or not slot.is_disposable or masters.is_left_over(slot, param):
+        if key in wanted or not slot.is_disposable or masters.is_left_over(slot, param):
             state[key] = array
     state = moments.converted(param, state, options)
-    if MU_PRODUCT.key in state and MU_PRODUCT not in wanted:
-        raise ValueError(f"it has NAdam's {MU_PRODUCT.key!r}, which {schema.name} does not use")
-    if "exp_avg_lr_1" in state:  # Its groups do not give it away.
-        raise ValueError(f"it was saved by timm's LaProp, not by {schema.name}")
-    if saved and (missing := [slot.key for slot in wanted if not (slot.is_disposable or slot.key in state)]):
+    foreign.check_state(state, wanted.keys(), schema.name)
+    if saved and (
+        missing := [key for key, slot in wanted.items() if not (slot.is_disposable or key in state)]
+    ):
         raise ValueError(f"it has no {missing[0]!r} entry, only {list(saved)}")
 
     new = {}
     for key, value in state.items():
-        slot = SLOTS.get(key)
+        slot = known.get(key)
         if slot is None:
             new[key] = value if value is owned.get(key) else copied(value, param.device)
         elif slot.is_counter:
-            new[key] = _read_counter(key, value, param, options, owned.get(key))
+            new[key] = _read_counter(slot, value, param, options, owned.get(key))
         elif not _was_spoilt_by_torch(slot, value, param, options):
             new[key] = _read_array(slot, value, param, options, owned.get(key))
     return schema.finish_state(new, param)
@@ -94,19 +100,22 @@ def _is_owned(value: Any, owned: Any) -> bool:
     return place is not None and alike and place == memory.span(shards.local(owned))
 
 
-def _read_counter(key: str, value: Any, param: Tensor, options: Options, owned: Any) -> Tensor:
-    value = as_scalar(key, value)
-    if not (isinstance(value, Tensor) and value.is_meta) and not (math.isfinite(value) and value >= 0):
+def _read_counter(slot: Slot, value: Any, param: Tensor, options: Options, owned: Any) -> Tensor:
+    key, value = slot.key, as_scalar(slot.key, value)
+    is_a_count = key in options.rule.known and not (isinstance(value, Tensor) and value.is_meta)
+    if is_a_count and not (math.isfinite(value) and value >= 0):
         raise ValueError(f"{key} is {float(value)}, but must be a finite number of at least 0")
     if isinstance(owned, Tensor) and (_is_owned(value, owned) or _is_owned(value, owned.squeeze())):
         return owned
-    return states.counter(value.detach() if isinstance(value, Tensor) else value, param, options)
+    return states.counter(value.detach() if isinstance(value, Tensor) else value, param, options, slot=slot)
 
 
 def _read_array(slot: Slot, value: Tensor, param: Tensor, options: Options, owned: Any) -> Tensor:
     key, dtype = slot.key, slot.dtype(param.dtype, options.state)
     if problem := arrays.problem(slot, value, param, options):
         raise ValueError(problem)
+    if slot.shape is Shape.OTHER:
+        return owned if _is_owned(value, owned) else arrays.other(slot, value, param, options)
     if param.is_complex() and not value.is_complex():
         raise ValueError(f"{key} is {value.dtype}, but the parameter is {param.dtype}")
     if shards.is_distributed(value) > shards.is_distributed(param) or value.is_meta > param.is_meta:

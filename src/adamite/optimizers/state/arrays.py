@@ -9,7 +9,7 @@ from torch import Tensor
 from adamite.engine import shards
 from adamite.kernels import memory, offload
 from adamite.kernels.batch import Options
-from adamite.maths.slots import PACKED_MOMENTS, Slot
+from adamite.maths.slots import PACKED_MOMENTS, Shape, Slot
 
 
 def problem(slot: Slot, value: Any, param: Tensor, options: Options) -> str | None:
@@ -17,11 +17,18 @@ def problem(slot: Slot, value: Any, param: Tensor, options: Options) -> str | No
     key = slot.key
     if not isinstance(value, Tensor):
         return f"{key} is a {type(value).__name__}, not a tensor"
+    if slot.shape is Shape.OTHER:
+        fits = value.shape == slot.own_shape
+        return (
+            None
+            if fits
+            else f"{key} has shape {tuple(value.shape)}, but first_state gives it {slot.own_shape}"
+        )
     is_one_for_each_row = value.shape == param.shape[:1]
     if value.shape != param.shape and not (is_one_for_each_row and slot.may_be_rowwise(options.state)):
         hint = "; row-wise state needs sparse='rowwise'" if is_one_for_each_row else ""
         return f"{key} has shape {tuple(value.shape)}, but the parameter has {tuple(param.shape)}{hint}"
-    if value.is_complex() > param.is_complex() or value.layout != torch.strided:
+    if (value.is_complex() and not param.is_complex()) or value.layout != torch.strided:
         return f"{key} is {value.dtype} and {value.layout}, but the parameter is dense {param.dtype}"
     if slot is PACKED_MOMENTS and value.dtype != torch.int16 and not _holds_every_code(shards.local(value)):
         return f"{key} holds bits and must be torch.int16, but has been cast to {value.dtype}"
@@ -46,7 +53,7 @@ def is_in_place(value: Tensor, param: Tensor, options: Options) -> bool:
         # Only the Triton kernel can update offloaded state, and it needs the parameter's strides.
         return offload.device_of(value) == param.device and memory.same_layout(param, value)
     on_device = value.device == param.device and offload.device_of(value) is None
-    return on_device and shards.is_distributed(value) >= shards.is_distributed(param)
+    return on_device and (shards.is_distributed(value) or not shards.is_distributed(param))
 
 
 def filled(param: Tensor, value: float, dtype: torch.dtype, options: Options, by_rows: bool) -> Tensor:
@@ -62,6 +69,11 @@ def laid_out_like(param: Tensor, value: Tensor, dtype: torch.dtype, options: Opt
         value = shards.distribute_like(param, value)
     offload.wait_for([value])
     return copy.copy_(value)
+
+
+def other(slot: Slot, value: Tensor, param: Tensor, options: Options) -> Tensor:
+    """A copy of an entry that is neither like the parameter nor a counter."""
+    return value.detach().to(param.device, slot.dtype(param.dtype, options.state), copy=True)
 
 
 def _empty(param: Tensor, dtype: torch.dtype, options: Options, by_rows: bool) -> Tensor:

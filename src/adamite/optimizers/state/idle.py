@@ -12,7 +12,8 @@ from adamite.engine import averages, shards
 from adamite.kernels import memory
 from adamite.kernels.batch import Options, State
 from adamite.maths.coefficients import Scalar, widest_float
-from adamite.maths.slots import WEIGHT_EMA
+from adamite.maths.slots import WEIGHT_EMA, Slot
+from adamite.maths.tracing.groups import checked_number
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.schema import Schema, describe
 from adamite.optimizers.state import arrays, masters
@@ -23,6 +24,7 @@ class Idle(NamedTuple):
     # The part of its state that `averages.stored_of` takes, or None if its average is no longer wanted.
     sources: State | None
     decay: Scalar
+    pair: tuple[str, ...]
 
 
 def find(
@@ -45,7 +47,7 @@ def find(
 def _in_group(
     optimizer: Optimizer, schema: Schema, group: Group, first: int, seen: set[int]
 ) -> Iterator[Idle]:
-    settings = None
+    options = None
     for position, param in enumerate(group["params"], first):
         # An emptied parameter has been retired, and has nothing left to average.
         if (
@@ -54,18 +56,20 @@ def _in_group(
             and param.numel()
         ):
             seen.add(id(param))
-            settings = settings or schema.settings(group)
+            options = options or schema.options(group)
             try:
-                sources = sources_of(param, state, settings.options) if settings.options.state.ema else None
+                sources = sources_of(param, state, options) if options.state.ema else None
             except ValueError as error:
                 raise RuntimeError(f"{describe(optimizer.param_groups, position)}: {error}") from None
-            yield Idle(param, sources, settings.hyper.ema_decay)
+            decay = 0.0 if sources is None else checked_number("ema_decay", group["ema_decay"])
+            yield Idle(param, sources, decay, options.rule.pair)
 
 
 def sources_of(param: Tensor, state: State, options: Options) -> State:
     """The tensors that the average depends on. Raises ValueError if one of them does not fit."""
     master = masters.slot_of(param, state, options) if masters.is_narrow(param) else None
-    wanted = [x for x in averages.SOURCES if x.key in state and (not x.is_master or x is master)]
+    found = [options.rule.known.get(key, Slot(key)) for key in averages.sources_in(state, options.rule.pair)]
+    wanted = [slot for slot in found if not slot.is_master or slot is master]
     for slot in wanted:
         if problem := arrays.problem(slot, state[slot.key], param, options):
             raise ValueError(problem)
@@ -77,13 +81,13 @@ def sources_of(param: Tensor, state: State, options: Options) -> State:
 
 
 def advance(idle: Sequence[Idle], states: Mapping[Tensor, State], skip: bool | Tensor) -> None:
-    for param, sources, decay in idle:
+    for param, sources, decay, pair in idle:
         if sources is None:
             del states[param][WEIGHT_EMA.key]
         elif skip is not True:
             # State that was loaded in inference mode can be written only in it.
             with torch.inference_mode() if sources[WEIGHT_EMA.key].is_inference() else nullcontext():
-                averages.advance(averages.stored_of(param, sources), 1 - decay, skip)
+                averages.advance(averages.stored_of(param, sources, pair), pair, 1 - decay, skip)
 
 
 def list_for_tracing(
@@ -92,7 +96,7 @@ def list_for_tracing(
     """Add one group's idle parameters, the keys of their sources, and those tensors to the three lists."""
     params, keys, tensors = lists
     active = {id(param) for param in group["params"] if param.grad is not None}
-    for param, sources, _ in _in_group(optimizer, schema, group, first, active):
+    for param, sources, *_ in _in_group(optimizer, schema, group, first, active):
         if sources is None:
             del optimizer.state[param][WEIGHT_EMA.key]
         else:
@@ -102,7 +106,7 @@ def list_for_tracing(
 
 
 def advance_traced(idle: Sequence[Any], skip: bool | Tensor) -> None:
-    for param, sources, decay in idle:
+    for param, sources, decay, pair in idle:
         # A float decay becomes a tensor, so that a new value needs no new graph.
         one = torch.ones((), dtype=widest_float(param.device), device=param.device)
-        averages.advance(averages.stored_of(param, sources), one - one * decay, skip)
+        averages.advance(averages.stored_of(param, sources, pair), pair, one - one * decay, skip)

@@ -1,6 +1,7 @@
 """Allocating a parameter's state, and bringing it in line with the parameter. The slots say what it holds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 import torch
@@ -9,11 +10,13 @@ from torch.optim import Optimizer
 
 from adamite.engine import routing, shards
 from adamite.kernels import memory, offload
-from adamite.kernels.batch import Options, ParameterError, State
+from adamite.kernels.batch import Options, ParameterError, Settings, State
 from adamite.kernels.tensor_ops import load_store
 from adamite.maths import averaging, slots
 from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.slots import PACKED_MOMENTS, SLOTS, STEP, WEIGHT_EMA, Slot
+from adamite.maths.slots import PACKED_MOMENTS, SLOTS, STEP, WEIGHT_EMA, Shape, Slot
+from adamite.maths.storage import compute_dtype
+from adamite.maths.tracing import first_state
 from adamite.optimizers.schema import describe
 from adamite.optimizers.state import arrays, masters, moments
 
@@ -24,7 +27,7 @@ Preserved: TypeAlias = dict[Tensor, tuple[torch.dtype, torch.dtype]]
 
 def with_preserved_dtype(options: Options, param: Tensor, preserved: Preserved) -> Options:
     """The options by which to allocate this parameter's state. An explicit `state_dtype` comes first."""
-    own, moments = preserved.get(param, (None, None))
+    own, moments = preserved.get(param, (None, None)) if preserved else (None, None)
     if own != param.dtype or options.state.state_dtype is not None:
         return options
     return options._replace(state=options.state._replace(state_dtype=moments))
@@ -39,16 +42,24 @@ class Keeper:
         # The parameters that have been widened while their extra bits were in the state.
         self._widened: dict[Tensor, Options] = {}
 
-    def mended(self, param: Tensor, state: State, options: Options, position: int) -> State:
+    def mended(self, param: Tensor, state: State, settings: Settings, position: int) -> State:
         if param.layout != torch.strided:
             raise ParameterError(position, f"it has layout {param.layout}, but must be dense")
-        if not masters.is_narrow(param) and masters.slot_of(param, state, options):
-            self._widened[param] = options
-        options = with_preserved_dtype(options, param, self._preserved)
+        options, wanted = (
+            with_preserved_dtype(settings.options, param, self._preserved),
+            settings.slots(param),
+        )
+        home = routing.home_of_counters(param, settings, wanted)
+        settings = Settings(options, settings.group)
         try:
+            if not state:
+                return _first_entries(wanted, param, state, settings, home, self._has_stepped)
+            if not masters.is_narrow(param) and masters.slot_of(param, state, options):
+                self._widened[param] = options
             with torch.set_grad_enabled(options.differentiable):
-                state = moments.converted(param, state, options)
-                return _conformed(param, state, options, self._has_stepped)
+                return _conformed(
+                    wanted, param, moments.converted(param, state, options), settings, home, self._has_stepped
+                )
         except ValueError as error:
             raise ParameterError(position, str(error)) from None
 
@@ -71,34 +82,97 @@ def replace_contents(live: dict[str, Any], new: Mapping[str, Any]) -> None:
         del live[key]
 
 
-def _conformed(param: Tensor, state: State, options: Options, has_stepped: bool) -> State:
+def _conformed(
+    wanted: Sequence[Slot],
+    param: Tensor,
+    state: State,
+    settings: Settings,
+    home: torch.device,
+    has_stepped: bool,
+) -> State:
     """The state as the next update needs it.
 
     Tensors that fit are kept. So are those beyond repair, so that the engine can report what is wrong with
     them.
     """
-    wanted = slots.present(param.dtype, options.state)
+    options = settings.options
     new = {key: value for key, value in state.items() if _is_kept(SLOTS.get(key), value, param, options)}
-    is_first_step = all(slot.is_disposable or slot.key not in new for slot in wanted)
-    has_rows = options.state.sparse and param.dim() > 1 and param.grad is not None and param.grad.is_sparse
+    if all(slot.is_disposable or slot.key not in new for slot in wanted):
+        new |= _first_entries(
+            [slot for slot in wanted if slot.key not in new], param, state, settings, home, has_stepped
+        )
     for slot in wanted:
-        by_rows = bool(has_rows) and slot.may_be_rowwise(options.state)
         if slot.key not in new:
-            if not (is_first_step or slot.can_start_late):
+            if not (slot.is_disposable or slot.late_copy_of):
                 break
-            if slot is WEIGHT_EMA and (has_stepped or not is_first_step):
-                new[slot.key] = _average_from_weight(param, state, options)
-            else:
-                new[slot.key] = _first_value(slot, param, new, options, by_rows)
+            new[slot.key] = _late_entry(slot, param, state | new, options)
         elif slot.is_counter:
-            new[slot.key] = _conformed_counter(slot, new, param, options)
-        elif not arrays.problem(slot, new[slot.key], param, options):
-            value = new[slot.key]
-            if by_rows and value.dim() > 1:
+            new[slot.key] = _conformed_counter(slot, new, param, options, home)
+        elif not arrays.problem(slot, value := new[slot.key], param, options):
+            if slot.shape is Shape.OTHER:
+                fits = value.device == param.device and not _is_frozen(value)
+                new[slot.key] = value if fits else arrays.other(slot, value, param, options)
+                continue
+            if _is_by_rows(slot, param, options) and value.dim() > 1:
                 offload.wait_for([value])
                 value = value.flatten(1).mean(1)
             new[slot.key] = _conformed_array(value, param, slot.dtype(param.dtype, options.state), options)
     return new
+
+
+def _is_by_rows(slot: Slot, param: Tensor, options: Options) -> bool:
+    return (
+        slot.may_be_rowwise(options.state)
+        and param.dim() > 1
+        and param.grad is not None
+        and param.grad.is_sparse
+    )
+
+
+def _first_entries(
+    wanted: Sequence[Slot],
+    param: Tensor,
+    state: State,
+    settings: Settings,
+    home: torch.device,
+    has_stepped: bool,
+) -> State:
+    """`first_state` is called only for what is no mere fill, which spares a float32 copy of the rest."""
+    options, new = settings.options, {}
+    made = _first_state(param, state, settings) if None in [slot.fill for slot in wanted] else {}
+    for slot in wanted:
+        key, value = slot.key, made[slot.key] if slot.fill is None else slot.fill
+        if slot.shape is Shape.SCALAR:
+            new[key] = counter(value, param, options, home, slot)
+        elif slot.shape is Shape.OTHER:
+            new[key] = arrays.other(slot, torch.as_tensor(value).expand(slot.own_shape), param, options)
+        elif slot is WEIGHT_EMA and has_stepped:
+            new[key] = _average_from_weight(param, state, options)
+        elif isinstance(value, Tensor):
+            value = torch.view_as_complex(value.contiguous()) if param.is_complex() else value
+            new[key] = arrays.laid_out_like(param, value, slot.dtype(param.dtype, options.state), options)
+        else:
+            by_rows = _is_by_rows(slot, param, options)
+            new[key] = arrays.filled(param, value, slot.dtype(param.dtype, options.state), options, by_rows)
+    return new
+
+
+@torch.no_grad()
+def _first_state(param: Tensor, state: State, settings: Settings) -> State:
+    weight: Any = masters.read(param, state, settings.options)
+    weight = load_store.as_real(weight.full_tensor() if shards.is_distributed(weight) else weight)
+    owner, weight = settings.options.rule.owner, weight.to(compute_dtype(weight.dtype), copy=True)
+    return first_state.checked(owner, owner.first_state(weight, MappingProxyType(settings.group)))
+
+
+def _late_entry(slot: Slot, param: Tensor, state: State, options: Options) -> Tensor:
+    """For an option that is switched on in mid-run."""
+    if slot is WEIGHT_EMA:
+        return _average_from_weight(param, state, options)
+    dtype, source = slot.dtype(param.dtype, options.state), state.get(slot.late_copy_of or "")
+    if source is not None and not arrays.problem(slot, source, param, options):
+        return arrays.laid_out_like(param, source, dtype, options)
+    return arrays.filled(param, 0.0, dtype, options, _is_by_rows(slot, param, options))
 
 
 def _average_from_weight(param: Tensor, state: State, options: Options) -> Tensor:
@@ -115,40 +189,43 @@ def _is_kept(slot: Slot | None, value: Any, param: Tensor, options: Options) -> 
     return intact and bool(slot.is_present(param.dtype, options.state))
 
 
-def _first_value(slot: Slot, param: Tensor, state: State, options: Options, by_rows: bool = False) -> Tensor:
-    first = slot.first_value(param, state)
-    if slot.is_counter:
-        return counter(first, param, options)
-    dtype = slot.dtype(param.dtype, options.state)
-    if isinstance(first, Tensor) and not arrays.problem(slot, first, param, options):
-        return arrays.laid_out_like(param, first, dtype, options)
-    return arrays.filled(param, first if isinstance(first, float) else 0.0, dtype, options, by_rows)
-
-
-def add_what_torch_expects(param: Tensor, state: State, options: Options) -> None:
+def add_what_torch_expects(param: Tensor, state: State, settings: Settings) -> None:
     """Catch up with options that were switched since the last step, so that a checkpoint is whole.
 
     Ordinary moments are packed here only if a user has put one beside packed ones: saving must lose nothing.
     """
+    options = settings.options
     can_unpack = not arrays.problem(PACKED_MOMENTS, state.get(PACKED_MOMENTS.key), param, options)
-    if can_unpack and (slots.has_both_forms(state) or not slots.is_packed(param.dtype, options.state)):
+    if can_unpack and (
+        slots.has_both_forms(state, options.rule.pair) or not slots.is_packed(param.dtype, options.state)
+    ):
         replace_contents(state, moments.converted(param, state, options))
-    for slot in slots.present(param.dtype, options.state):
+    for slot in settings.slots(param):
         if slot.key not in state:
-            if not (slot.can_start_late and slot.in_torch):
+            if not slot.late_copy_of:
                 return
-            state[slot.key] = _first_value(slot, param, state, options)
+            state[slot.key] = _late_entry(slot, param, state, options)
 
 
-def counter(value: Any, param: Tensor, options: Options, device: torch.device | None = None) -> Tensor:
-    """A new `step` or `mu_product`, of torch's dtype."""
+def counter(
+    value: Any, param: Tensor, options: Options, device: torch.device | None = None, slot: Slot = STEP
+) -> Tensor:
+    """A new 0-d entry. Those that torch has too get torch's dtype."""
     if device is None:
         device = param.device if routing.puts_counters_on_device(param, options) else torch.device("cpu")
-    if isinstance(value, Tensor) and value.dtype in (torch.float32, torch.float64):
+    if slot.key not in options.rule.known:
+        dtype = slot.dtype(param.dtype, options.state)
+    elif isinstance(value, Tensor) and value.dtype in (torch.float32, torch.float64):
         dtype = torch.float32 if options.fused and not param.is_cpu else value.dtype
+    else:
+        dtype = (
+            torch.float64
+            if torch.get_default_dtype() == torch.float64 and not options.fused
+            else torch.float32
+        )
+    if isinstance(value, Tensor):
         return value.to(device, dtype, copy=True).reshape(())
-    double = torch.get_default_dtype() == torch.float64 and not options.fused
-    return torch.full((), float(value), dtype=torch.float64 if double else torch.float32, device=device)
+    return torch.full((), float(value), dtype=dtype, device=device)
 
 
 def _is_frozen(tensor: Tensor) -> bool:
@@ -160,22 +237,18 @@ def _is_shared(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.is_shared()
 
 
-def _conformed_counter(slot: Slot, state: State, param: Tensor, options: Options) -> Any:
+def _conformed_counter(slot: Slot, state: State, param: Tensor, options: Options, home: torch.device) -> Any:
     value, step = state[slot.key], state[STEP.key]
     # torch.compile moves `step` to the device. It stays there, or the step would be compiled again, and
-    # the other counter joins it.
-    home = step.device if slot is not STEP and isinstance(step, Tensor) else None
+    # the other counters join it.
+    if slot is not STEP and isinstance(step, Tensor):
+        home = step.device
     if not isinstance(value, Tensor):
-        return counter(value, param, options, home) if isinstance(value, int | float) else value
-    if home is not None:
-        placed = value.device == home
-    else:
-        placed = value.device == param.device or (
-            value.is_cpu and not routing.puts_counters_on_device(param, options)
-        )
+        return counter(value, param, options, home, slot) if isinstance(value, int | float) else value
+    placed = value.device == home or (slot is STEP and value.device == param.device)
     has_right_dtype = value.dtype in (torch.float32, torch.float64) or _is_shared(value)
     fits = placed and has_right_dtype and not _is_frozen(value)
-    return value if fits or value.numel() != 1 else counter(value, param, options, home)
+    return value if fits or value.numel() != 1 else counter(value, param, options, home, slot)
 
 
 def _conformed_array(value: Tensor, param: Tensor, dtype: torch.dtype, options: Options) -> Tensor:

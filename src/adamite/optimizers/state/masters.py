@@ -10,9 +10,8 @@ from adamite.kernels import offload
 from adamite.kernels.batch import Options, State
 from adamite.maths import rounding, storage
 from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.rule import Variables
-from adamite.maths.slots import MASTER_COPY, MASTER_REMAINDER, SLOTS, Slot
-from adamite.maths.storage import PARAM, Formats
+from adamite.maths.slots import MASTER_COPY, MASTER_REMAINDER, PARAM, SLOTS, Slot
+from adamite.maths.storage import Formats
 from adamite.optimizers.state import arrays
 
 NARROW_DTYPES = {MASTER_REMAINDER.key: torch.bfloat16, MASTER_COPY.key: torch.float16}
@@ -71,9 +70,9 @@ def write(param: Tensor, state: State, slot: Slot, weight: Tensor) -> None:
     master = state[slot.key]
     formats = Formats(param.dtype, param.dtype, ((slot.key, master.dtype),))
     targets = {PARAM: shards.local(param), slot.key: shards.local(master)}
-    # A weight by itself is stored without moments, coefficients or random bits.
+    # A weight by itself is stored without moments, scalars or random bits.
     unused: Any = None
-    new = Variables(shards.local(weight).to(param.device, torch.float32), unused, unused)
+    new = {PARAM: shards.local(weight).to(param.device, torch.float32)}
     for key, values in storage.store(TENSOR_OPS, formats, unused, targets, new, unused).items():
         targets[key].copy_(values)
 

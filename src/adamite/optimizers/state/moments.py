@@ -13,10 +13,9 @@ from adamite.kernels import memory, offload
 from adamite.kernels.batch import Options, State
 from adamite.maths import packing, slots
 from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.slots import EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, PACKED_MOMENTS, Slot
+from adamite.maths.slots import PACKED_MOMENTS, Slot
 from adamite.optimizers.state import arrays
 
-_ORDINARY, _PACKED = (EXP_AVG, EXP_AVG_SQ), (PACKED_MOMENTS,)
 # Small on a GPU too, unlike a step's pieces: a load must add little to the device's peak memory.
 PIECE_ELEMENTS = 1 << 19
 
@@ -29,31 +28,38 @@ def converted(param: Tensor, state: State, options: Options) -> State:
     Raises:
         ValueError: If the moments that have to be converted do not fit the parameter.
     """
-    is_packed = slots.is_packed(param.dtype, options.state)
-    if PACKED_MOMENTS.key in state and (slots.has_both_forms(state) or not is_packed):
-        assigned = {slot.key: state[slot.key] for slot in _ORDINARY if slot.key in state}
-        state = _in_form(_ORDINARY, param, state, options)
-        for key, value in assigned.items():
-            if problem := arrays.problem(slots.SLOTS[key], value, param, options):
+    is_packed, pair = slots.is_packed(param.dtype, options.state), options.rule.pair
+    if not (is_packed or PACKED_MOMENTS.key in state):
+        return state
+    if not pair:
+        raise ValueError(f"it has packed moments, but {options.rule.name} has no packed_pair")
+    ordinary = [options.rule.known.get(key, Slot(key)) for key in pair]
+    if PACKED_MOMENTS.key in state and (slots.has_both_forms(state, pair) or not is_packed):
+        assigned = [(slot, state[slot.key]) for slot in ordinary if slot.key in state]
+        state = _in_form([PACKED_MOMENTS], ordinary, param, state, options)
+        for slot, value in assigned:
+            if problem := arrays.problem(slot, value, param, options):
                 raise ValueError(problem)
-            state[key].copy_(value.detach())
-    if is_packed and any(slot.key in state for slot in _ORDINARY):
-        state = _in_form(_PACKED, param, state, options)
+            state[slot.key].copy_(value.detach())
+    if is_packed and not state.keys().isdisjoint(pair):
+        state = _in_form(ordinary, [PACKED_MOMENTS], param, state, options)
         # A maximum that is left over from amsgrad would take twice the room of the packed moments.
-        state.pop(MAX_EXP_AVG_SQ.key, None)
+        state = {
+            key: x for key, x in state.items() if not options.rule.known.get(key, PACKED_MOMENTS).late_copy_of
+        }
     return state
 
 
-def _in_form(form: Sequence[Slot], param: Tensor, state: State, options: Options) -> State:
-    old, dtype, convert = (
-        (_ORDINARY, torch.int16, pack) if form is _PACKED else (_PACKED, torch.float32, _unpack)
-    )
+def _in_form(
+    old: Sequence[Slot], new: Sequence[Slot], param: Tensor, state: State, options: Options
+) -> State:
+    dtype, convert = (torch.int16, pack) if new[0] is PACKED_MOMENTS else (torch.float32, _unpack)
     sources = _checked(old, state, param, options)
-    targets = {slot.key: torch.empty_like(sources[0], dtype=dtype) for slot in form}
+    targets = {slot.key: torch.empty_like(sources[0], dtype=dtype) for slot in new}
     offload.wait_for(sources)
     with torch.no_grad():
         _in_pieces(convert, [*map(shards.local, sources)], [*map(shards.local, targets.values())])
-    return {key: value for key, value in state.items() if slots.SLOTS.get(key) not in old} | targets
+    return {key: value for key, value in state.items() if key not in [slot.key for slot in old]} | targets
 
 
 def _checked(form: Sequence[Slot], state: State, param: Tensor, options: Options) -> list[Tensor]:
@@ -64,7 +70,7 @@ def _checked(form: Sequence[Slot], state: State, param: Tensor, options: Options
             raise ValueError(problem)
     tensors = [state[slot.key] for slot in form]
     if len({(x.shape, x.device, getattr(x, "placements", None)) for x in tensors}) > 1:
-        raise ValueError(f"{EXP_AVG.key} and {EXP_AVG_SQ.key} differ in shape, device or placements")
+        raise ValueError(f"{form[0].key} and {form[1].key} differ in shape, device or placements")
     return tensors
 
 

@@ -8,7 +8,8 @@ from torch.optim import Optimizer
 
 from adamite import engine
 from adamite.kernels.batch import ParameterError, State
-from adamite.optimizers.base import AdamFamily, internals, unwrapped
+from adamite.optimizers.base import Optimizer as Ours
+from adamite.optimizers.base import internals, unwrapped
 from adamite.optimizers.schema import describe
 
 
@@ -33,20 +34,20 @@ def init_state(optimizer: Optimizer) -> None:
     allocate(unwrapped(optimizer, "init_state"), lambda param: param.requires_grad)
 
 
-def allocate(optimizer: AdamFamily, is_wanted: Callable[[Tensor], bool]) -> None:
+def allocate(optimizer: Ours, is_wanted: Callable[[Tensor], bool]) -> None:
     """Give the wanted parameters the state that a step would, or raise and give it to none."""
     (schema, stepper, _), groups = internals(optimizer), optimizer.param_groups
     keeper = stepper.keeper(optimizer)
-    members = [(param, schema.options(group)) for group in groups for param in group["params"]]
+    members = [(param, schema.settings(group)) for group in groups for param in group["params"]]
     mended: dict[Tensor, State] = {}
     try:
-        for position, (param, options) in enumerate(members):
+        for position, (param, settings) in enumerate(members):
             if is_wanted(param):
                 if is_lazy(param):
                     raise ParameterError(position, "it has no shape yet; run the model once first")
-                engine.check_options(options)
+                engine.check_options(settings.options)
                 state = mended.get(param, optimizer.state.get(param, {}))
-                mended[param] = schema.finish_state(keeper.mended(param, state, options, position), param)
+                mended[param] = schema.finish_state(keeper.mended(param, state, settings, position), param)
     except ParameterError as error:
         raise RuntimeError(f"{describe(groups, error.position)}: {error.problem}") from None
     keeper.keep(mended)

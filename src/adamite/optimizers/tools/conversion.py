@@ -10,8 +10,10 @@ from torch.optim import Optimizer
 from adamite import _torch
 from adamite.optimizers import arguments
 from adamite.optimizers.adam import Adam, AdamW
-from adamite.optimizers.base import AdamFamily, innermost, internals, torchs_arguments
+from adamite.optimizers.base import Optimizer as Ours
+from adamite.optimizers.base import innermost, internals
 from adamite.optimizers.checkpoints import bitsandbytes, notes
+from adamite.optimizers.family import AdamFamily, torchs_arguments
 from adamite.optimizers.nadam import NAdam
 from adamite.optimizers.radam import RAdam
 from adamite.optimizers.sparse_adam import SparseAdam
@@ -100,7 +102,7 @@ def _namesake(optimizer: object) -> Any:
     kind = type(optimizer)
     if bitsandbytes.is_its_adam(optimizer):
         return AdamW  # Its Adam has decoupled weight decay too.
-    if isinstance(optimizer, AdamFamily):
+    if isinstance(optimizer, Ours):
         # Under `patch`, this is what a script gets that builds torch's class in order to convert it.
         if kind in NAMESAKES.values() and arguments.PATHS_ARE_HINTS in internals(optimizer).schema.unsaved:
             return kind

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from adamite.engine import shards
-from adamite.optimizers.base import AdamFamily, internals, unwrapped
+from adamite.optimizers.base import Optimizer, internals, unwrapped
 from adamite.optimizers.tools.forecast import forecast
 
 _HEADINGS = ("group", "path", "reason", "dtype", "device", "tensors", "elements", "state bytes", "parameters")
@@ -63,17 +63,17 @@ def _names(rows: list[_Row]) -> str:
     return ", ".join(row.name for row in rows[:_NAMES_SHOWN]) + (", ..." if len(rows) > _NAMES_SHOWN else "")
 
 
-def _rows(optimizer: AdamFamily) -> Iterator[tuple[tuple[str, ...], _Row]]:
+def _rows(optimizer: Optimizer) -> Iterator[tuple[tuple[str, ...], _Row]]:
     schema, stepper, _ = internals(optimizer)
     position = 0
     for number, group in enumerate(optimizer.param_groups):
-        options, names = schema.options(group), group.get("param_names", ())
+        settings, names = schema.settings(group), group.get("param_names", ())
         for index, param in enumerate(group["params"]):
             state, local = optimizer.state.get(param, {}), shards.local(param)
-            if state and (route := stepper.plan.last_route(position, options)):
+            if state and (route := stepper.cache.last_route(position, settings)):
                 path, reason = route.path.value, route.reason
             else:
-                path, reason = forecast(param, options)
+                path, reason = forecast(param, settings)
             size = sum(shards.local(x).nbytes for x in state.values() if isinstance(x, Tensor))
             elements = 0 if is_lazy(param) else local.numel()
             key = (str(number), path, reason, str(param.dtype).removeprefix("torch."), str(local.device))

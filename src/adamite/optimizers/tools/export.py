@@ -9,8 +9,8 @@ from torch import Tensor
 
 from adamite.engine import shards
 from adamite.kernels.batch import Options, State
-from adamite.maths.coefficients import NUMBERS
 from adamite.maths.slots import SLOTS, StateOptions
+from adamite.maths.tracing.groups import CHECKED_KEYS
 from adamite.optimizers import arguments
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.base import internals, unwrapped
@@ -41,7 +41,7 @@ def torch_state_dict(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         >>> torch.optim.AdamW([weight]).load_state_dict(torch_state_dict(optimizer))
     """
     ours = unwrapped(optimizer, "torch_state_dict")
-    if not isinstance(ours, _TORCH_CLASSES):
+    if not (isinstance(ours, _TORCH_CLASSES) and internals(ours).schema.rule.is_adam):
         raise TypeError(f"torch_state_dict() cannot serve {type(ours).__name__}, which torch.optim lacks")
     saved = ours.state_dict()
     schema, states = internals(ours).schema, {}
@@ -61,9 +61,9 @@ def torch_state_dict(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 
 def _state(param: Tensor, state: State, options: Options) -> State:
     on_cpu = {key: _copied(x) for key, x in state.items() if not (key in SLOTS and SLOTS[key].is_disposable)}
-    exported = moments.converted(param, on_cpu, Options(StateOptions(options.state.algorithm)))
+    exported = moments.converted(param, on_cpu, Options(options.rule, StateOptions()))
     for key, value in exported.items():
-        if key in SLOTS and not SLOTS[key].is_counter and value.dim() < param.dim():
+        if key in options.rule.known and not options.rule.known[key].is_counter and value.dim() < param.dim():
             # torch's fused operator takes it for granted that all state has the parameter's strides.
             whole = torch.empty_like(param, dtype=value.dtype, device=value.device)
             exported[key] = whole.copy_(value.view(-1, *[1] * (param.dim() - 1)))
@@ -87,6 +87,8 @@ def _group(saved: Group, params: Sequence[Tensor]) -> Group:
     if group.get("fused") and any(param.is_complex() for param in params):
         group["fused"] = None
     # Which settings torch accepts as tensors depends on its path and its release. Floats it always takes.
-    group |= {key: float(group[key]) for key in NUMBERS if isinstance(group.get(key), Tensor)}
+    group |= {
+        key: float(group[key]) for key in CHECKED_KEYS - {"betas"} if isinstance(group.get(key), Tensor)
+    }
     group["betas"] = tuple(map(float, group["betas"]))
     return group

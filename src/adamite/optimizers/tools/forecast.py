@@ -6,14 +6,15 @@ from torch.nn.parameter import is_lazy
 
 from adamite.engine import routing, shards
 from adamite.kernels import memory, offload
-from adamite.kernels.batch import Entry, Options, ParameterError
-from adamite.maths import slots
-from adamite.maths.storage import formats_of
+from adamite.kernels.batch import Entry, ParameterError, Settings
+from adamite.maths.rule import real_shape
+from adamite.maths.slots import Shape
 from adamite.optimizers.state import keeper as states
 
 
-def forecast(param: Tensor, options: Options) -> tuple[str, str]:
+def forecast(param: Tensor, settings: Settings) -> tuple[str, str]:
     """The path and the reason. The Triton kernel is named only after it has passed its trial."""
+    options = settings.options
     if is_lazy(param):
         return "none", "not initialized yet"
     if not param.requires_grad and param.grad is None:
@@ -22,18 +23,24 @@ def forecast(param: Tensor, options: Options) -> tuple[str, str]:
         return "none", obstacle
     weight = shards.local(param.detach())
     grad = weight if param.grad is None else shards.local(param.grad)
-    arrays, counters = {}, {}
-    for slot in slots.present(param.dtype, options.state):
+    arrays, counters, slots = {}, {}, settings.slots(param)
+    for slot in slots:
         if slot.is_counter:
-            counters[slot.key] = states.counter(0, param, options)
-        else:
+            counters[slot.key] = states.counter(
+                0, param, options, routing.home_of_counters(param, settings, slots), slot
+            )
+        elif slot.shape is not Shape.OTHER:
             # The stand-in is never written, so its pages take no memory.
             dtype = slot.dtype(param.dtype, options.state)
             arrays[slot.key] = weight if dtype == weight.dtype else torch.empty_like(weight, dtype=dtype)
     entry = Entry(weight, grad, arrays)
-    formats = formats_of(weight, grad, arrays, options.state, options.differentiable)
+    program, formats = routing.program_and_formats(
+        entry, counters, slots, settings, real_shape(param.shape, param.dtype)
+    )
     try:
-        path, reason = routing.choose(entry, counters, formats, options, memory.span(weight) is not None)
+        path, reason = routing.choose(
+            entry, counters, program, formats, options, memory.span(weight) is not None
+        )
     except ParameterError as error:
         return "none", error.problem
     return path.value, reason

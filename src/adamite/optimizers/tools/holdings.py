@@ -13,14 +13,16 @@ from torch.optim import Optimizer
 
 from adamite.kernels import offload
 from adamite.kernels.batch import Options, State
+from adamite.maths.adam import rule_with
 from adamite.maths.algorithms import ADAM
 from adamite.maths.slots import StateOptions
-from adamite.optimizers.base import AdamFamily, innermost, internals, unwrapped
+from adamite.optimizers.base import Optimizer as Ours
+from adamite.optimizers.base import innermost, internals, unwrapped
 from adamite.optimizers.schema import describe
 
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer]
 
-_NO_OPTIONS = Options(StateOptions(ADAM))
+_NO_OPTIONS = Options(rule_with(ADAM), StateOptions())
 _NAMES_SHOWN = 5
 
 
@@ -30,7 +32,7 @@ class Held(NamedTuple):
     param: Tensor
     state: State
     options: Options
-    optimizer: AdamFamily | None = None
+    optimizer: Ours | None = None
     position: int = 0
 
     def name(self) -> str:
@@ -49,12 +51,12 @@ class Holdings:
     def __init__(self, given: Sequence[Optimizers], caller: str) -> None:
         listed = [innermost(x) for each in given for x in (each if isinstance(each, Sequence) else [each])]
         self._caller = caller
-        self.ours: list[AdamFamily] = []
+        self.ours: list[Ours] = []
         self.held: dict[int, list[Held]] = {}
         self._zeros: list[Any] = []
         for optimizer in listed:
             local = optimizer.optim if _is_zero(optimizer) else optimizer
-            if isinstance(local, AdamFamily) or not isinstance(local, Optimizer):
+            if isinstance(local, Ours) or not isinstance(local, Optimizer):
                 self._add_ours(unwrapped(local, caller))
                 self._zeros += [optimizer] if local is not optimizer else []
         if not self.ours:
@@ -66,7 +68,7 @@ class Holdings:
                 for param in group["params"]:
                     self.held.setdefault(id(param), [Held(param, {}, options)])
 
-    def _add_ours(self, optimizer: AdamFamily) -> None:
+    def _add_ours(self, optimizer: Ours) -> None:
         self.ours.append(optimizer)
         schema = internals(optimizer).schema
         members = [(p, schema.options(group)) for group in optimizer.param_groups for p in group["params"]]

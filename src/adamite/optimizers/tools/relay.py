@@ -11,10 +11,8 @@ from typing import Any
 from torch.optim import Optimizer
 
 from adamite import _torch
-from adamite.maths.coefficients import NUMBERS
+from adamite.maths.tracing.groups import CHECKED_KEYS
 from adamite.optimizers.arguments import Group
-
-_SCHEDULED = {*NUMBERS, "betas"}
 
 
 def link(original: Optimizer, successor: Optimizer) -> None:
@@ -38,7 +36,7 @@ class _Group(dict[str, Any]):
         return groups[self._index] if self._index < len(groups) else {}
 
     def __getitem__(self, key: str) -> Any:
-        counterpart = self._counterpart() if key in _SCHEDULED else {}
+        counterpart = self._counterpart() if key in CHECKED_KEYS else {}
         return counterpart[key] if key in counterpart else super().__getitem__(key)
 
     def __setitem__(self, key: str, value: Any) -> None:

@@ -3,7 +3,6 @@
 import copy
 import warnings
 from collections.abc import Callable, Mapping
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from adamite.kernels import offload
 from adamite.maths import rounding, slots
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.slots import Slot
-from adamite.optimizers.base import AdamFamily
+from adamite.optimizers.base import Optimizer as Ours
 from adamite.optimizers.state import masters
 from adamite.optimizers.tools.allocation import allocate
 from adamite.optimizers.tools.holdings import Held, Holdings, Optimizers, check_model, some
@@ -69,13 +68,15 @@ def load_master_state_dict(model: Module, optimizer: Optimizers, state_dict: Map
     live, trained = _contents(model, holdings)
     values = _checked(state_dict, live)
 
-    with_master: dict[tuple[AdamFamily, Tensor], tuple[Slot, Tensor]] = {}
+    with_master: dict[tuple[Ours, Tensor], tuple[Slot, Tensor]] = {}
     rounded: list[str] = []
     for key, param in live.items():
         if id(param) in trained and masters.is_narrow(param):
             weight, has_any = values[key], False
             for held in trained[id(param)]:
-                for slot in filter(attrgetter("is_master"), slots.present(param.dtype, held.options.state)):
+                for slot in [
+                    x for x in slots.ADDED if x.is_master and x.is_present(param.dtype, held.options.state)
+                ]:
                     has_any = True
                     if held.optimizer is not None:
                         with_master[held.optimizer, param] = slot, weight
@@ -97,12 +98,17 @@ def load_master_state_dict(model: Module, optimizer: Optimizers, state_dict: Map
         x for each in trained.values() for x in each if not masters.is_narrow(x.param) and has_master(x)
     ]
     wanted = {*with_master, *((held.optimizer, held.param) for held in widened)}
+    new = {(ours, param) for ours, param in with_master if not ours.state.get(param)}
     for ours in holdings.ours:
         allocate(ours, lambda param: (ours, param) in wanted)  # noqa: B023
     offload.wait_for(value for ours, param in with_master for value in ours.state[param].values())
     model.load_state_dict(values)
     for (ours, param), (slot, weight) in with_master.items():
         masters.write(param, ours.state[param], slot, weight)
+        if (ours, param) in new:  # The rest is made again, since it may start from the weights.
+            ours.state[param] = {slot.key: ours.state[param][slot.key]}
+    for ours in holdings.ours:
+        allocate(ours, lambda param: (ours, param) in new)  # noqa: B023
 
 
 def has_master(held: Held) -> bool:

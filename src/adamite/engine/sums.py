@@ -1,0 +1,41 @@
+"""A rule's whole-tensor sums. They take passes that only read, one for each stage, before the update."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from adamite.engine import shards
+from adamite.engine.launch import Job
+from adamite.kernels.batch import Verdict
+
+
+def add_to_tables(jobs: Sequence[Job], verdict: Verdict) -> None:
+    stage = 0
+    while jobs := [job for job in jobs if stage < job.kernel.stages]:
+        found = [job.kernel.sums(job.batch, job.table, stage, verdict) for job in jobs]
+        _complete_across_ranks(jobs, found)
+        for job, sums in zip(jobs, found):
+            job.table.add_sums(stage, sums)
+        stage += 1
+
+
+def _complete_across_ranks(jobs: Sequence[Job], found: Sequence[Tensor]) -> None:
+    """With one collective call for each mesh. Ranks may route a parameter differently, so they go by position."""
+    listed = [
+        (position, shard.spread, sums[index])
+        for job, sums in zip(jobs, found)
+        for index, (position, shard) in enumerate(zip(job.batch.positions, job.batch.shards))
+        if shard.spread
+    ]
+    by_spread: dict[Any, list[Tensor]] = defaultdict(list)
+    for _, spread, own in sorted(listed, key=lambda x: x[0]):
+        by_spread[spread].append(own)
+    for spread, parts in by_spread.items():
+        total = shards.across(
+            spread, torch.cat([x.to(parts[0]) for x in parts]), lambda each: sum(each[1:], each[0])
+        )
+        for own, whole in zip(parts, total.split([len(x) for x in parts])):
+            own.copy_(whole)

@@ -1,0 +1,48 @@
+"""Compiling a loop for this processor with llvmlite. It takes about a tenth of a second, so nothing is stored."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import binding, ir
+
+from adamite.kernels.cpu.words import INDEX, Word
+
+binding.initialize_native_target()
+binding.initialize_native_asmprinter()
+binding.check_jit_execution()  # SELinux may forbid running new code.
+
+TRIPLE, PROCESSOR = binding.get_process_triple(), binding.get_host_cpu_name()
+IS_X86 = TRIPLE.startswith("x86_64")
+# Elsewhere the processor's name says enough, and LLVM cannot always list its features.
+FEATURES = binding.get_host_cpu_features().flatten() if IS_X86 else ""
+CONVERTS_FLOAT16 = "+f16c" in FEATURES if IS_X86 else TRIPLE.startswith(("aarch64", "arm64"))
+
+_lock = threading.Lock()
+# Each owns the machine code of a loop.
+_engines: list[Any] = []
+
+
+def compiled(emit: Callable[[Word, Word, Word], None]) -> int:
+    """The address of a C function of three int64, whose body `emit` writes."""
+    module = ir.Module()
+    module.triple = TRIPLE
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [INDEX] * 3), "loop")
+    builder = ir.IRBuilder(function.append_basic_block())
+    emit(*[Word(builder, argument) for argument in function.args])
+    builder.ret_void()
+
+    with _lock:
+        target = binding.Target.from_triple(TRIPLE)
+        machine = target.create_target_machine(PROCESSOR, FEATURES, opt=2, jit=True)
+        parsed = binding.parse_assembly(str(module))
+        parsed.data_layout = str(machine.target_data)
+        parsed.verify()
+        # The loops are vectors already.
+        tuning = binding.create_pipeline_tuning_options(speed_level=2)
+        tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
+        passes = binding.create_pass_builder(machine, tuning)
+        passes.getModulePassManager().run(parsed, passes)
+        _engines.append(engine := binding.create_mcjit_compiler(parsed, machine))
+        engine.finalize_object()
+        return int(engine.get_function_address("loop"))

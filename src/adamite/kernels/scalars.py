@@ -1,0 +1,243 @@
+"""A step's scalars: reading the counters, computing a row of columns from them, and advancing them.
+
+They are computed in float64 from each parameter's own step, because in float32 RAdam rectifies at the wrong one.
+"""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from adamite import _torch
+from adamite.kernels.batch import Batch
+from adamite.kernels.devices import scalar_for
+from adamite.maths.coefficients import Scalar, widest_float
+from adamite.maths.elementwise import TENSOR_OPS
+from adamite.maths.floats import ARRAYS, FLOATS
+from adamite.maths.tracing.groups import Numbers, checked_number
+from adamite.maths.tracing.program import FIRST_COUNTER, Program
+
+# From this many rows on, NumPy is quicker than a loop.
+_MANY_ROWS = 12
+
+
+class Roster(NamedTuple):
+    """What stays the same about a kernel's parameters from step to step."""
+
+    program: Program
+    # For each parameter, its group's place among the batch's.
+    ranks: "array[int]"
+    # The size of each whole tensor, if the program needs it.
+    sizes: Sequence[int]
+    # For each counter, an object for each parameter whose `value` it is. None if some have no address.
+    cells: Sequence[Sequence[Any]] | None
+
+
+class Table:
+    """This one has only the groups' numbers, for a kernel that sees to its own counters."""
+
+    on_device = True
+
+    def __init__(self, roster: Roster, batch: Batch, numbers: list[Numbers]) -> None:
+        self.numbers, self._roster = numbers, roster
+        self.sums: Tensor | None = None
+        if roster.program.stages:
+            param = batch.params[0]
+            shape = len(batch.params), roster.program.body.sum_count
+            self.sums = torch.ones(shape, dtype=widest_float(param.device), device=param.device)
+
+    def add_sums(self, stage: int, sums: Tensor) -> None:
+        assert self.sums is not None
+        places = self._roster.program.body.sums_in(stage)
+        self.sums[:, places.start : places.stop] = sums
+
+    def advance(self, skip: bool | Tensor) -> None:
+        """Write the new counters. If the step may be skipped, only a table on the device is asked to."""
+
+
+class _Item:
+    """Stands for the memory of a counter that has no address."""
+
+    def __init__(self, counter: Tensor) -> None:
+        self._counter = counter
+
+    @property
+    def value(self) -> float:
+        return float(self._counter.item())
+
+    @value.setter
+    def value(self, number: float) -> None:
+        self._counter.detach().fill_(number)
+
+
+class HostTable(Table):
+    """For counters that the host can read. Parameters whose inputs are the same share a row.
+
+    Attributes:
+        values: The rows, end to end.
+        rows: Which of them each parameter takes.
+    """
+
+    on_device = False
+
+    def __init__(self, roster: Roster, batch: Batch, numbers: list[Numbers]) -> None:
+        program, ranks, sizes, cells = roster
+        if program.reader.has_tensors:
+            names = program.reader.numbers
+            numbers = [(*map(checked_number, names, map(float, own)),) for own in numbers]
+        if cells is None:
+            cells = [[_Item(state[key]) for state in batch.states] for key in program.counters]
+        self.program, self._cells, self.rows = program, cells, ranks
+        counts = [[cell.value for cell in column] for column in cells]
+
+        if sizes:
+            self.rows = array("q", range(len(sizes)))
+            self._given = [(*numbers[rank], *own) for rank, *own in zip(ranks, *counts, map(float, sizes))]
+            self._sums = np.ones((len(sizes), program.body.sum_count))
+            inputs = self._with_sums()
+        elif len(ranks) == 1 or all([column.count(column[0]) == len(column) for column in counts]):  # noqa: C419
+            shared = (*[column[0] for column in counts], 0.0)
+            inputs = [own + shared for own in numbers]
+        else:
+            distinct: dict[tuple[Any, ...], int] = {}
+            self.rows = array("q", [distinct.setdefault(key, len(distinct)) for key in zip(ranks, *counts)])
+            inputs = [(*numbers[rank], *own, 0.0) for rank, *own in distinct]
+        self.values = _evaluated(program, inputs, program.is_strict)
+
+    def _with_sums(self) -> list[Numbers]:
+        return [(*given, *sums) for given, sums in zip(self._given, self._sums.tolist())]
+
+    def add_sums(self, stage: int, sums: Tensor) -> None:
+        self._sums[:, self.program.body.sums_in(stage)] = sums.cpu().numpy()
+        self.values = _evaluated(self.program, self._with_sums(), False)
+
+    def known_conditions(self) -> tuple[bool | None, ...]:
+        """For each of the program's settled conditions: its value, or None if the rows disagree."""
+        values, width = self.values, self.program.body.width
+        if len(values) == width:
+            return tuple([values[column] != 0 for column in self.program.settled])
+        columns = [values[column::width] for column in self.program.settled]
+        return tuple([True if all(column) else None if any(column) else False for column in columns])
+
+    def row_of(self, index: int) -> list[Any]:
+        body = self.program.body
+        row: list[Any] = self.values[(start := self.rows[index] * body.width) : start + body.width].tolist()
+        for column in body.conditions:
+            row[column] = row[column] != 0
+        return row
+
+    def by_row(self) -> Iterator[tuple[list[Any], list[int]]]:
+        """Each row, with the indices of the parameters that take it."""
+        takers = defaultdict(list)
+        for index, row in enumerate(self.rows):
+            takers[row].append(index)
+        return ((self.row_of(indices[0]), indices) for indices in takers.values())
+
+    def advance(self, skip: bool | Tensor) -> None:
+        values, width = self.values, self.program.body.width
+        for column, cells in enumerate(self._cells, FIRST_COUNTER):
+            new = (
+                repeat(values[column])
+                if len(values) == width
+                else map(values[column::width].__getitem__, self.rows)
+            )
+            for cell, value in zip(cells, new):
+                cell.value = value
+
+
+def _evaluated(program: Program, inputs: list[Numbers], is_strict: bool) -> "array[float]":
+    if len(inputs) >= _MANY_ROWS:
+        # An input that all rows share stays a float, so that most of the work is done once.
+        columns = [x[0] if x.count(x[0]) == len(x) else np.array(x) for x in zip(*inputs)]
+        table = np.empty((len(inputs), program.body.width))
+        with suppress(ArithmeticError, ValueError), np.errstate(all="raise", under="ignore"):
+            for index, column in enumerate(program.scalars.call(ARRAYS, columns)):
+                table[:, index] = column
+            return array("d", table.tobytes())
+    values = array("d")
+    for own in inputs:
+        try:
+            values.extend(program.scalars.call(FLOATS, own))
+        except (ArithmeticError, ValueError) as error:
+            values.extend(_after_fault(program, own, error, is_strict))
+    return values
+
+
+def _after_fault(program: Program, inputs: Numbers, error: Exception, is_strict: bool) -> Iterator[float]:
+    """In a plain call the counters and sums are tensors, which give infinity or NaN where a float raises."""
+    names = program.reader.numbers
+    numbers, rest = inputs[: len(names)], inputs[len(names) :]
+    if not is_strict:
+        with suppress(ArithmeticError, ValueError), np.errstate(all="ignore"):
+            return map(float, program.scalars.call(ARRAYS, [*numbers, *map(np.float64, rest)]))
+    listed = ", ".join(f"{name}={value:g}" for name, value in zip(names, numbers))
+    cause = "root of a negative number" if isinstance(error, ValueError) else error
+    raise ValueError(f"{program.name} cannot take step {rest[0] + 1:g} with {listed}: {cause}") from None
+
+
+class DeviceTable(Table):
+    """For counters that stay on the device, because reading them would make the host wait.
+
+    A group's counters are stacked, so that its row costs the same few launches whatever its size. A column
+    that depends on them has an element for each of the group's parameters.
+    """
+
+    @torch.no_grad()
+    def __init__(self, roster: Roster, batch: Batch, numbers: list[Numbers]) -> None:
+        super().__init__(roster, batch, numbers)
+        self._members: list[list[int]] = [[] for _ in numbers]
+        for index, rank in enumerate(roster.ranks):
+            self._members[rank].append(index)
+        self._counters = [
+            [[_scalar(batch.states[index][key]) for index in members] for key in roster.program.counters]
+            for members in self._members
+        ]
+        self._old = [[*map(torch.stack, counters)] for counters in self._counters]
+        self._evaluate()
+
+    def _evaluate(self) -> None:
+        self._columns = []
+        for numbers, members, old in zip(self.numbers, self._members, self._old):
+            device, dtype = old[0].device, widest_float(old[0].device)
+            inputs: list[Scalar] = [scalar_for(device, _scalar(x), dtype) for x in numbers]
+            inputs += [counter.to(dtype) for counter in old]
+            # Filled on the device, since a graph could not capture an upload.
+            sizes = [
+                old[0].new_full((), n, dtype=dtype) for n in self._roster.sizes[members[0] : members[-1] + 1]
+            ]
+            inputs.append(torch.stack(sizes) if sizes else 0.0)
+            if self.sums is not None:
+                inputs += self.sums[members[0] : members[-1] + 1].to(device).unbind(1)
+            self._columns.append([*self._roster.program.scalars.call(TENSOR_OPS, inputs)])
+
+    @torch.no_grad()
+    def add_sums(self, stage: int, sums: Tensor) -> None:
+        super().add_sums(stage, sums)
+        self._evaluate()
+
+    def by_row(self) -> Iterator[tuple[list[Any], list[int]]]:
+        return zip(self._columns, self._members)
+
+    @torch.no_grad()
+    def advance(self, skip: bool | Tensor) -> None:
+        for columns, counters, stacked in zip(self._columns, self._counters, self._old):
+            for new, own, old in zip(columns[FIRST_COUNTER:], counters, stacked):
+                new = new.to(old).expand_as(old) if isinstance(new, Tensor) else torch.full_like(old, new)
+                if isinstance(skip, Tensor):
+                    new = torch.where(skip.to(old.device), old, new)
+                _torch.foreach.copy_(own, new.unbind())
+
+
+def _scalar(x: Any) -> Any:
+    return x.view(()) if isinstance(x, Tensor) and x.dim() else x
+
+
+def share_of(columns: Sequence[Any], place: int | slice) -> list[Any]:
+    """The part of a group's columns that is for some of its parameters."""
+    return [x[place] if isinstance(x, Tensor) and x.dim() else x for x in columns]

@@ -1,0 +1,228 @@
+"""The single-tensor and foreach paths, which run a rule's schedule of operators on pieces of bounded size."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import repeat
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from adamite import _torch
+from adamite.kernels.batch import Batch, Entry, Verdict
+from adamite.kernels.devices import scalar_for
+from adamite.kernels.kernel import Kernel, Member, Run
+from adamite.kernels.memory import PLAIN_TYPES
+from adamite.kernels.scalars import DeviceTable, HostTable, share_of
+from adamite.kernels.tensor_ops import joined, load_store, sparse_rows
+from adamite.kernels.tensor_ops.schedule import kind_of, schedule
+from adamite.maths import storage
+from adamite.maths.coefficients import widest_float
+from adamite.maths.elementwise import TENSOR_OPS
+from adamite.maths.tracing.graph import Formula
+from adamite.maths.tracing.program import SCALE
+
+
+class OneTensorOps:
+    """A schedule's operators on tensors."""
+
+    def __getattr__(self, name: str) -> Any:
+        return vars(self).setdefault(name, getattr(Tensor, name))
+
+    def each(self, function: Callable[..., Tensor], *operands: Any) -> Any:
+        return function(*operands)
+
+
+class ListOps(_torch.Foreach):
+    """The same on lists of tensors. A scalar is one for all of them, or a list of 0-d tensors."""
+
+    def each(self, function: Callable[..., Tensor], *operands: Any) -> Any:
+        return [*map(function, *[x if isinstance(x, list | tuple) else repeat(x) for x in operands])]
+
+    def add_(self, xs: Sequence[Tensor], term: Any, **alpha: float) -> None:
+        # Without `alpha`, torch would make a float of a 0-d tensor again.
+        _torch.foreach.add_(xs, term, **({"alpha": 1} if isinstance(term, Tensor) else alpha))
+
+
+ONE_TENSOR, LISTS = OneTensorOps(), ListOps()
+
+
+class _Row(NamedTuple):
+    """What is worked out once for all parameters that take a row of the table."""
+
+    entries: list[Entry]
+    columns: list[Any]
+    run: Callable[..., Any]
+    operands: Sequence[Any]
+    is_stacked: bool
+
+    def of(self, place: int) -> tuple[list[Any], Sequence[Any]]:
+        """The columns and the operands of one of its parameters."""
+        if not self.is_stacked:
+            return self.columns, self.operands
+        return share_of(self.columns, place), share_of(self.operands, place)
+
+
+class SingleTensor(Kernel):
+    """It takes any tensor that torch's own operators do."""
+
+    def __init__(self, members: Sequence[Member], batch: Batch) -> None:
+        super().__init__(members, batch)
+        self._keys = [key for key, _ in self.formats.state]
+        self._is_real = not any(map(Tensor.is_complex, batch.params))
+        self._is_wide = self._is_real and load_store.is_wide(self.formats)
+        self._has_rows = bool(self.formats.rowwise) or any([grad.is_sparse for grad in batch.grads])  # noqa: C419
+        # A CPU op would convert a float anew for each tensor, which takes longer than a small op itself.
+        self._wants_tensor_scalars = batch.params[0].is_cpu and not self._has_rows
+        for index in range(len(members)):
+            self._wants_tensor_scalars &= PLAIN_TYPES.issuperset(
+                map(type, batch.entry(index, self._keys).tensors().values())
+            )
+
+    def prepare(self, batch: Batch, table: HostTable | DeviceTable) -> Run:
+        for index in range(len(batch.params) if self._has_rows else 0):
+            sparse_rows.check_indices(batch.entry(index, self._keys), self.formats)
+        return partial(self._run, batch, table)
+
+    def _rows(
+        self, batch: Batch, table: HostTable | DeviceTable, formula: Formula, verdict: Verdict
+    ) -> Iterator[_Row]:
+        device, compute, scale = batch.params[0].device, self.formats.compute, verdict.scale
+        if isinstance(scale, Tensor):
+            must_wait = not table.on_device and (scale.is_cpu or device.type == "cpu")
+            scale = float(scale) if must_wait else scalar_for(device, scale, widest_float(device))
+        for columns, indices in table.by_row():
+            columns = [*columns]
+            columns[SCALE] = columns[SCALE] * scale
+            entries = [batch.entry(index, self._keys) for index in indices]
+            if self.formats.rowwise:
+                yield _Row(entries, self._narrowed(columns, device), formula.call, (), table.on_device)
+                continue
+            made = schedule(formula, (*map(kind_of, columns),), formula is self.program.body.update)
+            operands = made.operands.call(TENSOR_OPS, columns)
+            if table.on_device or isinstance(scale, Tensor):
+                columns, operands = self._narrowed(columns, device), self._narrowed(operands, device)
+            elif self._wants_tensor_scalars:
+                operands = [
+                    torch.tensor(x, dtype=compute, device=device) if is_whole else x
+                    for x, is_whole in zip(operands, made.is_whole)
+                ]
+            yield _Row(entries, columns, made.run, operands, table.on_device or isinstance(scale, Tensor))
+
+    def _narrowed(self, scalars: Sequence[Any], device: torch.device) -> list[Any]:
+        def dtype(x: Any) -> torch.dtype:
+            return torch.bool if getattr(x, "dtype", None) == torch.bool else self.formats.compute
+
+        return [scalar_for(device, x, dtype(x)) for x in scalars]
+
+    @torch.no_grad()
+    def sums(self, batch: Batch, table: HostTable | DeviceTable, stage: int, verdict: Verdict) -> Tensor:
+        formats, body, found = self.formats, self.program.body, {}
+        for row, (_, indices) in zip(self._rows(batch, table, body.stages[stage], verdict), table.by_row()):
+            for place, (index, entry) in enumerate(zip(indices, row.entries)):
+                columns, operands = row.of(place)
+                parts = []
+                for piece in load_store.pieces(entry):
+                    old, grad = load_store.load(piece, formats, columns[SCALE])
+                    terms = row.run(ONE_TENSOR, formats.compute, operands, *map(old.get, body.keys), grad)
+                    parts.append(torch.stack([*map(load_store.sum_of, terms)]))
+                found[index] = sum(parts[1:], parts[0])
+        return torch.stack([found[index] for index in range(len(found))])
+
+    @torch.no_grad()
+    def _run(self, batch: Batch, table: HostTable | DeviceTable, verdict: Verdict) -> None:
+        skip = verdict.skip if table.on_device else False
+        for row in self._rows(batch, table, self.program.body.update, verdict):
+            self._update_all(row, batch, skip)
+
+    def _update_all(self, row: _Row, batch: Batch, skip: bool | Tensor) -> None:
+        formats, keys, compute = self.formats, self.program.body.keys, self.formats.compute
+        for place, entry in enumerate(row.entries):
+            columns, operands = row.of(place)
+            if self._has_rows and sparse_rows.by_rows(entry, formats):
+                if not skip:
+                    advance = partial(self._advance_rows, row.run, columns, operands)
+                    duplicates = batch.settings_of(0).options.duplicates
+                    sparse_rows.update_rows(entry, formats, storage.common_of(columns), duplicates, advance)
+            elif self._is_wide and skip is False:
+                for piece in load_store.pieces(entry):
+                    row.run(ONE_TENSOR, compute, operands, piece.param, *piece.arrays.values(), piece.grad)
+            else:
+                for piece in load_store.pieces(entry):
+                    new, grad = load_store.load(piece, formats, columns[SCALE], copy=skip is not False)
+                    row.run(ONE_TENSOR, compute, operands, *map(new.get, keys), grad)
+                    load_store.store(
+                        piece,
+                        formats,
+                        storage.common_of(columns),
+                        new,
+                        grad,
+                        partial(load_store.copy_unless, skip),
+                    )
+
+    def _advance_rows(
+        self,
+        run: Callable[..., Any],
+        columns: list[Any],
+        operands: Sequence[Any],
+        old: dict[str, Tensor],
+        grad: Tensor,
+        _: Any,
+    ) -> dict[str, Tensor]:
+        body = self.program.body
+        arrays = [*map(old.get, body.keys), grad]
+        if body.row_term is None:
+            run(ONE_TENSOR, self.formats.compute, operands, *arrays)
+            return old
+        (term,) = body.row_term.call(TENSOR_OPS, [*columns, *arrays, None])
+        mean = sparse_rows.per_row(term.flatten(1).mean(1), grad)
+        return dict(zip(body.keys, run(TENSOR_OPS, [*columns, *arrays, mean])))
+
+
+class Foreach(SingleTensor):
+    def _update_all(self, row: _Row, batch: Batch, skip: bool | Tensor) -> None:
+        if skip is not False:  # Holding the results back needs a `where`, which has no foreach form.
+            super()._update_all(row, batch, skip)
+            return
+        formats, keys = self.formats, self.program.body.keys
+        for bucket in load_store.buckets(row.entries):
+            places, pieces = zip(*bucket)
+            operands = [_for_each(x, places) for x in row.operands] if row.is_stacked else row.operands
+            run = partial(row.run, LISTS, formats.compute, operands)
+            if self._is_wide:
+                run(*zip(*[(piece.param, *piece.arrays.values(), piece.grad) for piece in pieces]))
+            elif self._is_real and joined.applies(formats):
+                k = storage.common_of(share_of(row.columns, slice(places[0], places[-1] + 1)))
+                all_at_once = (
+                    None if row.is_stacked else partial(row.run, ONE_TENSOR, formats.compute, operands)
+                )
+                joined.update(run, all_at_once, formats, keys, pieces, k.step)
+            else:
+                columns = [row.of(place)[0] for place in places]
+                loaded = [load_store.load(piece, formats, own[SCALE]) for piece, own in zip(pieces, columns)]
+                run(*zip(*[(*map(new.get, keys), grad) for new, grad in loaded]))
+                copies = _DeferredCopies()
+                for piece, own, (new, grad) in zip(pieces, columns, loaded):
+                    load_store.store(piece, formats, storage.common_of(own), new, grad, copies.add)
+                copies.flush()
+
+
+def _for_each(operand: Any, places: Sequence[int]) -> Any:
+    if not isinstance(operand, Tensor):
+        return operand
+    return [operand[place] for place in places] if operand.dim() else [operand] * len(places)
+
+
+class _DeferredCopies:
+    """Collects conversions so that each pair of dtypes takes one foreach call."""
+
+    def __init__(self) -> None:
+        self._pairs: dict[tuple[torch.dtype, torch.dtype], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+
+    def add(self, target: Tensor, source: Tensor) -> None:
+        self._pairs[target.dtype, source.dtype].append((target, source))
+
+    def flush(self) -> None:
+        for pairs in self._pairs.values():
+            _torch.foreach.copy_(*zip(*pairs))

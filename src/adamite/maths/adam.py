@@ -1,0 +1,123 @@
+"""The one rule of Adam, AdamW, NAdam and RAdam. They differ only in their `Algorithm`."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from adamite.maths.algorithms import ADAM
+from adamite.maths.coefficients import Algorithm, Clock, Hyperparameters, Scalar, Symbol, as_scalar, select
+from adamite.maths.elementwise import TENSOR_OPS
+from adamite.maths.rule import Rule, rule_of
+from adamite.maths.slots import Shape, Slot
+
+MU_PRODUCT = Slot("mu_product", Shape.SCALAR, fill=1.0)
+EXP_AVG = Slot("exp_avg")
+EXP_AVG_SQ = Slot("exp_avg_sq", Shape.LIKE_PARAM_OR_ROWS)
+MAX_EXP_AVG_SQ = Slot("max_exp_avg_sq", Shape.LIKE_PARAM_OR_ROWS, late_copy_of=EXP_AVG_SQ.key)
+
+
+class AdamRule:
+    """With an algorithm's `StepSize`:
+
+    m' = m + (1 − β₁)·(g − m)
+    v' = β₂·v + (1 − β₂)·g²
+    p' = p − (momentum·m' + gradient·g) / (root_scale·√v' + offset)
+    """
+
+    _algorithm: ClassVar[Algorithm]
+    # The keys that every group has. One that only another member of the family has is the user's own.
+    _group_keys: tuple[str, ...]
+
+    packed_pair: ClassVar[tuple[str, str] | None] = EXP_AVG.key, EXP_AVG_SQ.key
+    # What `first_state` cannot say: which entries may be row-wise, and which can be added in mid-run.
+    _declared_slots: ClassVar = {x.key: x for x in (MU_PRODUCT, EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ)}
+
+    @classmethod
+    def first_state(cls, p: Tensor, group: Mapping[str, Any]) -> dict[str, Tensor]:
+        state = {"mu_product": torch.ones(())} if cls._algorithm.momentum_schedule else {}
+        state |= {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
+        if _setting(cls, group, "amsgrad"):
+            state["max_exp_avg_sq"] = torch.zeros_like(p)
+        return state
+
+    @classmethod
+    def update_rule(cls, p: Tensor, g: Tensor, state: dict[str, Tensor], group: Mapping[str, Any]) -> Tensor:
+        h = hyperparameters(cls, group)
+        size = cls._algorithm.step_size(_advance_clock(cls, state, h), h)
+        if not h.decoupled_weight_decay:
+            g = _plus(g, h.weight_decay, p)
+
+        m = state["exp_avg"] = torch.lerp(state["exp_avg"], g, 1 - h.beta1)
+        # Weighting before squaring puts off overflow.
+        square = _mean_like((1 - h.beta2) * g * g, state["exp_avg_sq"])
+        v = state["exp_avg_sq"] = h.beta2 * state["exp_avg_sq"] + square
+        if _setting(cls, group, "amsgrad"):
+            v = state["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], v)
+
+        root = TENSOR_OPS.sqrt(select(size.root_scale != 0, v, 0.0))
+        if h.decoupled_weight_decay:
+            p = (1 - h.lr * h.weight_decay) * p
+        return p - _plus(size.momentum * m, size.gradient, g) / (size.root_scale * root + size.offset)
+
+    @classmethod
+    def _may_flush(cls, group: Mapping[str, Any]) -> Any:
+        """Flushing denormals can take about 3e-18 off √v, which must be small beside eps."""
+        return rule_of(cls).is_adam and as_scalar("eps", group["eps"]) >= 1e-15
+
+
+def _setting(cls: Any, group: Mapping[str, Any], key: str, neutral: Any = False) -> Any:
+    is_scheduled = key == "momentum_decay" and cls._algorithm.momentum_schedule is not None
+    if key in cls._group_keys:  # A missing number becomes None, which is refused.
+        return group.get(key, False if neutral is False else None)
+    return group.get(key, neutral) if is_scheduled else neutral
+
+
+def hyperparameters(cls: Any, group: Mapping[str, Any]) -> Hyperparameters:
+    beta1, beta2 = group["betas"]
+    numbers = {"lr": group["lr"], "beta1": beta1, "beta2": beta2, "eps": group["eps"]}
+    numbers |= {key: _setting(cls, group, key, 0.0) for key in ("weight_decay", "momentum_decay")}
+    return Hyperparameters(
+        **{name: as_scalar(name, value) for name, value in numbers.items()},
+        decoupled_weight_decay=bool(_setting(cls, group, "decoupled_weight_decay")),
+        maximize=bool(group.get("maximize")),
+        ema_decay=0.0 if (decay := group.get("ema_decay")) is None else decay,
+    )
+
+
+def _advance_clock(cls: Any, state: dict[str, Tensor], h: Hyperparameters) -> Clock:
+    step, schedule = state["step"], cls._algorithm.momentum_schedule
+    if schedule is None:
+        return Clock(step)
+    # It is rounded as it will be stored, which is how torch has it.
+    dtype = state["mu_product"].dtype
+    state["mu_product"] = (state["mu_product"] * torch.as_tensor(schedule(step, h), dtype=dtype)).to(dtype)
+    return Clock(step, state["mu_product"].to(step.dtype))
+
+
+def is_plain_adam(rule: Rule) -> bool:
+    cls = rule.owner
+    return rule.is_adam and cls._algorithm == ADAM
+
+
+def _plus(x: Tensor, factor: Scalar, term: Tensor) -> Any:
+    """x + factor·term. A zero factor drops the term, since 0·∞ is NaN."""
+    if isinstance(factor, Tensor) and factor.requires_grad:
+        # The term is the derivative with respect to the factor, even at zero.
+        return x + factor * term.masked_fill(~term.isfinite() & (factor == 0), 0)
+    return select(factor != 0, x + factor * term, x)
+
+
+def _mean_like(x: Tensor, model: Tensor) -> Any:
+    """`x`, or the mean of each of its rows if `model` has one value for each."""
+    if isinstance(x, Symbol):
+        return x.mean_like(model)
+    return x if x.shape == model.shape else x.flatten(1).mean(1).view(model.shape)
+
+
+@functools.cache
+def rule_with(algorithm: Algorithm, *keys: str) -> Rule:
+    """The rule for a caller that has no class. `keys` are those of its groups beyond lr, betas and eps."""
+    return rule_of(type(algorithm.name, (AdamRule,), {"_algorithm": algorithm, "_group_keys": keys}))

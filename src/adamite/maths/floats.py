@@ -1,0 +1,54 @@
+"""The functions that a formula of scalars needs on the host: for one row of floats, and for many at once."""
+
+import ctypes
+import math
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+
+def _reciprocal(x: float) -> float:
+    """It stands for a tensor's division by `x`, which never raises."""
+    return 1 / x if x else math.copysign(math.inf, x)
+
+
+# These raise where Python's arithmetic does.
+FLOATS = SimpleNamespace(
+    where=lambda condition, if_true, if_false: if_true if condition else if_false,
+    maximum=lambda x, y: x if x > y or x != x else y,
+    minimum=lambda x, y: x if x < y or x != x else y,
+    number=float,
+    sqrt=math.sqrt,
+    power=math.pow,
+    reciprocal=_reciprocal,
+    exp=math.exp,
+    log=math.log,
+    floor=lambda x: x // 1.0,
+    single=lambda x: ctypes.c_float(x).value,
+)
+
+
+def _power(x: Any, y: Any) -> Any:
+    """NumPy's vectorised power may differ from Python's in the last bit. That of its scalars does not."""
+    if type(x) is type(y) is float:
+        return math.pow(x, y)
+    if not (np.ndim(x) or np.ndim(y)):
+        return np.float64(x) ** y
+    return np.array([base**exponent for base, exponent in np.broadcast(x, y)])
+
+
+# These give the same bits, and infinity or NaN as tensors do.
+ARRAYS = SimpleNamespace(
+    where=np.where,
+    maximum=np.maximum,
+    minimum=np.minimum,
+    number=np.float64,
+    sqrt=lambda x: math.sqrt(x) if type(x) is float else np.sqrt(x),
+    power=_power,
+    reciprocal=lambda x: 1 / np.float64(x),
+    exp=np.exp,
+    log=np.log,
+    floor=np.floor,
+    single=lambda x: np.float64(np.float32(x)),
+)

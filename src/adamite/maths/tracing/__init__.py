@@ -1,0 +1,1 @@
+"""From a rule in ordinary torch to a `Program`: what it reads, the graph that it builds, and its formulas."""

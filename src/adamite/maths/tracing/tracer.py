@@ -1,0 +1,316 @@
+"""Calling a rule on stand-ins for tensors, so that its torch calls build a graph."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from numbers import Real
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from adamite.maths.coefficients import Symbol
+from adamite.maths.tracing.graph import Graph, Level, Node, Operand
+
+# A 0-d tensor passes for a number wherever torch takes one.
+_NO_VALUE = torch.full((), math.nan, device="cpu")
+
+
+class Unfusable(Exception):
+    """Its text completes "the rule ..."."""
+
+
+class Traced(Tensor, Symbol):
+    """A value inside a rule that is being traced.
+
+    Attributes:
+        node: What it holds now. An in-place method replaces this, so every alias sees the change.
+        kind: The dtype that it has in a plain call, or `float` or `int` for a Python number.
+        is_spread: Whether it has the parameter's shape although `node` is a scalar, as `zeros_like` gives.
+        is_per_row: Whether it is an array that has one value for each row.
+    """
+
+    tracer: "Tracer"
+    node: Node
+    kind: Any
+    is_spread: bool
+    is_per_row = False
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance(group["lr"], float)` is answered as in a plain call."""
+        return self.kind if isinstance(self.kind, type) else Traced
+
+    def choose(self, if_true: Any, if_false: Any) -> Any:
+        return self.tracer.elementwise("where", (self, if_true, if_false), {})
+
+    def mean_like(self, model: Any) -> Any:
+        tracer = self.tracer
+        return tracer.traced(tracer.graph("row_mean", self.node)) if model.is_per_row else self
+
+
+_ALIASES = {
+    "truediv": "div", "divide": "div", "true_divide": "div", "subtract": "sub", "multiply": "mul",
+    "negative": "neg", "absolute": "abs", "clip": "clamp", "sgn": "sign", "mod": "remainder",
+    "clamp_min": "maximum", "max": "maximum", "clamp_max": "minimum", "min": "minimum",
+    "greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne",
+    **{f"{kind}_{op}": op for kind in ("logical", "bitwise") for op in ("and", "or", "xor", "not")},
+    "invert": "not", "floordiv": "floor_divide", "linalg_norm": "norm", "linalg_vector_norm": "norm",
+}
+# Operations of the graph that torch has under the same name, and how many operands each takes.
+_DIRECT = {
+    **dict.fromkeys(("neg", "abs", "sqrt", "sign", "not"), 1),
+    **dict.fromkeys(("mul", "div", "pow", "gt", "ge", "eq", "ne", "and", "or", "xor"), 2),
+    "maximum": 2, "minimum": 2, "where": 3, "lerp": 3,
+}
+_ON_SCALARS = "exp", "log", "floor"
+_OPERATORS = {"add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor"}
+_CASTS = {"float": torch.float32, "double": torch.float64, "bool": torch.bool}
+_NEEDS_A_VALUE = {
+    "__bool__": "has a Python `if`, `min` or `max` on a number (torch.where can be fused)",
+    "__float__": "needs a number as a Python float, as math.sqrt does (`** 0.5` can be fused)",
+}
+
+
+def _composite(g: Graph) -> dict[str, Callable[..., Node]]:
+    """torch's other elementwise operations in terms of the graph's, with torch's names for the options."""
+
+    def clamp(x: Node, min: Node | None = None, max: Node | None = None) -> Node:
+        x = x if min is None else g("maximum", x, min)
+        return x if max is None else g("minimum", x, max)
+
+    return {
+        "add": lambda x, other, alpha=1.0: g("add", x, g("mul", alpha, other)),
+        "sub": lambda x, other, alpha=1.0: g("sub", x, g("mul", alpha, other)),
+        "addcmul": lambda x, a, b, value=1.0: g("add", x, g("mul", g("mul", value, a), b)),
+        "addcdiv": lambda x, a, b, value=1.0: g("add", x, g("div", g("mul", value, a), b)),
+        "lt": lambda x, other: g("gt", other, x),
+        "le": lambda x, other: g("ge", other, x),
+        "square": lambda x: g("mul", x, x),
+        "rsqrt": lambda x: g("pow", x, -0.5),
+        "reciprocal": lambda x: g("div", 1.0, x),
+        "clamp": clamp,
+        "masked_fill": lambda x, mask, value: g("where", mask, value, x),
+        "isnan": lambda x: g("ne", x, x),
+        "isfinite": lambda x: g("gt", math.inf, g("abs", x)),
+        "clone": lambda x: x,
+    }
+
+
+class Tracer(TorchFunctionMode):
+    """Within it, every torch call either adds to the graph or shows that the rule cannot be fused.
+
+    Attributes:
+        obstacle: The first such call. It is kept here because a rule may catch the exception.
+        has_read_shape: Whether the graph is only good for parameters of this shape.
+        fixed: Python integers whose truth the graph depends on, as the nodes of those inputs.
+    """
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.graph, self._dtype, self._device, self._shape = Graph(), dtype, device, torch.Size(shape)
+        self.size = self.graph.input("size", Level.TENSOR)
+        self.obstacle: Unfusable | None = None
+        self.has_read_shape = False
+        self.integers: dict[Node, int] = {}
+        self.fixed: set[Node] = set()
+        self._composite = _composite(self.graph)
+
+    def traced(self, node: Node, kind: Any = None, is_spread: bool = False) -> Traced:
+        x = _NO_VALUE.as_subclass(Traced)
+        is_array = is_spread or not node.is_scalar
+        if node.is_bool and kind is not float:
+            kind = torch.bool
+        elif is_array or kind in (None, torch.bool):
+            kind = self._dtype
+        x.tracer, x.node, x.kind, x.is_spread = self, node, kind, is_spread and node.is_scalar
+        return x
+
+    def refuse(self, reason: str) -> NoReturn:
+        error = Unfusable(reason)
+        self.obstacle = self.obstacle or error
+        raise error
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if func is Tensor.where:  # The method takes its operands in another order than the function.
+            args = args[1:2] + args[:1] + args[2:]
+        if name.endswith("set_grad_enabled") or (name == "as_subclass" and args[0] is _NO_VALUE):
+            return func(*args)
+        if name in _NEEDS_A_VALUE and type(args[0]) is Traced:
+            return self._as_flag(name, args[0].node)
+        try:
+            return self._call(name, args, {**(kwargs or {})})
+        except (TypeError, KeyError):
+            self.refuse(f"calls `{name.strip('_')}` in a way that is not elementwise")
+
+    def _as_flag(self, name: str, node: Node) -> bool:
+        """Configuration files have 0 and 1 for flags."""
+        if name != "__bool__" or node not in self.integers:
+            self.refuse(_NEEDS_A_VALUE[name])
+        self.fixed.add(node)
+        return bool(self.integers[node])
+
+    def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        op, is_in_place = name.strip("_"), name.endswith("_") and not name.endswith("__")
+        if name.startswith(("__r", "__i")) and op[1:] in _OPERATORS:
+            op, is_in_place, args = op[1:], op[0] == "i", args[::-1] if op[0] == "r" else args
+        target = kwargs.pop("out", None)
+        target = args[0] if is_in_place else target
+        op = _ALIASES.get(op, op)
+        if (handler := getattr(self, f"_{op}_of", None)) is not None:
+            result = handler(*args, **kwargs)
+        elif op in _CASTS:
+            result = self._to_of(*args, _CASTS[op])
+        else:
+            result = self.elementwise(op, args, kwargs)
+        # `x *= 2` makes a new Python number, but changes a tensor.
+        if target is None or (type(target) is Traced and isinstance(target.kind, type)):
+            return result
+        self._node(target)
+        if is_array(result) and not is_array(target):
+            self.refuse("writes an array into a single number")
+        target.is_spread = is_array(target) and result.node.is_scalar
+        target.node = result.node if target.kind == torch.bool else self.graph.number(result.node)
+        return target
+
+    def elementwise(self, op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
+        g, given = self.graph, [x for x in (*args, *kwargs.values()) if type(x) is Traced]
+        is_scalar = not any(map(is_array, given))
+        kinds = [x.kind for x in given if not isinstance(x.kind, type)]
+        if op in ("add", "mul") and kinds == [torch.bool] * 2:
+            op = "or" if op == "add" else "and"
+        if op in self._composite:
+            build = self._composite[op]
+        elif _DIRECT.get(op) == len(args) + len(kwargs) and kwargs.keys() <= {"other", "weight", "exponent"}:
+            build, args, kwargs = partial(g, op), (*args, *kwargs.values()), {}
+        elif op in _ON_SCALARS and is_scalar:
+            build = partial(g, op)
+        elif op in ("floor_divide", "remainder") and is_scalar:
+            build = partial(self._division, op)
+        else:
+            self.refuse(f"calls `{op}`")
+        node = build(*map(self._node, args), **{key: self._node(x) for key, x in kwargs.items()})
+        kind = torch.float64 if torch.float64 in kinds else kinds[0] if kinds else float
+        return self.traced(node, kind, not is_scalar)
+
+    def _division(self, op: str, x: Operand, y: Operand) -> Node:
+        g = self.graph
+        quotient = g("floor", g("div", x, y))
+        return quotient if op == "floor_divide" else g("sub", x, g("mul", quotient, y))
+
+    def _node(self, x: Any) -> Any:
+        if type(x) is Traced:
+            return x.node
+        if isinstance(x, Tensor):
+            self.refuse("uses a tensor from outside")
+        if x is None:
+            return None
+        if not isinstance(x, Real | np.bool_):
+            raise TypeError
+        return self.graph.constant(bool(x) if isinstance(x, bool | np.bool_) else float(x))
+
+    # Each method below stands for the torch function or the attribute that it is named after.
+
+    def _sum_of(self, x: Traced) -> Traced:
+        g, node = self.graph, self._node(x)
+        if node.is_scalar:
+            return self.traced(g("mul", node, self.size) if x.is_spread else g.number(node), x.kind)
+        return self.traced(g.sum(node))
+
+    def _mean_of(self, x: Traced) -> Traced:
+        return self.elementwise("div", (self._sum_of(x), self._numel_of(x)), {})
+
+    def _norm_of(
+        self, x: Traced, p: Any = "fro", dim: None = None, keepdim: bool = False, dtype: None = None
+    ) -> Traced:
+        if type(p) is Traced or p not in ("fro", 1, 2) or dim is not None or keepdim or dtype:
+            raise TypeError
+        total = self._sum_of(self.elementwise("abs" if p == 1 else "square", (x,), {}))
+        return total if p == 1 else self.elementwise("sqrt", (total,), {})
+
+    def _to_of(self, x: Traced, *args: Any, **kwargs: Any) -> Traced:
+        node, dtype = self._node(x), None
+        for value in (*args, *kwargs.values()):
+            if type(value) is Traced or isinstance(value, torch.dtype):
+                dtype = getattr(value, "kind", value)
+            elif value is not None and value != self._device:
+                raise TypeError
+        if dtype is None or (dtype == x.kind and (is_array(x) or dtype != torch.float32)):
+            return x
+        if dtype == torch.bool:
+            return self.traced(self.graph.truth(node), dtype, x.is_spread)
+        # A mask is exact in any float.
+        if dtype not in (torch.float32, torch.float64) or (is_array(x) and not node.is_bool):
+            self.refuse(f"converts to {dtype}")
+        if dtype == torch.float32 and not is_array(x):
+            node = self.graph("single", node)
+        return self.traced(self.graph.number(node), dtype, x.is_spread)
+
+    _type_as_of = _to_of
+
+    def _tensor_of(self, x: Any, dtype: torch.dtype | None = None, device: Any = None) -> Traced:
+        kind = x.kind if type(x) is Traced and not isinstance(x.kind, type) else torch.float64
+        return self._to_of(self.traced(self._node(x), kind, type(x) is Traced and x.is_spread), dtype, device)
+
+    _as_tensor_of = _tensor_of
+
+    def _full_like_of(self, model: Traced, fill_value: Any) -> Traced:
+        self._node(model)
+        value = self._node(fill_value)
+        value = self.graph.truth(value) if model.kind == torch.bool else self.graph.number(value)
+        return self.traced(value, model.kind, is_array(model))
+
+    _fill_of = _full_like_of
+
+    def _zeros_like_of(self, model: Traced) -> Traced:
+        return self._full_like_of(model, 0.0)
+
+    _zero_of = _zeros_like_of
+
+    def _ones_like_of(self, model: Traced) -> Traced:
+        return self._full_like_of(model, 1.0)
+
+    def _copy_of(self, target: Traced, source: Traced) -> Traced:
+        return self.traced(self._node(source), target.kind, is_array(target))
+
+    def _detach_of(self, x: Traced) -> Traced:
+        self._node(x)
+        return x
+
+    _data_of = _contiguous_of = _detach_of
+
+    def _item_of(self, x: Traced) -> Traced:
+        if is_array(self._detach_of(x)):
+            raise TypeError
+        return self.traced(x.node, float)
+
+    def _numel_of(self, x: Traced) -> Traced | int:
+        return self.traced(self.size, float) if is_array(self._detach_of(x)) else 1
+
+    def _shape_of(self, x: Traced) -> torch.Size:
+        self.has_read_shape |= is_array(self._detach_of(x))
+        return self._shape if is_array(x) else torch.Size()
+
+    def _size_of(self, x: Traced, dim: int | None = None) -> torch.Size | int:
+        return self._shape_of(x) if dim is None else self._shape_of(x)[dim]
+
+    def _dim_of(self, x: Traced) -> int:
+        return len(self._shape_of(x))
+
+    _ndim_of = _dim_of
+
+    def _dtype_of(self, x: Traced) -> Any:
+        return self._detach_of(x).kind
+
+    def _device_of(self, x: Traced) -> torch.device:
+        return self._device
+
+    def _requires_grad_of(self, x: Traced) -> bool:
+        return False
+
+
+def is_array(x: Traced) -> bool:
+    return x.is_spread or not x.node.is_scalar

@@ -1,0 +1,115 @@
+"""An optimizer's step as `torch.compile` traces it."""
+
+import weakref
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from adamite import _torch, engine
+from adamite.engine import compiled
+from adamite.kernels.batch import Batch, ParameterError, Settings
+from adamite.maths import slots
+from adamite.maths.tracing.program import Program
+from adamite.optimizers import stepping
+from adamite.optimizers.arguments import Group
+from adamite.optimizers.report import Report
+from adamite.optimizers.schema import Schema
+from adamite.optimizers.state import idle
+from adamite.optimizers.stepping import Stepper
+
+
+class _Guard:
+    """Has Dynamo trace again when a parameter, its gradient or its rule has changed.
+
+    Dynamo knows an optimizer's parameters by identity alone. After `model.float()` or a change of memory format
+    it would run the old graph on the new memory.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, number: int, params: Sequence[Tensor], programs: Collection[Program]
+    ) -> None:
+        self._optimizer, self._number = weakref.ref(optimizer), number
+        self._params, self._programs = list(params), programs
+        self._layouts = self._layouts_now()
+        self.key = (number, *map(id, params), *programs, self._layouts)
+
+    @property
+    def holds(self) -> bool:
+        try:
+            group = self._optimizer().param_groups[self._number]  # type: ignore[union-attr]
+            return self._layouts_now() == self._layouts and all(x.fits(group) for x in self._programs)
+        except (AttributeError, IndexError, ValueError):  # The next trace raises what there is to raise.
+            return False
+
+    def _layouts_now(self) -> tuple[Any, ...]:
+        tensors = [x for param in self._params for x in (param, param.grad) if x is not None]
+        return tuple([(x.dtype, x.device, x.shape, x.is_sparse or x.stride()) for x in tensors])
+
+
+def list_for_tracing(
+    stepper: Stepper, optimizer: Optimizer, schema: Schema, group: Group, *lists: list[Any]
+) -> None:
+    """Check one group and create its state as an eager step would, then fill `traced_step`'s lists."""
+    groups, count = optimizer.param_groups, len(group["params"])
+    number = next(number for number, other in enumerate(groups) if other is group)
+    first = sum(len(earlier["params"]) for earlier in groups[:number])
+    batch = stepping.batch_of(
+        optimizer, schema, list(group["params"]), range(first, first + count), [number] * count
+    )
+    try:
+        engine.check(batch, stepper.cache, stepper.keeper(optimizer))
+    except ParameterError as error:
+        raise stepping.named(optimizer, error) from None
+
+    obstacles, settings_read, params, grads, positions, keys, tensors, *of_idle = lists
+    programs = dict.fromkeys(map(stepper.cache.program_of, batch.positions))
+    obstacles += [True for program in programs if program.obstacle or program.reader.fixed]
+    obstacles += [] if schema.rule.is_adam or compiled.can_be_one_operator([*batch.params]) else [True]
+    settings_read += [key for key in group if any(key in program.reader.forms for program in programs)]
+    params += batch.params
+    grads += batch.grads
+    positions += batch.positions
+    for param in batch.params:
+        keys.append(tuple(slot.key for slot in schema.settings(group).slots(param)))
+        tensors += [optimizer.state[param][key] for key in keys[-1]]
+    idle.list_for_tracing(optimizer, schema, group, first, *of_idle)
+    guard = _Guard(optimizer, number, [*params, *of_idle[0]], programs)
+    _torch.guard_trace(stepper.trace_guards.setdefault(guard.key, guard), "holds")
+
+
+def traced_step(stepper: Stepper, optimizer: _torch.Optimizer, schema: Schema, report: Report) -> bool:
+    """False, with nothing written, if the step has to be made outside the graph.
+
+    Dynamo can be handed flat lists only, so the states are put together here.
+    """
+    batch: Any = Batch([], [], [], [], [], {})
+    waiting = []
+    with torch.no_grad():
+        for number, group in enumerate(optimizer.param_groups):
+            lists: tuple[list[Any], ...] = [], [], [], [], [], [], [], [], [], []
+            _torch.list_while_tracing(optimizer, group, *lists)
+            obstacles, read, params, grads, positions, keys, tensors, idle_params, idle_keys, idle_tensors = (
+                lists
+            )
+            if obstacles:
+                return False
+            for param, sources in zip(idle_params, slots.unflatten(idle_keys, idle_tensors)):
+                waiting.append(idle.Idle(param, sources, group["ema_decay"], schema.rule.pair))
+            if params:
+                batch.params.extend(params)
+                batch.grads.extend(grads)
+                batch.states.extend(slots.unflatten(keys, tensors))
+                batch.positions.extend(positions)
+                batch.groups.extend([number] * len(params))
+                batch.settings[number] = Settings(schema.options(group), {key: group[key] for key in read})
+        safeguards = stepping.safeguards_of(optimizer, schema, report, batch)
+        norm = engine.update(batch, safeguards)
+        if waiting:
+            idle.advance_traced(waiting, engine.was_skipped(safeguards, norm))
+        stepper.has_stepped = stepper.is_trained = True
+        if norm is not None:
+            report.grad_norm = norm
+    return True
