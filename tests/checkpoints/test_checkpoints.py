@@ -11,10 +11,13 @@ import pytest
 import torch
 from helpers import (
     FLOAT_DTYPES,
+    LIBRARIES,
     assert_agree,
     assert_identical,
     assert_same_bits,
     assert_unchanged,
+    draw,
+    loaded,
     parameters,
     params_of,
     paths_taken,
@@ -148,6 +151,13 @@ def test_a_json_round_trip_resumes(algorithm):
     assert_same_bits(train(resumed, 2, 3), train(original, 2, 3))
 
 
+def test_torch_restarts_moments_whose_keys_json_made_strings():
+    saved = train(torch.optim.Adam(parameters([(3,)])), 3).state_dict()
+    saved = json.loads(json.dumps(saved, default=torch.Tensor.tolist))
+    optimizers = [train(loaded(library, saved, parameters([(3,)])), 1) for library in LIBRARIES]
+    assert [x.state[params_of(x)[0]]["step"] for x in optimizers] == [1, 4]
+
+
 def test_a_load_copies_the_callers_tensors(path, algorithm):
     source = train(path.optimizer(algorithm, path.params(), lr=torch.tensor(0.1)), 2)
     before = snapshot(source)
@@ -177,6 +187,17 @@ def test_state_is_laid_out_like_its_parameter(path):
     assert_agree(train(ours, 2, 2), train(theirs, 2, 2))
 
 
+def test_torch_shares_the_files_tensors_with_their_strides():
+    saved = train(torch.optim.Adam(parameters([(5, 7)])), 1).state_dict()
+    moment = saved["state"][0]["exp_avg"] = saved["state"][0]["exp_avg"].t().contiguous().t()
+    theirs, ours = (
+        loaded(library, saved, parameters([(5, 7)])).state_dict()["state"][0]["exp_avg"]
+        for library in LIBRARIES
+    )
+    assert theirs.is_set_to(moment)
+    assert ours.is_contiguous() and ours.data_ptr() != moment.data_ptr()
+
+
 @pytest.mark.parametrize(("rates", "shared"), [((0.5, 0.5), True), ((0.5, 0.25), False)])
 def test_a_tensor_lr_is_refilled_in_place(rates, shared):
     saved = in_two_groups("Adam").state_dict()
@@ -188,6 +209,16 @@ def test_a_tensor_lr_is_refilled_in_place(rates, shared):
     first, second = (group["lr"] for group in optimizer.param_groups)
     assert first is lr
     assert (second is lr, first.item(), second.item()) == (shared, *rates)
+
+
+def test_a_load_changes_the_rate_of_an_optimizer_that_shares_it_unlike_in_torch():
+    def others_rate(library):
+        lr = torch.tensor(0.25)
+        other = library.Adam(parameters(), lr=lr)
+        loaded(library, library.Adam(parameters(), lr=torch.tensor(0.5)).state_dict(), parameters(), lr=lr)
+        return other.param_groups[0]["lr"].item()
+
+    assert [others_rate(library) for library in LIBRARIES] == [0.25, 0.5]
 
 
 def test_a_load_makes_calls_in_proportion_to_the_parameters():
@@ -216,6 +247,14 @@ def test_the_path_and_our_options_stay_and_all_else_comes_from_the_file():
     assert optimizer.param_groups[0].items() >= expected.items()
     assert paths_taken(train(optimizer, 1)) == {"fused"}
     assert optimizer.grad_norm is not None
+
+
+def test_torch_takes_the_path_from_the_file():
+    flags = dict.fromkeys(["foreach", "fused", "capturable", "differentiable"], True)
+    saved = torch.optim.Adam(parameters()).state_dict()
+    saved["param_groups"][0].update(flags)
+    theirs, ours = (loaded(library, saved, parameters()).param_groups[0] for library in LIBRARIES)
+    assert all(theirs[key] and not ours[key] for key in flags)
 
 
 def test_options_that_the_constructor_left_off_come_from_each_file_in_turn():
@@ -260,6 +299,22 @@ def test_torch_narrows_the_moments_of_float16_parameters():
     theirs = torch.optim.Adam(params)
     theirs.load_state_dict(train(adamite.Adam(params), 1).state_dict())
     assert theirs.state[params[0]]["exp_avg_sq"].dtype == torch.float16
+
+
+@pytest.mark.parametrize(
+    ("dtype", "key"),
+    [(torch.bfloat16, "mu_product"), (torch.float16, "exp_avg_sq"), (torch.bfloat16, "mine")],
+    ids=str,
+)
+def test_float32_state_that_torch_casts_is_kept(dtype, key):
+    saved = train(adamite.NAdam(parameters([(3,)], dtype)), 1).state_dict()
+    saved["state"][0]["mine"] = draw((3,), torch.float32, 0)
+    theirs, ours = (
+        loaded(library, saved, parameters([(3,)], dtype), "NAdam").state_dict()["state"][0][key]
+        for library in LIBRARIES
+    )
+    assert (theirs.dtype, ours.dtype) == (dtype, torch.float32)
+    assert_identical(ours, saved["state"][0][key])
 
 
 def test_a_users_own_state_entries_survive():

@@ -108,6 +108,16 @@ def test_a_parameter_that_was_frozen_after_training_keeps_its_bits():
     assert_identical(adamite.master_state_dict(model.requires_grad_(False), optimizer), before)
 
 
+def test_a_load_of_master_weights_rounds_frozen_parameters_and_buffers():
+    exact, model = tied_model(seed=1), tied_model(BF16)
+    exact(torch.arange(4))
+    optimizer = adamite.AdamW(model.parameters(), master_weights=True)
+    adamite.load_master_state_dict(model, optimizer, exact.state_dict())
+    exported = adamite.master_state_dict(model, optimizer)
+    for key in ("frozen.weight", "norm.running_mean"):
+        assert_identical(exported[key], exact.state_dict()[key].bfloat16())
+
+
 def test_without_a_master_the_export_is_still_float32_and_a_load_that_rounds_warns():
     pair = with_optimizer(tied_model(BF16), master_weights=False)
     exported = adamite.master_state_dict(*pair)

@@ -5,7 +5,18 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import RECORDINGS, assert_agree, assert_are_nearest, parameters, params_of, paths_taken, train
+from helpers import (
+    LIBRARIES,
+    RECORDINGS,
+    assert_agree,
+    assert_are_nearest,
+    assert_identical,
+    loaded,
+    parameters,
+    params_of,
+    paths_taken,
+    train,
+)
 
 import adamite
 from adamite.compat.timm import Nadam
@@ -155,3 +166,29 @@ def test_timm_schedule_decay_is_momentum_decay():
     theirs = train(torch.optim.NAdam(groups("momentum_decay"), momentum_decay=0.1), 3)
     ours.param_groups[1]["schedule_decay"] = theirs.param_groups[1]["momentum_decay"] = 0.9
     assert_agree(train(ours, 3, 3), train(theirs, 3, 3))
+
+
+def old_file(name):
+    """With parameters that fit it."""
+    saved = torch.load(RECORDINGS / "checkpoints" / f"{name}.state_dict.pt", weights_only=True)
+    keys = [group["params"] for group in saved["param_groups"]]
+    shapes = {key: state["exp_avg"].shape for key, state in saved["state"].items()}
+    return saved, [{"params": parameters([shapes.get(key, (1,)) for key in group])} for group in keys]
+
+
+def test_timms_names_become_nadams_where_torch_fails():
+    saved, groups = old_file("timm_nadam")
+    ours = loaded(adamite, saved, groups, "NAdam").state_dict()
+    old, new = saved["param_groups"][0], ours["param_groups"][0]
+    assert new["momentum_decay"] == old["schedule_decay"] and "schedule_decay" not in new
+    assert ours["state"][0].keys() == {"step", "mu_product", "exp_avg", "exp_avg_sq"}
+    assert_identical(ours["state"][0]["mu_product"], torch.tensor(saved["state"][0]["m_schedule"]))
+    with pytest.raises(KeyError):
+        train(loaded(torch.optim, *old_file("timm_nadam"), "NAdam"), 1)
+
+
+@pytest.mark.filterwarnings("ignore:loading changes the weight decay")
+def test_the_original_radams_buffer_is_dropped_and_its_decay_decoupled_unlike_in_torch():
+    theirs, ours = (loaded(library, *old_file("liu_radam"), "RAdam").param_groups[0] for library in LIBRARIES)
+    assert ours["decoupled_weight_decay"] and "buffer" not in ours
+    assert theirs["weight_decay"] and not theirs["decoupled_weight_decay"]

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import warnings
 
 import numpy as np
@@ -15,6 +16,7 @@ from helpers import (
     assert_same_bits,
     assert_unchanged,
     parameters,
+    params_of,
     snapshot,
     through_a_file,
     train,
@@ -210,3 +212,62 @@ def test_a_run_whose_rate_has_become_nan_still_loads():
     ours, resumed = (AdamOptimizer(parameters(), use_lr_adaption=True) for _ in range(2))
     resumed.load_state_dict(train(ours, 1, scale=np.nan).state_dict())
     assert np.isnan(resumed.param_groups[0]["adaption"][0])
+
+
+def test_a_scaled_rate_lasts_until_a_scheduler_sets_one_from_its_own_base():
+    optimizer = AdamOptimizer(parameters(), alpha=0.5)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1.0)
+    optimizer.scale_learning_rate(0.5)
+    assert_same_bits(train(optimizer, 1), train(AdamOptimizer(parameters(), alpha=0.25), 1))
+    scheduler.step()
+    assert optimizer.param_groups[0]["lr"] == 0.5
+
+
+@pytest.mark.parametrize(("given", "absent"), [("gamma", "power"), ("power", "gamma")])
+def test_a_policys_gamma_or_power_that_is_left_out_is_zero_with_a_warning(given, absent):
+    with pytest.warns(UserWarning, match=f"{absent} is not given, so it is 0"):
+        ours = AdamOptimizer(parameters(), policy="inv", **{given: 0.5})
+    explicit = AdamOptimizer(parameters(), policy="inv", **{given: 0.5, absent: 0.0})
+    assert_same_bits(train(ours, 3), train(explicit, 3))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"beta1": 1.0},
+        {"beta2": 1.5},
+        {"epsilon": -1e-8},
+        {"alpha": math.inf},
+        {"policy": "step", "gamma": 0.5},
+        {"rowWise": True, "enableRAdam": True},
+    ],
+    ids=str,
+)
+def test_these_caffe2_settings_raise_value_error(settings):
+    with pytest.raises(ValueError, match="|".join([*settings, "stepsize", "rate"])):
+        AdamOptimizer(parameters(), **settings)
+
+
+def test_row_wise_with_a_dense_gradient_raises_runtime_error():
+    with pytest.raises(RuntimeError, match="rowWise"):
+        train(AdamOptimizer(parameters(), rowWise=True), 1)
+
+
+def first_rectified_step(optimizer):
+    """Until then a steady gradient moves a weight by the rate, and from then on by far less."""
+    (param,) = params_of(optimizer)
+    for step in range(1, 20):
+        before, param.grad = param.detach().clone(), torch.ones_like(param).to_sparse(1)
+        optimizer.step()
+        if (before - param).max() < optimizer.param_groups[0]["lr"] / 2:
+            return step
+    return None
+
+
+@pytest.mark.parametrize("beta2", [0.99, 0.999, 0.99999])
+def test_caffe2s_radam_rectifies_at_t_6_whatever_beta2(beta2):
+    """With Caffe2's quirk the first step has t = 2."""
+    for quirks, expected in ((False, 6), (True, 5)):
+        settings = {"beta1": 0.0, "beta2": beta2, "enableRAdam": True, "legacy_quirks": quirks}
+        optimizer = AdamOptimizer(parameters([(ROWS, 2)]), **settings)
+        assert first_rectified_step(optimizer) == expected

@@ -15,6 +15,7 @@ from helpers import (
     give_gradients,
     parameters,
     paths_taken,
+    reference,
     row_gradient,
     run_code,
     snapshot,
@@ -114,6 +115,49 @@ def test_fused_true_takes_torchs_operator_on_every_device_in_torchs_list(monkeyp
 def test_without_triton_the_default_is_torchs_choice(monkeypatch, listed, path):
     monkeypatch.setattr(_torch, "foreach_devices", lambda: listed)
     assert paths_taken(on_meta("NAdam")) == {path}
+
+
+@pytest.fixture
+def without_triton(monkeypatch):
+    """Meta tensors stand for those of a device that has torch's fused operator."""
+    monkeypatch.setattr(_torch, "fused_devices", lambda: ["meta"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "options"),
+    [
+        ("NAdam", torch.float32, {}),
+        ("RAdam", torch.float32, {}),
+        ("AdamW", torch.complex64, {}),
+        ("AdamW", torch.bfloat16, {"master_weights": True}),
+        ("AdamW", torch.float32, {"state_dtype": torch.bfloat16}),
+        ("AdamW", torch.float32, {"state_dtype": "packed"}),
+        ("AdamW", torch.bfloat16, {"state_dtype": torch.float32, **NEAREST}),
+        ("AdamW", torch.float16, NEAREST),
+    ],
+    ids=str,
+)
+def test_what_torchs_fused_operator_cannot_do_is_an_error(without_triton, kind, dtype, options):
+    optimizer = getattr(adamite, kind)(parameters([(9,)], dtype, "meta"), fused=True, **options)
+    with pytest.raises(RuntimeError, match=f"torch has no fused {kind.removesuffix('W')}"):
+        train(optimizer, 1)
+
+
+def test_tensor_betas_take_foreach_ops_in_its_place(monkeypatch):
+    monkeypatch.setattr(torch_fused, "serves", lambda device: True)
+    ours = adamite.AdamW(parameters(), betas=(torch.tensor(0.5), torch.tensor(0.75)), fused=True)
+    assert_agree(train(ours, 2), train(reference("AdamW", parameters(), betas=(0.5, 0.75)), 2))
+    assert paths_taken(ours) == {"foreach"}
+
+
+def test_to_clip_it_gets_copies_of_the_gradients_a_bucket_at_a_time(monkeypatch):
+    operator, params = Mock(wraps=_torch.fused_adam(True)), parameters([(2**19,)] * 4)
+    monkeypatch.setattr(torch_fused, "serves", lambda device: True)
+    monkeypatch.setattr(_torch, "fused_adam", lambda decoupled: operator)
+    train(adamite.AdamW(params, fused=True, max_grad_norm=1.0), 1)
+    buckets = [call.args[1] for call in operator.call_args_list]
+    assert len(buckets) > 1 and sum(x.numel() for bucket in buckets for x in bucket) == 2**21
+    assert not {x.data_ptr() for bucket in buckets for x in bucket} & {p.grad.data_ptr() for p in params}
 
 
 def test_a_capture_on_another_accelerator_needs_capturable(monkeypatch):

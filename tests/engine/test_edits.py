@@ -247,6 +247,18 @@ def test_backward_through_a_stale_graph_raises(path):
         loss.backward()
 
 
+def test_only_torchs_fused_step_lets_a_stale_graph_through():
+    def stale_gradient(library):
+        (param,) = parameters([(3,)])
+        loss = param.square().sum()
+        train(library.Adam([param], fused=True), 1)
+        return torch.autograd.grad(loss, param)[0], 2 * param.detach()
+
+    assert_identical(*stale_gradient(torch.optim))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale_gradient(adamite)
+
+
 def test_released_tensors_are_not_kept_alive(path, either_check):
     params = path.params()
     optimizer = train(path.optimizer("Adam", params), 2)

@@ -1,12 +1,17 @@
-"""Ctrl-C may leave half a step, as it does in torch. It must lose no state and spoil no later step."""
+"""Ctrl-C or a lack of memory may leave half a step, as it does in torch.
 
+It must lose no state and spoil no later step.
+"""
+
+import copy
 import itertools
 import signal
 import sys
 
 import pytest
 import torch
-from helpers import give_gradients, parameters, run_code, train
+from helpers import assert_same_bits, give_gradients, parameters, params_of, run_code, train
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import adamite
 
@@ -77,3 +82,47 @@ print(*paths_taken(ours))
 )
 def test_the_fused_kernel_survives_an_interrupt_while_numba_starts(module):
     assert run_code(INTERRUPTED.replace("MODULE", repr(module))).split() == ["interrupted", "fused"]
+
+
+class OutOfMemory(TorchDispatchMode):
+    """The op with this number fails."""
+
+    def __init__(self, number):
+        super().__init__()
+        self.left = number
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.left -= func.namespace == "aten"
+        if self.left == -1 and func.namespace == "aten":
+            raise torch.OutOfMemoryError
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("foreach", [True, False])
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [(torch.float32, {}), (torch.bfloat16, {"master_weights": True, "ema_decay": 0.5})],
+    ids=str,
+)
+def test_running_out_of_memory_at_any_op_loses_no_state_and_a_checkpoint_resumes(foreach, dtype, options):
+    start = train(adamite.AdamW(parameters([(3,), (2,)], dtype), foreach=foreach, **options), 2)
+    expected = train(copy.deepcopy(start), 1, 2)
+    for number in itertools.count():
+        optimizer = copy.deepcopy(start)
+        give_gradients(params_of(optimizer), 2)
+        try:
+            with OutOfMemory(number):
+                optimizer.step()
+            break
+        except torch.OutOfMemoryError:
+            pass
+        for state, sound in zip(optimizer.state.values(), start.state.values(), strict=True):
+            assert state.keys() == sound.keys() and state["exp_avg_sq"].all()
+        for state in train(optimizer, 1, 3).state.values():
+            assert state["step"] in (3, 4) and all(x.isfinite().all() for x in state.values())
+
+        for param, saved in zip(params_of(optimizer), params_of(start)):
+            param.detach().copy_(saved)
+        optimizer.load_state_dict(start.state_dict())
+        assert_same_bits(train(optimizer, 1, 2), expected)
+    assert number > 5

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from helpers import (
+    LIBRARIES,
     NEAREST,
     assert_agree,
     assert_identical,
@@ -132,6 +133,17 @@ def test_unusual_gradients(path, unusual):
         params_of(theirs)[0].grad = torch.zeros(5, 7) + param.grad.cpu()
         ours.step(), theirs.step()
     assert_agree(ours, theirs)
+
+
+def test_torchs_fused_step_is_wrong_for_a_gradient_with_other_strides():
+    def is_right(library):
+        (param,) = parameters([(5, 7)])
+        expected = train(reference("Adam", [param], lr=0.1), 1)
+        param.grad = params_of(expected)[0].grad.t().contiguous().t()
+        library.Adam([param], lr=0.1, fused=True).step()
+        return torch.allclose(param, params_of(expected)[0])
+
+    assert [is_right(library) for library in LIBRARIES] == [False, True]
 
 
 @pytest.mark.parametrize("shapes", [[(0,)], [()], [(3, 0), (), (2,), (0,)]])

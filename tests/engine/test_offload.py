@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from helpers import (
     ROWS,
+    assert_agree,
     assert_identical,
     assert_same_bits,
     assert_unchanged,
@@ -21,6 +22,7 @@ from helpers import (
     params_of,
     paths_taken,
     reference,
+    row_gradient,
     snapshot,
     through_a_file,
     train,
@@ -130,6 +132,21 @@ def test_a_group_can_opt_out_and_an_empty_parameter_needs_nothing(gpu):
         False,
         True,
     ]
+
+
+def test_a_sparse_table_trains_beside_offloaded_state_once_its_group_opts_out(gpu):
+    def run(device, offloads):
+        table, weight = parameters([(ROWS, 2), (9,)], device=device)
+        groups = [{"params": [table], "sparse": "lazy", "offload_state": False}, {"params": [weight]}]
+        optimizer = adamite.AdamW(groups, offload_state=offloads)
+        table.grad = row_gradient(table, [1, 5, 1])
+        give_gradients([weight], 0)
+        optimizer.step()
+        return optimizer
+
+    ours = run(gpu.device, True)
+    assert [bool(offload.device_of(x["exp_avg"])) for x in ours.state.values()] == [False, True]
+    assert_agree(ours, run("cpu", False))
 
 
 def test_the_state_has_its_parameters_strides(gpu):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import (
     FLOAT_DTYPES,
+    LIBRARIES,
     assert_agree,
     assert_identical,
     assert_unchanged,
@@ -89,6 +90,14 @@ def test_a_nonfinite_step_is_skipped_and_counted(path, algorithm, bad, options):
     assert_identical(skipping.skipped_steps, torch.tensor(1))
 
 
+def test_each_of_several_optimizers_clips_and_skips_by_its_own_parameters():
+    params = parameters([(4,)] * 2)
+    sound, spoilt = (adamite.Adam([param], max_grad_norm=1.0, skip_nonfinite=True) for param in params)
+    (3 * params[0].sum() + math.nan * params[1].sum()).backward()
+    spoilt.step(), sound.step()
+    assert (sound.grad_norm, sound.skipped_steps, spoilt.skipped_steps) == (6, 0, 1)
+
+
 @pytest.mark.parametrize(("capturable", "expected"), [(False, 1), (True, 0)])
 def test_a_run_that_keeps_skipping_gets_a_warning(capturable, expected):
     optimizer = adamite.Adam(parameters(), skip_nonfinite=True, capturable=capturable)
@@ -161,6 +170,28 @@ def test_only_fused_true_unscales_inside_the_kernel(algorithm, fused):
     scaled_step(optimizer, torch.amp.GradScaler("cpu", init_scale=1024.0), 0)
     give_gradients(params, 0)
     assert_identical(params_of(optimizer)[0].grad, params[0].grad * (1024 if fused else 1))
+
+
+def test_torchs_fused_step_overwrites_a_scaled_gradient():
+    def gradient(library):
+        param, scaler = torch.ones((), requires_grad=True), torch.amp.GradScaler("cpu", init_scale=8.0)
+        scaler.scale(param).backward()
+        scaler.step(library.Adam([param], fused=True))
+        return param.grad.item()
+
+    assert [gradient(library) for library in LIBRARIES] == [1, 8]
+
+
+@pytest.mark.parametrize("fused", [None, True])
+def test_under_grad_scaler_the_norm_is_unscaled_and_only_fused_true_counts_overflows(fused):
+    param, scaler = torch.ones(4, requires_grad=True), torch.amp.GradScaler("cpu")
+    optimizer = adamite.AdamW([param], fused=fused, max_grad_norm=1.0, skip_nonfinite=True)
+    for factor in (math.inf, 3.0):
+        optimizer.zero_grad()
+        scaler.scale(param.sum() * factor).backward()
+        scaler.step(optimizer), scaler.update()
+    assert (optimizer.grad_norm, optimizer.state[param]["step"]) == (6, 1)
+    assert optimizer.skipped_steps == (1 if fused else 0)
 
 
 def test_an_infinite_limit_only_measures(path):

@@ -1,5 +1,6 @@
 """The 16 bits that hold both moments: what each code means, and how values are rounded to codes."""
 
+import itertools
 import math
 
 import numpy as np
@@ -57,6 +58,20 @@ def test_every_code_means_what_the_manual_says():
 def test_every_code_means_what_was_recorded():
     recorded = np.load(RECORDINGS / "packed" / "codes.npz")
     assert_identical(unpack(CODES), (torch.tensor(recorded["m"]), torch.tensor(recorded["v"])))
+
+
+def test_the_range_and_the_spacing_of_packed_codes():
+    m, v = packing.unpack(TENSOR_OPS, torch.arange(2**15, dtype=torch.int16))
+    zero, *sizes = v[v.isfinite()].unique().tolist()
+    steps = [after / before - 1 for before, after in itertools.pairwise(sizes)]
+    assert (zero, f"{sizes[0]:.1e}", f"{sizes[-1]:.1e}") == (0, "7.1e-30", "1.9e+09")
+    assert (round(min(steps), 2), max(steps)) == (0.07, 0.125)
+
+    # The unit is 2 here, as √v is a little under 4.
+    units = (m[v == 15] / 2).tolist()
+    far = [after / before - 1 for before, after in itertools.pairwise(units) if before > 3]
+    assert (units[:2], round(units[-1], 1)) == ([0, 1 / 32], 27.9)
+    assert (min(far), max(far)) == pytest.approx((0.14, 0.25), abs=0.01)
 
 
 @pytest.mark.parametrize("bits", [0, packing.TO_NEAREST, 0xFFFFFFFF, some_bits(1 << 16)], ids=range(4))

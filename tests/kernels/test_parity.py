@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import (
     FLOAT_DTYPES,
+    LIBRARIES,
     NEAREST,
     assert_agree,
     assert_identical,
@@ -83,6 +84,18 @@ def test_16_bit_tensors_are_computed_in_float32_and_rounded_once(path, configura
         assert ((stored.cpu().float() - exact).abs() <= half_ulp + 1e-6 * (1 + exact.abs())).all()
 
 
+def test_torch_rounds_bfloat16_more_than_once():
+    def share_rounded_once(library, **options):
+        (param,) = parameters([(1000,)], torch.bfloat16)
+        exact = reference("AdamW", [param.float()], lr=0.1, weight_decay=0.1)
+        train(library.AdamW([param], lr=0.1, weight_decay=0.1, **options), 1)
+        params_of(exact)[0].grad = param.grad.float()
+        exact.step()
+        return (param == params_of(exact)[0].bfloat16()).float().mean()
+
+    assert share_rounded_once(torch.optim) < 0.95 and share_rounded_once(adamite, **NEAREST) > 0.995
+
+
 @pytest.mark.parametrize("steps", [10, pytest.param(1000, marks=pytest.mark.many_steps)])
 def test_float32_error_is_at_most_twice_torchs(path, algorithm, steps):
     settings = {"lr": 1e-2, "weight_decay": 0.01}
@@ -138,6 +151,14 @@ def test_moments_have_the_parameters_dtype_except_for_float16(path, dtype):
     state = train(path.optimizer("Adam", [param], amsgrad=True), 1).state[param]
     expected = torch.float32 if dtype == torch.float16 else dtype
     assert [value.dtype for value in state.values()] == [torch.float32, expected, expected, expected]
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_complex32_has_complex64_moments():
+    (param,) = parameters([(5,)], torch.complex32)
+    state = train(adamite.Adam([param]), 1).state[param]
+    assert state["exp_avg"].dtype == state["exp_avg_sq"].dtype == torch.complex64
+    torch.testing.assert_close(state["exp_avg"], 0.1 * param.grad.to(torch.complex64))
 
 
 def test_float16_survives_zero_and_tiny_gradients(path):
@@ -337,6 +358,16 @@ def test_a_gradient_of_exactly_zero_has_a_finite_meta_gradient(algorithm, dtype)
 
     grad = torch.tensor([0.5, 0.0, -2.0], dtype=dtype, requires_grad=True)
     assert torch.autograd.gradcheck(stepped, (grad, torch.tensor(0.1, dtype=torch.float64).requires_grad_()))
+
+
+def test_torchs_meta_gradient_is_nan_at_a_gradient_of_zero():
+    def is_finite(library):
+        weight, grad = torch.ones(2, requires_grad=True).clone(), torch.tensor([0.0, 1.0], requires_grad=True)
+        weight.grad = grad
+        library.Adam([weight], differentiable=True).step()
+        return torch.autograd.grad(weight.sum(), grad)[0].isfinite().tolist()
+
+    assert [is_finite(library) for library in LIBRARIES] == [[False, True], [True, True]]
 
 
 def test_it_is_finite_for_a_batch_of_tasks_too():

@@ -208,3 +208,17 @@ def test_denormals_are_kept_when_eps_is_zero():
     theirs.param_groups[0]["foreach"] = False
     assert_agree(train(ours, 1, scale=0.0), train(theirs, 1, scale=0.0))
     assert param.isfinite().all()
+
+
+@pytest.mark.parametrize(("dtype", "tiny"), [(torch.float32, 1e-39), (torch.float64, 1e-309)], ids=str)
+def test_denormal_moments_are_flushed_only_if_every_groups_eps_allows_it(dtype, tiny):
+    from adamite.kernels.cpu.intrinsics import IS_X86
+
+    def are_kept(library, other_eps):
+        first, second = parameters([(64,), (64,)], dtype)
+        optimizer = train(library.Adam([{"params": [first]}, {"params": [second], "eps": other_eps}]), 1)
+        optimizer.state[first]["exp_avg"].fill_(tiny)
+        return bool(train(optimizer, 1, scale=0.0).state[first]["exp_avg"].any())
+
+    assert are_kept(torch.optim, 1e-15) and are_kept(adamite, 1e-16)
+    assert are_kept(adamite, 1e-15) != IS_X86

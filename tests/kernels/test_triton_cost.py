@@ -1,6 +1,7 @@
 """What a steady GPU step costs: its launches, and the torch ops around them."""
 
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from helpers import ROWS, give_gradients, parameters, params_of, row_gradient, t
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import adamite
+from adamite.kernels.triton import uploads
+from adamite.maths.coefficients import Algorithm, StepSize
 
 # The pinned buffer, and its copy to the device.
 UPLOAD = ["aten::empty", "aten::to"]
@@ -79,6 +82,44 @@ def test_uneven_step_counts_cost_nothing(gpu, cost):
     give_gradients(params_of(optimizer)[::2], 0)
     optimizer.step()
     assert cost(optimizer) == (["update"], UPLOAD)
+
+
+@pytest.fixture
+def launched(gpu, monkeypatch):
+    """The programs that a steady step launches, and the number of its uploads."""
+    from adamite.kernels.triton.programs import Variant
+
+    def measure(optimizer):
+        adamite.explain(optimizer)  # This tries the variants, which needs real launches.
+        launches, upload = [], Mock(wraps=uploads.upload)
+        with monkeypatch.context() as patch:
+            patch.setattr(Variant, "launch", lambda variant, *_: launches.append(variant.program.__name__))
+            train(optimizer, 2)
+            launches.clear()
+            patch.setattr(uploads, "upload", upload)
+            optimizer.step()
+        return launches, upload.call_count
+
+    return measure
+
+
+@pytest.mark.parametrize(("foreach", "count"), [(None, 1), (True, 2)])
+def test_clipping_across_paths_takes_a_second_upload(gpu, launched, foreach, count):
+    first, second = parameters([(9,), (3,)], device=gpu.device)
+    groups = [{"params": [first]}, {"params": [second], "foreach": foreach}]
+    assert launched(adamite.AdamW(groups, max_grad_norm=1.0)) == (["norm", "update"], count)
+
+
+def test_an_algorithm_of_your_own_gets_its_coefficients_from_torch_ops(gpu, launched):
+    steps = []
+
+    def step_size(clock, h):
+        steps.append(clock.step)
+        return StepSize(h.lr, 1.0, h.eps)
+
+    kind = type("Own", (adamite.AdamW,), {"_algorithm": Algorithm("Own", step_size)})
+    assert launched(kind(parameters([(9,)], device=gpu.device), capturable=True))[0] == ["update"]
+    assert steps[-1].device.type == gpu.device and steps[-1].eq(3).all()
 
 
 class OpCounter(TorchDispatchMode):

@@ -4,7 +4,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import assert_identical, assert_same_bits, assert_unchanged, has_gradient, snapshot
+from helpers import assert_identical, assert_same_bits, assert_unchanged, has_gradient, parameters, snapshot
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -248,6 +248,77 @@ def test_each_update_uses_the_rate_of_its_own_moment():
     optimizer.param_groups[0]["lr"] = 0.25
     second.backward()
     assert [first.item(), second.item()] == pytest.approx([-0.5, -0.25])
+
+
+def stepping_in_backward(*params, **options):
+    optimizer = adamite.AdamW(params, lr=0.1, **options)
+    adamite.step_in_backward(optimizer)
+    return optimizer
+
+
+def test_a_layer_shared_between_reentrant_checkpoints_counts_as_a_second_backward():
+    layer, x = nn.Linear(3, 3), torch.ones(3, requires_grad=True)
+    _optimizer = stepping_in_backward(*layer.parameters())
+    for _ in range(2):
+        x = checkpoint(layer, x, use_reentrant=True)
+    with pytest.raises(RuntimeError, match="second gradient before step"):
+        x.sum().backward()
+
+
+def gan(steps_in_backward, freezes):
+    torch.manual_seed(0)
+    generator, critic = nn.Linear(3, 3), nn.Linear(3, 1)
+    build = stepping_in_backward if steps_in_backward else lambda *params: adamite.AdamW(params, lr=0.1)
+    for_generator, for_critic = build(*generator.parameters()), build(*critic.parameters())
+    for noise in torch.randn(3, 3):
+        for_critic.zero_grad()
+        critic.requires_grad_(True)(generator(noise).detach()).backward()
+        for_critic.step()
+        for_generator.zero_grad()
+        critic.requires_grad_(not freezes)(generator(noise)).neg().backward()
+        for_generator.step()
+    return [*generator.parameters(), *critic.parameters()]
+
+
+def test_a_gans_discriminator_must_be_frozen_for_the_generators_backward():
+    assert_identical(gan(True, freezes=True), gan(False, freezes=False))
+    with pytest.raises(RuntimeError, match="second gradient before step"):
+        gan(True, freezes=False)
+
+
+def test_zeroed_gradients_do_not_move_a_parameter_that_a_step_in_backward_leaves_out():
+    used, unused = parameters([(3,)] * 2)
+    optimizer = stepping_in_backward(used, unused)
+    (used + unused).sum().backward()
+    optimizer.step(), optimizer.zero_grad(set_to_none=False)
+    before = unused.detach().clone()
+    used.sum().backward()
+    optimizer.step()
+    assert_identical(unused, before)
+    assert [optimizer.state[param]["step"] for param in (used, unused)] == [2, 1]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [lambda x, w: x * w.data, lambda x, w: checkpoint(lambda y: y * w.detach(), x, use_reentrant=False)],
+    ids=["data", "checkpoint"],
+)
+def test_a_weight_that_is_read_behind_autograds_back_shows_its_new_value(read):
+    weight, x = (torch.ones(3, requires_grad=True) for _ in range(2))
+    _optimizer = stepping_in_backward(weight)
+    (read(x, weight) * weight).sum().backward()
+    assert (weight < 1).all()
+    assert_identical(x.grad, weight.detach())
+
+
+def test_one_update_has_used_scaled_gradients_when_grad_scaler_is_refused():
+    weight, scaler = torch.ones(3, requires_grad=True), torch.amp.GradScaler("cpu", init_scale=1024.0)
+    optimizer = stepping_in_backward(weight)
+    scaler.scale(weight.sum()).backward()
+    with pytest.raises(RuntimeError, match="GradScaler"):
+        scaler.step(optimizer)
+    assert optimizer.state[weight]["step"] == 1
+    torch.testing.assert_close(optimizer.state[weight]["exp_avg"], torch.full((3,), 102.4))
 
 
 # Clipping, and other code that uses `.grad`

@@ -23,6 +23,7 @@ from helpers import (
     snapshot,
     through_a_file,
     train,
+    train_rows,
 )
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -190,6 +191,18 @@ def test_restarting_adam_keeps_the_average(path, dtype, options):
 
 
 @pytest.mark.parametrize("restarts", [False, True])
+def test_the_average_follows_overwritten_weights_unless_it_is_deleted(restarts):
+    (param,) = parameters([(9,)])
+    optimizer = train(adamite.AdamW([param], lr=0.1, ema_decay=0.75), 2)
+    start = optimizer.state[param]["weight_ema"].clone()
+    param.detach().fill_(5.0)
+    if restarts:
+        del optimizer.state[param]["weight_ema"]
+        start.fill_(5.0)
+    torch.testing.assert_close(train(optimizer, 1, 2).state[param]["weight_ema"], start.lerp(param, 0.25))
+
+
+@pytest.mark.parametrize("restarts", [False, True])
 def test_an_average_that_is_truly_zero_is_kept(path, restarts):
     (param,) = path.params([(9,)])
     param.detach().zero_()
@@ -265,6 +278,13 @@ def test_also_in_a_sparse_table(sparse, foreach):
     table.grad = row_gradient(table, [1, 4])
     optimizer.step(), optimizer.step()
     check_new_rows(optimizer, lambda param: setattr(param, "grad", row_gradient(param, [1, ROWS, ROWS])))
+
+
+def test_a_sparse_table_whose_group_has_no_decay_keeps_no_average():
+    table, other = parameters([(ROWS, 4)] * 2)
+    groups = [{"params": [table], "ema_decay": None}, {"params": [other]}]
+    optimizer = train_rows(adamite.AdamW(groups, sparse="lazy", ema_decay=0.5), 2)
+    assert ["weight_ema" in optimizer.state[param] for param in (table, other)] == [False, True]
 
 
 # Checkpoints

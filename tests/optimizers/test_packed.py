@@ -397,6 +397,18 @@ def test_an_assigned_moment_takes_effect(keys, then):
     assert all(("exp_avg" in state) != ("packed_moments" in state) for state in ours.state.values())
 
 
+def test_zeroing_the_packed_moments_resets_both():
+    ours, theirs = (
+        train(x, 3)
+        for x in (adamite.Adam(parameters(), state_dtype="packed"), reference("Adam", parameters()))
+    )
+    for param, twin in zip(params_of(ours), params_of(theirs)):
+        twin.detach().copy_(param)
+        ours.state[param]["packed_moments"].zero_()
+        theirs.state[twin]["exp_avg"].zero_(), theirs.state[twin]["exp_avg_sq"].zero_()
+    torch.testing.assert_close(params_of(train(ours, 1, 3)), params_of(train(theirs, 1, 3)))
+
+
 def test_an_assigned_moment_of_the_wrong_shape_stops_the_step():
     ours = train(adamite.Adam(parameters(), **PACKED), 1)
     before, ours.state[params_of(ours)[1]]["exp_avg"] = copy.deepcopy(params_of(ours)), torch.zeros(1)

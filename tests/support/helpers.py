@@ -24,6 +24,7 @@ RECORDINGS = ROOT / "tests" / "recordings"
 SHAPES = [(5, 7), (33,), (2, 3, 4)]
 ROWS = 12
 NEAREST = {"stochastic_rounding": False}
+LIBRARIES = torch.optim, adamite
 FLOAT_DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 
 
@@ -203,6 +204,12 @@ def through_a_file(saved):
     torch.save(saved, file)
     file.seek(0)
     return torch.load(file, weights_only=True)
+
+
+def loaded(library, saved, params, kind="Adam", **arguments):
+    optimizer = getattr(library, kind)(params, **arguments)
+    optimizer.load_state_dict(saved)
+    return optimizer
 
 
 def paths_taken(optimizer):
