@@ -2,11 +2,10 @@
 
 import argparse
 
-from memory import fix_mmap_threshold, megabytes, peak
-from models import Workload
-from timing import medians, milliseconds, print_table
-
 import adamite
+from benchmarks.common.models import Workload
+from benchmarks.common.resident import fix_mmap_threshold, megabytes, peak
+from benchmarks.common.timing import medians, milliseconds, print_table
 
 # `what grows: (tensors, groups, elements in each tensor)`, before and after.
 GROWTH = {

@@ -6,10 +6,10 @@ A GPU adds the cost of a real upload and of real launches to each figure.
 import argparse
 import cProfile
 
-from gpu_cases import CONTENDERS, SETS
-from gpu_measure import use_cpu_as_gpu
-from models import Workload
-from timing import medians, print_table
+from benchmarks.common.models import Workload
+from benchmarks.common.timing import medians, print_table
+from benchmarks.gpu.cases import CONTENDERS, SETS
+from benchmarks.gpu.measure import use_cpu_as_gpu
 
 LABELS = ["Adamite", "Adamite fused=True", "Adamite max_grad_norm", "Adamite NAdam", "torch fused"]
 NAMES = ["MLP", "GPT-2", "LoRA", "1,000 vectors", "GPT-2, 148 groups"]

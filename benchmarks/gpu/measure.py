@@ -1,4 +1,4 @@
-"""The process in which `gpu.py` measures. It takes the cases that a results file lacks, and adds them to it.
+"""The process in which `command` measures. It takes the cases that a results file lacks, and adds them to it.
 
 A fault in a kernel spoils a whole process, so each case is marked as failed before it starts. The next
 process then goes on after it.
@@ -17,8 +17,9 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from gpu_cases import CONTENDERS, SETS, cases
-from timing import medians, seconds
+
+from benchmarks.common.timing import medians, seconds
+from benchmarks.gpu.cases import CONTENDERS, SETS, cases
 
 COPY = ("device", "copy")
 SECONDS_FOR_A_CASE = 45

@@ -4,12 +4,12 @@ import argparse
 import json
 from pathlib import Path
 
-import floor
 import torch
-from models import SHAPES, Workload
-from timing import medians, print_table, versus
 
 import adamite
+from benchmarks.common.models import SHAPES, Workload
+from benchmarks.common.timing import medians, print_table, versus
+from benchmarks.cpu import floor
 
 ALGORITHMS = ("Adam", "AdamW", "NAdam", "RAdam")
 BASELINE = "torch AdamW fused"

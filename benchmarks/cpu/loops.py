@@ -7,11 +7,11 @@ import warnings
 from functools import partial
 
 import torch
-from models import Workload
-from timing import medians, milliseconds, print_table
 from torch.optim.adamw import adamw as torch_adamw
 
 import adamite
+from benchmarks.common.models import Workload
+from benchmarks.common.timing import medians, milliseconds, print_table
 
 SHAPE = (64, 64)
 # `label: (class, function, arguments)`

@@ -6,11 +6,12 @@ import subprocess
 import sys
 import tempfile
 
-from timing import print_table
+from benchmarks import ROOT
+from benchmarks.common.timing import print_table
 
 PROGRAM = """
 import time, torch
-from models import SHAPES, Workload
+from benchmarks.common.models import SHAPES, Workload
 workload = Workload(SHAPES["resnet50"])
 workload.fresh_gradients()
 start = time.perf_counter()
@@ -23,9 +24,7 @@ print(time.perf_counter() - start)
 def first_step(library, cache):
     command = [sys.executable, "-c", PROGRAM.format(library=library)]
     environment = os.environ | {"NUMBA_CACHE_DIR": cache}
-    return float(
-        subprocess.check_output(command, cwd=os.path.dirname(os.path.abspath(__file__)), env=environment)
-    )
+    return float(subprocess.check_output(command, cwd=ROOT, env=environment))
 
 
 def one_round():

@@ -4,10 +4,10 @@ import argparse
 from functools import partial
 
 import torch
-from models import PACKED, SHAPES, Lookups, Workload, followed_by_ema
-from timing import medians, milliseconds, print_table, versus
 
 import adamite
+from benchmarks.common.models import PACKED, SHAPES, Lookups, Workload, followed_by_ema
+from benchmarks.common.timing import medians, milliseconds, print_table, versus
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 NEAREST = {"stochastic_rounding": False}

@@ -5,7 +5,8 @@ import importlib.util
 from typing import NamedTuple
 
 import torch
-from models import SHAPES, Lookups, Workload, followed_by_ema, llama_1b
+
+from benchmarks.common.models import SHAPES, Lookups, Workload, followed_by_ema, llama_1b
 
 
 class Contender(NamedTuple):

@@ -1,10 +1,10 @@
-"""The results of `gpu.py` as Markdown."""
+"""The results of `measure` as Markdown."""
 
 import textwrap
 
-from gpu_cases import CLIPPED, PACKED, PACKED_STOCHASTIC, PEERS, SETS, cases
-from gpu_measure import COPY
-from timing import table, versus
+from benchmarks.common.timing import table, versus
+from benchmarks.gpu.cases import CLIPPED, PACKED, PACKED_STOCHASTIC, PEERS, SETS, cases
+from benchmarks.gpu.measure import COPY
 
 # On an H100: `set: the least speed against the rival`, for a whole step.
 SPEED_TARGETS = {

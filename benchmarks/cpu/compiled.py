@@ -1,17 +1,13 @@
 """`torch.compile` against eager: `step()` alone, and a whole training step of the example model."""
 
-import sys
 from functools import partial
-from pathlib import Path
 
 import torch
-from models import SHAPES, Workload
-from timing import medians, milliseconds, print_table, versus
 
 import adamite
-
-sys.path.insert(0, str(Path(__file__).parent.parent / "docs" / "examples"))
-import train as example
+from benchmarks.common.examples import example
+from benchmarks.common.models import SHAPES, Workload
+from benchmarks.common.timing import medians, milliseconds, print_table, versus
 
 
 def step_alone(name, library, compile):

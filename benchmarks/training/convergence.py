@@ -8,24 +8,20 @@ noise      how far packed moments take a weight from float32's path, on made-up 
 import argparse
 import importlib.util
 import statistics
-import sys
 import warnings
 from functools import partial
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
-import words
-from models import PACKED
-from timing import print_table
 from tqdm import tqdm
 
 import adamite
-
-DOCS = Path(__file__).parent.parent / "docs"
-sys.path.insert(0, str(DOCS / "examples"))
-import float32_matmul  # noqa: E402
-import train as example  # noqa: E402
+from benchmarks import ROOT
+from benchmarks.common.examples import example, float32_matmul
+from benchmarks.common.models import PACKED
+from benchmarks.common.timing import print_table
+from benchmarks.training import words
 
 # `label: (dtype, options, line style)`. The styles differ because several curves coincide.
 SETTINGS = {
@@ -151,7 +147,9 @@ def main():
     parser.add_argument("--steps", type=int, default=1500)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--lr", type=float, default=5e-5, help="for the precision part")
-    parser.add_argument("--plot", type=Path, default=DOCS / "convergence.png", help="for the precision part")
+    parser.add_argument(
+        "--plot", type=Path, default=ROOT / "docs" / "convergence.png", help="for the precision part"
+    )
     parser.add_argument(
         "--float32-matmul", action="store_true", help="for a processor without bfloat16 arithmetic"
     )

@@ -5,7 +5,9 @@ import json
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-from step import BASELINE
+
+from benchmarks import ROOT
+from benchmarks.cpu.step import BASELINE
 
 BARS = {
     "torch AdamW default": ("torch AdamW, default", "#c4c4c4"),
@@ -16,7 +18,7 @@ BARS = {
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("results", type=Path)
-parser.add_argument("--plot", type=Path, default=Path(__file__).parent.parent / "docs" / "speed.png")
+parser.add_argument("--plot", type=Path, default=ROOT / "docs" / "speed.png")
 args = parser.parse_args()
 results = json.loads(args.results.read_text())
 

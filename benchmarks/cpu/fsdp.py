@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from models import SHAPES
-from timing import medians, print_table, versus
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import adamite
+from benchmarks.common.models import SHAPES
+from benchmarks.common.timing import medians, print_table, versus
 
 
 class Weights(torch.nn.Module):

@@ -9,8 +9,9 @@ import os
 import tempfile
 
 import torch
-from models import SHAPES, Workload
-from timing import medians, print_table, seconds, versus
+
+from benchmarks.common.models import SHAPES, Workload
+from benchmarks.common.timing import medians, print_table, seconds, versus
 
 F32, BF16 = torch.float32, torch.bfloat16
 

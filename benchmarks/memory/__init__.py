@@ -1,0 +1,1 @@
+"""How much memory training takes, and a check that needs a great deal of it."""
