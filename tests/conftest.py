@@ -5,16 +5,17 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-# Triton reads this when it is imported.
+# Triton reads this when it is imported. `path` and `stand_in` put the mock GPU in the interpreter's place.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from gpus import Cuda, StandIn, speed_up_interpreter
 from helpers import PATHS
+from mock_gpu.in_process import Compiled
 
 from adamite.kernels.tensor_ops import torch_fused
 
-if any(path.is_interpreted for path in PATHS):
+if any(path.is_mocked for path in PATHS):
     speed_up_interpreter()
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
     torch.set_num_threads(1)
@@ -48,15 +49,6 @@ def pytest_xdist_make_scheduler(config, log):
     return None if config.option.markexpr == "cuda" else LoadFileScheduling(config, log)
 
 
-def pytest_collection_modifyitems(items):
-    """The clock program triples the interpreter's time, and a long run through it would show nothing new."""
-    items[:] = [
-        item
-        for item in items
-        if not (item.get_closest_marker("many_steps") and item.callspec.params["path"].name == "triton-fused")
-    ]
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -77,18 +69,27 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="session")
+def compiled_programs(tmp_path_factory):
+    """For the mock GPU. Compiling a variant takes about as long as interpreting 40 launches of it."""
+    return Compiled(tmp_path_factory.mktemp("mock_gpu"))
+
+
 @pytest.fixture(params=[pytest.param(p, id=p.name, marks=[pytest.mark.cuda] * p.is_cuda) for p in PATHS])
 def path(request, monkeypatch):
     """Each way in which a dense parameter can be updated."""
     if request.param.name == "torch-fused":
         monkeypatch.setattr(torch_fused, "serves", lambda device: True)
+    if request.param.is_mocked:
+        request.getfixturevalue("compiled_programs").swap_in(monkeypatch)
     return request.param
 
 
 @pytest.fixture
-def stand_in(monkeypatch):
+def stand_in(request, monkeypatch):
     if sys.platform != "linux" or torch.cuda.is_available():
-        pytest.skip("needs Triton's interpreter, which is used on Linux without a GPU")
+        pytest.skip("needs the mock GPU, which is used on Linux without a GPU")
+    request.getfixturevalue("compiled_programs").swap_in(monkeypatch)
     return StandIn(monkeypatch)
 
 

@@ -168,7 +168,6 @@ def test_a_step_keeps_what_is_not_finite(path):
     assert v.isfinite().tolist() == [False, False, False, False, True] * 8
 
 
-@pytest.mark.many_steps
 @pytest.mark.parametrize("size", [1e5, 1e12])
 def test_gradients_beyond_the_range_move_a_weight_no_further_than_in_float32(path, size):
     def distance(**options):

@@ -63,7 +63,6 @@ def test_matches_the_papers_in_float64(path, configuration, shapes):
         np.testing.assert_allclose(as_array(param), oracle.w, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.many_steps
 @given(configurations(), st.sampled_from([torch.bfloat16, torch.float16]))
 def test_16_bit_tensors_are_computed_in_float32_and_rounded_once(path, configuration, dtype):
     algorithm, settings = configuration
@@ -96,7 +95,7 @@ def test_torch_rounds_bfloat16_more_than_once():
     assert share_rounded_once(torch.optim) < 0.95 and share_rounded_once(adamite, **NEAREST) > 0.995
 
 
-@pytest.mark.parametrize("steps", [10, pytest.param(1000, marks=pytest.mark.many_steps)])
+@pytest.mark.parametrize("steps", [10, 1000])
 def test_float32_error_is_at_most_twice_torchs(path, algorithm, steps):
     settings = {"lr": 1e-2, "weight_decay": 0.01}
     (param,) = path.params([(1024,)])
@@ -134,12 +133,12 @@ def test_many_tensors(path, uneven):
     for optimizer in optimizers:
         give_gradients(params_of(optimizer)[:: 1 + uneven], 0)
         optimizer.step()
-        train(optimizer, 1 if path.is_interpreted else 3)
+        train(optimizer, 3)
     assert_agree(*optimizers)
 
 
 def test_tensors_larger_than_a_block_a_chunk_or_a_piece(path):
-    shapes = [(3, 2500), (1,), (5000,)] if path.is_interpreted else [(700, 1001), (1,), (70_001,)]
+    shapes = [(700, 1001), (1,), (70_001,)]
     params = path.params(shapes)
     theirs = reference("NAdam", params, weight_decay=0.1)
     assert_agree(train(path.optimizer("NAdam", params, weight_decay=0.1), 3), train(theirs, 3))

@@ -74,7 +74,6 @@ def test_master_weights_follow_the_float32_trajectory(path, algorithm, dtype):
     [({}, 0.9), ({"master_weights": True}, 0.9), ({"stochastic_rounding": False}, 1.0)],
     ids=str,
 )
-@pytest.mark.many_steps
 def test_small_updates_add_up(path, options, expected):
     param = ones(path, 2000)
     optimizer = path.optimizer("Adam", [param], lr=1e-3, **options)
@@ -89,7 +88,6 @@ def test_small_updates_add_up(path, options, expected):
     [(BF16, {"stochastic_rounding": True}), (torch.float32, {"state_dtype": BF16})],
     ids=str,
 )
-@pytest.mark.many_steps
 def test_bfloat16_moments_really_decay(path, dtype, options):
     param = ones(path, 2000, dtype)
     optimizer = train(path.optimizer("Adam", [param], **options), 1)

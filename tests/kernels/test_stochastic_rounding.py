@@ -65,7 +65,7 @@ def test_over_all_nudges_float16_is_right_on_average(x):
 
 @each_dtype
 def test_a_value_that_fits_stays_as_it_is(path, dtype):
-    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)[:: 16 if path.is_interpreted else 1]
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
     # The fused CPU kernel flushes what is denormal in float32.
     values = values[~(values.float().abs() < torch.finfo(torch.float32).tiny) | (values == 0)]
     param = nn.Parameter(values.to(path.device, copy=True))

@@ -25,7 +25,7 @@ def cost(gpu, monkeypatch):
     def measure(optimizer):
         launches = []
         with monkeypatch.context() as patch:
-            # The variants have had their trial by now, and the interpreter would add ops of its own.
+            # The variants have had their trial by now, and only what the host does is counted.
             adamite.explain(optimizer)
             patch.setattr(Variant, "launch", lambda variant, *_: launches.append(variant.program.__name__))
             train(optimizer, 2)

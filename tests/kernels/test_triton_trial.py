@@ -35,7 +35,7 @@ def nothing_tried_yet(monkeypatch):
 
 
 @pytest.fixture
-def intercept(monkeypatch):
+def intercept(gpu, monkeypatch):
     """Calls `instead(launch, programs, *arguments)` for each launch of the named program."""
     from adamite.kernels.triton.programs import Variant
 

@@ -82,7 +82,6 @@ def test_the_state_is_one_int16_tensor_and_the_paths_agree(path, dtype, options,
         assert sum(x.nbytes for x in arrays) == size * param.numel()
 
 
-@pytest.mark.many_steps
 def test_each_algorithm_follows_torch(path, algorithm):
     settings = {"lr": 0.01, "weight_decay": 0.01, "maximize": True}
     ours = path.optimizer(algorithm, path.params(SHAPES[:1]), **settings, **PACKED)

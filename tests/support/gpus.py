@@ -45,7 +45,7 @@ class Cuda:
 
 
 class StandIn:
-    """The Triton kernel is the default, and its interpreter runs the launches: at once, or from a queue."""
+    """The Triton kernel is the default, and the mock GPU runs the launches: at once, or from a queue."""
 
     device, collectives = "cpu", "gloo"
     side_stream = contextlib.nullcontext
@@ -130,6 +130,7 @@ class StandIn:
 
 def speed_up_interpreter():
     """It patches Triton's language at each launch, and again at each call inside, for a third of its time."""
+    from triton.language import core
     from triton.runtime.interpreter import InterpretedFunction
 
     patch_and_call = InterpretedFunction.__call__
@@ -138,6 +139,11 @@ def speed_up_interpreter():
         # Triton's own functions use parts of the language that our programs' launch has not patched.
         if function.fn.__module__.startswith("adamite"):
             return function.rewrite()(*args, **kwargs)
-        return patch_and_call(function, *args, **kwargs)
+        # It never undoes the patches for such a call, and they would break the compiler.
+        unpatched = dict(vars(core))
+        try:
+            return patch_and_call(function, *args, **kwargs)
+        finally:
+            vars(core).update(unpatched)
 
     InterpretedFunction.__call__ = call

@@ -38,7 +38,7 @@ class Path(NamedTuple):
         return self.device == "cuda"
 
     @property
-    def is_interpreted(self):
+    def is_mocked(self):
         return self.name.startswith("triton")
 
     def params(self, shapes=SHAPES, dtype=torch.float32):

@@ -4,5 +4,5 @@ It shows wrong arguments, misaligned accesses, barriers that only some threads r
 shows no race within a block, and says nothing of torch's CUDA side or of speed. It needs gcc 12 or later.
 
 `libcuda.c` stands in for the driver's library, and `driver` connects Triton to it. `ptx` translates each
-kernel to C, which `machine.h` runs.
+kernel to C, which `machine.h` runs. `in_process` lets a test use all this in place of Triton's interpreter.
 """

@@ -1,4 +1,4 @@
-"""Triton's own CUDA driver, on `libcuda.c`. Call `install` before anything imports Triton."""
+"""Triton's own CUDA driver, on `libcuda.c`. Call `install` before the programs are imported."""
 
 import ctypes
 import os

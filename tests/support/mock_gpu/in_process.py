@@ -1,0 +1,47 @@
+"""The mock in place of Triton's interpreter, for one test at a time, in a process that uses both."""
+
+import importlib.util
+import os
+import sys
+from unittest import mock
+
+from adamite.kernels import triton as kernel
+from adamite.kernels.triton import trial
+from mock_gpu import driver
+
+PROGRAMS = "adamite.kernels.triton.programs"
+
+
+class Compiled:
+    """A second copy of `programs`, which keeps its compiled variants from test to test."""
+
+    def __init__(self, folder):
+        import triton
+        import triton.language as tl
+        from triton.runtime.interpreter import InterpretedFunction
+
+        spec = importlib.import_module(PROGRAMS).__spec__
+        with mock.patch.dict(os.environ):
+            driver.install(folder)
+            self._variables = {key: value for key, value in os.environ.items() if key.startswith("TRITON_")}
+            self.programs = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(self.programs)
+            # Functions such as `tl.sum` are written in Triton, and were imported for the interpreter.
+            self._language = [
+                (module, name, triton.jit(function.fn))
+                for module in (tl, tl.standard)
+                for name, function in vars(module).items()
+                if isinstance(function, InterpretedFunction)
+            ]
+        assert not self.programs.INTERPRETED
+
+    def swap_in(self, monkeypatch):
+        """A fixture that imports `programs` has to come after this, or it gets the interpreted copy."""
+        for key, value in self._variables.items():
+            monkeypatch.setenv(key, value)
+        for module, name, function in self._language:
+            monkeypatch.setattr(module, name, function)
+        monkeypatch.setitem(sys.modules, PROGRAMS, self.programs)
+        monkeypatch.setattr(kernel, "programs", self.programs)
+        absence = trial.absence
+        monkeypatch.setattr(trial, "absence", lambda device: None if device == "cpu" else absence(device))
