@@ -82,7 +82,6 @@ def test_the_state_is_one_int16_tensor_and_the_paths_agree(path, dtype, options,
         assert sum(x.nbytes for x in arrays) == size * param.numel()
 
 
-@pytest.mark.many_steps
 def test_each_algorithm_follows_torch(path, algorithm):
     settings = {"lr": 0.01, "weight_decay": 0.01, "maximize": True}
     ours = path.optimizer(algorithm, path.params(SHAPES[:1]), **settings, **PACKED)
@@ -395,6 +394,18 @@ def test_an_assigned_moment_takes_effect(keys, then):
         ours.load_state_dict(saved)
     torch.testing.assert_close(params_of(train(ours, 1, 3)), params_of(train(theirs, 1, 3)))
     assert all(("exp_avg" in state) != ("packed_moments" in state) for state in ours.state.values())
+
+
+def test_zeroing_the_packed_moments_resets_both():
+    ours, theirs = (
+        train(x, 3)
+        for x in (adamite.Adam(parameters(), state_dtype="packed"), reference("Adam", parameters()))
+    )
+    for param, twin in zip(params_of(ours), params_of(theirs)):
+        twin.detach().copy_(param)
+        ours.state[param]["packed_moments"].zero_()
+        theirs.state[twin]["exp_avg"].zero_(), theirs.state[twin]["exp_avg_sq"].zero_()
+    torch.testing.assert_close(params_of(train(ours, 1, 3)), params_of(train(theirs, 1, 3)))
 
 
 def test_an_assigned_moment_of_the_wrong_shape_stops_the_step():
