@@ -18,7 +18,6 @@ from helpers import (
 )
 
 import adamite
-from adamite.engine import sighting
 
 
 def replace_data(optimizer, param):
@@ -103,19 +102,19 @@ EDITS = [
 EDITS += [reset_step, prune, drop_state, clear_state, swap_params, empty_group, swap_tensors]
 
 
-@pytest.fixture(params=["one by one", "by stretch"])
-def either_check(request, monkeypatch):
-    """Long lists of tensors are checked in another way than short ones."""
-    monkeypatch.setattr(sighting, "_SHORTEST_STRETCH", 1 if request.param == "by stretch" else 1000)
+@pytest.fixture(params=[1, 3])
+def steps(request):
+    """From its third step on, a launch checks its tensors in another way."""
+    return request.param
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_edit_has_the_effect_it_has_in_torch(path, edit, either_check):
+def test_an_edit_has_the_effect_it_has_in_torch(path, edit, steps):
     params = path.params()
     theirs, ours = reference("AdamW", params, lr=0.1), path.optimizer("AdamW", params, lr=0.1)
     for optimizer in (ours, theirs):
-        edit(train(optimizer, 2), params_of(optimizer)[0])
-        train(optimizer, 2, 2)
+        edit(train(optimizer, steps), params_of(optimizer)[0])
+        train(optimizer, 2, steps)
     assert_agree(ours, theirs)
 
 
@@ -182,12 +181,12 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_failed_step_changes_nothing_and_can_be_retried(path, fault, either_check):
+def test_a_failed_step_changes_nothing_and_can_be_retried(path, fault, steps):
     def groups(params):
         return [{"params": params[:1]}, {"params": params[1:]}]
 
     params = path.params()
-    optimizer = train(path.optimizer("NAdam", groups(params)), 2)
+    optimizer = train(path.optimizer("NAdam", groups(params)), steps)
     give_gradients(params, 2)
     before, (spoil, message) = snapshot(optimizer), FAULTS[fault]
     sound = {key: value.clone() for key, value in optimizer.state[params[2]].items()}
@@ -196,7 +195,7 @@ def test_a_failed_step_changes_nothing_and_can_be_retried(path, fault, either_ch
         optimizer.step()
     optimizer.state[params[2]] = sound
     assert_unchanged(optimizer, before)
-    assert_agree(train(optimizer, 1, 2), train(torch.optim.NAdam(groups(parameters())), 3))
+    assert_agree(train(optimizer, 1, steps), train(torch.optim.NAdam(groups(parameters())), steps + 1))
 
 
 @pytest.mark.parametrize("key", ["lr", "weight_decay"])
@@ -230,9 +229,9 @@ def test_a_failed_first_step_leaves_no_state(path):
     assert_identical(params, parameters())
 
 
-def test_an_offloaded_parameter_raises(path, either_check):
+def test_an_offloaded_parameter_raises(path, steps):
     params = path.params()
-    optimizer = train(path.optimizer("Adam", params), 2)
+    optimizer = train(path.optimizer("Adam", params), steps)
     free(params[1])
     with pytest.raises(RuntimeError, match="parameter 1 of group 0: it has had its storage freed"):
         optimizer.step()
@@ -259,9 +258,9 @@ def test_only_torchs_fused_step_lets_a_stale_graph_through():
         stale_gradient(adamite)
 
 
-def test_released_tensors_are_not_kept_alive(path, either_check):
+def test_released_tensors_are_not_kept_alive(path, steps):
     params = path.params()
-    optimizer = train(path.optimizer("Adam", params), 2)
+    optimizer = train(path.optimizer("Adam", params), steps)
     tensors = [params[0], params[0].grad, *optimizer.state.pop(params[0]).values()]
     watched = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
     del tensors, params[0], optimizer.param_groups[0]["params"][0]

@@ -78,9 +78,9 @@ print(*paths_taken(ours))
 
 @pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="Windows cannot signal a thread")
 @pytest.mark.parametrize(
-    "module", ["numba.core.typing.npydecl", "numba.np.linalg"], ids=["import", "compile"]
+    "module", ["llvmlite.ir.builder", "llvmlite.binding.targets", "adamite.kernels.cpu.spans"]
 )
-def test_the_fused_kernel_survives_an_interrupt_while_numba_starts(module):
+def test_the_fused_kernel_survives_an_interrupt_while_llvmlite_starts(module):
     assert run_code(INTERRUPTED.replace("MODULE", repr(module))).split() == ["interrupted", "fused"]
 
 

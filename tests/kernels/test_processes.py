@@ -2,7 +2,6 @@
 
 import copy
 import ctypes
-import subprocess
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +11,7 @@ import torch
 from helpers import (
     assert_agree,
     assert_same_bits,
-    environment,
     parameters,
-    python_command,
     reference,
     run_code,
     run_python,
@@ -117,7 +114,7 @@ def test_the_package_works_from_a_zip(tmp_path):
             archive.write(file, file.relative_to(PACKAGE.parent))
     code = f"import sys\nsys.path.insert(0, {str(tmp_path / 'package.zip')!r})\n{TRAIN}\n"
     code += "print(*check(), 'package.zip' in adamite.__file__)"
-    assert run_code(code, XDG_CACHE_HOME=tmp_path).split() == ["fused", "True"]
+    assert run_code(code).split() == ["fused", "True"]
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="macOS finds no loaded library by its bare name")
@@ -127,55 +124,56 @@ def test_torchs_library_is_found_when_it_is_not_in_torchs_folder(monkeypatch, tm
     assert ctypes.cast(threads.entry_point.__wrapped__(), ctypes.c_void_p).value == expected
 
 
-def test_without_that_library_numba_is_not_blamed():
+def test_without_that_library_llvmlite_is_not_blamed():
     code = f"""
 import sys, pytest
 {TRAIN}
 adamite.kernels.cpu.threads._LIBRARIES[sys.platform] = "no_such_library"
 with pytest.warns(RuntimeWarning, match="needs torch's thread pool, .*no_such_library") as caught:
-    print(*check(), "numba" in str(caught[0].message))
+    print(*check(), "llvmlite" in str(caught[0].message))
 """
     assert run_code(code).split() == ["single-tensor", "False"]
 
 
-def test_several_processes_fill_the_cache_at_once(tmp_path):
-    def start(dtype):
-        command = python_command("-c", f"{TRAIN}\nassert check(torch.{dtype}) == {{'fused'}}")
-        return subprocess.Popen(command, env=environment(NUMBA_CACHE_DIR=tmp_path))
-
-    assert [worker.wait() for worker in list(map(start, ["float32", "float64", "float32"]))] == [0] * 3
-    cached = {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*.nbc")}
-    assert len(cached) == 2
-
-    both = f"{TRAIN}\nprint(*check(), *check(torch.float64))"
-    assert run_code(both, NUMBA_CACHE_DIR=tmp_path).split() == ["fused"] * 2
-    assert {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*.nbc")} == cached
-
-    for file in cached:
-        file.write_bytes(b"damaged")
-    assert run_code(both, NUMBA_CACHE_DIR=tmp_path).split() == ["fused"] * 2
+def test_numba_is_not_imported_and_no_file_is_written(tmp_path):
+    code = f"import sys\n{TRAIN}\nprint(*check(), *check(torch.float64), 'numba' in sys.modules)"
+    variables = {"NUMBA_DISABLE_JIT": 1, "NUMBA_CACHE_DIR": tmp_path, "XDG_CACHE_HOME": tmp_path}
+    before = {file for file in PACKAGE.rglob("*") if file.is_file() and file.suffix != ".pyc"}
+    assert run_code(code, PYTHONWARNINGS="error::RuntimeWarning", **variables).split() == [
+        "fused",
+        "fused",
+        "False",
+    ]
+    assert {file for file in PACKAGE.rglob("*") if file.is_file() and file.suffix != ".pyc"} == before
+    assert not [*tmp_path.iterdir()]
 
 
-def test_an_unwritable_cache_only_costs_the_compile(tmp_path):
-    (tmp_path / "file").touch()  # No folder can be made below a file, even by root.
-    variables = {
-        "NUMBA_CACHE_DIR": tmp_path / "file" / "cache",
-        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
-    }
-    assert (
-        run_code(f"{TRAIN}\nprint(*check())", PYTHONWARNINGS="error::RuntimeWarning", **variables).strip()
-        == "fused"
-    )
+def test_a_loop_that_cannot_be_compiled_gives_way_to_tensor_ops(monkeypatch):
+    from adamite.kernels.cpu import compiler, loader
+
+    def fail(emit):
+        raise RuntimeError("LLVM IR parsing error")
+
+    monkeypatch.setattr(compiler, "compiled", fail)
+    monkeypatch.setattr(loader, "address", loader.address.__wrapped__)
+    monkeypatch.setattr(loader, "_failures", {})
+    theirs = train(reference("AdamW", parameters()), 2)
+    with pytest.warns(RuntimeWarning, match=r"could not be compiled \(LLVM IR parsing error"):
+        ours = train(adamite.AdamW(parameters()), 2)
+    assert_agree(ours, theirs)
+    assert "single-tensor  the fused kernel could not be compiled" in adamite.explain(ours)
+    with pytest.raises(RuntimeError, match="fused=True cannot be honoured"):
+        train(adamite.AdamW(parameters(), fused=True), 1)
 
 
-def test_without_numba_the_default_warns_once_and_fused_raises():
+def test_without_llvmlite_the_default_warns_once_and_fused_raises():
     code = f"""
 import sys, warnings, pytest
-sys.modules["numba"] = None
+sys.modules["llvmlite"] = None
 {TRAIN}
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
-    print(*check(), *check(torch.float64), sum("needs numba" in str(w.message) for w in caught))
+    print(*check(), *check(torch.float64), sum("needs llvmlite" in str(w.message) for w in caught))
 with pytest.raises(RuntimeError, match="fused=True cannot be honoured"):
     check(fused=True)
 """
@@ -192,7 +190,7 @@ def with_denormal_moments(eps):
 
 
 def test_denormals_are_flushed_inside_the_kernel_only(restore_threads):
-    from adamite.kernels.cpu.intrinsics import IS_X86
+    from adamite.kernels.cpu.compiler import IS_X86
 
     torch.set_num_threads(2)
     optimizer, param = with_denormal_moments(1e-8)
@@ -212,7 +210,7 @@ def test_denormals_are_kept_when_eps_is_zero():
 
 @pytest.mark.parametrize(("dtype", "tiny"), [(torch.float32, 1e-39), (torch.float64, 1e-309)], ids=str)
 def test_denormal_moments_are_flushed_only_if_every_groups_eps_allows_it(dtype, tiny):
-    from adamite.kernels.cpu.intrinsics import IS_X86
+    from adamite.kernels.cpu.compiler import IS_X86
 
     def are_kept(library, other_eps):
         first, second = parameters([(64,), (64,)], dtype)

@@ -20,8 +20,8 @@ FORMATS = {
 @pytest.mark.parametrize("tuning", TUNINGS)
 @pytest.mark.parametrize("kind", FORMATS)
 def test_another_processor_s_tuning_gives_the_same_bits(kind, tuning, monkeypatch):
-    # These import numba, and the GPU tests must be collectable without it.
-    from adamite.kernels.cpu import loader, loops, spans
+    # These import llvmlite, and the GPU tests must be collectable without it.
+    from adamite.kernels.cpu import loader, spans
 
     dtype, options = FORMATS[kind]
 
@@ -32,10 +32,7 @@ def test_another_processor_s_tuning_gives_the_same_bits(kind, tuning, monkeypatc
     expected = run()
     for name, value in zip(CONSTANTS, TUNINGS[tuning], strict=True):
         monkeypatch.setattr(spans, name, value)
-    # Each cache has to miss, or this processor's own loop would run again.
-    compiled = functools.cache(loops.compiled.__wrapped__)
-    monkeypatch.setattr(loops, "compiled", compiled)
-    monkeypatch.setattr(loops, "_sources", lambda sources=loops._sources: sources() + tuning.encode())
-    monkeypatch.setattr(loader, "address", loader.address.__wrapped__)
+    # The cache has to miss, or this processor's own loop would run again.
+    monkeypatch.setattr(loader, "address", functools.cache(loader.address.__wrapped__))
     assert_identical(run(), expected)
-    assert compiled.cache_info().misses
+    assert loader.address.cache_info().misses

@@ -101,8 +101,8 @@ def update_of(dtype, options):
     give_gradients(params, 0)
     with patch.object(programs, "update_variant", wraps=programs.update_variant) as asked:
         adamite.Adam(params, backend="triton", **options).step()
-    device, formats = asked.call_args.args
-    variant = programs.update_variant(device, formats)
+    device, formats, body = asked.call_args.args
+    variant = programs.update_variant(device, formats, body)
     ptx, cubin = (variant._compiled.asm[key] for key in ("ptx", "cubin"))
 
     written = sum(dtype.itemsize for dtype in formats.stored.values())

@@ -175,6 +175,8 @@ class Translator:
             return self.write(
                 new, target, f"saturated({values[0]}, {low}.0L, {low + 2 ** width(new) - 1}.0L)"
             )
+        if new == old == "f64":
+            return self.write(new, target, {"rzi": "trunc", "rmi": "floor"}[rounding[0]] + f"({values[0]})")
         assert rounding in ([], ["rn"])
         return self.write(new, target, *values)
 

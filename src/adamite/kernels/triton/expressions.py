@@ -82,11 +82,15 @@ class SourceOps:
         if isinstance(x, Expression):
             return x
         if isinstance(x, bool):
-            return self.variable(float(x)) != 0.0
+            return self.truth(self.variable(float(x)))
         if math.isfinite(x):
             return self.assign(f"tl.full((), {float(x)}, tl.float64)", torch.float64)
         (bits,) = struct.unpack("q", struct.pack("d", x))
         return self.bitcast(self.assign(f"tl.full((), {bits}, tl.int64)", torch.int64), torch.float64)
+
+    def truth(self, x: Expression) -> Expression:
+        """By way of an integer, or Triton's interpreter would spread it over a block as a float."""
+        return self.assign(f"({x} != 0).to(tl.int32) != 0", torch.bool)
 
     def beside(self, model: Expression, x: Any) -> Any:
         return self.variable(x) if model.dtype == torch.float64 else x
@@ -117,11 +121,11 @@ class SourceOps:
 
     def maximum(self, x: Any, y: Any) -> Expression:
         x = self.variable(x)
-        return self.where((x > y) | (x != x), x, y)
+        return self.where(x != x, x, self.where(x > y, x, y))
 
     def minimum(self, x: Any, y: Any) -> Expression:
         x = self.variable(x)
-        return self.where((x < y) | (x != x), x, y)
+        return self.where(x != x, x, self.where(x < y, x, y))
 
     # The next five are for scalars, which are float64.
 

@@ -168,9 +168,8 @@ def power(base, exponent):
     whole = exponent.to(tl.int64)
     # The logarithm of a base below zero gives the NaN that a fractional exponent needs.
     size = tl.exp(exponent * tl.log(tl.where(whole.to(tl.float64) == exponent, tl.abs(base), base)))
-    return tl.where(
-        (exponent == 0) | (base == 1), 1.0, tl.where((base < 0) & ((whole & 1) == 1), -size, size)
-    )
+    signed = size * tl.where(base < 0, 1 - 2 * (whole & 1), 1)
+    return tl.where(exponent == 0, 1.0, tl.where(base == 1, 1.0, signed))
 
 
 @triton.jit(do_not_specialize=["count", "groups", "advances"])
@@ -185,8 +184,17 @@ def clocks(rows, words, table, sums, count, groups, advances, TICK: tl.constexpr
     if scaler_value(words, FOUND_INF_ADDRESS, 0.0) != 0:
         tl.store(words + SKIP, 1)
     elif tl.load(words + SKIP) == 0:
-        live = lanes < count
-        TICK(row, group, group + groups * NUMBERS, unscale, entry, table, sums, live, live & (advances != 0))
+        TICK(
+            row,
+            group,
+            group + groups * NUMBERS,
+            unscale,
+            entry,
+            table,
+            sums,
+            lanes < count,
+            lanes < count * advances,
+        )
 
 
 # The sums and the update

@@ -42,7 +42,8 @@ class _Block:
         ]
         self.wide[SCALE] *= Expression(xp, "late_scale", torch.float64)
         self.row = [
-            x != 0.0 if i in body.conditions else xp.cast(x, formats.compute) for i, x in enumerate(self.wide)
+            xp.truth(x) if i in body.conditions else xp.cast(x, formats.compute)
+            for i, x in enumerate(self.wide)
         ]
 
 

@@ -121,7 +121,7 @@ def host_memory_failure(device: torch.device) -> str | None:
     try:
         word = offload.Region(8, device).cut(1, torch.int64)
         with torch.cuda.device(-1 if device.type == "cpu" else device):
-            programs.own_address[(1,)](word)
+            programs.own_address[(1,)](word, enable_fp_fusion=True)
     except ValueError as error:  # Also Triton's answer to memory that the device cannot see at all.
         return f"{device} cannot reach pinned memory ({error})"
     offload.wait_for([word])

@@ -77,16 +77,18 @@ class TracedGroup(Mapping[str, Any]):
     """A group as a rule sees it in a trace. It notes what is read."""
 
     def __init__(self, group: Group, tracer: Tracer) -> None:
-        self._group, self._tracer = group, tracer
+        self._tracer = tracer
+        # Tensors are looked at now, since within the trace that would count as using them.
+        self._all_forms = {key: Form.OTHER if key == "params" else form_of(x) for key, x in group.items()}
+        self._group = {key: [*x] if isinstance(self._all_forms[key], tuple) else x for key, x in group.items()}
         self._forms: dict[str, Any] = {}
         self._inputs: dict[str, Node] = {}
 
     def __getitem__(self, key: str) -> Any:
-        value = self._group.get(key, Form.ABSENT)
-        form = self._forms.setdefault(key, Form.OTHER if key == "params" else form_of(value))
+        form = self._forms[key] = self._all_forms.get(key, Form.ABSENT)
         if form is Form.ABSENT:
             raise KeyError(key)
-        return self._traced(str(key), value, form)
+        return self._traced(str(key), self._group[key], form)
 
     def _traced(self, name: str, value: Any, form: Any) -> Any:
         tracer = self._tracer

@@ -52,18 +52,39 @@ class Traced(Tensor, Symbol):
 
 
 _ALIASES = {
-    "truediv": "div", "divide": "div", "true_divide": "div", "subtract": "sub", "multiply": "mul",
-    "negative": "neg", "absolute": "abs", "clip": "clamp", "sgn": "sign", "mod": "remainder",
-    "clamp_min": "maximum", "max": "maximum", "clamp_max": "minimum", "min": "minimum",
-    "greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne",
+    "truediv": "div",
+    "divide": "div",
+    "true_divide": "div",
+    "subtract": "sub",
+    "multiply": "mul",
+    "negative": "neg",
+    "absolute": "abs",
+    "clip": "clamp",
+    "sgn": "sign",
+    "mod": "remainder",
+    "clamp_min": "maximum",
+    "max": "maximum",
+    "clamp_max": "minimum",
+    "min": "minimum",
+    "greater": "gt",
+    "greater_equal": "ge",
+    "less": "lt",
+    "less_equal": "le",
+    "not_equal": "ne",
     **{f"{kind}_{op}": op for kind in ("logical", "bitwise") for op in ("and", "or", "xor", "not")},
-    "invert": "not", "floordiv": "floor_divide", "linalg_norm": "norm", "linalg_vector_norm": "norm",
+    "invert": "not",
+    "floordiv": "floor_divide",
+    "linalg_norm": "norm",
+    "linalg_vector_norm": "norm",
 }
 # Operations of the graph that torch has under the same name, and how many operands each takes.
 _DIRECT = {
     **dict.fromkeys(("neg", "abs", "sqrt", "sign", "not"), 1),
     **dict.fromkeys(("mul", "div", "pow", "gt", "ge", "eq", "ne", "and", "or", "xor"), 2),
-    "maximum": 2, "minimum": 2, "where": 3, "lerp": 3,
+    "maximum": 2,
+    "minimum": 2,
+    "where": 3,
+    "lerp": 3,
 }
 _ON_SCALARS = "exp", "log", "floor"
 _OPERATORS = {"add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor"}

@@ -1,16 +1,17 @@
 """Kernels write through remembered addresses, so every change to a tensor has to be noticed."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from helpers import assert_identical
 
 import adamite
-from adamite import engine
-from adamite.engine.record import Look, Record
-from adamite.engine.sighting import Sighting, Stretch, UniformStretch
-from adamite.kernels.batch import Batch, Options
+from adamite.engine.launch import Launch
+from adamite.engine.record import Record
+from adamite.kernels.batch import Batch, Options, Settings
+from adamite.maths.adam import rule_with
 from adamite.maths.algorithms import ADAM
-from adamite.maths.coefficients import Hyperparameters
 from adamite.maths.slots import StateOptions
 
 
@@ -47,22 +48,30 @@ def tensor():
 
 @pytest.fixture
 def batch():
-    settings = engine.settings(Options(StateOptions(ADAM)), Hyperparameters(0.1, 0.9, 0.999, 1e-8))
+    settings = Settings(
+        Options(rule_with(ADAM), StateOptions()), {"lr": 0.1, "betas": (0.9, 0.999), "eps": 1e-8}
+    )
     states = [{"step": torch.zeros(()), "exp_avg": tensor(), "exp_avg_sq": tensor()} for _ in range(3)]
     params, grads = ([tensor() for _ in range(3)] for _ in range(2))
-    return Batch(params, grads, states, range(3), [0] * 3, {0: settings})
+    return Batch(
+        params, grads, states, range(3), [0] * 3, {0: settings}, (), [grad.data_ptr() for grad in grads]
+    )
 
 
-@pytest.fixture(params=[(Stretch, 0), (UniformStretch, 0), (UniformStretch, 3)], ids=["plain", "new", "used"])
+@pytest.fixture(params=[0, 3], ids=["new", "used"])
 def sight(request, batch):
-    """A uniform stretch compares in another way once it has been used."""
-    kind, uses = request.param
-    stretch = kind([Record(Look(batch, index), batch, index) for index in range(3)], 0)
+    """What the records find one by one, which their launch has to agree with. Once used, it has its own guard."""
+    records = [Record(batch, index, batch.settings[0].slots(batch.params[index])) for index in range(3)]
+    launch, uses = Launch(records, batch, None), request.param
 
     def sight():
-        seen = Sighting(3)
-        stretch.compare(batch, seen)
-        return seen
+        written, together = [], launch.check(batch)
+        found = [*map(Record.check, records, batch.params, batch.grads, batch.states, [written] * 3)]
+        changed = [index for index, address in enumerate(found) if address is None]
+        assert (together is None) == bool(changed)
+        if not changed:
+            assert (sorted(map(id, together)), batch.grad_addresses) == (sorted(map(id, written)), found)
+        return SimpleNamespace(changed=changed, written=written, grad_addresses=found)
 
     assert not any([sight().changed for _ in range(uses)])  # noqa: C419
     return sight
@@ -72,7 +81,7 @@ def test_new_values_are_no_change(batch, sight):
     batch.params[1].add_(1)
     seen = sight()
     assert seen.changed == []
-    arrays = [*batch.params, *(state[key] for state in batch.states for key in ("exp_avg", "exp_avg_sq"))]
+    arrays = [*batch.params, *(tensor for state in batch.states for tensor in state.values())]
     assert sorted(map(id, seen.written)) == sorted(map(id, arrays))
 
 

@@ -17,7 +17,7 @@ from helpers import (
 )
 
 import adamite
-from adamite.engine import plan, step
+from adamite.engine import cache, record, step
 from adamite.kernels.cpu import threads
 
 SHAPES = [(4, 3), (4,)] * 30
@@ -31,7 +31,7 @@ def calls_to(monkeypatch, module, name):
 
 @pytest.fixture
 def records(monkeypatch):
-    return calls_to(monkeypatch, plan, "Record")
+    return calls_to(monkeypatch, cache, "Record")
 
 
 @pytest.fixture
@@ -56,9 +56,9 @@ def test_missing_gradients_cost_no_record(algorithm, records, launches):
 
 
 def test_layers_that_look_alike_are_checked_and_routed_once(monkeypatch):
-    looks = calls_to(monkeypatch, plan, "Look")
+    examined = calls_to(monkeypatch, record.checks, "check_entry")
     train(adamite.AdamW(parameters(SHAPES)), 3)
-    assert len(looks) == len(set(SHAPES))
+    assert len(examined) == len(set(SHAPES))
 
 
 def test_a_fault_in_one_of_many_that_look_alike_is_found():
@@ -121,14 +121,14 @@ def test_groups_share_a_call_and_get_the_bits_that_each_would_alone(algorithm, c
     assert_identical(params_of(together), [param for optimizer in alone for param in params_of(optimizer)])
 
 
-def test_a_plan_does_not_grow_with_the_number_of_steps():
-    def lineups():
+def test_a_cache_does_not_grow_with_the_number_of_steps():
+    def launches():
         gc.collect()
-        return sum(type(found) is plan.Lineup for found in gc.get_objects())
+        return sum(type(found) is cache.Launch for found in gc.get_objects())
 
-    before = lineups()
+    before = launches()
     optimizer = with_some_gradients(adamite.AdamW(parameters(SHAPES)), 200)
-    assert optimizer.state and lineups() - before <= 10
+    assert optimizer.state and launches() - before <= 10
 
 
 def functional_step(params, states):
@@ -140,7 +140,7 @@ def functional_step(params, states):
 
 
 def test_functions_remember_any_number_of_tensors_until_they_are_released(records):
-    shared = step._SHARED_PLAN
+    shared = step._SHARED_CACHE
     # What earlier tests have left could be forgotten at any moment, and spoil the count.
     for key in list(shared._records):
         shared._forget(key, None)
@@ -155,7 +155,7 @@ def test_functions_remember_any_number_of_tensors_until_they_are_released(record
 
     del states
     assert not shared._records
-    assert not shared._lineups
+    assert not shared._launches
 
 
 def with_masters():
