@@ -142,7 +142,12 @@ class Float32Sizes(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         is_new = all(output.alias_info is None for output in func._schema.returns)
-        if is_new and isinstance(result, torch.Tensor) and result.dtype == torch.float32:
+        if (
+            is_new
+            and isinstance(result, torch.Tensor)
+            and result.dtype == torch.float32
+            and not result.is_meta
+        ):
             self.seen.append(result.numel())
         return result
 

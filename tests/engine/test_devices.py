@@ -26,6 +26,7 @@ from torch._dynamo.variables.optimizer import OptimizerVariable
 
 import adamite
 from adamite import _torch
+from adamite.engine import norm as norms
 from adamite.engine import shards
 from adamite.kernels.tensor_ops import torch_fused
 from adamite.maths import coefficients
@@ -260,4 +261,4 @@ def test_the_norm_of_offloaded_shards_is_gathered_on_the_meshs_device(monkeypatc
         gathered[:] = [norm, norm + 1]
 
     monkeypatch.setattr(torch.distributed, "all_gather", all_gather)
-    assert shards.norm_across(((mesh, 0),), norm) == 5 and devices == ["meta"] * 3
+    assert shards.across(((mesh, 0),), norm, norms.combined) == 5 and devices == ["meta"] * 3

@@ -124,14 +124,14 @@ def test_a_capture_allocates_no_pinned_memory_and_later_steps_leave_its_tables_a
     assert_agree(ours, theirs)
 
 
-def test_a_replay_uploads_once_and_outlives_the_plan(gpu, monkeypatch):
+def test_a_replay_uploads_once_and_outlives_the_cache(gpu, monkeypatch):
     ours = train(adamite.AdamW(parameters([(9,)], device=gpu.device), lr=0.1, capturable=True), 1)
     upload = Mock(wraps=uploads.upload)
     monkeypatch.setattr(uploads, "upload", upload)
     replay = gpu.capture(one_step(ours))
     assert upload.call_count == 1
 
-    internals(ours).stepper.plan.clear()
+    internals(ours).stepper.cache.clear()
     # These would take the place of any table that had been freed.
     train(adamite.AdamW(parameters([(5,)], device=gpu.device), capturable=True), 1)
     replay()

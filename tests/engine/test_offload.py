@@ -407,7 +407,7 @@ def test_another_kind_of_device_is_refused():
 def test_a_device_that_sees_the_host_at_other_addresses_is_refused(gpu, monkeypatch):
     from adamite.kernels.triton import programs
 
-    monkeypatch.setattr(programs, "own_address", {(1,): lambda word: word.fill_(4096)})
+    monkeypatch.setattr(programs, "own_address", {(1,): lambda word, **options: word.fill_(4096)})
     with pytest.raises(RuntimeError, match="does not see pinned memory at the host's address"):
         pair(gpu)
 

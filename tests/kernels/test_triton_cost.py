@@ -110,16 +110,12 @@ def test_clipping_across_paths_takes_a_second_upload(gpu, launched, foreach, cou
     assert launched(adamite.AdamW(groups, max_grad_norm=1.0)) == (["norm", "update"], count)
 
 
-def test_an_algorithm_of_your_own_gets_its_coefficients_from_torch_ops(gpu, launched):
-    steps = []
-
-    def step_size(clock, h):
-        steps.append(clock.step)
-        return StepSize(h.lr, 1.0, h.eps)
-
-    kind = type("Own", (adamite.AdamW,), {"_algorithm": Algorithm("Own", step_size)})
-    assert launched(kind(parameters([(9,)], device=gpu.device), capturable=True))[0] == ["update"]
-    assert steps[-1].device.type == gpu.device and steps[-1].eq(3).all()
+def test_an_algorithm_of_your_own_gets_the_clock_program(gpu, launched):
+    algorithm = Algorithm("Own", lambda clock, h: StepSize(h.lr / clock.step, 1.0, h.eps))
+    optimizer = type("Own", (adamite.AdamW,), {"_algorithm": algorithm})(
+        parameters([(9,)], device=gpu.device), capturable=True
+    )
+    assert launched(optimizer)[0] == ["clocks", "update"]
 
 
 class OpCounter(TorchDispatchMode):

@@ -125,7 +125,7 @@ def test_a_variant_is_tried_once_and_on_scratch_tensors_first(gpu, intercept):
 
     intercept("update", note)
     train(adamite.Adam([param]), 2)
-    train(adamite.RAdam([param]), 1)
+    train(adamite.Adam([param], lr=0.5, maximize=True), 1)
     train(adamite.Adam([param], amsgrad=True), 1)
     assert parameter_counts == [3, 1, 1, 1, 3, 1]
 

@@ -66,8 +66,9 @@ def test_optim_mirrors_torch_optim():
 
     assert (AdamW, adamw) == (adamite.AdamW, adamite.functional.adamw)
     assert (StepLR, AveragedModel) == (torch.optim.lr_scheduler.StepLR, torch.optim.swa_utils.AveragedModel)
-    for name in set(torch.optim.__all__) - {"functional"}:
+    for name in set(torch.optim.__all__) - {"functional", "Optimizer"}:
         assert getattr(optim, name) is getattr(adamite, name, getattr(torch.optim, name))
+    assert optim.Optimizer is torch.optim.Optimizer
     assert hasattr(optim, "functional") == hasattr(torch.optim, "functional")
     if theirs := getattr(torch.optim, "functional", None):  # It came with torch 2.16.
         for name in theirs.__all__:

@@ -248,7 +248,11 @@ class Allocations(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor) and result.is_floating_point() and not op.is_view:
+        if (
+            isinstance(result, torch.Tensor)
+            and result.is_floating_point()
+            and not (op.is_view or result.is_meta)
+        ):
             self.sizes.append(result.numel())
         return result
 

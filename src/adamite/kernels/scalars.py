@@ -43,10 +43,11 @@ class Table:
     """This one has only the groups' numbers, for a kernel that sees to its own counters."""
 
     on_device = True
+    # A row for each parameter. A kernel may write into it, and hand that part back.
+    sums: Tensor | None = None
 
     def __init__(self, roster: Roster, batch: Batch, numbers: list[Numbers]) -> None:
         self.numbers, self._roster = numbers, roster
-        self.sums: Tensor | None = None
         if roster.program.stages:
             param = batch.params[0]
             shape = len(batch.params), roster.program.body.sum_count
@@ -176,7 +177,7 @@ def _after_fault(program: Program, inputs: Numbers, error: Exception, is_strict:
     if not is_strict:
         with suppress(ArithmeticError, ValueError), np.errstate(all="ignore"):
             return map(float, program.scalars.call(ARRAYS, [*numbers, *map(np.float64, rest)]))
-    listed = ", ".join(f"{name}={value:g}" for name, value in zip(names, numbers))
+    listed = program.reader.described(numbers)
     cause = "root of a negative number" if isinstance(error, ValueError) else error
     raise ValueError(f"{program.name} cannot take step {rest[0] + 1:g} with {listed}: {cause}") from None
 

@@ -36,12 +36,13 @@ class Rule:
     _tokens = count()
 
     def __init__(self, owner: Any) -> None:
-        self.owner, self.name, self.token = owner, owner.__name__, f"rule {next(self._tokens)}"
+        self.owner, self.token = owner, f"rule {next(self._tokens)}"
         Rule.by_token[self.token] = self
         self.pair = _declared_pair(owner)
         self._declared: Mapping[str, Slot] = getattr(owner, "_declared_slots", {})
         self.known = {**SLOTS, **self._declared}
         self.is_adam = "_declared_slots" in vars(_definer(owner.__mro__, "update_rule"))
+        self.name: str = owner._algorithm.name if self.is_adam else owner.__name__
         self.own_update: Callable[..., None] | None = getattr(owner, "_own_update", None)
         self._slots: dict[Any, list[tuple[Group, list[Slot]]]] = {}
         self._programs: dict[tuple[Layout, Any], list[Program]] = {}
@@ -82,7 +83,7 @@ class Rule:
                 if program.fits(group):
                     return program
         with _tracing:
-            new, is_for_shape = trace(self.owner, layout, shape, group)
+            new, is_for_shape = trace(self.owner, self.name, layout, shape, group)
         new.is_strict = self.is_adam
         same = (x for x in self._distinct if x.does_the_same_as(new) and x.outside.is_unchanged())
         if (program := next(same, new)) is new:

@@ -53,7 +53,7 @@ class Formats(NamedTuple):
     rowwise: tuple[str, ...] = ()
     # The keys of the rule's first and second moment, if it has declared them.
     pair: tuple[str, ...] = ()
-    # The key of the array whose bits go into the random ones. See `stirred`.
+    # The key of a 16-bit moment whose bits go into the random ones. See `stirred`.
     stirrer: str | None = None
 
     @property
@@ -96,7 +96,7 @@ def formats_of(
         stochastic += [key for key, x in arrays.items() if x.dtype in SIXTEEN_BIT]
     stirrer = moments[0] if moments and moments[0] in stochastic else None
     if PACKED_MOMENTS.key in arrays:
-        stochastic.append(stirrer := PACKED_MOMENTS.key)
+        stochastic.append(PACKED_MOMENTS.key)
     rowwise = tuple([key for key, x in arrays.items() if x.dim() < param.dim()])
     dtypes = real_dtype(param.dtype), real_dtype(grad.dtype)
     return Formats(*dtypes, state, tuple(stochastic), rowwise, pair, stirrer)
@@ -143,7 +143,7 @@ def stirred(
     weight: it would linger at each value whose bits seldom round it away, which is a bias.
     """
     word = _float_bits(xp, grad)
-    if formats.stirrer == PACKED_MOMENTS.key:
+    if PACKED_MOMENTS.key in formats.stochastic:
         word = word + (xp.cast(stored[PACKED_MOMENTS.key], torch.int32) << (16 + rounding.MOMENT_SHIFT))
     elif formats.stirrer is not None:
         word = word + (_float_bits(xp, stored[formats.stirrer]) << rounding.MOMENT_SHIFT)

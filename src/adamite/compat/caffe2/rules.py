@@ -31,8 +31,8 @@ ADAPTIVE = Algorithm("AdamOptimizer", _adaptive)
 MOMENTUM_ONLY = Algorithm("AdamOptimizer", _momentum_only)
 
 
-class AdamOptimizer(AdamRule):
-    """For a group whose `"update"` is one of the updates below. Its name shows in messages."""
+class _WithOwnUpdate(AdamRule):
+    """For a group whose `"update"` is one of the updates below."""
 
     _algorithm, _group_keys = ADAPTIVE, ()
 
@@ -42,7 +42,7 @@ class AdamOptimizer(AdamRule):
 
 
 def rule_for(algorithm: Algorithm, has_own_update: bool) -> Rule:
-    return rule_of(AdamOptimizer) if has_own_update else rule_with(algorithm)
+    return rule_of(_WithOwnUpdate) if has_own_update else rule_with(algorithm)
 
 
 class AdaptedRate:

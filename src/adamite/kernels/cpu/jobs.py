@@ -14,7 +14,7 @@ from torch import Tensor
 from adamite.kernels.batch import Verdict
 from adamite.kernels.scalars import HostTable
 from adamite.maths.storage import Formats
-from adamite.maths.tracing.program import SCALE, Body
+from adamite.maths.tracing.program import MAY_FLUSH, SCALE, Body
 
 # Each tensor is cut into chunks of this many elements. A sum has a part for each, so threads cannot change it.
 CHUNK = 4096
@@ -79,10 +79,16 @@ class RowsJob(NamedTuple):
 
 
 def scalars_with(verdict: Verdict, table: HostTable) -> "array[float]":
-    if not isinstance(verdict.scale, Tensor):
-        return table.values
-    values = table.values[:]
-    np.asarray(values)[SCALE :: table.program.body.width] *= float(verdict.scale)
+    """Denormals are flushed only if every row allows it."""
+    values, width = table.values, table.program.body.width
+    is_scaled, is_mixed = (
+        isinstance(verdict.scale, Tensor),
+        len(values) > width and 0 in values[MAY_FLUSH::width],
+    )
+    if is_scaled or is_mixed:
+        values = values[:]
+        np.asarray(values)[SCALE::width] *= float(verdict.scale)
+        np.asarray(values)[MAY_FLUSH::width] *= not is_mixed
     return values
 
 

@@ -116,6 +116,8 @@ class SourceOps:
         return self.assign(f"tl.sqrt_rn({x})" if x.dtype == torch.float32 else f"tl.sqrt({x})", x.dtype)
 
     def power(self, x: Any, y: Any) -> Any:
+        if isinstance(y, float) and y == -0.5:
+            return self.reciprocal(self.sqrt(x))
         base, exponent = (self.cast(self.variable(operand), torch.float64) for operand in (x, y))
         return self.cast(self.assign(f"power({base}, {exponent})", torch.float64), self._compute)
 

@@ -60,10 +60,11 @@ class Triton(Kernel):
         return partial(self._launch, batch, Header(), table)
 
     def sums(self, batch: Batch, table: Table, stage: int, verdict: Verdict) -> Tensor:
-        shape = self._count, len(self.program.body.sums_in(stage))
-        sums = torch.empty(shape, dtype=torch.float64, device=self._device)
+        body, sums = self.program.body, table.sums
+        if sums is None:
+            sums = torch.empty((self._count, body.sum_count), dtype=torch.float64, device=self._device)
         self._launch(batch, Header(), table, verdict, (stage, sums))
-        return sums
+        return sums[:, body.sums_in(stage).start : body.sums_in(stage).stop]
 
     def gradient_norm(self, batch: Batch) -> Tensor:
         norm = torch.empty((), dtype=torch.float64, device=self._device)
@@ -157,14 +158,13 @@ class Triton(Kernel):
     def _launch_sums(
         self, stream: int, tensors: tuple[Tensor, ...], table_start: int, stage: int, sums: Tensor
     ) -> None:
-        rows, blocks, terms = tensors[0], self._rows.blocks, sums.shape[1]
-        partials = rows.new_empty(terms * blocks + 1)  # Even with no blocks, it needs an address.
+        rows, blocks, terms = tensors[0], self._rows.blocks, self.program.body.sums_in(stage)
+        partials = rows.new_empty(len(terms) * blocks + 1)  # Even with no blocks, it needs an address.
         for formats, (first, end) in self._blocks.items():
             variant = self._programs.sums_variant(self._device, formats, self.program.body, stage)
             variant.launch(stream, end - first, *tensors, first, self._count, table_start, partials, blocks)
-        self._programs.totals_variant(self._device).launch(
-            stream, sums.numel(), rows, partials, sums, blocks, terms
-        )
+        arguments = rows, partials, sums, blocks, terms.start, len(terms), sums.shape[1]
+        self._programs.totals_variant(self._device).launch(stream, self._count * len(terms), *arguments)
 
     def _launch_norms(self, stream: int, resident: _Resident, words: Tensor) -> None:
         starts, tensors = self._norm_starts, (resident.rows, resident.owners, words, resident.partials)

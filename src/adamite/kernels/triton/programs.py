@@ -15,6 +15,7 @@ import triton.language as tl
 from adamite.kernels import addresses
 from adamite.kernels.triton import layout, source
 from adamite.kernels.triton.expressions import TYPES
+from adamite.maths.slots import WEIGHT_EMA
 from adamite.maths.storage import Formats
 from adamite.maths.tracing.graph import Formula
 from adamite.maths.tracing.program import Body
@@ -39,9 +40,6 @@ FOUND_INF_ADDRESS = tl.constexpr(layout.HEADER_WORD["found_inf_address"])
 # The square of any float64 is finite after it has been multiplied by this.
 SHRINK = tl.constexpr(2.0**-600)
 PARTIALS_AT_ONCE = tl.constexpr(256)
-# A ragged or misaligned block is updated a slice at a time. It needs an address for every element, and all of
-# them at once would double the registers of the whole program, so that half as many could run together.
-SLICE = tl.constexpr(layout.BLOCK // 2)
 
 
 @triton.jit
@@ -253,12 +251,13 @@ def block_sum(terms, mask):
     return as_word(tl.sum(terms.to(tl.float64)))
 
 
-@triton.jit(do_not_specialize=["blocks", "terms"])
-def totals(rows, partials, sums, blocks, terms):
-    """One program for each parameter and sum. It adds that parameter's blocks in a fixed order."""
-    row, term = rows + tl.program_id(0) // terms * ROW_WIDTH, (tl.program_id(0) % terms).to(tl.int64)
-    own = partials + term * blocks + tl.load(row + FIRST_BLOCK)
-    tl.store(sums + tl.program_id(0), sum_of(own, (tl.load(row + SIZE) + BLOCK - 1) // BLOCK))
+@triton.jit(do_not_specialize=["blocks", "first_term", "terms", "width"])
+def totals(rows, partials, sums, blocks, first_term, terms, width):
+    """One program for each parameter and term. It adds that parameter's blocks in a fixed order."""
+    entry, term = tl.program_id(0) // terms, (tl.program_id(0) % terms).to(tl.int64)
+    row = rows + entry * ROW_WIDTH
+    own, count = partials + term * blocks + tl.load(row + FIRST_BLOCK), (tl.load(row + SIZE) + BLOCK - 1) // BLOCK
+    tl.store(sums + entry * width + first_term + term, sum_of(own, count))
 
 
 @triton.jit(do_not_specialize=["first_block", "count", "table_start"])
@@ -271,6 +270,7 @@ def update(
     count,
     table_start,
     UPDATE_BLOCK: tl.constexpr,
+    SLICE: tl.constexpr,
     WIDTH: tl.constexpr,
     ARRAYS: tl.constexpr,
 ):
@@ -349,7 +349,10 @@ def totals_variant(device: torch.device) -> Variant:
 @functools.cache
 def update_variant(device: torch.device, formats: Formats, body: Body) -> Variant:
     update_block = _generated("update_block", *source.update_block(formats, body))
-    return Variant(update, update_block, body.width, len(formats.stored))
+    # A ragged or misaligned block is updated a slice at a time. It needs an address for every element, and all
+    # of them at once would double the registers of the whole program, so that half as many could run together.
+    slices = 4 if WEIGHT_EMA.key in formats.stored else 2
+    return Variant(update, update_block, layout.BLOCK // slices, body.width, len(formats.stored))
 
 
 def _generated(name: str, parameters: str, lines: list[str]) -> Any:

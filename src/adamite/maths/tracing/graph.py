@@ -133,7 +133,7 @@ class Graph:
             return y if _is(x, 1) else x
         if op == "div" and y.is_scalar and not x.is_scalar:
             return self("mul", x, self("reciprocal", y))
-        if op == "ne" and _is(y, 0) and (x.op == "constant" or (x.op == "div" and _is_root(x))):
+        if op == "ne" and _is(y, 0) and (x.op == "constant" or _is_inverse_power(x)):
             return self.constant(x.op != "constant" or x.value != 0)
         if op == "pow" and y.op == "constant":
             return self._power(x, y.value)
@@ -146,7 +146,7 @@ class Graph:
         return None
 
     def _power(self, x: Node, exponent: float) -> Node | None:
-        if exponent in (-2, -1, -0.5):
+        if exponent in (-2, -1, -0.5) and not x.is_scalar:
             return self("div", 1.0, self("pow", x, -exponent))
         if exponent in (2, 3, 4):
             return self("mul", self("pow", x, exponent - 1), x)
@@ -163,10 +163,9 @@ def _is(node: Node, value: float) -> bool:
     return node.op == "constant" and node.value == value
 
 
-def _is_root(quotient: Node) -> bool:
+def _is_inverse_power(node: Node) -> bool:
     """Whether it is 1/√x for a number x of the step, as in a bias correction. That is never zero."""
-    top, bottom = quotient.operands
-    return _is(top, 1) and bottom.op == "sqrt" and bottom.level is Level.STEP
+    return node.op == "pow" and node.level is Level.STEP and _is(node.operands[1], -0.5)
 
 
 def needed(outputs: Iterable[Node], is_given: Callable[[Node], bool] = lambda node: False) -> list[Node]:
@@ -207,7 +206,7 @@ def formula(inputs: Sequence[Node], outputs: Sequence[Node]) -> Formula:
 
 def function(parameters: str, lines: Collection[str], **names: object) -> Any:
     """A generated function, which can see `names`."""
-    scope: dict[str, Any] = {"inf": float("inf"), "nan": float("nan"), **names}
+    scope: dict[str, Any] = {"__name__": __name__, "inf": float("inf"), "nan": float("nan"), **names}
     source = f"def generated({parameters}):\n" + "".join(f"    {line}\n" for line in lines)
     exec(compile(source, "<adamite>", "exec"), scope)
     return scope["generated"]

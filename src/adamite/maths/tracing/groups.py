@@ -1,5 +1,6 @@
 """What a rule reads from a group. Numbers are inputs of its graph, and all else is a constant of the trace."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from enum import Enum, auto
@@ -20,6 +21,7 @@ Numbers: TypeAlias = tuple[Scalar, ...]
 # Up to this, lr·weight_decay and lr over any bias correction still fit in a float32.
 _LARGEST_RATE = 1e19
 _RATES = {"lr", "betas", "eps", "weight_decay", "momentum_decay"}
+_LABELS = {"betas[0]": "beta1", "betas[1]": "beta2"}
 CHECKED_KEYS = {*_RATES, "ema_decay"}
 
 
@@ -53,13 +55,14 @@ def form_of(value: Any) -> Any:
 
 def checked_number(key: str, value: Any) -> Scalar:
     """A float or a tensor. With a number that is refused here, a kernel would ruin every weight."""
+    is_rate, key = key.partition("[")[0] in _RATES, _LABELS.get(key, key)
     number = as_scalar(key, value)
     if type(number) is float:
         if key == "ema_decay" and not 0 <= number <= 1:
             raise ValueError(f"ema_decay is {number:g}, but must be in [0, 1]")
         if number != number:
             raise ValueError(f"{key} is nan, but must be a finite number")
-        if abs(number) > _LARGEST_RATE and key.partition("[")[0] in _RATES:
+        if abs(number) > _LARGEST_RATE and is_rate:
             raise ValueError(f"{key} is {number:g}; beyond {_LARGEST_RATE:g} a step can overflow float32")
     return number
 
@@ -80,7 +83,9 @@ class TracedGroup(Mapping[str, Any]):
         self._tracer = tracer
         # Tensors are looked at now, since within the trace that would count as using them.
         self._all_forms = {key: Form.OTHER if key == "params" else form_of(x) for key, x in group.items()}
-        self._group = {key: [*x] if isinstance(self._all_forms[key], tuple) else x for key, x in group.items()}
+        self._group = {
+            key: [*x] if isinstance(self._all_forms[key], tuple) else x for key, x in group.items()
+        }
         self._forms: dict[str, Any] = {}
         self._inputs: dict[str, Node] = {}
 
@@ -140,6 +145,14 @@ class Reader:
         self.read: Callable[[Group], Numbers | None] = self._read_anything
         if not (fixed or self.has_tensors) and all(map(_is_flat, forms.values())):
             self.read = self._reader_of_floats()
+
+    def described(self, numbers: Numbers) -> str:
+        by_key = defaultdict(list)
+        for name, number in zip(self.numbers, numbers):
+            by_key[name.partition("[")[0]].append(f"{number:g}")
+        return ", ".join(
+            f"{key}={x[0]}" if len(x) == 1 else f"{key}=({', '.join(x)})" for key, x in by_key.items()
+        )
 
     def _read_anything(self, group: Group) -> Numbers | None:
         found = {}

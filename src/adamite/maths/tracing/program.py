@@ -124,7 +124,7 @@ class Program:
         return essence(self) == essence(other)
 
 
-def trace(owner: Any, layout: Layout, shape: Sequence[int], group: Group) -> tuple[Program, bool]:
+def trace(owner: Any, name: str, layout: Layout, shape: Sequence[int], group: Group) -> tuple[Program, bool]:
     """The program of a class's rule, and whether it is only good for this shape.
 
     A mistake in the rule is an obstacle like any other. It is raised when the rule meets real tensors.
@@ -150,9 +150,9 @@ def trace(owner: Any, layout: Layout, shape: Sequence[int], group: Group) -> tup
 
     reader, numbers = seen.finish()
     if new is None or obstacle:
-        program = Program(owner.__name__, reader, Outside(owner, False), counters, f"its rule {obstacle}")
+        program = Program(name, reader, Outside(owner, False), counters, f"its rule {obstacle}")
     else:
-        program = Program(owner.__name__, reader, outside, counters)
+        program = Program(name, reader, outside, counters)
         given = [*numbers, *(inputs[key] for key in counters), tracer.size]
         _cut(program, given, [inputs[key] for key in (PARAM, *layout.arrays, GRAD)], *new)
     return program, tracer.has_read_shape

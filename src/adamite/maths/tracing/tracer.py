@@ -132,7 +132,7 @@ class Tracer(TorchFunctionMode):
     def __init__(self, dtype: torch.dtype, device: torch.device, shape: tuple[int, ...]) -> None:
         super().__init__()
         self.graph, self._dtype, self._device, self._shape = Graph(), dtype, device, torch.Size(shape)
-        self.size = self.graph.input("size", Level.TENSOR)
+        self.size = self.graph.input(("size",), Level.TENSOR)  # Only the state's inputs have strings.
         self.obstacle: Unfusable | None = None
         self.has_read_shape = False
         self.integers: dict[Node, int] = {}

@@ -1,0 +1,354 @@
+"""What is fused, what is called as it is written, and what a mistake in a rule does."""
+
+import itertools
+import math
+import random
+import traceback
+from random import random as draw
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    assert_identical,
+    assert_unchanged,
+    give_gradients,
+    parameters,
+    params_of,
+    paths_taken,
+    snapshot,
+    train,
+)
+from rules import AdamW, Lion, Plain, Rule, follow, rule, zeros
+
+import adamite
+from adamite.kernels.cpu import compiler
+from adamite.kernels.tensor_ops import eager
+
+OUTSIDE = torch.tensor(0.5)
+FACTOR = 1.0
+
+UNFUSABLE = {
+    "calls `cumsum`": lambda p, g, state, group: p - 0.1 * g.cumsum(0),
+    "calls `sum` in a way": lambda p, g, state, group: p - 0.1 * g.sum(-1, keepdim=True),
+    "calls `exp`": lambda p, g, state, group: p - (-g.abs()).exp(),
+    "Python `if`": lambda p, g, state, group: p - g if state["step"] > 2 else p + g,
+    "Python `if`, `min`": lambda p, g, state, group: p - min(group["lr"], 0.04) * g,
+    "Python float": lambda p, g, state, group: p - g / math.sqrt(state["step"]),
+    "tensor from outside": lambda p, g, state, group: p - OUTSIDE * g,
+    "uses a tensor": lambda p, g, state, group: p - OUTSIDE.item() * g,
+    "calls `randn_like`": lambda p, g, state, group: p - torch.randn_like(g.float(), dtype=torch.float32),
+    "calls `rand`": lambda p, g, state, group: p - torch.rand(()).item() * g,
+    "draws a random": lambda p, g, state, group: p - g * (random.random() < 0.5),
+    "draws a random number": lambda p, g, state, group: p - g * np.random.rand(),
+    "random number": lambda p, g, state, group: p - g * draw(),
+    "which is a function": lambda p, g, state, group: p - group["function"](g),
+}
+
+
+def seed(number):
+    torch.manual_seed(number), random.seed(number), np.random.seed(number)
+
+
+@pytest.mark.parametrize("cause", UNFUSABLE)
+def test_what_cannot_be_fused_is_called_and_named(cause):
+    kind = rule(UNFUSABLE[cause], function=lambda x: x.tanh())
+    if cause == "calls `randn_like`":
+        kind = rule(lambda p, g, state, group: p - torch.randn_like(g, dtype=torch.float32))
+    optimizer = kind(parameters())
+    plain = Plain(optimizer)
+    for step in range(4):
+        give_gradients(params_of(optimizer), step)
+        seed(step), optimizer.step(), seed(step), plain.step()
+        optimizer.param_groups[0]["lr"] *= 0.9
+    plain.check()
+    assert paths_taken(optimizer) == {"whole tensors"} and cause in adamite.explain(optimizer)
+
+    with pytest.raises(RuntimeError, match="fused=True, but Own cannot be fused: its rule") as caught:
+        train(refused := kind(parameters(), fused=True), 1)
+    assert cause in str(caught.value) and not refused.state
+
+
+def test_explain_names_the_line_before_any_step():
+    text = adamite.explain(rule(UNFUSABLE["calls `exp`"])(parameters()))
+    assert f"test_tracing.py:{UNFUSABLE['calls `exp`'].__code__.co_firstlineno}" in text
+
+
+def test_a_rule_that_catches_the_tracers_exception_is_not_fused():
+    def update_rule(p, g, state, group):
+        try:
+            return p - g.tanh()
+        except Exception:
+            return p
+
+    follow(rule(update_rule)(parameters()), 2, give_gradients)
+
+
+def test_a_rule_that_counts_its_calls_is_called_for_every_update():
+    calls, ticket = [], itertools.count()
+    for update_rule in (lambda p, g, *_: calls.append(1) or p - g, lambda p, g, *_: next(ticket) * 0 + p - g):
+        optimizer = train(rule(update_rule)(parameters()), 1)
+        before = len(calls) + next(ticket)
+        train(optimizer, 2)
+        assert len(calls) + next(ticket) - before == 7
+
+
+def helper(g):
+    return FACTOR * g
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("place", ["global", "closure", "class", "object", "dict", "list", "array", "method"])
+def test_a_value_from_outside_is_not_frozen(place, compiled, monkeypatch):
+    factor, config, table, listed, array = 1.0, SimpleNamespace(x=1.0), {"x": 1.0}, [1.0], np.ones(1)
+
+    class Own(Rule):
+        own = 1.0
+
+        @classmethod
+        def update_rule(cls, p, g, state, group):
+            return p - helper(g) * factor * cls.own * config.x * table["x"] * listed[0] * array[0]
+
+    torch.compiler.reset()
+    optimizer = Own(parameters())
+    plain, step = (
+        Plain(optimizer),
+        torch.compile(optimizer.step, backend="eager") if compiled else optimizer.step,
+    )
+    for number in range(5):
+        if number == 3:
+            factor = 0.5 if place == "closure" else factor
+            {
+                "global": lambda: monkeypatch.setitem(globals(), "FACTOR", 0.5),
+                "class": lambda: setattr(Own, "own", 0.5),
+                "object": lambda: setattr(config, "x", 0.5),
+                "dict": lambda: table.update(x=0.5),
+                "list": lambda: listed.insert(0, 0.5),
+                "array": lambda: array.fill(0.5),
+                "method": lambda: setattr(Own, "update_rule", staticmethod(lambda p, g, *_: p + g)),
+            }.get(place, int)()
+        give_gradients(params_of(optimizer), number)
+        step(), plain.step()
+    plain.check()
+    assert paths_taken(optimizer) == {"fused"}
+
+
+def with_options(p, g, state, group):
+    if group["limit"] is not None:
+        g = g.clamp(-group["limit"], group["limit"]) if isinstance(group["limit"], float) else g / 2
+    if group["mode"] == "sign" and p.ndim > 1:
+        g = g.sign()
+    return p - group["lr"] * (2 if group["double"] else 1) * group.get("extra", 1.0) * g
+
+
+def test_a_groups_constants_choose_a_branch_and_may_change(path):
+    first, *rest = path.params()
+    kind = rule(with_options, limit=None, mode="plain", double=False)
+    optimizer = kind(
+        [{"params": [first], "mode": "sign", "name": "first"}, {"params": rest}], **path.arguments
+    )
+    plain = Plain(optimizer)
+    edits = [
+        {},
+        {"limit": 0.5},
+        {"double": 1},
+        {"double": 0, "mode": "sign"},
+        {"extra": np.float32(3)},
+        {"limit": None},
+    ]
+    for step, edit in enumerate(edits):
+        optimizer.param_groups[1].update(edit)
+        train(optimizer, 1, step), plain.step()
+    plain.check()
+    assert "whole tensors" not in paths_taken(optimizer)
+
+
+def test_new_numbers_and_new_optimizers_cost_no_trace_and_no_compile(monkeypatch):
+    optimizer = train(Lion(parameters()), 1)
+    monkeypatch.setattr(compiler, "compiled", None)
+    monkeypatch.setattr("adamite.maths.rule.trace", None)
+    optimizer.param_groups[0].update(lr=1, betas=[0.8, np.float64(0.95)])
+    follow(Lion(parameters([(3,), (4, 4)]), lr=0.3, weight_decay=0), 2, give_gradients)
+    assert train(optimizer, 1).state[params_of(optimizer)[0]]["step"] == 2
+
+
+@pytest.mark.parametrize(("kind", "count"), [(adamite.AdamW, 7), (adamite.NAdam, 7), (AdamW, 9)])
+def test_the_foreach_path_takes_few_operators(kind, count, monkeypatch):
+    calls = []
+
+    class Counted(eager.ListOps):
+        def __getattribute__(self, name):
+            calls.append(name)
+            return super().__getattribute__(name)
+
+    monkeypatch.setattr(eager, "LISTS", Counted())
+    train(kind(parameters(), foreach=True), 1)
+    assert len(calls) <= count, calls
+
+
+def test_keys_are_text_and_never_source(path):
+    key = "x'\"):\n    raise SystemExit  # {0}"
+
+    def update_rule(p, g, state, group):
+        state[key] = state[key] + g * group[key]
+        return p - state[key] * (group["mode"] == key)
+
+    follow(
+        rule(update_rule, zeros(key), **{key: 0.5, "mode": key})(path.params(), **path.arguments),
+        2,
+        give_gradients,
+    )
+
+
+def test_entries_can_take_each_others_old_values(path):
+    def update_rule(p, g, state, group):
+        state["a"], state["b"], state["c"] = state["b"], p, g
+        return state["a"] + state["c"]
+
+    follow(rule(update_rule, zeros("a", "b", "c"))(path.params(), **path.arguments), 4, give_gradients)
+
+
+def test_a_branch_that_divides_by_zero_and_is_not_taken(path):
+    kind = rule(
+        lambda p, g, state, group: torch.where(state["step"] > 1, p - g / (state["step"] - 1) ** 0.5, p)
+    )
+    follow(kind(path.params([(3,)] * 14), **path.arguments), 3, give_gradients)
+
+
+def test_arithmetic_that_python_refuses_is_refused():
+    optimizer = train(rule(lambda p, g, _, group: p - g * (1 / group["lr"] + 1))(parameters()), 1)
+    optimizer.param_groups[0]["lr"] = 0.0
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match="Own cannot take step 2 with lr=0: float division by zero"):
+        optimizer.step()
+    assert_unchanged(optimizer, before)
+
+
+def reads_an_unknown_key(p, g, state, group):
+    return p - state["exp_avgg"]
+
+
+def writes_an_unknown_key(p, g, state, group):
+    state["other"] = g
+    return p
+
+
+def writes_a_sum_for_an_array(p, g, state, group):
+    state["exp_avg"] = g.sum()
+    return p
+
+
+def fails_on_the_last_shape(p, g, state, group):
+    state["exp_avg"] = g.T if g.ndim == 2 and len(g) == 3 else g
+    return p.sub_(g)
+
+
+def counts_for_itself(p, g, state, group):
+    state["step"] += 1
+    return p
+
+
+def edits_its_group(p, g, state, group):
+    group["lr"] = 0.0
+    return p
+
+
+def misspells_a_setting(p, g, state, group):
+    return p - group["rate"] * g
+
+
+def returns_nothing(p, g, state, group):
+    p.sub_(g)
+
+
+def returns_a_number(p, g, state, group):
+    return p.mean()
+
+
+MISTAKES = {
+    reads_an_unknown_key: (KeyError, "'exp_avgg' is not in the state"),
+    writes_an_unknown_key: (KeyError, "'other' is not in the state"),
+    writes_a_sum_for_an_array: (
+        ValueError,
+        r"state\['exp_avg'\] must be a tensor of shape \(4,\), not one of shape \(\)",
+    ),
+    fails_on_the_last_shape: (ValueError, r"of shape \(3, 2\), not one of shape \(2, 3\)"),
+    counts_for_itself: (ValueError, "already counts this update"),
+    edits_its_group: (TypeError, "does not support item assignment"),
+    misspells_a_setting: (KeyError, "rate"),
+    returns_nothing: (ValueError, "must return the new weight, of shape .*, not None"),
+    returns_a_number: (ValueError, "must return the new weight"),
+}
+
+
+@pytest.mark.parametrize("arguments", [{}, {"fused": True}, {"foreach": True}], ids=str)
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake_is_raised_at_the_users_line_and_nothing_is_written(mistake, arguments):
+    shapes, (error, message) = [(4,), (3, 2)], MISTAKES[mistake]
+    optimizer = rule(mistake, zeros("exp_avg"))(parameters(shapes), **arguments)
+    with pytest.raises(error, match=message) as caught:
+        train(optimizer, 1)
+    first = mistake.__code__.co_firstlineno
+    if "return" in mistake.__name__:
+        assert f'test_tracing.py", line {first}' in str(caught.value)
+    else:
+        assert (mistake.__code__, first + 1) in [(x.f_code, line) for x, line in traceback.walk_tb(caught.tb)]
+    assert not optimizer.state
+    assert_identical(params_of(optimizer), parameters(shapes))
+
+
+@pytest.mark.parametrize(
+    ("first_state", "error", "message"),
+    [
+        (lambda p, group: None, TypeError, "must return a dict of tensors"),
+        (lambda p, group: {"step": torch.zeros(())}, ValueError, "'step', which is .* Adamite's own"),
+        (lambda p, group: {"history": []}, TypeError, "must give 'history' a dense tensor"),
+        (lambda p, group: {"x": p * group["missing"]}, KeyError, "missing"),
+    ],
+)
+def test_a_mistake_in_first_state(first_state, error, message):
+    with pytest.raises(error, match=message):
+        train(optimizer := rule(lambda p, g, *_: p - g, first_state)(parameters()), 1)
+    assert not optimizer.state
+
+
+def test_a_first_state_may_need_values_and_depend_on_the_group():
+    def first_state(p, group):
+        return {"scale": torch.full_like(p, p.abs().max().item())} | (
+            {"count": 0} if group["lr"] > 0.07 else {}
+        )
+
+    def update_rule(p, g, state, group):
+        if "count" in state:
+            state["count"] = state["count"] + 1
+        return p - state["scale"] * g * state.get("count", 0.5)
+
+    first, *rest = parameters()
+    optimizer = rule(update_rule, first_state)([{"params": [first], "lr": 1.0}, {"params": rest}])
+    plain = Plain(optimizer)
+    for step in range(2):
+        train(optimizer, 1, step), plain.step()
+    torch.testing.assert_close(params_of(optimizer), [x.float() for x in plain.weights.values()])
+    assert paths_taken(optimizer) == {"fused"}
+
+
+@pytest.mark.parametrize(
+    ("build", "error", "message"),
+    [
+        (lambda p: adamite.Optimizer(p, {}), TypeError, "needs a static method update_rule"),
+        (
+            lambda p: type("A", (Lion,), {"update_rule": lambda self, p: p})(p),
+            TypeError,
+            "must be a @staticmethod",
+        ),
+        (lambda p: Lion(p, lr="1e-3"), TypeError, "YAML"),
+        (lambda p: Lion(p, lr=-1), ValueError, "lr must be"),
+        (lambda p: Lion([{"params": p, "betas": (0.9, math.nan)}]), ValueError, r"group 0: .*betas\[1\]"),
+        (lambda p: Lion(p, differentiable=True), TypeError, "unexpected keyword argument 'differentiable'"),
+        (lambda p: Lion(p, sparse="rowwise"), RuntimeError, "can use sparse='lazy'"),
+    ],
+)
+def test_a_bad_class_or_argument_is_refused_at_once(build, error, message):
+    with pytest.raises(error, match=message):
+        build(parameters())
