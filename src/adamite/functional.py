@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from adamite import _torch, engine
-from adamite.kernels.batch import Batch, Options, Settings
-from adamite.maths.adam import EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, MU_PRODUCT, hyperparameters, rule_with
+from adamite.kernels.batch import Batch, Options
+from adamite.maths.adam import MAX_EXP_AVG_SQ, MU_PRODUCT, hyperparameters, rule_with
 from adamite.maths.algorithms import ADAM, NADAM, RADAM, SPARSE_ADAM
 from adamite.maths.rule import Rule
 from adamite.maths.slots import STEP, StateOptions
@@ -236,7 +236,7 @@ def _columns(
     exp_avg_sqs: Sequence[Tensor],
     maxima: Sequence[Tensor] | None = None,
 ) -> dict[str, Sequence[Tensor]]:
-    columns = {STEP.key: steps, EXP_AVG.key: exp_avgs, EXP_AVG_SQ.key: exp_avg_sqs}
+    columns = {"step": steps, "exp_avg": exp_avgs, "exp_avg_sq": exp_avg_sqs}
     if maxima is not None:
         columns[MAX_EXP_AVG_SQ.key] = maxima
     return columns
@@ -253,24 +253,35 @@ def _update(
 ) -> None:
     """`columns` has a list for each slot. As in torch, a stacked tensor serves as a list."""
     count = len(params)
+    if not count or is_dynamo_compiling() or {*map(len, columns.values()), len(grads)} != {count}:
+        _check_lists(params, grads, columns)
+    if not count:
+        hyperparameters(options.rule.owner, group)  # For its refusals.
+        return
+    states = [dict(zip(columns, tensors)) for tensors in zip(*columns.values())]
+    batch = Batch([*params], [*grads], states, range(count), [0] * count, [options], [group])
+    is_scaled = grad_scale is not None or found_inf is not None
+    try:
+        engine.update(
+            batch,
+            engine.Safeguards(None, False, grad_scale, found_inf) if is_scaled else engine.NO_SAFEGUARDS,
+        )
+    except Exception:  # The engine has refused whatever is no tensor, but not by its argument's name.
+        _check_lists(params, grads, columns)
+        raise
+
+
+def _check_lists(
+    params: Sequence[Tensor], grads: Sequence[Tensor], columns: dict[str, Sequence[Tensor]]
+) -> None:
     for key, column in (("param", params), ("grad", grads), *columns.items()):
-        if len(column) != count:
-            raise ValueError(f"`{_argument(key)}` has {len(column)} entries, but `params` has {count}")
+        if len(column) != len(params):
+            raise ValueError(f"`{_argument(key)}` has {len(column)} entries, but `params` has {len(params)}")
         for item in column:
             if not isinstance(item, Tensor):
                 is_counter = key in (STEP.key, MU_PRODUCT.key)
                 wanted = "singleton tensors, which this call advances" if is_counter else "tensors"
-                raise RuntimeError(f"`{_argument(key)}` argument must contain a list of {wanted}")
-    if not count:
-        hyperparameters(options.rule.owner, group)  # For its refusals.
-        return
-
-    states = [dict(zip(columns, tensors)) for tensors in zip(*columns.values())]
-    batch = Batch(list(params), list(grads), states, range(count), [0] * count, {0: Settings(options, group)})
-    if grad_scale is None and found_inf is None:
-        engine.update(batch)
-    else:
-        engine.update(batch, engine.Safeguards(grad_scale=grad_scale, found_inf=found_inf))
+                raise RuntimeError(f"`{_argument(key)}` argument must contain a list of {wanted}") from None
 
 
 def _argument(key: str) -> str:

@@ -7,7 +7,7 @@ import torch
 from helpers import assert_identical
 
 import adamite
-from adamite.engine.launch import Launch
+from adamite.engine.comparing import Neighbours, changed_in, neighbours_in
 from adamite.engine.record import Record
 from adamite.kernels.batch import Batch, Options, Settings
 from adamite.maths.adam import rule_with
@@ -54,24 +54,28 @@ def batch():
     states = [{"step": torch.zeros(()), "exp_avg": tensor(), "exp_avg_sq": tensor()} for _ in range(3)]
     params, grads = ([tensor() for _ in range(3)] for _ in range(2))
     return Batch(
-        params, grads, states, range(3), [0] * 3, {0: settings}, (), [grad.data_ptr() for grad in grads]
+        params,
+        grads,
+        states,
+        range(3),
+        [0] * 3,
+        [settings.options],
+        [settings.group],
+        (),
+        [grad.data_ptr() for grad in grads],
     )
 
 
-@pytest.fixture(params=[0, 3], ids=["new", "used"])
+@pytest.fixture(params=[(False, 0), (True, 0), (True, 3)], ids=["plain", "new", "used"])
 def sight(request, batch):
-    """What the records find one by one, which their launch has to agree with. Once used, it has its own guard."""
-    records = [Record(batch, index, batch.settings[0].slots(batch.params[index])) for index in range(3)]
-    launch, uses = Launch(records, batch, None), request.param
+    """Neighbours are compared in another way once they have been used."""
+    are_together, uses = request.param
+    records = [Record(batch, index, batch.settings_of(0).slots(batch.params[index])) for index in range(3)]
+    neighbours = neighbours_in(records) if are_together else [Neighbours(slice(0, 3), records)]
 
     def sight():
-        written, together = [], launch.check(batch)
-        found = [*map(Record.check, records, batch.params, batch.grads, batch.states, [written] * 3)]
-        changed = [index for index, address in enumerate(found) if address is None]
-        assert (together is None) == bool(changed)
-        if not changed:
-            assert (sorted(map(id, together)), batch.grad_addresses) == (sorted(map(id, written)), found)
-        return SimpleNamespace(changed=changed, written=written, grad_addresses=found)
+        changed = changed_in(neighbours, batch, written := [])
+        return SimpleNamespace(changed=changed, written=written, grad_addresses=batch.grad_addresses)
 
     assert not any([sight().changed for _ in range(uses)])  # noqa: C419
     return sight
@@ -81,7 +85,10 @@ def test_new_values_are_no_change(batch, sight):
     batch.params[1].add_(1)
     seen = sight()
     assert seen.changed == []
-    arrays = [*batch.params, *(tensor for state in batch.states for tensor in state.values())]
+    arrays = [
+        *batch.params,
+        *(tensor for state in batch.states for key, tensor in state.items() if key != "step"),
+    ]
     assert sorted(map(id, seen.written)) == sorted(map(id, arrays))
 
 

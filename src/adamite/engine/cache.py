@@ -13,6 +13,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from adamite.engine import routing, shards
+from adamite.engine.comparing import changed_in, neighbours_in
 from adamite.engine.launch import Job, Launch
 from adamite.engine.packed_range import RangeWatch
 from adamite.engine.record import Record
@@ -45,8 +46,8 @@ class Cache:
 
     def clear(self) -> None:
         self._records: dict[int, Record] = {}
-        # The newest record of each shape, dtype and options.
-        self._models: weakref.WeakValueDictionary[Hashable, Record] = weakref.WeakValueDictionary()
+        # A record of each shape, dtype and options.
+        self._models: dict[Hashable, Record] = {}
         # By the keys of their first and last parameters.
         self._launches: dict[tuple[int, int], Launch] = {}
         self._listed = 0
@@ -66,67 +67,44 @@ class Cache:
             self.clear()
         batch = given if PLAIN_TYPES.issuperset(map(type, given.params)) else shards.localize(given)
         keys = self._keys(batch)
-        outline = (
-            keys,
-            batch.positions,
-            batch.groups,
-            batch.shards,
-            [options for options, _ in batch.settings.values()],
-        )
-        launch = self._launches.get((keys[0], keys[-1]))
-        written = launch.check(batch) if launch and launch.outline == outline else None
-        if launch and written and not (launch.packed and self._has_stray_moments(given)):
-            jobs = launch.jobs(batch)
+        outline = keys, batch.positions, batch.groups, batch.shards, batch.options
+        launch, written = self._launches.get((keys[0], keys[-1])), []
+        if launch is not None and launch.outline == outline:
+            records: Sequence[Any] = launch.records
+            neighbours = launch.neighbours
         else:
-            jobs = None
-        if jobs is None:
-            batch, written = replace(batch, states=[*batch.states]), []
-            launch = Launch(self._renew_records(keys, given, batch, written, keeper, mended), batch, outline)
-            self._keep(keys, launch)
-            jobs = launch.jobs(batch)
-        assert launch and written
-        if jobs is None:
-            raise RuntimeError("a group's settings changed while the step was reading them")
-        if batch.shards:
-            written += shards.distributed_arrays(given)
-        return launch, batch, jobs, written
+            launch, records = None, self._records_for(keys, batch)
+            neighbours = neighbours_in(records)
+        changed = changed_in(neighbours, batch, written)
+        if launch is None or launch.packed:
+            changed += _with_stray_moments(records, given, changed)
 
-    @staticmethod
-    def _has_stray_moments(batch: Batch) -> bool:
-        """Records know only the slots in use, and would miss a moment that a user has put beside packed ones."""
-        pair = batch.settings_of(0).options.rule.pair
-        return any([has_both_forms(state, pair) for state in batch.states])  # noqa: C419
+        for _ in range(2):
+            if changed:
+                batch, records = replace(batch, states=[*batch.states]), [*records]
+                for index in changed:
+                    record = records[index] = self._new_record(
+                        keys[index], given, batch, index, keeper, mended
+                    )
+                    batch.grad_addresses[index] = record.grad_length and batch.grads[index].data_ptr()
+                    written += batch.params[index], *record.pick(batch.states[index])
+                neighbours = neighbours_in(records, neighbours)
+            if changed or launch is None or not launch.is_clear_of(batch.grad_addresses):
+                self._keep(keys, launch := Launch(records, neighbours, batch, outline))
+            if (jobs := launch.jobs(batch)) is not None:
+                if batch.shards:
+                    written += shards.distributed_arrays(given)
+                return launch, batch, jobs, written
+            changed = [
+                i for i, x in enumerate(records) if not x.program.fits(batch.settings[batch.groups[i]])
+            ]
+        raise RuntimeError("a group's settings changed while the step was reading them")
 
-    def _renew_records(
-        self,
-        keys: Sequence[int],
-        given: Batch,
-        batch: Batch,
-        written: list[Tensor],
-        keeper: StateKeeper | None,
-        mended: dict[Tensor, State],
-    ) -> list[Record]:
-        """Each parameter's record, made anew unless it still holds. The batch gets its addresses and new states."""
-        records, batch.grad_addresses = [], (found := list[int]())
-        fitting: dict[tuple[Any, int], bool] = {}
-        columns = zip(keys, batch.params, batch.grads, batch.states, batch.groups)
-        for index, (key, param, grad, state, number) in enumerate(columns):
-            record, address = self._records.get(key), None
-            if record is not None:
-                if (fits := fitting.get((record.cohort, number))) is None:
-                    options, group = batch.settings[number]
-                    fits = fitting[record.cohort, number] = record.program.fits(group)
-                options = batch.settings[number][0]
-                if fits and (record.options is options or record.options == options):
-                    if not (record.is_packed and has_both_forms(given.states[index], options.rule.pair)):
-                        address = record.check(param, grad, state, written)
-            if record is None or address is None:
-                record = self._new_record(key, given, batch, index, keeper, mended)
-                address = grad.data_ptr() if record.grad_length else 0
-                written += param, *record.pick(batch.states[index])
-            records.append(record)
-            found.append(address)
-        return records
+    def _records_for(self, keys: Sequence[int], batch: Batch) -> list[Record | None]:
+        """Each parameter's record, or None if it has none that was made under these options."""
+        wanted = map(batch.options.__getitem__, batch.groups)
+        found = zip(map(self._records.get, keys), wanted)
+        return [x if x and (x.options is options or x.options == options) else None for x, options in found]
 
     def _new_record(
         self,
@@ -138,18 +116,18 @@ class Cache:
         mended: dict[Tensor, State],
     ) -> Record:
         param, state, position = given.params[index], given.states[index], batch.positions[index]
-        settings = batch.settings_of(index)
+        settings, is_new = batch.settings_of(index), not state
         if keeper is not None:
             # A parameter may be listed twice, and must not get two new states.
             state = mended[param] = keeper.mended(param, mended.get(param, state), settings, position)
         assert isinstance(batch.states, list)
         batch.states[index] = shards.local_state(param, state, settings, position) if batch.shards else state
 
-        kind = param.shape, param.dtype, settings.options
-        model, slots = self._models.get(kind), None
-        if model is None or not model.resembles(batch, index):
-            slots = settings.slots(param)
-        record = self._models[kind] = Record(batch, index, slots, model)
+        model = self._models.get(kind := (param.shape, param.dtype, settings.options))
+        if model is not None and model.resembles(batch, index) and model.program.fits(settings.group):
+            record = Record(batch, index, model, is_new)
+        else:
+            record = self._models[kind] = Record(batch, index, settings.slots(param))
         self._remember(key, record, batch.states[index])
         return record
 
@@ -190,6 +168,16 @@ class Cache:
     def _trim(self) -> None:
         if self._listed > _LAUNCHES_FOR_EACH_RECORD * len(self._records):
             self._launches, self._listed = {}, 0
+        if len(self._models) > len(self._records):
+            self._models.clear()
+
+
+def _with_stray_moments(records: Sequence[Record | None], batch: Batch, changed: list[int]) -> list[int]:
+    """Records know only the slots in use, and would miss a moment that a user has put beside packed ones."""
+    packed = [(i, x.formats.pair) for i, x in enumerate(records) if x and x.is_packed]
+    return sorted(
+        {index for index, pair in packed if has_both_forms(batch.states[index], pair)}.difference(changed)
+    )
 
 
 class SharedCache(Cache):
@@ -205,9 +193,7 @@ class SharedCache(Cache):
 
     def _keys(self, batch: Batch) -> Sequence[int]:
         try:
-            return [
-                x.data_ptr() if type(x := _last_of(state)) in PLAIN_TYPES else 0 for state in batch.states
-            ]
+            return [x.data_ptr() if type(x) in PLAIN_TYPES else 0 for x in map(_last_of, batch.states)]
         except RuntimeError:  # Sparse, or wrapped by torch.func.
             return [0] * len(batch.states)
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from adamite.engine.safeguards import count_if_nonfinite
-from adamite.kernels.batch import Batch, Options, Safeguards, Settings, Verdict
+from adamite.kernels.batch import Batch, Options, Safeguards, Verdict
 from adamite.kernels.memory import PLAIN_TYPES
 from adamite.kernels.tensor_ops import whole
 from adamite.maths.adam import EXP_AVG, MU_PRODUCT
@@ -43,12 +43,10 @@ def with_tensor_numbers(batch: Batch) -> Batch:
     settings = {}
     for param, number in zip(batch.params, batch.groups):
         if number not in settings:
-            one, (options, group) = (
-                torch.ones((), dtype=widest_float(param.device), device=param.device),
-                batch.settings[number],
-            )
-            settings[number] = Settings(options, {key: _as_tensors(one, key, x) for key, x in group.items()})
-    return Batch(batch.params, batch.grads, batch.states, batch.positions, batch.groups, settings)
+            one = torch.ones((), dtype=widest_float(param.device), device=param.device)
+            settings[number] = {key: _as_tensors(one, key, x) for key, x in batch.settings[number].items()}
+    options = {number: batch.options[number] for number in settings}
+    return Batch(batch.params, batch.grads, batch.states, batch.positions, batch.groups, options, settings)
 
 
 def _as_tensors(one: Tensor, name: str, value: Any) -> Any:
@@ -72,7 +70,7 @@ def is_one_operator(batch: Batch) -> bool:
         return False
     if not batch.settings_of(0).options.rule.is_adam:
         return True
-    options = tuple([_without_rule(settings.options) for settings in batch.settings.values()])
+    options = tuple([_without_rule(batch.options[number]) for number in dict.fromkeys(batch.groups)])
     return bool(outlines.have_fused_kernels(tuple({p.device: None for p in batch.params}), options))
 
 
@@ -86,7 +84,8 @@ def call_operator(batch: Batch, safeguards: Safeguards) -> Tensor | None:
 
     numbers: list[Tensor] = []
     groups, device = [], batch.params[0].device
-    for number, (options, group) in batch.settings.items():
+    for number in dict.fromkeys(batch.groups):
+        options, group = batch.options[number], batch.settings[number]
         entries = tuple([(key, _outlined(value, numbers)) for key, value in group.items()])
         groups.append((number, options.rule.token, _without_rule(options), entries))
     numbers = [x.to(device) for x in numbers] or [torch.zeros((), dtype=widest_float(device), device=device)]
@@ -126,14 +125,16 @@ def unpack(
     """What `call_operator` was given, from the operator's arguments."""
     from adamite.engine import outlines
 
-    outline, settings = outlines.FILED[number], {}
+    outline, options, settings = outlines.FILED[number], {}, {}
     # Reading the settings from a GPU would make the host wait. The kernel reads them itself.
     values = iter(numbers.tolist() if numbers.is_cpu else numbers.unbind())
     for group, token, fields, entries in outline.settings:
         # Dynamo reports every group as capturable, which would only slow the counters down here.
-        options = Options(Rule.by_token[token], *fields)._replace(capturable=False)
-        settings[group] = Settings(options, {key: _filled(value, values) for key, value in entries})
-    batch = Batch(params, grads, unflatten(outline.keys, state), outline.positions, outline.groups, settings)
+        options[group] = Options(Rule.by_token[token], *fields)._replace(capturable=False)
+        settings[group] = {key: _filled(value, values) for key, value in entries}
+    batch = Batch(
+        params, grads, unflatten(outline.keys, state), outline.positions, outline.groups, options, settings
+    )
     return batch, Safeguards(*rest)
 
 

@@ -8,16 +8,16 @@ from array import array
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import partial
-from itertools import chain
-from typing import Any, NamedTuple
+from itertools import compress
+from operator import attrgetter
+from typing import Any, TypeAlias
 
 import numpy as np
-from torch import Tensor
 
-from adamite import _torch
 from adamite.engine import averages
+from adamite.engine.comparing import Neighbours
 from adamite.engine.overlaps import Footprint
-from adamite.engine.record import BEYOND_ANY_OFFSET, Record, is_freed
+from adamite.engine.record import Record
 from adamite.engine.routing import OVERLAPPING, Path, offload_problem
 from adamite.kernels import cpu, offload, triton
 from adamite.kernels.batch import Batch, ParameterError
@@ -34,42 +34,38 @@ _KERNELS: dict[Path, type[Kernel]] = {
     Path.TORCH_FUSED: torch_fused.TorchFused,
     Path.TRITON: triton.Triton,
 }
-_address = Tensor.data_ptr
 
 
-class Job(NamedTuple):
-    """A kernel's part of one step. It has passed every check, and nothing has been written yet."""
-
-    kernel: Kernel
-    batch: Batch
-    table: Table
-    run: Run
+# A kernel's part of one step. It has passed every check, and nothing has been written yet.
+Job: TypeAlias = tuple[Kernel, Batch, Table, Run]
 
 
 class Launch:
-    """Attributes:
-    overlapping: The indices of the parameters that share memory. The last jobs are theirs, one each, in order.
-    packed: The indices of those that have packed moments.
+    """Records, and the kernels that they have been given to.
+
+    Attributes:
+        overlapping: The indices of the parameters that share memory. The last jobs are theirs, one each.
+        packed: The indices of those that have packed moments.
     """
 
-    def __init__(self, records: Sequence[Record], batch: Batch, outline: object) -> None:
+    def __init__(
+        self, records: Sequence[Record], neighbours: list[Neighbours], batch: Batch, outline: object
+    ) -> None:
         """`outline` is all else that has to stay the same for the launch to be used again."""
-        self.records, self.outline = records, outline
-        self._grad_lengths = array("Q", [record.grad_length for record in records])
+        self.records, self.neighbours, self.outline = records, neighbours, outline
+        self._grad_lengths = array("Q", map(attrgetter("grad_length"), records))
         self.overlapping = self._find_overlaps(batch.grad_addresses)
         for index in self.overlapping:
             if offload.applies(batch.params[index], records[index].options):
                 raise ParameterError(batch.positions[index], offload_problem(OVERLAPPING))
         self._kernels = [self._kernel(indices, batch) for indices in self._share_out(batch)]
-        self.packed = [index for index, record in enumerate(records) if record.is_packed]
-        self._guard: object = None
-        self._guarded: list[int] | None = None
+        self.packed = [*compress(range(len(records)), map(attrgetter("is_packed"), records))]
 
     def _find_overlaps(self, grad_addresses: Sequence[int]) -> set[int]:
         """Find the parameters that share memory, whose result depends on the order of their updates."""
-        packed = [record.starts for record in self.records]
+        packed = [*map(attrgetter("starts"), self.records)]
         starts = np.frombuffer(b"".join(packed), np.uint64)
-        ends = starts + np.frombuffer(b"".join([record.lengths for record in self.records]), np.uint64)
+        ends = starts + np.frombuffer(b"".join(map(attrgetter("lengths"), self.records)), np.uint64)
         self._footprint = Footprint(starts, ends)
         self.has_aliased_grads = self._footprint.touches(grad_addresses, self._grad_lengths)
         crowded, overlapping = self._footprint.shared(), set()
@@ -87,7 +83,7 @@ class Launch:
 
     def _share_out(self, batch: Batch) -> list[Sequence[int]]:
         """The indices of each kernel's parameters. Which groups they are in makes no difference."""
-        cohorts: list[Hashable] = [record.cohort for record in self.records]
+        cohorts: list[Hashable] = [*map(attrgetter("cohort"), self.records)]
         # A kernel sums its parameters' norms, so they must all be sharded over the same ranks.
         if batch.shards:
             cohorts = [(each, shard.spread) for each, shard in zip(cohorts, batch.shards)]
@@ -108,78 +104,27 @@ class Launch:
         path = records[0].route.path
         if path is not Path.WHOLE and indices[0] in self.overlapping:
             path = Path.SINGLE_TENSOR
-        tables = [index for index, record in enumerate(records) if record.is_averaged_table]
+        tables = [*compress(range(len(records)), map(attrgetter("is_averaged_table"), records))]
         return _KERNELS[path](records, part), indices, tables
 
-    def check(self, batch: Batch) -> list[Tensor] | None:
-        """The tensors that the step will write, if all records still hold. It notes the gradients' addresses.
+    def is_clear_of(self, grad_addresses: Sequence[int]) -> bool:
+        """Whether no gradient lies in memory that the step writes, and none did when the launch was made."""
+        return not (self.has_aliased_grads or self._footprint.touches(grad_addresses, self._grad_lengths))
 
-        With small parameters this takes most of a step's time. So one call compares all ordinary ones.
+    def jobs(self, batch: Batch, only: slice | None = None) -> list[Job] | None:
+        """None if a group or a value outside its rule has changed, so that the rule has to be traced again.
+
+        With `only` one of the kernels, `batch` is that kernel's part.
         """
-        if self._guarded is None:  # Many launches serve only one step, so this waits for the second.
-            self._guarded = [
-                i for i, x in enumerate(self.records) if x.is_ordinary and i not in self.overlapping
-            ]
-            self._rest = sorted(set(range(len(self.records))).difference(self._guarded))
-            self._picks = [self.records[index].pick for index in self._guarded]
-            listed = [self.records[index].addresses for index in self._guarded]
-            self._addresses = [*(own[0] for own in listed), *chain.from_iterable(own[1:] for own in listed)]
-        part: Any = batch.select(self._guarded) if self._rest else batch
-        written, grads = [*part.params], part.grads
-        try:
-            for pick, state in zip(self._picks, part.states):
-                written += pick(state)
-        except KeyError:
-            return None
-        if self._guard is None or not _torch.guard_holds(self._guard, *grads, *written):
-            # The records' own guards also allow one gradient for several parameters, which this one does not.
-            if None in map(
-                Record.check, self.records, batch.params, batch.grads, batch.states, [[]] * len(batch.grads)
-            ):
-                return None
-            self._guard = self._guard or _torch.guard(*grads, *written)
-        if [*map(_address, written)] != self._addresses:
-            return None
-        found: list[Any] = [*map(_address, grads)]
-        if (
-            found
-            and min(found) <= BEYOND_ANY_OFFSET
-            and min(found) <= 16 * max(map(Tensor.storage_offset, grads))
-        ):
-            if any(map(is_freed, grads)):
-                return None
-        for index in self._rest:
-            found.insert(
-                index,
-                self.records[index].check(
-                    batch.params[index], batch.grads[index], batch.states[index], written
-                ),
-            )
-            if found[index] is None:
-                return None
-        batch.grad_addresses = found
-        return (
-            None if self.has_aliased_grads or self._footprint.touches(found, self._grad_lengths) else written
-        )
-
-    def jobs(self, batch: Batch) -> list[Job] | None:
-        """None if a group or a value outside its rule has changed, so that the rule has to be traced again."""
         jobs = []
-        for number, (_, indices, _) in enumerate(self._kernels):
-            if (job := self.job(number, batch.select(indices))) is None:
+        for kernel, indices, averaged_tables in self._kernels if only is None else self._kernels[only]:
+            part, program = batch.select(indices), kernel.program
+            numbers: list[Any] = [*map(program.reader.read, map(batch.settings.__getitem__, kernel.groups))]
+            if None in numbers or not program.outside.is_unchanged():
                 return None
-            jobs.append(job)
+            table = kernel.table(part, numbers)
+            run = kernel.prepare(part, table)
+            if averaged_tables:
+                run = partial(averages.run_and_average_all_rows, run, part, averaged_tables)
+            jobs.append((kernel, part, table, run))
         return jobs
-
-    def job(self, number: int, part: Batch) -> Job | None:
-        kernel, _, averaged_tables = self._kernels[number]
-        program = kernel.program
-        read = program.reader.read
-        numbers: list[Any] = [read(group) for _, group in part.settings.values()]
-        if None in numbers or not program.outside.is_unchanged():
-            return None
-        table = kernel.table(part, numbers)
-        run = kernel.prepare(part, table)
-        if averaged_tables:
-            run = partial(averages.run_and_average_all_rows, run, part, averaged_tables)
-        return Job(kernel, part, table, run)

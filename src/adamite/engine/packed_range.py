@@ -65,8 +65,8 @@ class RangeWatch:
         part = batch.select(packed)
         if devices.is_capturing(part.params[0].device):
             return
-        for number, (_, group) in part.settings.items():
-            if "betas" not in self._warned and check_betas(number, group.get("betas")):
+        for number in dict.fromkeys(part.groups):
+            if "betas" not in self._warned and check_betas(number, part.settings[number].get("betas")):
                 self._warned.add("betas")
 
         updates = self._updates

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 from array import array
 from collections.abc import Hashable, Sequence
 from itertools import compress
@@ -23,9 +24,6 @@ from adamite.maths.slots import GRAD, PACKED_MOMENTS, Slot
 _ALIGNMENT = 8
 _CELL_TYPES: dict[torch.dtype, Any] = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
 
-# No storage is this many bytes long, so an address beyond it cannot be a mere offset.
-BEYOND_ANY_OFFSET = 1 << 42
-
 
 class Record:
     """A parameter that has passed every check, with its route and the addresses of its tensors.
@@ -34,14 +32,18 @@ class Record:
     """
 
     def __init__(
-        self, batch: Batch, index: int, slots: Sequence[Slot] | None, model: "Record | None" = None
+        self, batch: Batch, index: int, like: "Record | Sequence[Slot]", is_new: bool = False
     ) -> None:
-        """Give it the parameter's slots, or else a `model` that `resembles` it. Raises ParameterError."""
-        if slots is None:
-            vars(self).update(vars(model))
+        """Raises ParameterError if the parameter cannot be updated.
+
+        `like` is the parameter's slots, or else a record that `resembles` it. `is_new` says that its state has
+        only just been allocated.
+        """
+        if isinstance(like, Record):
+            self.__dict__ = like.__dict__.copy()
         else:
-            self._examine(batch, index, slots)
-        self._locate(batch, index)
+            self._examine(batch, index, like)
+        self._locate(batch, index, is_new)
 
     def _examine(self, batch: Batch, index: int, slots: Sequence[Slot]) -> None:
         """All that follows from the tensors' types, shapes and strides. This is the slow part."""
@@ -81,9 +83,11 @@ class Record:
         keys = *arrays, *self.others, *counter_keys
         self.pick = itemgetter(*keys) if len(keys) > 1 else lambda state: (state[keys[0]],)
         tensors = entry.grad, entry.param, *self.pick(state)
-        self._guard, self._array_count = _torch.guard(*tensors), 1 + len(arrays)
+        self.guard, self._array_count = _torch.guard(*tensors), 1 + len(arrays)
+        # The counters are left out, since autograd never saves them.
+        self.written_count = self._array_count + len(self.others)
         spans = {key: spans[key] for key in (*entry.stored(), *self.others, *counter_keys)}
-        self._has_address = None if all(spans.values()) else [span is not None for span in spans.values()]
+        self.has_address = None if all(spans.values()) else [span is not None for span in spans.values()]
         # The names and byte lengths of the tensors that have an address.
         self._located = [key for key, span in spans.items() if span]
         self._lengths = [span.length for span in spans.values() if span]
@@ -91,20 +95,23 @@ class Record:
         self.lengths = array("Q", filter(None, self._lengths)).tobytes()
         self.grad_length = grad_span.length if grad_span else 0
         self._size = entry.param.numel() * (2 if entry.param.is_complex() else 1)
-        # It is dense, is not empty, and has a plain address for each of its tensors.
-        self.is_ordinary = self._has_address is None and self.grad_length > 0
+        # An ordinary parameter is dense, is not empty, and has a plain address for each of its tensors.
+        is_ordinary = self.has_address is None and self.grad_length > 0
+        self.ordinary_keys = keys if is_ordinary else ()
         # A misaligned tensor may have been kept off a path that others like it can take.
-        self._can_be_a_model = self.is_ordinary and _are_aligned(tensors)
+        self._can_be_a_model = is_ordinary and _are_aligned(tensors)
         has_cells = path in routing.COMPILED_PATHS and not self.counters_stay_on_device and step.is_cpu
         self._cell_types = [_CELL_TYPES[x.dtype] for x in counters.values()] if has_cells else None
 
-    def _locate(self, batch: Batch, index: int) -> None:
+    def _locate(self, batch: Batch, index: int, is_new: bool) -> None:
         param, grad, position = batch.params[index], batch.grads[index], batch.positions[index]
         tensors = param, *self.pick(batch.states[index])
-        located = tensors if self._has_address is None else tuple(compress(tensors, self._has_address))
+        located = tensors if self.has_address is None else tuple(compress(tensors, self.has_address))
         self.addresses = found = [*map(Tensor.data_ptr, located)]
         checks.check_param(param, self.options, self.program, position)
-        checks.check_memory(self._located, located, found, self._lengths, position)
+        checks.check_memory(
+            self._located[:1] if is_new else self._located, located, found, self._lengths, position
+        )
         if self.grad_length:
             checks.check_memory([GRAD], [grad], [grad.data_ptr()], [self.grad_length], position)
 
@@ -124,37 +131,11 @@ class Record:
         if not (self._can_be_a_model and [*state] == self._state_keys):
             return False
         tensors = batch.grads[index], batch.params[index], *self.pick(state)
-        fits = _torch.guard_holds(self._guard, *tensors) and _are_aligned(tensors)
-        return fits and self.program.fits(batch.settings_of(index).group)
-
-    def check(self, param: Tensor, grad: Tensor, state: dict[str, Any], written: list[Tensor]) -> int | None:
-        """If the record still holds, add the tensors to `written` and return the gradient's address.
-
-        Gradients are allocated anew on most steps, so they alone may move. Zero stands for no memory.
-        """
-        try:
-            tensors = param, *self.pick(state)
-        except KeyError:
-            return None
-        if not _torch.guard_holds(self._guard, grad, *tensors):
-            return None
-        located = tensors if self._has_address is None else compress(tensors, self._has_address)
-        if [*map(Tensor.data_ptr, located)] != self.addresses:
-            return None
-        address = grad.data_ptr() if self.grad_length else 0
-        if self.grad_length and address <= BEYOND_ANY_OFFSET and is_freed(grad):
-            return None
-        written += tensors
-        return address
-
-
-def is_freed(grad: Tensor) -> bool:
-    """Without its storage, `data_ptr()` gives only a tensor's offset."""
-    return grad.data_ptr() == grad.storage_offset() * grad.itemsize
+        return _torch.guard_holds(self.guard, *tensors) and _are_aligned(tensors)
 
 
 def _are_aligned(tensors: Sequence[Tensor]) -> bool:
-    return not any([tensor.data_ptr() % _ALIGNMENT for tensor in tensors])  # noqa: C419
+    return math.gcd(_ALIGNMENT, *map(Tensor.data_ptr, tensors)) == _ALIGNMENT
 
 
 @functools.lru_cache(maxsize=4096)

@@ -39,7 +39,7 @@ def localize(batch: Batch) -> Batch:
             except ParameterError:
                 # An empty state makes the engine repair the real one, or report what is wrong with it.
                 states[index] = {}
-    return Batch(params, grads, states, batch.positions, batch.groups, batch.settings, shards)
+    return Batch(params, grads, states, batch.positions, batch.groups, batch.options, batch.settings, shards)
 
 
 def _local_grad(param: Any, grad: Any, position: int) -> Tensor:

@@ -61,7 +61,11 @@ def _update_eagerly(
     launch, batch, jobs, written = _prepare(batch, cache, keeper)
     # A write through a raw pointer or a local shard would otherwise be hidden from autograd.
     increment_version(written)
-    norm = _judge_and_write(launch, batch, jobs, safeguards)
+    if safeguards is NO_SAFEGUARDS and not launch.overlapping:
+        norm = None
+        _write(jobs, GO_AHEAD)
+    else:
+        norm = _judge_and_write(launch, batch, jobs, safeguards)
     if launch.packed:
         cache.range_watch.see(batch, launch.packed, keeper.name_of if keeper else "parameter {}".format)
     return norm
@@ -72,7 +76,7 @@ _update_outside_dynamo = _torch.outside_dynamo(_update_eagerly)
 
 def _judge_and_write(launch: Launch, batch: Batch, jobs: list[Job], safeguards: Safeguards) -> Tensor | None:
     verdict, norm = GO_AHEAD, None
-    if safeguards is not NO_SAFEGUARDS and safeguards.are_on():
+    if safeguards.are_on():
         if len(jobs) == 1 and not any([shard.spread for shard in batch.shards]):  # noqa: C419
             kernel, _, table, _ = jobs[0]
             if (run_whole_step := kernel.with_safeguards(batch, table, safeguards)) is not None:
@@ -85,15 +89,15 @@ def _judge_and_write(launch: Launch, batch: Batch, jobs: list[Job], safeguards: 
     for number, (_, part, *_) in enumerate(jobs[shared:], shared):
         if launch.has_aliased_grads:
             part = replace(part, grads=[part.grads[0].clone()])
-        _write([launch.job(number, part) or jobs[number]], verdict)
+        _write(launch.jobs(part, slice(number, number + 1)) or [jobs[number]], verdict)
     return norm
 
 
 def _write(jobs: list[Job], verdict: Verdict) -> None:
     if verdict.skip is not False:
-        jobs = [job for job in jobs if job.table.on_device or not verdict.skip]
-    for job in jobs:
-        if job.kernel.stages:
+        jobs = [job for job in jobs if job[2].on_device or not verdict.skip]
+    for kernel, _, _, _ in jobs:
+        if kernel.stages:
             sums.add_to_tables(jobs, verdict)
             break
     for _, _, table, run in jobs:

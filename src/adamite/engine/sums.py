@@ -14,11 +14,11 @@ from adamite.kernels.batch import Verdict
 
 def add_to_tables(jobs: Sequence[Job], verdict: Verdict) -> None:
     stage = 0
-    while jobs := [job for job in jobs if stage < job.kernel.stages]:
-        found = [job.kernel.sums(job.batch, job.table, stage, verdict) for job in jobs]
+    while jobs := [job for job in jobs if stage < job[0].stages]:
+        found = [kernel.sums(part, table, stage, verdict) for kernel, part, table, _ in jobs]
         _complete_across_ranks(jobs, found)
-        for job, sums in zip(jobs, found):
-            job.table.add_sums(stage, sums)
+        for (_, _, table, _), sums in zip(jobs, found):
+            table.add_sums(stage, sums)
         stage += 1
 
 
@@ -26,8 +26,8 @@ def _complete_across_ranks(jobs: Sequence[Job], found: Sequence[Tensor]) -> None
     """With one collective call for each mesh. Ranks may route a parameter differently, so they go by position."""
     listed = [
         (position, shard.spread, sums[index])
-        for job, sums in zip(jobs, found)
-        for index, (position, shard) in enumerate(zip(job.batch.positions, job.batch.shards))
+        for (_, part, _, _), sums in zip(jobs, found)
+        for index, (position, shard) in enumerate(zip(part.positions, part.shards))
         if shard.spread
     ]
     by_spread: dict[Any, list[Tensor]] = defaultdict(list)

@@ -113,7 +113,7 @@ class Verdict(NamedTuple):
     skip: bool | Tensor = False
 
 
-@dataclass
+@dataclass(slots=True)
 class Batch:
     """The parameters that a step updates, as parallel lists, which can be checked without a Python loop."""
 
@@ -122,12 +122,14 @@ class Batch:
     states: Sequence[State]
     # Each parameter's index in its optimizer, which names it in errors.
     positions: Sequence[int]
-    # Each parameter's group. The members of a group stand together, and `settings` has just these groups.
+    # The number of each parameter's group. The members of a group stand together.
     groups: Sequence[int]
-    settings: Mapping[int, Settings]
+    # By number, each group's options and the group itself. They may have more groups than the batch uses.
+    options: Sequence[Options] | Mapping[int, Options]
+    settings: Sequence[Group] | Mapping[int, Group]
     # The engine fills in these two. `shards` stays empty if no parameter is distributed.
     shards: Sequence[Shard] = ()
-    grad_addresses: Sequence[int] = ()
+    grad_addresses: Any = ()
 
     def entry(self, index: int, keys: Iterable[str]) -> Entry:
         state = self.states[index]
@@ -136,7 +138,7 @@ class Batch:
         return Entry(self.params[index], self.grads[index], arrays, self.positions[index], shard)
 
     def settings_of(self, index: int) -> Settings:
-        return self.settings[self.groups[index]]
+        return Settings(self.options[self.groups[index]], self.settings[self.groups[index]])
 
     def whole_shape(self, index: int) -> tuple[int, ...]:
         """A parameter's shape as its rule sees it, even if this rank has only a part of it."""
@@ -150,14 +152,14 @@ class Batch:
         def pick(column: Sequence[Any]) -> Sequence[Any]:
             return column and [column[index] for index in indices]
 
-        groups = pick(self.groups)
         return Batch(
             pick(self.params),
             pick(self.grads),
             pick(self.states),
             pick(self.positions),
-            groups,
-            {group: self.settings[group] for group in groups},
+            pick(self.groups),
+            self.options,
+            self.settings,
             pick(self.shards),
             pick(self.grad_addresses),
         )

@@ -48,10 +48,12 @@ class Kernel(ABC):
         )
         # How many times `sums` has to be called before the update.
         self.stages = self.program.stages
-        if len(batch.settings) == 1:
+        # The numbers of its groups.
+        self.groups = [*dict.fromkeys(batch.groups)]
+        if len(self.groups) == 1:
             ranks = array("q", bytes(8 * count))
         else:
-            ranks = array("q", map(dict(zip(batch.settings, range(count))).__getitem__, batch.groups))
+            ranks = array("q", map(dict(zip(self.groups, range(count))).__getitem__, batch.groups))
         sizes = [math.prod(batch.whole_shape(i)) for i in range(count)] if self.program.is_per_tensor else []
         cells: list[Any] = [member.cells for member in members]
         self._roster = Roster(self.program, ranks, sizes, None if None in cells else [*zip(*cells)])
@@ -60,7 +62,7 @@ class Kernel(ABC):
         return batch.entry(index, [key for key, _ in self.formats.state])
 
     def table(self, batch: Batch, numbers: list[Numbers]) -> Table:
-        """The scalars of the coming step, given the numbers of each of the batch's groups."""
+        """The scalars of the coming step, given the numbers of each of its `groups`."""
         return (DeviceTable if self._on_device else HostTable)(self._roster, batch, numbers)
 
     @abstractmethod

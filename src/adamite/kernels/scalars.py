@@ -7,7 +7,8 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import repeat
+from itertools import chain
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from adamite.maths.tracing.program import FIRST_COUNTER, Program
 
 # From this many rows on, NumPy is quicker than a loop.
 _MANY_ROWS = 12
+_value_of, _first_of = attrgetter("value"), itemgetter(0)
 
 
 class Roster(NamedTuple):
@@ -83,6 +85,7 @@ class HostTable(Table):
     Attributes:
         values: The rows, end to end.
         rows: Which of them each parameter takes.
+        known: For each of the program's settled conditions: its value, or None if the rows disagree.
     """
 
     on_device = False
@@ -95,7 +98,7 @@ class HostTable(Table):
         if cells is None:
             cells = [[_Item(state[key]) for state in batch.states] for key in program.counters]
         self.program, self._cells, self.rows = program, cells, ranks
-        counts = [[cell.value for cell in column] for column in cells]
+        counts = [[*map(_value_of, column)] for column in cells]
 
         if sizes:
             self.rows = array("q", range(len(sizes)))
@@ -103,28 +106,29 @@ class HostTable(Table):
             self._sums = np.ones((len(sizes), program.body.sum_count))
             inputs = self._with_sums()
         elif len(ranks) == 1 or all([column.count(column[0]) == len(column) for column in counts]):  # noqa: C419
-            shared = (*[column[0] for column in counts], 0.0)
-            inputs = [own + shared for own in numbers]
+            shared = (*map(_first_of, counts), 0.0)
+            # With `functional` or `step_in_backward`, one parameter after another asks for the same row.
+            given, values, known = program.last_table
+            if given != (numbers, shared):
+                values = _evaluated(program, numbers, shared, program.is_strict)
+                known = _known(program, values)
+                if len(numbers) == 1:
+                    program.last_table = (numbers, shared), values, known
+            self.values, self.known = values, known
+            return
         else:
             distinct: dict[tuple[Any, ...], int] = {}
             self.rows = array("q", [distinct.setdefault(key, len(distinct)) for key in zip(ranks, *counts)])
             inputs = [(*numbers[rank], *own, 0.0) for rank, *own in distinct]
-        self.values = _evaluated(program, inputs, program.is_strict)
+        self.values = _evaluated(program, inputs, (), program.is_strict)
+        self.known = _known(program, self.values)
 
     def _with_sums(self) -> list[Numbers]:
         return [(*given, *sums) for given, sums in zip(self._given, self._sums.tolist())]
 
     def add_sums(self, stage: int, sums: Tensor) -> None:
         self._sums[:, self.program.body.sums_in(stage)] = sums.cpu().numpy()
-        self.values = _evaluated(self.program, self._with_sums(), False)
-
-    def known_conditions(self) -> tuple[bool | None, ...]:
-        """For each of the program's settled conditions: its value, or None if the rows disagree."""
-        values, width = self.values, self.program.body.width
-        if len(values) == width:
-            return tuple([values[column] != 0 for column in self.program.settled])
-        columns = [values[column::width] for column in self.program.settled]
-        return tuple([True if all(column) else None if any(column) else False for column in columns])
+        self.values = _evaluated(self.program, self._with_sums(), (), False)
 
     def row_of(self, index: int) -> list[Any]:
         body = self.program.body
@@ -143,30 +147,39 @@ class HostTable(Table):
     def advance(self, skip: bool | Tensor) -> None:
         values, width = self.values, self.program.body.width
         for column, cells in enumerate(self._cells, FIRST_COUNTER):
-            new = (
-                repeat(values[column])
-                if len(values) == width
-                else map(values[column::width].__getitem__, self.rows)
-            )
-            for cell, value in zip(cells, new):
-                cell.value = value
+            if len(values) == width:
+                value = values[column]
+                for cell in cells:
+                    cell.value = value
+            else:
+                new = values[column::width].tolist()
+                for cell, row in zip(cells, self.rows):
+                    cell.value = new[row]
 
 
-def _evaluated(program: Program, inputs: list[Numbers], is_strict: bool) -> "array[float]":
+def _known(program: Program, values: "array[float]") -> tuple[bool | None, ...]:
+    columns = [values[column :: program.body.width] for column in program.settled]
+    return tuple([True if all(column) else None if any(column) else False for column in columns])
+
+
+def _evaluated(program: Program, inputs: list[Numbers], shared: Numbers, is_strict: bool) -> "array[float]":
+    """Each row has its own `inputs`, and then the `shared` ones."""
     if len(inputs) >= _MANY_ROWS:
         # An input that all rows share stays a float, so that most of the work is done once.
-        columns = [x[0] if x.count(x[0]) == len(x) else np.array(x) for x in zip(*inputs)]
+        own = np.fromiter(chain.from_iterable(inputs), np.float64).reshape(len(inputs), -1).T
+        varies = (own != own[:, :1]).any(1).tolist()
+        columns = [*(x if is_own else first for x, is_own, first in zip(own, varies, inputs[0])), *shared]
         table = np.empty((len(inputs), program.body.width))
         with suppress(ArithmeticError, ValueError), np.errstate(all="raise", under="ignore"):
             for index, column in enumerate(program.scalars.call(ARRAYS, columns)):
                 table[:, index] = column
             return array("d", table.tobytes())
     values = array("d")
-    for own in inputs:
+    for row in inputs:
         try:
-            values.extend(program.scalars.call(FLOATS, own))
+            values.extend(program.scalars.call(FLOATS, row + shared))
         except (ArithmeticError, ValueError) as error:
-            values.extend(_after_fault(program, own, error, is_strict))
+            values.extend(_after_fault(program, row + shared, error, is_strict))
     return values
 
 

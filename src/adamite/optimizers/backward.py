@@ -173,27 +173,20 @@ class BackwardHandle:
                 for hook in self._forward_hooks:
                     hook.remove()
 
-            count, state = len(places.positions), optimizer.state.get(param, {})
-            schema, groups = internals(optimizer).schema, [optimizer.param_groups[n] for n in places.groups]
-            schema.rename_settings(groups)
-            settings = dict(zip(places.groups, map(schema.settings, groups)))
-            self._stepper.update(
-                optimizer,
-                Batch(
-                    [param] * count,
-                    [grad] * count,
-                    [state] * count,
-                    places.positions,
-                    places.groups,
-                    settings,
-                ),
+            schema, groups, numbers = internals(optimizer).schema, optimizer.param_groups, places.groups
+            schema.rename_settings(map(groups.__getitem__, numbers))
+            options = {number: schema.options(groups[number]) for number in numbers}
+            count, state = len(numbers), optimizer.state.get(param, {})
+            batch = Batch(
+                [param] * count, [grad] * count, [state] * count, places.positions, numbers, options, groups
             )
-            for number, position in zip(places.groups, places.positions):
+            self._stepper.update(optimizer, batch)
+            for number, position in zip(numbers, places.positions):
                 if number not in self._stamps:
                     keys = {*schema.group_keys, *self._stepper.cache.program_of(position).reader.forms} - {
                         "params"
                     }
-                    self._stamps[number] = keys, _stamp(settings[number], keys)
+                    self._stamps[number] = keys, _stamp(schema.settings(groups[number]), keys)
             self._updated[id(param)] = param, replace_gradient(param, name_of)
 
     _update_outside_dynamo = _torch.outside_dynamo(_update)

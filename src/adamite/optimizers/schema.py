@@ -1,6 +1,8 @@
 """What the keys in one optimizer's groups mean, and reading a step's settings from them."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +15,9 @@ from adamite.maths.slots import SLOTS, StateOptions
 from adamite.optimizers import arguments, values
 from adamite.optimizers.arguments import OPTIONS, Group, Saved
 from adamite.optimizers.values import Check
+
+# From about this many groups on, it is quicker to find out whether they are alike than to read each.
+_MANY_GROUPS = 8
 
 
 class Schema:
@@ -96,6 +101,18 @@ class Schema:
             return self._known_options.setdefault(written, self.make_options(written))
         except TypeError:  # A value that cannot be hashed.
             return self.make_options(written)
+
+    def options_of_each(self, groups: Sequence[Group]) -> list[Options]:
+        """With a group for each tensor, reading them one by one would take a fifth of the host's time."""
+        keys = set[str]().union(*groups) if len(groups) != 1 else groups[0].keys()
+        if not keys.isdisjoint(arguments.NOT_PER_GROUP):
+            self.refuse_in_groups(groups)
+        if len(groups) >= _MANY_GROUPS and (shared := keys & {*self._option_keys, "ema_decay"}):
+            # Only some groups may have a key, or a value may be unhashable. A set compares tensors by identity.
+            with suppress(KeyError, TypeError):
+                if len(set(map(itemgetter(*shared), groups))) == 1:
+                    return [self.options(groups[0])] * len(groups)
+        return [*map(self.options, groups)]
 
     def make_options(self, written: Sequence[Any]) -> Options:
         given = {**self.unsaved, **dict(zip((*self._option_keys, "ema"), written))}

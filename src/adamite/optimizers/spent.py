@@ -3,6 +3,7 @@
 Code that clips or logs gradients passes over a `None`, and would then do nothing in silence.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -40,7 +41,7 @@ class SpentGradient(Tensor):
         name_of: Callable[[], str],
         factors: list[Any],
     ) -> "SpentGradient":
-        spent = norm.new_empty((), dtype=dtype).expand(shape).as_subclass(cls)
+        spent = _without_memory(shape, dtype, norm.device).as_subclass(cls)
         spent.two_norm, spent.name_of, spent.factors = norm, name_of, factors
         return spent
 
@@ -71,11 +72,18 @@ class SpentGradient(Tensor):
         raise RuntimeError(_refusal(name, args))
 
 
+@functools.lru_cache(maxsize=256)
+def _without_memory(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """No operator ever reads or writes it, so all stand-ins of a kind share it."""
+    with torch.inference_mode(False):
+        return torch.empty((), dtype=dtype, device=device).expand(shape)
+
+
 def replace_gradient(param: Any, name_of: Callable[[], str]) -> SpentGradient:
-    grad = param.grad.detach()
+    grad = part = param.grad.detach() if param.grad.requires_grad else param.grad
     if is_sharded := shards.is_distributed(grad):
         grad = grad.redistribute(placements=param.placements)  # The norm of a partial sum would say nothing.
-    part = shards.local(grad)
+        part = grad.to_local()
     values = sparse_rows.summed(part).values() if part.is_sparse else part
     norm = torch.linalg.vector_norm(values, dtype=torch.float32 if values.dtype == torch.float16 else None)
     spent = stand_in = SpentGradient.made(part.shape, part.dtype, norm, name_of, [])

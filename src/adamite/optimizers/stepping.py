@@ -1,12 +1,13 @@
 """The adapter from an optimizer to the engine: it makes a `Batch` of the groups and their state."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from itertools import compress, repeat
-from operator import is_
+from itertools import chain, compress, repeat
+from operator import is_, itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from adamite import engine
@@ -23,11 +24,9 @@ from adamite.optimizers.state.keeper import Keeper, Preserved
 
 def whole_batch(optimizer: Optimizer, schema: Schema) -> Batch:
     """Every parameter that has a gradient."""
-    params: list[Tensor] = []
-    numbers: list[int] = []
-    for number, group in enumerate(optimizer.param_groups):
-        params += group["params"]
-        numbers += [number] * len(group["params"])
+    listed = [group["params"] for group in optimizer.param_groups]
+    params = [*chain.from_iterable(listed)]
+    numbers = [*chain.from_iterable(map(repeat, range(len(listed)), map(len, listed)))]
     return batch_of(optimizer, schema, params, range(len(params)), numbers)
 
 
@@ -43,8 +42,7 @@ def batch_of(
         states, numbers = list(compress(states, has_grad)), list(compress(numbers, has_grad))
         positions = list(compress(positions, has_grad))
     groups = optimizer.param_groups
-    settings = {number: schema.settings(groups[number]) for number in dict.fromkeys(numbers)}
-    return Batch(params, grads, states, positions, numbers, settings)
+    return Batch(params, grads, states, positions, numbers, schema.options_of_each(groups), groups)
 
 
 def states_of(optimizer: Optimizer, params: Sequence[Tensor]) -> list[State]:
@@ -58,7 +56,8 @@ def states_of(optimizer: Optimizer, params: Sequence[Tensor]) -> list[State]:
 
 
 def safeguards_of(optimizer: Optimizer, schema: Schema, report: Report, batch: Batch) -> Safeguards:
-    schema.refuse_in_groups(optimizer.param_groups)
+    if is_dynamo_compiling():  # An eager step has seen to this in reading the options.
+        schema.refuse_in_groups(optimizer.param_groups)
     limit, skip = schema.unsaved["max_grad_norm"], schema.unsaved["skip_nonfinite"]
     grad_scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
     if limit is None and not skip and grad_scale is None and found_inf is None:
@@ -139,7 +138,9 @@ class Stepper:
         """Update the batch, and move the averages of the parameters that are neither in it nor `updated`."""
         is_priming = not optimizer.state and _has_no_rate(optimizer)
         waiting = []
-        if len(batch.params) + len(updated) < sum([len(group["params"]) for group in optimizer.param_groups]):
+        if len(batch.params) + len(updated) < sum(
+            map(len, map(itemgetter("params"), optimizer.param_groups))
+        ):
             waiting = idle.find(optimizer, schema, batch.params, updated)
         norm = self.update(optimizer, batch, safeguards)
         if waiting or not self.has_stepped:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from adamite import _torch, engine
 from adamite.engine import compiled
-from adamite.kernels.batch import Batch, ParameterError, Settings
+from adamite.kernels.batch import Batch, ParameterError
 from adamite.maths import slots
 from adamite.maths.tracing.program import Program
 from adamite.optimizers import stepping
@@ -85,7 +85,7 @@ def traced_step(stepper: Stepper, optimizer: _torch.Optimizer, schema: Schema, r
 
     Dynamo can be handed flat lists only, so the states are put together here.
     """
-    batch: Any = Batch([], [], [], [], [], {})
+    batch: Any = Batch([], [], [], [], [], {}, {})
     waiting = []
     with torch.no_grad():
         for number, group in enumerate(optimizer.param_groups):
@@ -104,7 +104,8 @@ def traced_step(stepper: Stepper, optimizer: _torch.Optimizer, schema: Schema, r
                 batch.states.extend(slots.unflatten(keys, tensors))
                 batch.positions.extend(positions)
                 batch.groups.extend([number] * len(params))
-                batch.settings[number] = Settings(schema.options(group), {key: group[key] for key in read})
+                batch.options[number] = schema.options(group)
+                batch.settings[number] = {key: group[key] for key in read}
         safeguards = stepping.safeguards_of(optimizer, schema, report, batch)
         norm = engine.update(batch, safeguards)
         if waiting:

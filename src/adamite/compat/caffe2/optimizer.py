@@ -146,7 +146,7 @@ class AdamOptimizer(AdamFamily):
         listed = [param for group in self.param_groups for param in group["params"]]
         positions: list[int] = []
         runs: list[int] = []
-        run_settings: dict[int, Settings] = {}
+        run_settings: list[Settings] = []
         adapted: list[tuple[Group, rules.AdaptedRate]] = []
         stop = 0
         for group in self.param_groups:
@@ -165,11 +165,19 @@ class AdamOptimizer(AdamFamily):
             for is_sparse, members in groupby(grads, lambda position: grads[position].is_sparse):  # noqa: B023
                 positions += members
                 runs += [len(run_settings)] * (len(positions) - len(runs))
-                run_settings[len(run_settings)] = self._run_settings(group, is_sparse, rate, own, listed)
+                run_settings.append(self._run_settings(group, is_sparse, rate, own, listed))
 
         params = [listed[position] for position in positions]
         gradients: list[Any] = [param.grad for param in params]
-        batch = Batch(params, gradients, stepping.states_of(self, params), positions, runs, run_settings)
+        batch = Batch(
+            params,
+            gradients,
+            stepping.states_of(self, params),
+            positions,
+            runs,
+            [x.options for x in run_settings],
+            [x.group for x in run_settings],
+        )
         self._stepper.finish(self, self._schema, batch)
         for group, own in adapted:
             group["adaption"] = own.factor, own.shift

@@ -23,7 +23,7 @@ class Dense(Kernel):
         self._addresses, count = addresses.address_table(members, batch), len(members)
         width = len(self._addresses) // count
         sizes = self._addresses[addresses.SIZE :: width]
-        self._bounds = array("q", accumulate([-(-size // CHUNK) for size in sizes], initial=0))
+        self._bounds = array("q", accumulate([(size + CHUNK - 1) // CHUNK for size in sizes], initial=0))
         self._most_threads = -(-sum(sizes) // BLOCK)
         # The first words of a `DenseJob`.
         self._head = count, address_of(self._bounds), address_of(self._addresses), 8 * width
@@ -31,20 +31,24 @@ class Dense(Kernel):
         self._loops: dict[tuple[bool | None, ...], list[int]] = {}
 
     def prepare(self, batch: Batch, table: HostTable) -> Run:
-        return partial(self._call, self._loops_for(table)[-1], batch, table, 0)
+        return partial(
+            self._call, (self._loops.get(table.known) or self._loops_for(table))[-1], batch, table, 0
+        )
 
     def _loops_for(self, table: HostTable) -> list[int]:
-        known = table.known_conditions()
-        if (loops := self._loops.get(known)) is None:
-            variant = jobs.variant_of(self.formats, table, known)
+        if (loops := self._loops.get(table.known)) is None:
+            variant = jobs.variant_of(self.formats, table)
             loops = [loader.address("sums", variant, stage) for stage in range(len(variant.body.stages))]
-            loops = self._loops[known] = [*loops, loader.address("update", variant)]
+            loops = self._loops[table.known] = [*loops, loader.address("update", variant)]
         return loops
 
     def _call(
         self, loop: int, batch: Batch, table: HostTable | None, partials: int, verdict: Verdict
     ) -> None:
-        shares, scalars, rows = min(self._most_threads, torch.get_num_threads()), 0, 0
+        shares = (
+            self._most_threads if self._most_threads < 2 else min(self._most_threads, torch.get_num_threads())
+        )
+        scalars = rows = 0
         if table is not None:
             values = jobs.scalars_with(verdict, table)
             scalars, rows = values.buffer_info()[0], table.rows.buffer_info()[0]

@@ -34,10 +34,10 @@ class Variant(NamedTuple):
     known: tuple[tuple[int, bool], ...] = ()
 
 
-def variant_of(formats: Formats, table: HostTable, known: tuple[bool | None, ...]) -> Variant:
+def variant_of(formats: Formats, table: HostTable) -> Variant:
     program = table.program
     return Variant(
-        formats, program.body, tuple((i, x) for i, x in zip(program.settled, known) if x is not None)
+        formats, program.body, tuple((i, x) for i, x in zip(program.settled, table.known) if x is not None)
     )
 
 
@@ -81,6 +81,8 @@ class RowsJob(NamedTuple):
 def scalars_with(verdict: Verdict, table: HostTable) -> "array[float]":
     """Denormals are flushed only if every row allows it."""
     values, width = table.values, table.program.body.width
+    if type(verdict.scale) is float and len(values) == width:
+        return values
     is_scaled, is_mixed = (
         isinstance(verdict.scale, Tensor),
         len(values) > width and 0 in values[MAY_FLUSH::width],

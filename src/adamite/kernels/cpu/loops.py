@@ -112,10 +112,9 @@ def _flushing_denormals(scalars: Word) -> Iterator[None]:
 def _updates(
     variant: Variant, own_share: Word, address: Word
 ) -> Iterator[tuple[DenseJob, _Piece, spans.Update]]:
-    with _pieces(own_share, address) as (job, piece):
+    with _flushing_denormals(_read(DenseJob, address).scalars), _pieces(own_share, address) as (job, piece):
         scalars = job.scalars + job.rows[piece.tensor] * (8 * variant.body.width)
-        with _flushing_denormals(scalars):
-            yield job, piece, spans.Update(variant, piece.addresses, scalars, piece.grad)
+        yield job, piece, spans.Update(variant, piece.addresses, scalars, piece.grad)
 
 
 def _sum_each_chunk(job: DenseJob, piece: _Piece, terms: Callable[..., Any], count: int) -> None:

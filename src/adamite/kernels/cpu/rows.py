@@ -38,7 +38,7 @@ class Rows(Kernel):
         blocks = math.ceil(rows / _rows_in_block(width)) if width else 0
         # A thread sums into the scratch row of its first block.
         scratch = values.new_empty((blocks, width), dtype=self.formats.compute)
-        loop = loader.address("rows", jobs.variant_of(self.formats, table, table.known_conditions()))
+        loop = loader.address("rows", jobs.variant_of(self.formats, table))
 
         def run(verdict: Verdict) -> None:
             scalars = jobs.scalars_with(verdict, table)

@@ -37,7 +37,7 @@ class Whole(Kernel):
         return Table(self._roster, batch, numbers)
 
     def prepare(self, batch: Batch, table: Table) -> Run:
-        for _, group in batch.settings.values():
+        for group in map(batch.settings.__getitem__, self.groups):
             for key in group.keys() & CHECKED_KEYS:
                 for name, value, form in numbers_in(key, group[key], form_of(group[key])):
                     if form is Form.NUMBER:

@@ -144,7 +144,7 @@ class Triton(Kernel):
                 arguments = (
                     words if table.sums is None else table.sums,
                     self._count,
-                    len(batch.settings),
+                    len(self.groups),
                     int(sums is None),
                 )
                 self._clocks.launch(stream, programs, resident.rows, words, scalars, *arguments)

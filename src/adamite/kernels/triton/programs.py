@@ -256,7 +256,10 @@ def totals(rows, partials, sums, blocks, first_term, terms, width):
     """One program for each parameter and term. It adds that parameter's blocks in a fixed order."""
     entry, term = tl.program_id(0) // terms, (tl.program_id(0) % terms).to(tl.int64)
     row = rows + entry * ROW_WIDTH
-    own, count = partials + term * blocks + tl.load(row + FIRST_BLOCK), (tl.load(row + SIZE) + BLOCK - 1) // BLOCK
+    own, count = (
+        partials + term * blocks + tl.load(row + FIRST_BLOCK),
+        (tl.load(row + SIZE) + BLOCK - 1) // BLOCK,
+    )
     tl.store(sums + entry * width + first_term + term, sum_of(own, count))
 
 

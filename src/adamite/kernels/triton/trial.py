@@ -223,8 +223,7 @@ def _by_kernel(
         )
         for case, param, state in zip(_CASES, params, states)
     ]
-    settings: Any = dict.fromkeys(places)
-    batch = Batch(params, grads, states, places, places, settings, (), [grad.data_ptr() for grad in grads])
+    batch = Batch(params, grads, states, places, places, (), (), (), [grad.data_ptr() for grad in grads])
     grad_scale = torch.full((), _GRAD_SCALE, dtype=torch.float32, device=device) if on_device else None
     safeguards = Safeguards(_MAX_GRAD_NORM if variant.has_norm else None, grad_scale=grad_scale)
 

@@ -101,6 +101,8 @@ class Program:
     is_per_tensor: bool = False
     # Whether a division by zero among the scalars is refused, rather than left to give infinity.
     is_strict: bool = False
+    # The inputs of the last table that the host has made, its values and its known conditions.
+    last_table: Any = None, None, None
     # What a rule with an obstacle has been called on without raising.
     rehearsed: set[Any] = field(default_factory=set)
 

@@ -34,7 +34,8 @@ def find(
 
     A parameter without one has not moved since averaging began, so its weight is its average.
     """
-    if not any(isinstance(state, dict) and WEIGHT_EMA.key in state for state in optimizer.state.values()):
+    key = WEIGHT_EMA.key
+    if not any([key in state for state in optimizer.state.values() if isinstance(state, dict)]):  # noqa: C419
         return []
     found: list[Idle] = []
     seen, first = {*map(id, active), *updated}, 0

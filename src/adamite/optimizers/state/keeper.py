@@ -41,19 +41,35 @@ class Keeper:
         self._preserved, self._has_stepped = preserved, has_stepped
         # The parameters that have been widened while their extra bits were in the state.
         self._widened: dict[Tensor, Options] = {}
+        # New states that a parameter of the same kind can copy, which is quicker than making its own.
+        self._templates: dict[Any, State] = {}
 
     def mended(self, param: Tensor, state: State, settings: Settings, position: int) -> State:
         if param.layout != torch.strided:
             raise ParameterError(position, f"it has layout {param.layout}, but must be dense")
+        # A keeper serves one step, in which many layers are alike.
+        kind = param.shape, param.dtype, param.device, id(settings.group), param.is_contiguous()
+        if not state and (template := self._templates.get(kind)) and type(param) in memory.PLAIN_TYPES:
+            return {key: x.clone() for key, x in template.items()}
         options, wanted = (
             with_preserved_dtype(settings.options, param, self._preserved),
             settings.slots(param),
         )
-        home = routing.home_of_counters(param, settings, wanted)
-        settings = Settings(options, settings.group)
+        home, settings = routing.home_of_counters(param, settings, wanted), Settings(options, settings.group)
         try:
             if not state:
-                return _first_entries(wanted, param, state, settings, home, self._has_stepped)
+                new = _first_entries(wanted, param, state, settings, home, self._has_stepped)
+                is_special = (
+                    options.offload_state or options.state.sparse or options.state.ema or self._preserved
+                )
+                is_ordinary = (
+                    type(param) in memory.PLAIN_TYPES
+                    and param.is_contiguous()
+                    and not memory.can_use_huge_pages(param)
+                )
+                if is_ordinary and not is_special and None not in [slot.fill for slot in wanted]:
+                    self._templates[kind] = new
+                return new
             if not masters.is_narrow(param) and masters.slot_of(param, state, options):
                 self._widened[param] = options
             with torch.set_grad_enabled(options.differentiable):
@@ -225,7 +241,7 @@ def counter(
         )
     if isinstance(value, Tensor):
         return value.to(device, dtype, copy=True).reshape(())
-    return torch.full((), float(value), dtype=dtype, device=device)
+    return torch.scalar_tensor(float(value), dtype=dtype, device=device)
 
 
 def _is_frozen(tensor: Tensor) -> bool:
