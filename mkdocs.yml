@@ -10,6 +10,7 @@ nav:
       - Less memory: memory.md
       - bfloat16 and float16: precision.md
       - An EMA of the weights: ema.md
+      - Write your own optimizer: own-optimizer.md
       - Sparse gradients: sparse.md
       - Clipping, skipping and backward: gradients.md
       - Frameworks: frameworks.md

@@ -270,7 +270,7 @@ def called_by_zero() -> bool:
 
 
 def is_flattened(param: Tensor) -> bool:
-    """Whether this is a flat piece of other parameters. DeepSpeed leaves no mark on the ones that it makes."""
+    """Whether this is a flat piece of other parameters. DeepSpeed leaves no mark on those that it makes."""
     flatteners = (f"deepspeed.runtime.{name}" for name in ("zero.", "bf16_optimizer", "fp16.fused_optimizer"))
     return is_fsdp1_shard(param) or ("deepspeed" in sys.modules and _is_called_from(*flatteners))
 

@@ -10,12 +10,14 @@ import sys
 import traceback
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from helpers import NEAREST, assert_identical, draw, paths_taken, through_a_file
+from rules import Factored, InPlace, Sums
 from torch import nn
 from torch.distributed._composable import replicate
 from torch.distributed.checkpoint.state_dict import (
@@ -139,6 +141,11 @@ def fsdp1_trains_and_refuses_what_needs_whole_gradients(folder):
                 fit(model, adamite.AdamW(model.parameters(), **option))
         with pytest.raises(ValueError, match="FullyShardedDataParallel"):
             adamite.step_in_backward(adamite.AdamW(wrapped().parameters()))
+
+        for kind in (Sums, Factored):
+            model = wrapped()
+            with pytest.raises(RuntimeError, match="needs each tensor whole"):
+                fit(model, kind(model.parameters()))
 
         models = wrapped(), wrapped()
         kinds = adamite.AdamW, torch.optim.AdamW
@@ -308,6 +315,52 @@ def precision_options_resume_exactly(folder):
         load(resumed, optimizers[1], folder / f"precision-{number}")
         fit(model, optimizers[0], range(3, 7)), fit(resumed, optimizers[1], range(3, 7))
         assert_identical(*[whole(optimizer.master_parameters()) for optimizer in optimizers])
+
+
+def unsharded(kind, **options):
+    model = network()
+    return fit(model, kind(model.parameters(), **options), ranks=(0, 1))
+
+
+@scenario
+def a_rule_sees_the_whole_of_a_sharded_tensor(folder):
+    for kind in (InPlace, Sums, Factored):
+        for options in ({}, {"foreach": True, "max_grad_norm": 0.5}, {"foreach": False, "capturable": True}):
+            model = sharded()
+            torch.testing.assert_close(
+                fit(model, kind(model.parameters(), **options)), unsharded(kind, **options)
+            )
+        model = sharded()
+        adamite.step_in_backward(optimizer := kind(model.parameters()))
+        torch.testing.assert_close(fit(model, optimizer), unsharded(kind))
+
+
+@scenario
+def a_rules_sums_take_one_collective_for_each_stage(folder):
+    model = sharded()
+    fit(model, optimizer := Sums(model.parameters()), range(1))
+    with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gathered:
+        optimizer.step()
+    assert gathered.call_count == 3
+
+
+@scenario
+def a_sharded_rule_resumes_exactly(folder):
+    for kind in (InPlace, Sums, Factored):
+        model, resumed = sharded(), sharded()
+        optimizers = [kind(each.parameters()) for each in (model, resumed)]
+        fit(model, optimizers[0], range(3))
+        save(model, optimizers[0], folder / kind.__name__)
+        load(resumed, optimizers[1], folder / kind.__name__)
+        assert_identical(fit(model, optimizers[0], range(3, 7)), fit(resumed, optimizers[1], range(3, 7)))
+
+
+@scenario
+def a_sharded_rule_with_sums_compiles(folder):
+    model = sharded()
+    optimizer = Sums(model.parameters())
+    optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
+    torch.testing.assert_close(fit(model, optimizer), unsharded(Sums))
 
 
 @scenario

@@ -316,7 +316,7 @@ def test_an_elementwise_rule_updates_the_rows_of_a_sparse_gradient(arguments):
 @pytest.mark.parametrize("kind", [Sums, Factored])
 def test_what_needs_the_whole_tensor_refuses_a_sparse_gradient_and_a_flat_parameter(kind):
     optimizer = kind(parameters([(ROWS, 4)]), sparse="lazy")
-    with pytest.raises(RuntimeError, match="parameter 0 of group 0: .* cannot take a sparse gradient"):
+    with pytest.raises(RuntimeError, match=r"parameter 0 of group 0: .* cannot take a sparse gradient"):
         train_rows(optimizer, 1)
     params_of(optimizer)[0]._is_flat_param = True
     with pytest.raises(RuntimeError, match="needs each tensor whole; use fully_shard"):

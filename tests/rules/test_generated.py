@@ -9,19 +9,22 @@ from rules import follow, rule
 
 # x, y and z are arrays, k and c are scalars. Every form is defined everywhere, and none grows quickly.
 ARRAYS = """
-    x + y; x - y; k - x; x + k; -x; k * x; x * y / (1 + y * y); x / (1 + k * k); k / (1 + x.abs()); abs(x); x.square() / 4
-    x.abs().sqrt(); torch.rsqrt(1 + x * x); (x.abs() + 0.5) ** k; 0.7 ** x.abs(); (x / 2) ** 3; (1 + x.abs()) ** -2; x.sign()
-    torch.lerp(x, y, k); x.lerp(y, z.abs() / (1 + z.abs())); torch.lerp(x, torch.ones_like(x), k); x.add(y, alpha=0.5)
-    torch.addcmul(x, y, z, value=0.1); x.addcdiv(y, 1 + z.abs(), value=group["lr"]); x - k * y / (2 * z.abs() + 0.5)
-    x - (k * y + c * z) / (k * k * x.abs() + 1); x.clamp(-1, 1); x.clamp(min=k); torch.minimum(x, y); x.maximum(y)
-    torch.where(x > y + 0.01, z, k); torch.where((x > 0.1) & (y <= k), x, 0.5); x.where(~(y < 0.2) | (k > 0.3), z)
-    torch.where(k > 0.3, x, y); torch.where(k > 0.3, x, 0.25); ((x >= k + 0.01) ^ (y > c + 0.02)) * z; torch.zeros_like(x) + k
-    x.masked_fill(y > 0.3, 0.0); x.clone().mul_(k).add_(y); x
+    x + y; x - y; k - x; x + k; -x; k * x; x * y / (1 + y * y); x / (1 + k * k); k / (1 + x.abs()); abs(x)
+    x.square() / 4; x.abs().sqrt(); torch.rsqrt(1 + x * x); (x.abs() + 0.5) ** k; 0.7 ** x.abs()
+    (x / 2) ** 3; (1 + x.abs()) ** -2; x.sign(); torch.lerp(x, y, k); x.lerp(y, z.abs() / (1 + z.abs()))
+    torch.lerp(x, torch.ones_like(x), k); x.add(y, alpha=0.5); torch.addcmul(x, y, z, value=0.1)
+    x.addcdiv(y, 1 + z.abs(), value=group["lr"]); x - k * y / (2 * z.abs() + 0.5)
+    x - (k * y + c * z) / (k * k * x.abs() + 1); x.clamp(-1, 1); x.clamp(min=k); torch.minimum(x, y)
+    x.maximum(y); torch.where(x > y + 0.01, z, k); torch.where((x > 0.1) & (y <= k), x, 0.5)
+    x.where(~(y < 0.2) | (k > 0.3), z); torch.where(k > 0.3, x, y); torch.where(k > 0.3, x, 0.25)
+    ((x >= k + 0.01) ^ (y > c + 0.02)) * z; torch.zeros_like(x) + k; x.masked_fill(y > 0.3, 0.0)
+    x.clone().mul_(k).add_(y); x
 """
 SCALARS = """
-    k + c; k - c; k * c; k / (1 + c * c); torch.exp(-k.abs()); torch.log(1 + k * k); k.abs() ** 0.3; 0.9 ** k.abs()
-    torch.where(k > c + 0.01, k, c); k.clamp(max=0.5); k.abs().sqrt(); k * group["lr"]; k + group["pair"][1]; (t % 2) * k
-    x.mean(); x.norm() / p.numel(); x.abs().sum() / (1 + y.abs().sum()); (x > 0.05).to(x.dtype).mean()
+    k + c; k - c; k * c; k / (1 + c * c); torch.exp(-k.abs()); torch.log(1 + k * k); k.abs() ** 0.3
+    0.9 ** k.abs(); torch.where(k > c + 0.01, k, c); k.clamp(max=0.5); k.abs().sqrt(); k * group["lr"]
+    k + group["pair"][1]; (t % 2) * k; x.mean(); x.norm() / p.numel(); x.abs().sum() / (1 + y.abs().sum())
+    (x > 0.05).to(x.dtype).mean()
 """
 SHAPES = [(5, 7), (1030,), (1,)]
 

@@ -41,7 +41,11 @@ def test_a_page_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch, capsy
     assert capsys.readouterr().out == "".join(shown_output(page))
 
 
-WITH_EXAMPLES = ["adam", "allocation", "conversion", "ema", "explain", "export", "weights"]
+WITH_EXAMPLES = [
+    "adam",
+    "base",
+    *(f"tools.{x}" for x in ("allocation", "conversion", "ema", "explain", "export", "weights")),
+]
 
 
 @pytest.mark.parametrize(

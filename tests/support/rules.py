@@ -109,7 +109,7 @@ class Factored(Rule):
 
 
 class Plain:
-    """The meaning of a rule. It keeps its own float64 weights, and reads the optimizer's gradients and groups."""
+    """The meaning of a rule. It has its own float64 weights, and the optimizer's gradients and groups."""
 
     def __init__(self, optimizer, dtype=torch.float64):
         self.optimizer, self.dtype, self.state = optimizer, dtype, {}

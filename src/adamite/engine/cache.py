@@ -68,7 +68,7 @@ class Cache:
         batch = given if PLAIN_TYPES.issuperset(map(type, given.params)) else shards.localize(given)
         keys = self._keys(batch)
         outline = keys, batch.positions, batch.groups, batch.shards, batch.options
-        launch, written = self._launches.get((keys[0], keys[-1])), []
+        launch, written = self._launches.get((keys[0], keys[-1])), list[Tensor]()
         if launch is not None and launch.outline == outline:
             records: Sequence[Any] = launch.records
             neighbours = launch.neighbours

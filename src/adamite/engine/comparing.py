@@ -22,8 +22,8 @@ _MOST_NEIGHBOURS = 24
 _BEYOND_ANY_OFFSET = 1 << 42
 _WIDEST_ITEM = 16
 
-# For the guards of some records, one guard for all their tensors, or None if they have been seen only once. It
-# is slow to build. Models repeat their layers, so a few serve all neighbours and stay in the processor's cache.
+# For the guards of some records, one guard for all their tensors. It is slow to build, so it is None until
+# they are seen a second time. Models repeat their layers, so a few serve all and stay in the cache.
 _joint_guards: dict[tuple[object, ...], object] = {}
 _MOST_JOINT_GUARDS = 512
 
@@ -49,7 +49,7 @@ def neighbours_in(
         )
         return [*chain.from_iterable(renewed)]
     found, stop = [], 0
-    for keys, alike in groupby([record and record.ordinary_keys for record in records]):
+    for keys, alike in groupby([record.ordinary_keys if record else () for record in records]):
         start, stop = stop, stop + len([*alike])
         for index in range(start, stop, _MOST_NEIGHBOURS):
             own = records[index : min(index + _MOST_NEIGHBOURS, stop)]
@@ -80,7 +80,7 @@ def changed_in(all_neighbours: Sequence[Neighbours], batch: Batch, written: list
             for getter in getters:
                 tensors += map(getter, states)
         except KeyError:
-            tensors = []
+            guards = ()
         if (guard := _joint_guards.get(guards)) and _torch.guard_holds(guard, *grads, *tensors):
             found = batch.grad_addresses[where] = [*map(_address_of, grads)]
             lowest = min(found)

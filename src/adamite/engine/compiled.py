@@ -2,8 +2,8 @@
 
 Where Adamite has a fused kernel, the graph calls the eager step as one operator. A compiler has nothing
 to add to that kernel: its own loops take the tensors one by one, and work out each one's scalars
-again. Elsewhere the compiler is given Adam's rule itself. A user's rule always goes through the operator, since
-Dynamo may not be able to trace it.
+again. Elsewhere the compiler is given Adam's rule itself. A user's rule always goes through the operator,
+since Dynamo may not be able to trace it.
 """
 
 from collections.abc import Iterator

@@ -16,8 +16,8 @@ class Outline(NamedTuple):
     groups: tuple[int, ...]
     # The keys of each parameter's state.
     keys: tuple[tuple[str, ...], ...]
-    # For each group: its number, its rule's token, its other options, and its entries. A number among those is
-    # `...`, and a sequence is a tuple.
+    # For each group: its number, its rule's token, its other options, and its entries. A number among those
+    # is `...`, and a sequence is a tuple.
     settings: tuple[tuple[int, str, tuple[Any, ...], tuple[tuple[str, Any], ...]], ...]
 
 

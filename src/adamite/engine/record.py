@@ -36,8 +36,8 @@ class Record:
     ) -> None:
         """Raises ParameterError if the parameter cannot be updated.
 
-        `like` is the parameter's slots, or else a record that `resembles` it. `is_new` says that its state has
-        only just been allocated.
+        `like` is the parameter's slots, or else a record that `resembles` it. `is_new` says that its state
+        has only just been allocated.
         """
         if isinstance(like, Record):
             self.__dict__ = like.__dict__.copy()

@@ -57,7 +57,7 @@ def _gradient_norm(batch: Batch, jobs: Sequence[tuple[Kernel | None, Batch]]) ->
     counted = set()
     for kernel, part in jobs:
         places = part.shards or [WHOLE] * len(part.params)
-        if (together := kernel and kernel.gradient_norm(part)) is not None:
+        if (together := kernel.gradient_norm(part) if kernel else None) is not None:
             parts[places[0].spread].append(together)
             continue
         for param, shard, norm in zip(part.params, places, norms.of_each(part.grads)):

@@ -23,7 +23,7 @@ def add_to_tables(jobs: Sequence[Job], verdict: Verdict) -> None:
 
 
 def _complete_across_ranks(jobs: Sequence[Job], found: Sequence[Tensor]) -> None:
-    """With one collective call for each mesh. Ranks may route a parameter differently, so they go by position."""
+    """One collective call for each mesh. Ranks may route a parameter differently, so they go by position."""
     listed = [
         (position, shard.spread, sums[index])
         for (_, part, _, _), sums in zip(jobs, found)

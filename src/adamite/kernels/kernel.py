@@ -36,7 +36,7 @@ class Kernel(ABC):
     """Updates batches that are just like the one it was built for, apart from their gradients' addresses.
 
     All its parameters have one program. A kernel is kept between steps, so it must hold on to none of their
-    tensors. It is built anew whenever other parameters have gradients, so that must cost much less than a step.
+    tensors. It is built anew whenever other parameters have gradients, so building it must be quick.
     """
 
     def __init__(self, members: Sequence[Member], batch: Batch) -> None:

@@ -1,6 +1,6 @@
 """A step's scalars: reading the counters, computing a row of columns from them, and advancing them.
 
-They are computed in float64 from each parameter's own step, because in float32 RAdam rectifies at the wrong one.
+They are computed in float64 from each parameter's own step: in float32, RAdam rectifies at the wrong one.
 """
 
 from array import array

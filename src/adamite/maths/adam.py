@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -57,7 +57,7 @@ class AdamRule:
         if _setting(cls, group, "amsgrad"):
             v = state["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], v)
 
-        root = TENSOR_OPS.sqrt(select(size.root_scale != 0, v, 0.0))
+        root: Tensor = TENSOR_OPS.sqrt(select(size.root_scale != 0, v, 0.0))
         if h.decoupled_weight_decay:
             p = (1 - h.lr * h.weight_decay) * p
         return p - _plus(size.momentum * m, size.gradient, g) / (size.root_scale * root + size.offset)
@@ -102,12 +102,12 @@ def is_plain_adam(rule: Rule) -> bool:
     return rule.is_adam and cls._algorithm == ADAM
 
 
-def _plus(x: Tensor, factor: Scalar, term: Tensor) -> Any:
+def _plus(x: Tensor, factor: Scalar, term: Tensor) -> Tensor:
     """x + factor·term. A zero factor drops the term, since 0·∞ is NaN."""
     if isinstance(factor, Tensor) and factor.requires_grad:
         # The term is the derivative with respect to the factor, even at zero.
         return x + factor * term.masked_fill(~term.isfinite() & (factor == 0), 0)
-    return select(factor != 0, x + factor * term, x)
+    return cast(Tensor, select(factor != 0, x + factor * term, x))
 
 
 def _mean_like(x: Tensor, model: Tensor) -> Any:

@@ -1,7 +1,7 @@
 """The moving average of a weight.
 
-An element's average has not started while it is +0 and its second moment, if it has one, is zero too. So it starts from
-the weight in new state, and in rows that a user has padded with zeros. Counters play no part in that, since
+An element's average has not started while it is +0 and its second moment, if any, is zero too. So it starts
+from the weight in new state, and in rows that a user has padded with zeros. Counters play no part, since
 users reset them. An average that has come out as zero is stored as −0, which tells the two apart.
 """
 

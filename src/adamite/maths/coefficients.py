@@ -98,7 +98,8 @@ class Symbol:
 def select(condition: bool | Tensor, if_true: Scalar, if_false: Scalar) -> Scalar:
     """A conditional expression that does not read a tensor condition back."""
     if isinstance(condition, Symbol):
-        return condition.choose(if_true, if_false)
+        chosen: Scalar = condition.choose(if_true, if_false)
+        return chosen
     if not isinstance(condition, Tensor):
         return if_true if condition else if_false
     if not isinstance(if_true, Tensor) and not isinstance(if_false, Tensor):

@@ -35,15 +35,15 @@ class Rule:
     by_token: ClassVar["weakref.WeakValueDictionary[str, Rule]"] = weakref.WeakValueDictionary()
     _tokens = count()
 
-    def __init__(self, owner: Any) -> None:
-        self.owner, self.token = owner, f"rule {next(self._tokens)}"
+    def __init__(self, cls: Any) -> None:
+        self.owner, self.token = cls, f"rule {next(self._tokens)}"
         Rule.by_token[self.token] = self
-        self.pair = _declared_pair(owner)
-        self._declared: Mapping[str, Slot] = getattr(owner, "_declared_slots", {})
+        self.pair = _declared_pair(cls)
+        self._declared: Mapping[str, Slot] = getattr(cls, "_declared_slots", {})
         self.known = {**SLOTS, **self._declared}
-        self.is_adam = "_declared_slots" in vars(_definer(owner.__mro__, "update_rule"))
-        self.name: str = owner._algorithm.name if self.is_adam else owner.__name__
-        self.own_update: Callable[..., None] | None = getattr(owner, "_own_update", None)
+        self.is_adam = "_declared_slots" in vars(_definer(cls.__mro__, "update_rule"))
+        self.name: str = cls._algorithm.name if self.is_adam else cls.__name__
+        self.own_update: Callable[..., None] | None = getattr(cls, "_own_update", None)
         self._slots: dict[Any, list[tuple[Group, list[Slot]]]] = {}
         self._programs: dict[tuple[Layout, Any], list[Program]] = {}
         self._distinct: list[Program] = []

@@ -58,7 +58,7 @@ def step_in_backward(optimizer: torch.optim.Optimizer, model: Module | None = No
     if not isinstance(optimizer, Optimizer) or not internals(optimizer).has_plain_step:
         kind = type(optimizer)
         raise TypeError(
-            "step_in_backward() needs Adamite's Adam, AdamW, NAdam or RAdam, or an adamite.Optimizer of your own, "
+            "step_in_backward() needs Adamite's Adam, AdamW, NAdam or RAdam, or a rule of your own, "
             f"not {kind.__module__}.{kind.__name__}"
         )
     if model is not None:

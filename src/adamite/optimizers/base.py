@@ -46,12 +46,12 @@ class Optimizer(Safeguarded):
     Args:
         params: Tensors, `(name, tensor)` pairs, or dicts that define groups.
         defaults: The rule's settings, for every group that does not have its own.
-        **options: [Adamite's own options][adamite.optimizers.arguments.OwnOptions], and `maximize`, `foreach`,
-            `fused` and `capturable` as in [`Adam`][adamite.Adam].
+        **options: [Adamite's own options][adamite.optimizers.arguments.OwnOptions], and `maximize`,
+            `foreach`, `fused` and `capturable` as in [`Adam`][adamite.Adam].
 
     Attributes:
-        packed_pair: The keys of a first and a second moment that `state_dtype="packed"` may keep in two bytes.
-            Declare it only if |m| stays below 28·√v, as in Adam.
+        packed_pair: The keys of a first and a second moment that `state_dtype="packed"` may keep in two
+            bytes. Declare it only if |m| stays below 28·√v, as in Adam.
 
     Examples:
         >>> class SignSGD(Optimizer):
@@ -95,7 +95,7 @@ class Optimizer(Safeguarded):
 
     @classmethod
     def update_rule(cls, p: Tensor, g: Tensor, state: dict[str, Tensor], group: Mapping[str, Any]) -> Tensor:
-        """Return the new weight, and assign the new state. A subclass gives this as a static or a class method.
+        """Return the new weight, and assign the new state. Give this as a static or a class method.
 
         Args:
             p: The weight at full precision.
@@ -320,7 +320,7 @@ def _check_methods(kind: type[Optimizer]) -> None:
         method = getattr(kind, name)
         if isinstance(method, FunctionType) and method.__code__.co_varnames[:1] == ("self",):
             raise TypeError(
-                f"{_torch.place_of(method)} must be a @staticmethod or a @classmethod: it does not see the optimizer"
+                f"{_torch.place_of(method)} must be a @staticmethod or a @classmethod, without `self`"
             )
 
 

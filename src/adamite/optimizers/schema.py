@@ -108,7 +108,7 @@ class Schema:
         if not keys.isdisjoint(arguments.NOT_PER_GROUP):
             self.refuse_in_groups(groups)
         if len(groups) >= _MANY_GROUPS and (shared := keys & {*self._option_keys, "ema_decay"}):
-            # Only some groups may have a key, or a value may be unhashable. A set compares tensors by identity.
+            # Only some groups may have a key, or a value be unhashable. A set compares tensors by identity.
             with suppress(KeyError, TypeError):
                 if len(set(map(itemgetter(*shared), groups))) == 1:
                     return [self.options(groups[0])] * len(groups)

@@ -24,8 +24,8 @@ from adamite.optimizers.stepping import Stepper
 class _Guard:
     """Has Dynamo trace again when a parameter, its gradient or its rule has changed.
 
-    Dynamo knows an optimizer's parameters by identity alone. After `model.float()` or a change of memory format
-    it would run the old graph on the new memory.
+    Dynamo knows an optimizer's parameters by identity alone. After `model.float()` or a change of memory
+    format it would run the old graph on the new memory.
     """
 
     def __init__(

@@ -189,7 +189,9 @@ class AdamOptimizer(AdamFamily):
     ) -> Settings:
         options, own = self._schema.options(group), settings.as_caffe2_holds_them(group)
         formula = radam_step_size if is_sparse and group["enableRAdam"] else sparse_adam_step_size
-        unit = formula(Clock(_bias_step(group)), Hyperparameters(1.0, *own["betas"], eps=own["eps"]))
+        unit = formula(
+            Clock(_bias_step(group)), Hyperparameters(1.0, own["betas"][0], own["betas"][1], own["eps"])
+        )
         algorithm, own["lr"] = (
             rules.ADAPTIVE if unit.root_scale else rules.MOMENTUM_ONLY,
             unit.momentum * rate,

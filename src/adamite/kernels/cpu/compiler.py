@@ -1,4 +1,4 @@
-"""Compiling a loop for this processor with llvmlite. It takes about a tenth of a second, so nothing is stored."""
+"""Compiling a loop for this processor with llvmlite. That is quick, so nothing is stored on disk."""
 
 import threading
 from collections.abc import Callable

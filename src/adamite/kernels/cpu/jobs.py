@@ -16,7 +16,7 @@ from adamite.kernels.scalars import HostTable
 from adamite.maths.storage import Formats
 from adamite.maths.tracing.program import MAY_FLUSH, SCALE, Body
 
-# Each tensor is cut into chunks of this many elements. A sum has a part for each, so threads cannot change it.
+# A tensor is cut into chunks of this many elements. A sum has a part for each, so threads cannot change it.
 CHUNK = 4096
 # A thread takes this many elements at a time. For fewer, waking it costs more than it saves.
 BLOCK = 8 * CHUNK
@@ -80,7 +80,8 @@ class RowsJob(NamedTuple):
 
 def scalars_with(verdict: Verdict, table: HostTable) -> "array[float]":
     """Denormals are flushed only if every row allows it."""
-    values, width = table.values, table.program.body.width
+    values: array[float] = table.values
+    width = table.program.body.width
     if type(verdict.scale) is float and len(values) == width:
         return values
     is_scaled, is_mixed = (

@@ -159,7 +159,7 @@ class VectorOps:
     def where(self, condition: Lanes | bool, if_true: Any, if_false: Any) -> Any:
         model: Any = next(x for x in (if_true, if_false, condition) if isinstance(x, Lanes))
         first, second = self.like(model, if_true).value, self.like(model, if_false).value
-        # Even a known choice gives no bare product to fuse into a later sum, so that all variants round alike.
+        # Even a known choice gives no bare product to fuse into a later sum, so all variants round alike.
         if isinstance(condition, bool):
             return Lanes(self, first if condition else second, model.dtype)
         return Lanes(self, self.builder.select(condition.value, first, second), model.dtype)

@@ -57,7 +57,8 @@ def _pieces(own_share: Word, address: Word) -> Iterator[tuple[DenseJob, _Piece]]
 
         def take_block() -> Word:
             block.set((share * blocks // job.shares + tickets.take_ticket(share)).value)
-            return block.word() < (share + 1) * blocks // job.shares
+            is_left: Word = block.word() < (share + 1) * blocks // job.shares
+            return is_left
 
         with while_(builder, take_block):
             first, end = block.word() * step, (block.word() + 1) * step

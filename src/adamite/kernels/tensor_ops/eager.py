@@ -100,7 +100,7 @@ class SingleTensor(Kernel):
                 yield _Row(entries, self._narrowed(columns, device), formula.call, (), table.on_device)
                 continue
             made = schedule(formula, (*map(kind_of, columns),), formula is self.program.body.update)
-            operands = made.operands.call(TENSOR_OPS, columns)
+            operands: Sequence[Any] = made.operands.call(TENSOR_OPS, columns)
             if table.on_device or isinstance(scale, Tensor):
                 columns, operands = self._narrowed(columns, device), self._narrowed(operands, device)
             elif self._wants_tensor_scalars:

@@ -93,12 +93,12 @@ def real_stored(entry: Entry) -> dict[str, Tensor]:
 def load(
     entry: Entry, formats: Formats, scale: Scalar, copy: bool = False
 ) -> tuple[dict[str, Tensor], Tensor]:
-    """The variables and the gradient, real and in the compute dtype. Unless asked, it copies only where it must."""
+    """The variables and the gradient, real and in the compute dtype. Without `copy`, they may be views."""
     stored = real_stored(entry)
     old = storage.load(TENSOR_OPS, formats, stored)
     # An average that has yet to start needs the stored values as they were, and the rule may work in place.
     if copy or (WEIGHT_EMA.key in stored and TENSOR_OPS.may_hold_zero(stored[WEIGHT_EMA.key])):
-        old = {key: x.clone() if x is stored.get(key) else x for key, x in old.items()}
+        old = {key: x.clone() if key in stored and x is stored[key] else x for key, x in old.items()}
     return old, storage.load_gradient(TENSOR_OPS, formats, scale, old, as_real(entry.grad))
 
 

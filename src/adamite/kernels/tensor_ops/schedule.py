@@ -42,7 +42,7 @@ class Schedule(NamedTuple):
     operands: Formula
     # Which of them is all that an in-place sum or product takes.
     is_whole: tuple[bool, ...]
-    # `run(ops, dtype, operands, *arrays, grad)`. An update writes the arrays, and any other returns its results.
+    # `run(ops, dtype, operands, *arrays, grad)`. An update writes the arrays; any other returns its results.
     run: Callable[..., Any]
 
 
@@ -117,7 +117,7 @@ class _Lowering:
         self._steps: dict[Hashable, _Step] = {}
 
     def steps(self) -> list[_Step]:
-        """In the order of the rule's own lines, in which old values are usually read before they are replaced."""
+        """In the order of the rule's lines, which usually read an old value before they replace it."""
         waiting: list[Any] = [*self._outputs]
         while waiting:
             node = waiting.pop()
@@ -227,7 +227,7 @@ def _written(
     steps: list[_Step], arrays: Sequence[Node], grad: Node, outputs: Sequence[Node], is_update: bool
 ) -> tuple[list[str], list[Node], tuple[bool, ...]]:
     """The lines of the function, its scalar operands, and which of those are whole."""
-    homes = {array: f"a{index}" for index, array in enumerate(arrays)}
+    homes: dict[Hashable, str] = {array: f"a{index}" for index, array in enumerate(arrays)}
     names: dict[Hashable, str] = {**homes, grad: "grad"}
     last_use: dict[Hashable, int] = {x: index for index, step in enumerate(steps) for x in step.operands}
     last_use |= dict.fromkeys(outputs, len(steps))

@@ -1,4 +1,4 @@
-"""Calling a rule as it is written, on whole tensors: when it cannot be fused, for autograd, and for Dynamo."""
+"""Calling a rule as it is written, on whole tensors: if it cannot be fused, for autograd and for Dynamo."""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -98,7 +98,7 @@ def _called(
         entry.arrays[key] = sparse_rows.per_row(entry.arrays[key], entry.param)
     step = counter.reshape(()).to(widest_float(counter.device)) + 1
     k = common(group, step)
-    k = Common(*[_placed(x, entry.param, formats) for x in (k.scale * verdict.scale, *k[1:-1])], step)
+    k = Common._make([*[_placed(x, entry.param, formats) for x in (k.scale * verdict.scale, *k[1:-1])], step])
     old, grad = load_store.load(entry, formats, k.scale)
 
     # Beside another 0-d tensor, torch would widen a 0-d weight to float64 half way through the rule.

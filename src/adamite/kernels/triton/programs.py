@@ -1,4 +1,4 @@
-"""The Triton programs of a step: norm, clocks, a rule's sums, and update. `layout` describes their addresses."""
+"""The Triton programs of a step: norm, clocks, sums and update. `layout` describes their tables."""
 
 # Triton reads annotations as part of its language.
 # mypy: disable-error-code="no-untyped-def, untyped-decorator, no-untyped-call, misc"
@@ -172,7 +172,7 @@ def power(base, exponent):
 
 @triton.jit(do_not_specialize=["count", "groups", "advances"])
 def clocks(rows, words, table, sums, count, groups, advances, TICK: tl.constexpr, NUMBERS: tl.constexpr):
-    """Write each parameter's row of scalars. Its counters advance once a step, when all its sums are known."""
+    """Write each parameter's row of scalars. Its counters advance once a step, when its sums are known."""
     lanes = tl.program_id(0) * CLOCKS_IN_PROGRAM + tl.arange(0, CLOCKS_IN_PROGRAM)
     entry = tl.minimum(lanes, count - 1).to(tl.int64)
     row = rows + entry * ROW_WIDTH
@@ -200,7 +200,7 @@ def clocks(rows, words, table, sums, count, groups, advances, TICK: tl.constexpr
 
 @triton.jit
 def locate(rows, owners, words, table, block, count, table_start, WIDTH: tl.constexpr, ARRAYS: tl.constexpr):
-    """A block's parameter, gradient and scalars, where it starts and ends, and whether it is whole and aligned.
+    """A block's parameter, gradient and scalars, its start, the size, and whether it is whole and aligned.
 
     A `table` made on the device has a row for each parameter. One made on the host is `words` itself,
     from `table_start` on, and parameters share its rows.
@@ -352,8 +352,8 @@ def totals_variant(device: torch.device) -> Variant:
 @functools.cache
 def update_variant(device: torch.device, formats: Formats, body: Body) -> Variant:
     update_block = _generated("update_block", *source.update_block(formats, body))
-    # A ragged or misaligned block is updated a slice at a time. It needs an address for every element, and all
-    # of them at once would double the registers of the whole program, so that half as many could run together.
+    # A ragged or misaligned block is updated a slice at a time. It needs an address for every element, and
+    # all of them at once would double the program's registers, so that half as many could run together.
     slices = 4 if WEIGHT_EMA.key in formats.stored else 2
     return Variant(update, update_block, layout.BLOCK // slices, body.width, len(formats.stored))
 

@@ -64,7 +64,7 @@ _passed: set[tuple[torch.device, Any]] = set()
 # The pinned word with which each device passed its test. It is kept because releasing it would clear every
 # record.
 _host_words: dict[torch.device, Tensor] = {}
-# By device if one of Adam's variants has failed there, after which no other is tried. Otherwise by variant too.
+# By device and variant, or by device alone once one of Adam's has failed: then no other is tried there.
 _failures: dict[Any, str] = {}
 
 
@@ -145,7 +145,7 @@ def _disagreement(device: torch.device, variant: Variant) -> str | None:
 
 
 def _scratch(variant: Variant) -> tuple[list[Any], dict[Any, Tensor]]:
-    """Each case's numbers, and all tensors on the CPU. They come from a generator of their own, not the user's."""
+    """Each case's numbers, and all tensors on the CPU. The user's generator is left alone."""
     program, formats, generator = variant.program, variant.formats, torch.Generator().manual_seed(0)
 
     def noise(count: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""What a rule reads from a group. Numbers are inputs of its graph, and all else is a constant of the trace."""
+"""What a rule reads from a group. Numbers are inputs of its graph, and all else is a constant."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,7 +26,7 @@ CHECKED_KEYS = {*_RATES, "ema_decay"}
 
 
 class Form(Enum):
-    """What a trace assumes about an entry. A constant is its own form, and a sequence has a tuple of forms."""
+    """What a trace assumes about an entry. A constant is its own form, and a sequence has a tuple."""
 
     NUMBER = auto()
     HOST_TENSOR = auto()
@@ -155,7 +155,7 @@ class Reader:
         )
 
     def _read_anything(self, group: Group) -> Numbers | None:
-        found = {}
+        found: dict[str, Any] = {}
         for key, form in self.forms.items():
             value = group.get(key, Form.ABSENT)
             if key != "params" and form_of(value) != form:

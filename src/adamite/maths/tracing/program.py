@@ -174,7 +174,7 @@ def _run(
     keys, weight = [*state], tracer.traced(inputs[PARAM])
 
     k = common(group, state[STEP.key], getattr(owner, "_may_flush", lambda _: 0.0)(group))
-    scale, *rest = [g.number(getattr(x, "node", x)) for x in k]
+    scale, *rest = [g.number(x.node if type(x) is Traced else float(x)) for x in k]
     scale = g("copy", scale)
     weight = owner.update_rule(weight, tracer.traced(g("mul", scale, inputs[GRAD])), state, group)
 
@@ -219,7 +219,7 @@ def _cut(
         conditions=tuple(index for index, node in enumerate(columns) if node.is_bool),
         update=formula(inputs, [*new.values()]),
         stages=tuple(formula(inputs, terms) for terms in stages),
-        row_term=row_mean and formula(inputs, row_mean.operands),
+        row_term=formula(inputs, row_mean.operands) if row_mean else None,
     )
 
 

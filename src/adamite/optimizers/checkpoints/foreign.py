@@ -1,4 +1,4 @@
-"""Telling the checkpoints of Adam's relatives apart. Their state looks alike, and their groups give them away."""
+"""Telling the checkpoints of Adam's relatives apart. Their state looks alike, but not their groups."""
 
 from collections.abc import Iterator, Mapping, Set
 from typing import Any
