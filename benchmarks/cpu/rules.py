@@ -2,9 +2,13 @@
 
 import argparse
 import re
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
 
 import torch
-from timm import optim
 
 import adamite
 from benchmarks import ROOT
@@ -29,14 +33,19 @@ class AdamW(adamite.Optimizer):
         return p - group["lr"] * (update + group["weight_decay"] * p)
 
 
+def timms(name):
+    """Importing timm itself would need torchvision, which its optimizers do not."""
+    package = sys.modules.setdefault("timm_optim", ModuleType("timm_optim"))
+    package.__path__ = [str(Path(find_spec("timm").origin).with_name("optim"))]
+    return getattr(import_module(f"timm_optim.{name.lower()}"), name)
+
+
 def pairs():
     """`label: (the rule, what it is compared with)`"""
     text, examples = (ROOT / "docs" / "own-optimizer.md").read_text(encoding="utf-8"), {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), examples)
     found = {"AdamW, against Adamite's": (AdamW, adamite.AdamW)}
-    return found | {
-        f"{x}, against timm's": (examples[x], getattr(optim, x)) for x in ("Lion", "Adopt", "Lamb")
-    }
+    return found | {f"{x}, against timm's": (examples[x], timms(x)) for x in ("Lion", "Adopt", "Lamb")}
 
 
 def main():

@@ -17,7 +17,7 @@ GROWTH = {
 
 
 def started(tensors, groups, size):
-    """A contender, and the memory that its groups, state and plan took."""
+    """A contender, and the memory that its groups, state and records took."""
     workload, built = Workload([(size,)] * tensors), []
     workload.fresh_gradients()
 

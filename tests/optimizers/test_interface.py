@@ -77,7 +77,9 @@ def test_optim_mirrors_torch_optim():
 
 
 def test_import_loads_no_compiler():
-    code = "import sys, adamite; print([m for m in ('numba', 'triton', 'torch._dynamo') if m in sys.modules])"
+    code = (
+        "import sys, adamite; print([m for m in ('llvmlite', 'triton', 'torch._dynamo') if m in sys.modules])"
+    )
     assert run_code(code).strip() == "[]"
 
 

@@ -1,11 +1,22 @@
 """The classes of "Write your own optimizer", against timm's."""
 
 import re
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
 from helpers import ROOT, assert_identical, parameters, params_of, paths_taken, train
-from timm import optim
+
+
+def timms(name):
+    """Importing timm itself would need torchvision, which its optimizers do not."""
+    package = sys.modules.setdefault("timm_optim", ModuleType("timm_optim"))
+    package.__path__ = [str(Path(find_spec("timm").origin).with_name("optim"))]
+    return getattr(import_module(f"timm_optim.{name.lower()}"), name)
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +44,7 @@ def test_it_is_timms(path, examples, name, settings):
         return params
 
     ours = examples[name](weights(path.params(dtype=torch.float64)), lr=0.05, **settings, **path.arguments)
-    theirs = getattr(optim, name)(weights(parameters(dtype=torch.float64)), lr=0.05, **settings)
+    theirs = timms(name)(weights(parameters(dtype=torch.float64)), lr=0.05, **settings)
     train(ours, 20), train(theirs, 20)
     torch.testing.assert_close(params_of(ours), params_of(theirs), rtol=1e-6, atol=1e-6, check_device=False)
     assert "whole tensors" not in paths_taken(ours)

@@ -14,7 +14,6 @@ pytestmark = pytest.mark.skipif(
 )
 COMMAND = ROOT / "benchmarks" / "gpu.py"
 NOT_NEEDED = [
-    "numba",
     "llvmlite",
     "transformers",
     "accelerate",

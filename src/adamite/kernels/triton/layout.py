@@ -1,6 +1,6 @@
 """What the host and the programs agree on. Every table is made of 64-bit words.
 
-`rows` and `owners` stay on the device while the plan holds. A row describes one parameter, and `owners`
+`rows` and `owners` stay on the device while the launch holds. A row describes one parameter, and `owners`
 says which row each block of elements belongs to. `words` is uploaded for each step, and holds in turn:
 
 - the `Header`;
