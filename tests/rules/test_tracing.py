@@ -23,7 +23,6 @@ from helpers import (
 from rules import AdamW, Lion, Plain, Rule, follow, rule, zeros
 
 import adamite
-from adamite.kernels.cpu import compiler
 from adamite.kernels.tensor_ops import eager
 
 OUTSIDE = torch.tensor(0.5)
@@ -166,7 +165,7 @@ def test_a_groups_constants_choose_a_branch_and_may_change(path):
 
 def test_new_numbers_and_new_optimizers_cost_no_trace_and_no_compile(monkeypatch):
     optimizer = train(Lion(parameters()), 1)
-    monkeypatch.setattr(compiler, "compiled", None)
+    monkeypatch.setattr("adamite.kernels.cpu.compiler.compiled", None)
     monkeypatch.setattr("adamite.maths.rule.trace", None)
     optimizer.param_groups[0].update(lr=1, betas=[0.8, np.float64(0.95)])
     follow(Lion(parameters([(3,), (4, 4)]), lr=0.3, weight_decay=0), 2, give_gradients)
