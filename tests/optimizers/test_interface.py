@@ -77,9 +77,7 @@ def test_optim_mirrors_torch_optim():
 
 
 def test_import_loads_no_compiler():
-    code = (
-        "import sys, adamite; print([*{'llvmlite', 'triton', 'torch._dynamo'} & sys.modules.keys()])"
-    )
+    code = "import sys, adamite; print([*{'llvmlite', 'triton', 'torch._dynamo'} & sys.modules.keys()])"
     assert run_code(code).strip() == "[]"
 
 

@@ -150,6 +150,19 @@ def test_a_subclass_of_ours_with_one_more_tensor(path):
         adamite.torch_state_dict(packed)
 
 
+def test_a_subclass_of_ours_whose_second_moment_starts_at_one(path):
+    class Ones(adamite.AdamW):
+        @classmethod
+        def first_state(cls, p, group):
+            return super().first_state(p, group) | {"exp_avg_sq": torch.ones_like(p)}
+
+    optimizer = Ones(path.params(), ema_decay=0.9, **path.arguments)
+    plain, average = Plain(optimizer), AverageOracle(optimizer, 0.9)
+    for step in range(2):
+        train(optimizer, 1, step), plain.step(), average.update()
+    plain.check(), average.check()
+
+
 def test_a_declared_pair_is_packed_as_ours_is(path):
     settings = {"lr": 0.05, "betas": (0.5, 0.5), "state_dtype": "packed"}
     ours, theirs = (
@@ -165,7 +178,9 @@ def test_packing_is_refused_without_a_declaration():
         with pytest.raises(RuntimeError, match=r"packed_pair; state_dtype=torch\.bfloat16 works"):
             kind(parameters(), state_dtype="packed")
     with pytest.raises(ValueError, match="packed_pair must name two entries"):
-        train(type("Wrong", (Lion,), {"packed_pair": ("exp_avg", "v")})(parameters()), 1)
+        train(
+            type("Wrong", (Lion,), {"packed_pair": ("exp_avg", "v")})(parameters(), state_dtype="packed"), 1
+        )
 
 
 @every_rule

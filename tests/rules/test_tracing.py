@@ -2,10 +2,12 @@
 
 import itertools
 import math
+import os
 import random
+import sys
 import traceback
 from random import random as draw
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -27,6 +29,8 @@ from adamite.kernels.tensor_ops import eager
 
 OUTSIDE = torch.tensor(0.5)
 FACTOR = 1.0
+MODULE = torch.nn.Hardtanh()
+SCRIPTED = torch.jit.CompilationUnit("def halve(x):\n    x.mul_(0.5)\n").halve
 
 UNFUSABLE = {
     "calls `cumsum`": lambda p, g, state, group: p - 0.1 * g.cumsum(0),
@@ -39,9 +43,16 @@ UNFUSABLE = {
     "uses a tensor": lambda p, g, state, group: p - OUTSIDE.item() * g,
     "calls `randn_like`": lambda p, g, state, group: p - torch.randn_like(g.float(), dtype=torch.float32),
     "calls `rand`": lambda p, g, state, group: p - torch.rand(()).item() * g,
-    "draws a random": lambda p, g, state, group: p - g * (random.random() < 0.5),
-    "draws a random number": lambda p, g, state, group: p - g * np.random.rand(),
-    "random number": lambda p, g, state, group: p - g * draw(),
+    "uses random,": lambda p, g, state, group: p - g * (random.random() < 0.5),
+    "uses numpy.random": lambda p, g, state, group: p - g * np.random.rand(),
+    "uses a Random from": lambda p, g, state, group: p - g * draw(),
+    "calls `linalg_norm`": lambda p, g, state, group: p - g / torch.linalg.norm(g, 2 if g.ndim < 3 else None),
+    "in a set or a dict": lambda p, g, state, group: p - g * (state["step"].item() in {2, 3}),
+    "asks for a type": lambda p, g, state, group: p - g * (1 if torch.is_tensor(group["lr"]) else 2),
+    "bits of a number": lambda p, g, state, group: p - g * (group["bits"] & 2),
+    "uses a ScriptFunction": lambda p, g, state, group: (SCRIPTED(g), p - g)[1],
+    "uses a Hardtanh": lambda p, g, state, group: p - MODULE(g),
+    "uses os,": lambda p, g, state, group: p - g * len(os.environ.get("HOME", "")) / 100,
     "which is a function": lambda p, g, state, group: p - group["function"](g),
 }
 
@@ -52,7 +63,7 @@ def seed(number):
 
 @pytest.mark.parametrize("cause", UNFUSABLE)
 def test_what_cannot_be_fused_is_called_and_named(cause):
-    kind = rule(UNFUSABLE[cause], function=lambda x: x.tanh())
+    kind = rule(UNFUSABLE[cause], function=lambda x: x.tanh(), bits=1)
     if cause == "calls `randn_like`":
         kind = rule(lambda p, g, state, group: p - torch.randn_like(g, dtype=torch.float32))
     optimizer = kind(parameters())
@@ -133,9 +144,94 @@ def test_a_value_from_outside_is_not_frozen(place, compiled, monkeypatch):
     assert paths_taken(optimizer) == {"fused"}
 
 
+class Attributes(dict):
+    __getattr__ = dict.__getitem__
+
+
+class Table:
+    def __getitem__(self, key):
+        return self.value
+
+
+def test_values_that_come_later_or_by_a_detour_are_not_frozen(monkeypatch):
+    late, attributes, table, module = (
+        SimpleNamespace(),
+        Attributes(k=1.0),
+        Table(),
+        ModuleType("own_settings"),
+    )
+    table.value = helper.value = module.scale = 1.0
+    monkeypatch.setitem(sys.modules, "own_settings", module)
+
+    @torch.no_grad()
+    def update_rule(p, g, state, group):
+        from own_settings import scale
+
+        return p - g * getattr(late, "k", 1.0) * attributes.k * table["k"] * helper.value * scale
+
+    optimizer = rule(update_rule)(parameters())
+    plain = Plain(optimizer)
+    for step, (holder, name) in enumerate(
+        [(late, "k"), (table, "value"), (helper, "value"), (module, "scale"), (None, "")]
+    ):
+        train(optimizer, 1, step), plain.step()
+        attributes.update(k=0.5) if holder is None else setattr(holder, name, 0.5)
+    train(optimizer, 1), plain.step(), plain.check()
+    assert paths_taken(optimizer) == {"fused"}
+
+
+def test_a_rule_may_log_into_its_class():
+    class Logging(Rule):
+        @classmethod
+        def update_rule(cls, p, g, state, group):
+            cls.last_norm = g.norm().item()
+            return p - g
+
+    optimizer = train(Logging(parameters()), 2)
+    assert Logging.last_norm == params_of(optimizer)[-1].grad.norm().item()
+
+
+def with_aliases(p, g, state, group):
+    state["size"].float().mul_(0.5).add_(g.norm())
+    torch.as_tensor(state["start"]).add_(g)
+    return p.addcdiv_(-0.1, g, 1 + g.abs()) * (state["step"] % math.inf)
+
+
+@pytest.mark.filterwarnings("ignore:This overload of addcdiv_")
+def test_aliases_and_torchs_older_signature(path):
+    def first_state(p, group):
+        start = torch.zeros_like(p)
+        start.data.copy_(p)
+        return {"start": start, "size": torch.zeros(())}
+
+    optimizer = follow(rule(with_aliases, first_state)(path.params(), **path.arguments), 2, give_gradients)
+    assert "whole tensors" not in paths_taken(optimizer)
+
+
+@pytest.mark.parametrize("floor", [torch.finfo(torch.float32).tiny, 1e-40])
+def test_a_zero_gradient_over_a_tiny_norm_moves_nothing(path, floor):
+    kind = rule(lambda p, g, state, group: p - group["lr"] * p.norm() * (g / (g.norm() + floor)), lr=10.0)
+    assert_identical(params_of(train(kind(path.params(), **path.arguments), 1, scale=0.0)), parameters())
+
+
+def test_an_unfused_rule_can_change_neither_a_tensor_rate_nor_the_kind_of_an_entry():
+    def update_rule(p, g, state, group):
+        state["count"] = state["count"] + (1 if state["step"] < 2 else 0.5)
+        return p - group["lr"].mul_(0.5) * g
+
+    kind = rule(update_rule, lambda p, group: {"count": torch.tensor(0)})
+    (weight,) = parameters([(3,)])
+    optimizer, weight.grad = kind([weight], lr=torch.tensor(0.5)), torch.ones(3)
+    with torch.device("meta"):
+        optimizer.step()
+    assert optimizer.param_groups[0]["lr"] == 0.5 and optimizer.state[weight]["count"] == 1
+    with pytest.raises(ValueError, match="first_state has made it of integers"):
+        optimizer.step()
+
+
 def with_options(p, g, state, group):
     if group["limit"] is not None:
-        g = g.clamp(-group["limit"], group["limit"]) if isinstance(group["limit"], float) else g / 2
+        g = g.clamp(-group["limit"], group["limit"])
     if group["mode"] == "sign" and p.ndim > 1:
         g = g.sign()
     return p - group["lr"] * (2 if group["double"] else 1) * group.get("extra", 1.0) * g
@@ -302,6 +398,7 @@ def test_a_mistake_is_raised_at_the_users_line_and_nothing_is_written(mistake, a
     [
         (lambda p, group: None, TypeError, "must return a dict of tensors"),
         (lambda p, group: {"step": torch.zeros(())}, ValueError, "'step', which is .* Adamite's own"),
+        (lambda p, group: {"count": 0}, TypeError, "a number can be a 0-d one"),
         (lambda p, group: {"history": []}, TypeError, "must give 'history' a dense tensor"),
         (lambda p, group: {"x": p * group["missing"]}, KeyError, "missing"),
     ],
@@ -315,7 +412,7 @@ def test_a_mistake_in_first_state(first_state, error, message):
 def test_a_first_state_may_need_values_and_depend_on_the_group():
     def first_state(p, group):
         return {"scale": torch.full_like(p, p.abs().max().item())} | (
-            {"count": 0} if group["lr"] > 0.07 else {}
+            {"count": torch.zeros(())} if group["lr"] > 0.07 else {}
         )
 
     def update_rule(p, g, state, group):
@@ -342,6 +439,12 @@ def test_a_first_state_may_need_values_and_depend_on_the_group():
             "must be a @staticmethod",
         ),
         (lambda p: Lion(p, lr="1e-3"), TypeError, "YAML"),
+        (lambda p: rule(Lion.update_rule, ema_decay=0.9)(p), ValueError, "pass it as a keyword"),
+        (
+            lambda p: type("A", (Lion,), {"update_rule": torch.no_grad()(lambda self: 0)})(p),
+            TypeError,
+            "without `self`",
+        ),
         (lambda p: Lion(p, lr=-1), ValueError, "lr must be"),
         (lambda p: Lion([{"params": p, "betas": (0.9, math.nan)}]), ValueError, r"group 0: .*betas\[1\]"),
         (lambda p: Lion(p, differentiable=True), TypeError, "unexpected keyword argument 'differentiable'"),

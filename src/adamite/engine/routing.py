@@ -65,6 +65,7 @@ def program_and_formats(
     shape: Sequence[int],
 ) -> tuple[Program, Formats]:
     options = settings.options
+    pair = options.rule.pair if PACKED_MOMENTS.key in entry.arrays else options.rule.adams_pair
     moments = [slot.key for slot in slots if slot.key in entry.arrays and slot.dtype is moment_dtype]
     formats = formats_of(
         entry.param,
@@ -72,7 +73,7 @@ def program_and_formats(
         entry.arrays,
         options.state,
         options.differentiable,
-        options.rule.pair,
+        pair,
         moments,
     )
     dtypes = [counter.dtype for counter in counters.values()]

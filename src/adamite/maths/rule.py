@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from adamite.maths.slots import ADDED, SLOTS, STEP, Slot, StateOptions, is_packed
+from adamite.maths.slots import ADDED, SLOTS, STEP, Slot, StateOptions, is_packed, moment_dtype
 from adamite.maths.storage import compute_dtype
 from adamite.maths.tracing import first_state
 from adamite.maths.tracing.groups import Form, Group
@@ -28,7 +28,8 @@ class Rule:
         token: Finds the rule again from inside a compiled graph, which can hold only constants.
         pair: The keys of the two moments that may be packed, if the class declares any.
         known: The slots that are recognised in a state even while no option asks for them.
-        is_adam: Whether the update is the Adam family's own.
+        is_adam: Whether both functions are the Adam family's own.
+        adams_pair: If so, the pair. Its second moment helps to tell whether an average has started.
         own_update: Called with a parameter's real tensors in place of the rule, for what no rule can say.
     """
 
@@ -41,7 +42,9 @@ class Rule:
         self.pair = _declared_pair(cls)
         self._declared: Mapping[str, Slot] = getattr(cls, "_declared_slots", {})
         self.known = {**SLOTS, **self._declared}
-        self.is_adam = "_declared_slots" in vars(_definer(cls.__mro__, "update_rule"))
+        definers = (_definer(cls.__mro__, name) for name in ("first_state", "update_rule"))
+        self.is_adam = all("_declared_slots" in vars(kind) for kind in definers)
+        self.adams_pair = self.pair if self.is_adam else ()
         self.name: str = cls._algorithm.name if self.is_adam else cls.__name__
         self.own_update: Callable[..., None] | None = getattr(cls, "_own_update", None)
         self._slots: dict[Any, list[tuple[Group, list[Slot]]]] = {}
@@ -55,6 +58,8 @@ class Rule:
         """All that a parameter's state holds under these options."""
         dtype, own = param.dtype, self._own_slots(param, group)
         if is_packed(dtype, options):
+            if not {x.key for x in own if x.dtype is moment_dtype and not x.is_counter}.issuperset(self.pair):
+                raise ValueError(f"{self.name}.packed_pair must name two entries that start as zeros_like(p)")
             own = [slot for slot in own if slot.key not in self.pair]
         return [STEP, *own, *[slot for slot in ADDED if slot.is_present(dtype, options)]]
 
@@ -66,11 +71,13 @@ class Rule:
         shape = real_shape(param.shape, param.dtype)
         slots, read = first_state.probe(self.owner, shape, compute_dtype(param.dtype), param.device, group)
         slots = [self._as_declared(slot) for slot in slots]
-        arrays = {slot.key for slot in slots if slot.fill == 0 and not (slot.is_counter or slot.own_shape)}
-        if not arrays.issuperset(self.pair):
-            raise ValueError(f"{self.name}.packed_pair must name two entries that start as zeros_like(p)")
         known[:] = [(read, slots), *known[:_MOST_REMEMBERED]]
         return slots
+
+    def forget_slots(self) -> None:
+        """For a new optimizer. A user's `first_state` may depend on values that have changed since."""
+        if not self.is_adam:
+            self._slots.clear()
 
     def _as_declared(self, slot: Slot) -> Slot:
         declared = self._declared.get(slot.key, slot)

@@ -51,7 +51,7 @@ class Formats(NamedTuple):
     stochastic: tuple[str, ...] = ()
     # The keys of the slots that have one value for each row.
     rowwise: tuple[str, ...] = ()
-    # The keys of the rule's first and second moment, if it has declared them.
+    # The keys of the rule's first and second moment, if they are packed or Adam's own.
     pair: tuple[str, ...] = ()
     # The key of a 16-bit moment whose bits go into the random ones. See `stirred`.
     stirrer: str | None = None

@@ -81,8 +81,12 @@ class Optimizer(Safeguarded):
             raise TypeError(f"defaults must be a dict of the rule's settings, not {defaults!r}")
         settings = {key: arguments.OPTIONS[key].default for key in _TORCHS_KEYS} | dict(defaults)
         settings |= {key: options.pop(key) for key in _TORCHS_KEYS if key in options}
-        own = [key for key in defaults if key not in arguments.OwnOptions.__optional_keys__]
-        self._group_keys = (*dict.fromkeys([*own, *_TORCHS_KEYS]),)
+        if taken := defaults.keys() & arguments.OwnOptions.__optional_keys__:
+            raise ValueError(
+                f"defaults has {min(taken)!r}, which is an option of Adamite's: pass it as a keyword, or "
+                "give your own setting another name"
+            )
+        self._group_keys = (*dict.fromkeys([*defaults, *_TORCHS_KEYS]),)
         self._set_up(params, settings, options)
 
     @classmethod
@@ -124,6 +128,7 @@ class Optimizer(Safeguarded):
         defaults = {key: given[key] for key in (*self._group_keys, *arguments.SAVED_WHILE_SET)}
         arguments.drop_unused_options(defaults)
 
+        self._schema.rule.forget_slots()
         self._adopted: set[tuple[int, str]] = set()
         self._stepper = stepping.Stepper()
         self._ensure_report()
@@ -318,6 +323,7 @@ def _check_methods(kind: type[Optimizer]) -> None:
         raise TypeError(f"{kind.__name__} needs a static method update_rule(p, g, state, group)")
     for name in ("first_state", "update_rule"):
         method = getattr(kind, name)
+        method = getattr(method, "__wrapped__", method) if isinstance(method, FunctionType) else method
         if isinstance(method, FunctionType) and method.__code__.co_varnames[:1] == ("self",):
             raise TypeError(
                 f"{_torch.place_of(method)} must be a @staticmethod or a @classmethod, without `self`"

@@ -97,7 +97,7 @@ def traced_step(stepper: Stepper, optimizer: _torch.Optimizer, schema: Schema, r
             if obstacles:
                 return False
             for param, sources in zip(idle_params, slots.unflatten(idle_keys, idle_tensors)):
-                waiting.append(idle.Idle(param, sources, group["ema_decay"], schema.rule.pair))
+                waiting.append(idle.Idle(param, sources, group["ema_decay"], schema.rule.adams_pair))
             if params:
                 batch.params.extend(params)
                 batch.grads.extend(grads)

@@ -1,5 +1,6 @@
 """The single-tensor and foreach paths, which run a rule's schedule of operators on pieces of bounded size."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -92,8 +93,10 @@ class SingleTensor(Kernel):
         if isinstance(scale, Tensor):
             must_wait = not table.on_device and (scale.is_cpu or device.type == "cpu")
             scale = float(scale) if must_wait else scalar_for(device, scale, widest_float(device))
+        largest = torch.finfo(compute).max
         for columns, indices in table.by_row():
-            columns = [*columns]
+            # As in a kernel, a number beyond the range of the dtype becomes infinite.
+            columns = [x * math.inf if type(x) is float and abs(x) > largest else x for x in columns]
             columns[SCALE] = columns[SCALE] * scale
             entries = [batch.entry(index, self._keys) for index in indices]
             if self.formats.rowwise:

@@ -24,17 +24,17 @@ class Kind(Enum):
     ONE = auto()
     # It is safe to divide by.
     MODERATE = auto()
-    FLOAT = auto()
-    # It cannot be an `alpha` or a `value`, which torch would read back.
-    TENSOR = auto()
+    SMALL = auto()
+    # It cannot be an `alpha` or a `value`. torch would read a tensor back, and refuses an overflow.
+    TENSOR_OR_LARGE = auto()
 
 
 def kind_of(x: Any) -> Kind:
-    if isinstance(x, Tensor):
-        return Kind.TENSOR
+    if isinstance(x, Tensor) or abs(x) > 1e6:
+        return Kind.TENSOR_OR_LARGE
     if x is False or x == 1:
         return Kind.ONE if x else Kind.FALSE
-    return Kind.MODERATE if 1e-6 < abs(x) < 1e6 else Kind.FLOAT
+    return Kind.MODERATE if abs(x) > 1e-6 else Kind.SMALL
 
 
 class Schedule(NamedTuple):
@@ -79,7 +79,7 @@ _TORCH_NAMES = {"maximum": "clamp_min", "minimum": "clamp_max"}
 def schedule(source: Formula, kinds: tuple[Kind, ...], is_update: bool) -> Schedule:
     """`source` takes a column for each of the `kinds`, then the arrays, the gradient and one unused input."""
     g = Graph()
-    columns = [g.input(i, Level.STEP, node.is_bool) for i, node in enumerate(source.inputs[: len(kinds)])]
+    columns = [g.input(i, Level.TENSOR, node.is_bool) for i, node in enumerate(source.inputs[: len(kinds)])]
     *arrays, grad = [g.input(i, Level.ELEMENT) for i in range(len(kinds), len(source.inputs) - 1)]
     known = [
         g.constant(kind is Kind.ONE if x.is_bool else 1.0) if kind in (Kind.FALSE, Kind.ONE) else x
@@ -188,7 +188,7 @@ class _Lowering:
     def _add_scaled(
         self, op: str, result: Hashable, base: Hashable, factor: Node, *terms: Hashable
     ) -> Hashable:
-        if any(self._kinds.get(x) is Kind.TENSOR for x in needed([factor])):
+        if any(self._kinds.get(x) is Kind.TENSOR_OR_LARGE for x in needed([factor])):
             return self._emit(op, base, self._emit("mul", terms[0], factor), *terms[1:], result=result)
         keyword = None if factor is self._one else ("alpha" if op == "add" else "value", factor)
         return self._emit(op, base, *terms, keyword=keyword, result=result)

@@ -101,8 +101,8 @@ def _called(
     k = Common._make([*[_placed(x, entry.param, formats) for x in (k.scale * verdict.scale, *k[1:-1])], step])
     old, grad = load_store.load(entry, formats, k.scale)
 
-    # Beside another 0-d tensor, torch would widen a 0-d weight to float64 half way through the rule.
-    dtype = widest_float(grad.device) if grad.dim() == 0 else formats.compute
+    # Beside another 0-d tensor, torch would widen a 0-d weight to float64 half way through Adam's rule.
+    dtype = widest_float(grad.device) if grad.dim() == 0 and options.rule.is_adam else formats.compute
     given = {key: _gathered(x.to(dtype, copy=True), entry.shard) for key, x in old.items()}
     given[STEP.key] = step.clone()
     for key in extras:
@@ -113,7 +113,8 @@ def _called(
         new = {PARAM: update_rule(weight, scaled, given, group), **given}
     else:
         checked = _State(given, update_rule)
-        new = checked.with_weight(weight.shape, update_rule(weight, scaled, checked, MappingProxyType(group)))
+        own = {key: x.clone() if isinstance(x, Tensor) else x for key, x in group.items()}
+        new = checked.with_weight(weight.shape, update_rule(weight, scaled, checked, MappingProxyType(own)))
     del new[STEP.key]
     return (
         entry,
@@ -156,6 +157,7 @@ class _State(dict[str, Any]):
     def __init__(self, given: Mapping[str, Tensor], update_rule: Any) -> None:
         super().__init__(given)
         self._shapes, self._update_rule = {key: x.shape for key, x in given.items()}, update_rule
+        self._integers = {key for key, x in given.items() if not (x.is_floating_point() or x.is_complex())}
         self._step = (
             given[STEP.key],
             _torch.version(given[STEP.key]) if not given[STEP.key].is_inference() else None,
@@ -174,9 +176,13 @@ class _State(dict[str, Any]):
     def _checked(self, key: str, value: Any) -> Tensor:
         shape = self._shapes[key] if key in self._shapes else self.__missing__(key)
         if isinstance(value, float | int) and not shape:
-            value = torch.tensor(value, dtype=torch.float64, device="cpu")
+            value = torch.tensor(
+                value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu"
+            )
         if not isinstance(value, Tensor) or value.shape != shape:
             raise ValueError(f"state[{key!r}] must be a tensor of shape {(*shape,)}, not {_described(value)}")
+        if value.is_floating_point() and key in self._integers:
+            raise ValueError(f"state[{key!r}] cannot hold {value.dtype}: first_state has made it of integers")
         return value
 
     def with_weight(self, shape: torch.Size, weight: Any) -> dict[str, Tensor]:

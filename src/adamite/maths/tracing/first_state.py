@@ -32,8 +32,10 @@ class _Makers(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), func.__name__
         if isinstance(result, Tensor) and id(result) not in self.made:
-            fill = 0.0 if name == "full_like" and args[1:] in ((0,), (0.0,)) else _FILLS.get(name)
-            self.made[id(result)] = result, name, fill
+            self.made[id(result)] = result, name, _FILLS.get(name)
+        # A write through `.data` does not count as one of the tensor's own.
+        if name in ("__get__", "__set__") and func.__self__.__name__ == "data":
+            self.made[id(args[0])] = args[0], name, None
         return result
 
 
@@ -62,7 +64,7 @@ def probe(
     with suppress(Exception), torch.device("meta"):
         return _slots(owner, torch.empty(shape, dtype=dtype), watched), watched.read
     # It needs values, or else it has a mistake, which is now raised.
-    with same_random_numbers(device):
+    with same_random_numbers(device), torch.device(device):
         return _slots(owner, torch.ones(shape, dtype=dtype, device=device), watched), watched.read
 
 
@@ -102,17 +104,15 @@ def _always(dtype: torch.dtype, *_: object) -> torch.dtype:
 
 
 def checked(owner: Any, state: Any) -> dict[str, Tensor]:
-    """What `first_state` has returned, with a tensor for each Python number."""
+    """What `first_state` has returned, unless it is no state."""
     where = _torch.place_of(owner.first_state)
     if not isinstance(state, Mapping):
         raise TypeError(f"{where} must return a dict of tensors, not {type(state).__name__}")
-    found = {}
     for key, value in state.items():
         if not isinstance(key, str) or key in (PARAM, GRAD, *SLOTS):
             raise ValueError(f"{where} returns the key {key!r}, which is not a string or is Adamite's own")
-        if isinstance(value, float | int):
-            value = torch.tensor(float(value), dtype=torch.float64)
         if not isinstance(value, Tensor) or value.layout != torch.strided:
-            raise TypeError(f"{where} must give {key!r} a dense tensor, not {value!r}")
-        found[key] = value
-    return found
+            raise TypeError(
+                f"{where} must give {key!r} a dense tensor, not {value!r}; a number can be a 0-d one"
+            )
+    return dict(state)

@@ -131,7 +131,8 @@ class Graph:
             return others[0 if x.value else 1]
         if op == "mul" and (_is(x, 1) or _is(y, 1)):
             return y if _is(x, 1) else x
-        if op == "div" and y.is_scalar and not x.is_scalar:
+        # Not for a sum, which may be so small that its reciprocal overflows float32.
+        if op == "div" and y.level <= Level.STEP and not x.is_scalar:
             return self("mul", x, self("reciprocal", y))
         if op == "ne" and _is(y, 0) and (x.op == "constant" or _is_inverse_power(x)):
             return self.constant(x.op != "constant" or x.value != 0)

@@ -106,9 +106,7 @@ class TracedGroup(Mapping[str, Any]):
         node = self._inputs.setdefault(name, tracer.graph.input(("group", name), Level.STEP))
         if type(value) is int:
             tracer.integers[node] = value
-        return tracer.traced(
-            node, torch.float64 if form is not Form.NUMBER else int if type(value) is int else float
-        )
+        return tracer.traced(node, float if form is Form.NUMBER else torch.float64)
 
     def __iter__(self) -> Iterator[str]:
         self._tracer.refuse("goes through all of the group's entries")

@@ -1,23 +1,47 @@
 """The Python values that a rule can reach beyond its arguments: globals, closures and attributes.
 
 A trace has them as constants, so it holds only for as long as they do. They are found by the names in the
-rule's code, which may be more than it reads, but not fewer.
+rule's code, which may be more than it reads. Whatever cannot be seen into keeps the rule from being fused.
 """
 
-import random
+import argparse
+import dis
+import enum
+import logging
 import sys
-from collections.abc import Callable, Iterator, Mapping
+import types
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
 
 _LIBRARIES = {"adamite", "torch", "numpy", *sys.stdlib_module_names} - {"__main__"}
-_CHANGE_BY_THEMSELVES = {"random", "numpy.random", "secrets", "time", "datetime"}
-_GENERATORS = random.Random, np.random.RandomState, np.random.Generator, Iterator
-_NOTHING_INSIDE = float, int, str, bytes, type(None), Tensor
+# The libraries whose functions give the same for the same arguments, or else show in the trace.
+_PURE = {
+    "adamite",
+    "torch",
+    "numpy",
+    "math",
+    "operator",
+    "functools",
+    "typing",
+    "builtins",
+    "logging",
+    "warnings",
+}
+_NOTHING_INSIDE = (
+    *(float, int, complex, str, bytes, range, type(None), enum.Enum, logging.Logger, property, np.generic),
+    *(torch.Tensor, torch.dtype, torch.device, torch.finfo, np.ufunc),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.MemberDescriptorType),
+)
+# Instances of these have nothing but the attributes and items that are watched.
+_TRANSPARENT = dict, list, set, frozenset, tuple, types.SimpleNamespace, argparse.Namespace
+_IMPLICIT = {f"__{name}__" for name in ("call", "getattr", "getitem", "iter", "next", "bool", "float", "int")}
+# A stand-in for a number cannot answer these as the number would.
+_ASK_FOR_TYPES = {"isinstance", "type", "is_tensor"}
 _MOST_VALUES = 1000
 # What the library itself looks up on a class.
 _ENTRY_POINTS = "update_rule", "_algorithm"
@@ -43,7 +67,7 @@ class Outside:
     def is_unchanged(self) -> bool:
         try:
             return [read() for read in self._readers] == self._values
-        except (RuntimeError, ValueError):  # An array has taken another's place.
+        except Exception:  # An array has taken another's place, or an attribute has gone.
             return False
 
     def _explore(self, owner: type) -> None:
@@ -64,67 +88,112 @@ class Outside:
                     looked_up |= names
 
     def _contents(self, value: Any, names: set[str]) -> list[Any]:
-        module = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
-        if module in _CHANGE_BY_THEMSELVES or isinstance(value, _GENERATORS):
-            self.obstacle = "draws a random number, or reads a clock or an iterator"
-        elif isinstance(value, FunctionType):
-            return [] if _is_library(value) else self._of_function(value, names)
-        elif isinstance(value, partial):
+        if isinstance(value, partial):
             return [value.func, *value.args, *value.keywords.values()]
-        elif isinstance(value, np.ndarray):
-            self._watch(value.tobytes)
-        elif isinstance(value, Mapping):
-            return [*self._watch(partial(dict, value)).values()]
-        elif isinstance(value, tuple):
-            return [*value]
-        elif isinstance(value, list | set):
-            return [*self._watch(value.copy)]
-        elif isinstance(value, type):  # `super()` reaches what a subclass has hidden.
-            return [base for base in value.__mro__[1:] if not _is_library(base)]
-        elif callable(value):
-            return [getattr(value, name, None) for name in ("__func__", "__self__")] + [type(value).__call__]
-        return []
+        if isinstance(value, np.ndarray):
+            return [self._watch(value.tobytes)]
+        if isinstance(value, types.MethodType | types.BuiltinFunctionType):
+            return [getattr(value, "__func__", None), value.__self__]
+        if isinstance(value, FunctionType) and hasattr(value, "__wrapped__") and _is_from_torch(value):
+            return [value.__wrapped__]  # As `torch.no_grad()` leaves it.
+        if isinstance(value, ModuleType | FunctionType | type):
+            if _is_library(value):
+                if _package_of(value) not in _PURE or _module_of(value).startswith("numpy.random"):
+                    self.obstacle = f"uses {_module_of(value)}, which may give another result on each call"
+                return []
+            self._watch(partial(len, vars(value)))  # An attribute may yet be added.
+            if isinstance(value, FunctionType):
+                return self._of_function(value, names)
+            # `super()` reaches what a subclass has hidden.
+            return [base for base in getattr(value, "__mro__", ())[1:] if not _is_library(base)]
+        return self._of_instance(value)
+
+    def _of_instance(self, value: Any) -> list[Any]:
+        kinds = type(value).__mro__
+        if not isinstance(value, _TRANSPARENT) and any(map(_is_library, kinds[:-1])):
+            self.obstacle = f"uses a {type(value).__name__} from outside"
+            return []
+        # Python calls these without naming them.
+        found = [
+            x
+            for kind in kinds
+            if not _is_library(kind)
+            for name, x in vars(kind).items()
+            if name in _IMPLICIT
+        ]
+        if isinstance(value, tuple | frozenset):
+            return [*found, *value]
+        if isinstance(value, list | set):
+            found += self._watch(partial(list, value))
+        if isinstance(value, dict):
+            found += self._watch(partial(dict, value)).values()
+        if (own := _attribute(value, "__dict__")) is not None:
+            self._watch(partial(len, own))
+        return found
 
     def _of_function(self, function: FunctionType, names: set[str]) -> list[Any]:
-        own = set(_names_in(function.__code__))
+        instructions, scope = [*_instructions(function.__code__)], function.__globals__
+        own = {x.argval for x in instructions if x.opcode in dis.hasname}
+        loaded = {x.argval for x in instructions if x.opname == "LOAD_GLOBAL"}
+        if asked := (loaded | own & {"is_tensor"}) & _ASK_FOR_TYPES:
+            self.obstacle = f"asks for a type, with `{min(asked)}`"
+        if own & {"getattr", "hasattr", "vars", "__dict__"}:
+            own |= {x.argval for x in instructions if isinstance(x.argval, str)}
         names |= own
         self._watch(partial(getattr, function, "__code__"))
-        scope = function.__globals__
-        found = [self._watch(partial(scope.get, name)) for name in own & scope.keys()]
-        found += [self._watch(partial(_held_by, cell)) for cell in function.__closure__ or ()]
-        # A module may be imported inside the function.
-        found += [sys.modules.get(name) for name in (own - scope.keys()) & _CHANGE_BY_THEMSELVES]
+        found = [
+            self._watch(partial(scope.get, name))
+            for name in (scope if "globals" in loaded else loaded)
+            if name in scope
+        ]
+        found += [
+            self._watch(partial(_attribute, cell, "cell_contents")) for cell in function.__closure__ or ()
+        ]
+        found += [
+            self._watch(partial(sys.modules.get, x.argval)) for x in instructions if x.opname == "IMPORT_NAME"
+        ]
         return [*found, function.__defaults__, function.__kwdefaults__]
 
     def _attributes(self, holder: Any, names: set[str]) -> list[Any]:
         if isinstance(holder, ModuleType) and _is_library(holder):
             return [np.random] if holder is np and "random" in names else []
-        if isinstance(holder, FunctionType | np.ndarray | tuple) or type(holder) in (dict, list, set):
+        if isinstance(holder, np.ndarray | tuple | types.MethodType) or type(holder) in (dict, list, set):
             return []
-        readers = [partial(getattr, holder, name, None) for name in names if hasattr(holder, name)]
-        return [*map(self._watch, readers)]
+        present = [
+            name for name in names if _attribute(holder, name, self) is not self and name != "__dict__"
+        ]
+        return [self._watch(partial(getattr, holder, name)) for name in present]
 
     def _watch(self, read: Callable[[], Any]) -> Any:
         self._readers.append(read)
         return read()
 
 
+def _attribute(holder: Any, name: str, default: Any = None) -> Any:
+    try:
+        return getattr(holder, name)
+    except Exception:  # A `__getattr__` may raise anything.
+        return default
+
+
+def _module_of(value: Any) -> str:
+    return str(value.__name__ if isinstance(value, ModuleType) else value.__module__)
+
+
+def _package_of(value: Any) -> str:
+    return _module_of(value).partition(".")[0].lstrip("_")
+
+
+def _is_from_torch(function: FunctionType) -> bool:
+    return str(function.__globals__.get("__name__")).startswith("torch.")
+
+
 def _is_library(value: Any) -> bool:
-    module = value.__name__ if isinstance(value, ModuleType) else value.__module__
-    return str(module).partition(".")[0] in _LIBRARIES
+    return _module_of(value).partition(".")[0] in _LIBRARIES
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
-        elif isinstance(constant, str) and "getattr" in code.co_names:
-            yield constant
-
-
-def _held_by(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # The variable has no value yet.
-        return None
+            yield from _instructions(constant)

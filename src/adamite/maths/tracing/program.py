@@ -1,6 +1,7 @@
 """A traced rule, cut into the part that is computed once and the part that a kernel runs on each element."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -135,7 +136,7 @@ def trace(owner: Any, name: str, layout: Layout, shape: Sequence[int], group: Gr
     seen, counters = TracedGroup(group, tracer), tuple(key for key, _ in layout.counters)
     inputs = {key: tracer.graph.input(key, Level.STEP) for key in counters}
     inputs |= {key: tracer.graph.input(key, Level.ELEMENT) for key in (PARAM, *layout.arrays, GRAD)}
-    obstacle, new = outside.obstacle, None
+    obstacle, new, modules = outside.obstacle, None, len(sys.modules)
     if hasattr(owner, "_own_update"):
         obstacle = "has an update of its own"
     elif layout.others:
@@ -147,7 +148,10 @@ def trace(owner: Any, name: str, layout: Layout, shape: Sequence[int], group: Gr
             raise tracer.obstacle
     except Exception as error:
         obstacle = _described(tracer.obstacle or error)
+    # Importing a module is a change too, after which there is more to watch.
     if not obstacle and not outside.is_unchanged():
+        if len(sys.modules) > modules:
+            return trace(owner, name, layout, shape, group)
         obstacle = "changes a value outside it"
 
     reader, numbers = seen.finish()

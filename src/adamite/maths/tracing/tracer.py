@@ -27,7 +27,7 @@ class Traced(Tensor, Symbol):
 
     Attributes:
         node: What it holds now. An in-place method replaces this, so every alias sees the change.
-        kind: The dtype that it has in a plain call, or `float` or `int` for a Python number.
+        kind: The dtype that it has in a plain call, or `float` for a Python number.
         is_spread: Whether it has the parameter's shape although `node` is a scalar, as `zeros_like` gives.
         is_per_row: Whether it is an array that has one value for each row.
     """
@@ -38,10 +38,8 @@ class Traced(Tensor, Symbol):
     is_spread: bool
     is_per_row = False
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """So that `isinstance(group["lr"], float)` is answered as in a plain call."""
-        return self.kind if isinstance(self.kind, type) else Traced
+    def __hash__(self) -> int:
+        self.tracer.refuse("looks a number up in a set or a dict")
 
     def choose(self, if_true: Any, if_false: Any) -> Any:
         return self.tracer.elementwise("where", (self, if_true, if_false), {})
@@ -51,32 +49,14 @@ class Traced(Tensor, Symbol):
         return tracer.traced(tracer.graph("row_mean", self.node)) if model.is_per_row else self
 
 
-_ALIASES = {
-    "truediv": "div",
-    "divide": "div",
-    "true_divide": "div",
-    "subtract": "sub",
-    "multiply": "mul",
-    "negative": "neg",
-    "absolute": "abs",
-    "clip": "clamp",
-    "sgn": "sign",
-    "mod": "remainder",
-    "clamp_min": "maximum",
-    "max": "maximum",
-    "clamp_max": "minimum",
-    "min": "minimum",
-    "greater": "gt",
-    "greater_equal": "ge",
-    "less": "lt",
-    "less_equal": "le",
-    "not_equal": "ne",
-    **{f"{kind}_{op}": op for kind in ("logical", "bitwise") for op in ("and", "or", "xor", "not")},
-    "invert": "not",
-    "floordiv": "floor_divide",
-    "linalg_norm": "norm",
-    "linalg_vector_norm": "norm",
-}
+# Each operation, with torch's other names for it.
+_OTHER_NAMES = """
+    div truediv divide true_divide, sub subtract, mul multiply, neg negative, abs absolute, sign sgn,
+    clamp clip, maximum clamp_min max, minimum clamp_max min, remainder mod, floor_divide floordiv,
+    gt greater, ge greater_equal, lt less, le less_equal, ne not_equal, not logical_not bitwise_not invert,
+    and logical_and bitwise_and, or logical_or bitwise_or, xor logical_xor bitwise_xor
+"""
+_ALIASES = {name: names.split()[0] for names in _OTHER_NAMES.split(",") for name in names.split()}
 # Operations of the graph that torch has under the same name, and how many operands each takes.
 _DIRECT = {
     **dict.fromkeys(("neg", "abs", "sqrt", "sign", "not"), 1),
@@ -102,11 +82,16 @@ def _composite(g: Graph) -> dict[str, Callable[..., Node]]:
         x = x if min is None else g("maximum", x, min)
         return x if max is None else g("minimum", x, max)
 
+    def add_product(op: str, x: Node, *operands: Node, value: Operand = 1.0) -> Node:
+        # In torch's older signature the value comes first.
+        factor, first, second = operands if len(operands) == 3 else (value, *operands)
+        return g("add", x, g(op, g("mul", factor, first), second))
+
     return {
         "add": lambda x, other, alpha=1.0: g("add", x, g("mul", alpha, other)),
         "sub": lambda x, other, alpha=1.0: g("sub", x, g("mul", alpha, other)),
-        "addcmul": lambda x, a, b, value=1.0: g("add", x, g("mul", g("mul", value, a), b)),
-        "addcdiv": lambda x, a, b, value=1.0: g("add", x, g("div", g("mul", value, a), b)),
+        "addcmul": partial(add_product, "mul"),
+        "addcdiv": partial(add_product, "div"),
         "lt": lambda x, other: g("gt", other, x),
         "le": lambda x, other: g("ge", other, x),
         "square": lambda x: g("mul", x, x),
@@ -164,7 +149,7 @@ class Tracer(TorchFunctionMode):
             return self._as_flag(name, args[0].node)
         try:
             return self._call(name, args, {**(kwargs or {})})
-        except (TypeError, KeyError):
+        except (TypeError, KeyError, ValueError):
             self.refuse(f"calls `{name.strip('_')}` in a way that is not elementwise")
 
     def _as_flag(self, name: str, node: Node) -> bool:
@@ -180,6 +165,9 @@ class Tracer(TorchFunctionMode):
             op, is_in_place, args = op[1:], op[0] == "i", args[::-1] if op[0] == "r" else args
         target = kwargs.pop("out", None)
         target = args[0] if is_in_place else target
+        is_bitwise = op.removeprefix("bitwise_") in ("and", "or", "xor", "not", "invert")
+        if is_bitwise and not all(self._node(x).is_bool for x in args):
+            self.refuse("works on the bits of a number")
         op = _ALIASES.get(op, op)
         if (handler := getattr(self, f"_{op}_of", None)) is not None:
             result = handler(*args, **kwargs)
@@ -220,7 +208,9 @@ class Tracer(TorchFunctionMode):
     def _division(self, op: str, x: Operand, y: Operand) -> Node:
         g = self.graph
         quotient = g("floor", g("div", x, y))
-        return quotient if op == "floor_divide" else g("sub", x, g("mul", quotient, y))
+        return (
+            quotient if op == "floor_divide" else g("where", quotient, g("sub", x, g("mul", quotient, y)), x)
+        )
 
     def _node(self, x: Any) -> Any:
         if type(x) is Traced:
@@ -252,6 +242,13 @@ class Tracer(TorchFunctionMode):
         total = self._sum_of(self.elementwise("abs" if p == 1 else "square", (x,), {}))
         return total if p == 1 else self.elementwise("sqrt", (total,), {})
 
+    def _linalg_vector_norm_of(self, x: Traced, ord: Any = 2) -> Traced:
+        return self._norm_of(x, ord)
+
+    def _linalg_norm_of(self, x: Traced) -> Traced:
+        """With an order, it would be a matrix norm."""
+        return self._norm_of(x)
+
     def _to_of(self, x: Traced, *args: Any, **kwargs: Any) -> Traced:
         node, dtype = self._node(x), None
         for value in (*args, *kwargs.values()):
@@ -259,7 +256,9 @@ class Tracer(TorchFunctionMode):
                 dtype = getattr(value, "kind", value)
             elif value is not None and value != self._device:
                 raise TypeError
-        if dtype is None or (dtype == x.kind and (is_array(x) or dtype != torch.float32)):
+        if dtype == x.kind == torch.float32 and not is_array(x):
+            x.node = self.graph("single", node)
+        if dtype is None or dtype == x.kind:
             return x
         if dtype == torch.bool:
             return self.traced(self.graph.truth(node), dtype, x.is_spread)
@@ -276,7 +275,9 @@ class Tracer(TorchFunctionMode):
         kind = x.kind if type(x) is Traced and not isinstance(x.kind, type) else torch.float64
         return self._to_of(self.traced(self._node(x), kind, type(x) is Traced and x.is_spread), dtype, device)
 
-    _as_tensor_of = _tensor_of
+    def _as_tensor_of(self, x: Any, dtype: torch.dtype | None = None, device: Any = None) -> Traced:
+        is_tensor = type(x) is Traced and not isinstance(x.kind, type)
+        return self._to_of(x, dtype, device) if is_tensor else self._tensor_of(x, dtype, device)
 
     def _full_like_of(self, model: Traced, fill_value: Any) -> Traced:
         self._node(model)

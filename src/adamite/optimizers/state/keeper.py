@@ -161,7 +161,9 @@ def _first_entries(
         if slot.shape is Shape.SCALAR:
             new[key] = counter(value, param, options, home, slot)
         elif slot.shape is Shape.OTHER:
-            new[key] = arrays.other(slot, torch.as_tensor(value).expand(slot.own_shape), param, options)
+            new[key] = arrays.other(
+                slot, torch.as_tensor(value, device=param.device).expand(slot.own_shape), param, options
+            )
         elif slot is WEIGHT_EMA and has_stepped:
             new[key] = _average_from_weight(param, state, options)
         elif isinstance(value, Tensor):
@@ -178,7 +180,8 @@ def _first_state(param: Tensor, state: State, settings: Settings) -> State:
     weight: Any = masters.read(param, state, settings.options)
     weight = load_store.as_real(weight.full_tensor() if shards.is_distributed(weight) else weight)
     owner, weight = settings.options.rule.owner, weight.to(compute_dtype(weight.dtype), copy=True)
-    return first_state.checked(owner, owner.first_state(weight, MappingProxyType(settings.group)))
+    with torch.device(weight.device):
+        return first_state.checked(owner, owner.first_state(weight, MappingProxyType(settings.group)))
 
 
 def _late_entry(slot: Slot, param: Tensor, state: State, options: Options) -> Tensor:
