@@ -68,7 +68,8 @@ class Cache:
         batch = given if PLAIN_TYPES.issuperset(map(type, given.params)) else shards.localize(given)
         keys = self._keys(batch)
         outline = keys, batch.positions, batch.groups, batch.shards, batch.options
-        launch, written = self._launches.get((keys[0], keys[-1])), list[Tensor]()
+        launch = self._launches.get((keys[0], keys[-1]))
+        written: list[Tensor] = []
         if launch is not None and launch.outline == outline:
             records: Sequence[Any] = launch.records
             neighbours = launch.neighbours
@@ -79,7 +80,8 @@ class Cache:
         if launch is None or launch.packed:
             changed += _with_stray_moments(records, given, changed)
 
-        for _ in range(2):
+        # The second round is for records whose rule has to be traced again.
+        for _ in (0, 1):
             if changed:
                 batch, records = replace(batch, states=[*batch.states]), [*records]
                 for index in changed:

@@ -158,6 +158,8 @@ class HostTable(Table):
 
 
 def _known(program: Program, values: "array[float]") -> tuple[bool | None, ...]:
+    if len(values) == program.body.width:
+        return (*map(bool, map(values.__getitem__, program.settled)),)
     columns = [values[column :: program.body.width] for column in program.settled]
     return tuple([True if all(column) else None if any(column) else False for column in columns])
 

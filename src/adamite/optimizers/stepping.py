@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from itertools import chain, compress, repeat
-from operator import is_, itemgetter
+from operator import is_
 from typing import Any
 
 import torch
@@ -138,9 +138,8 @@ class Stepper:
         """Update the batch, and move the averages of the parameters that are neither in it nor `updated`."""
         is_priming = not optimizer.state and _has_no_rate(optimizer)
         waiting = []
-        if len(batch.params) + len(updated) < sum(
-            map(len, map(itemgetter("params"), optimizer.param_groups))
-        ):
+        listed = sum([len(group["params"]) for group in optimizer.param_groups])
+        if len(batch.params) + len(updated) < listed:
             waiting = idle.find(optimizer, schema, batch.params, updated)
         norm = self.update(optimizer, batch, safeguards)
         if waiting or not self.has_stepped:
