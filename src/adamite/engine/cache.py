@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -77,7 +78,7 @@ class Cache:
             launch, records = None, self._records_for(keys, batch)
             neighbours = neighbours_in(records)
         changed = changed_in(neighbours, batch, written)
-        if launch is None or launch.packed:
+        if launch.packed if launch else any(map(attrgetter("is_packed"), filter(None, records))):
             changed += _with_stray_moments(records, given, changed)
 
         # The second round is for records whose rule has to be traced again.
@@ -97,6 +98,7 @@ class Cache:
                 if batch.shards:
                     written += shards.distributed_arrays(given)
                 return launch, batch, jobs, written
+            self._models.clear()
             changed = [
                 i for i, x in enumerate(records) if not x.program.fits(batch.settings[batch.groups[i]])
             ]
@@ -126,7 +128,9 @@ class Cache:
         batch.states[index] = shards.local_state(param, state, settings, position) if batch.shards else state
 
         model = self._models.get(kind := (param.shape, param.dtype, settings.options))
-        if model is not None and model.resembles(batch, index) and model.program.fits(settings.group):
+        # Within its own group, a program that no longer fits is found when the group is read.
+        fits = model and (model.group == batch.groups[index] or model.program.fits(settings.group))
+        if model and fits and model.resembles(batch, index):
             record = Record(batch, index, model, is_new)
         else:
             record = self._models[kind] = Record(batch, index, settings.slots(param))

@@ -48,7 +48,7 @@ class Record:
     def _examine(self, batch: Batch, index: int, slots: Sequence[Slot]) -> None:
         """All that follows from the tensors' types, shapes and strides. This is the slow part."""
         settings, state = batch.settings_of(index), batch.states[index]
-        self.options, self._state_keys = settings.options, [*state]
+        self.options, self.group, self._state_keys = settings.options, batch.groups[index], [*state]
         if missing := [slot.key for slot in slots if slot.key not in state]:
             problem = f"its state has no {missing[0]!r}; clear the whole state to restart it"
             raise ParameterError(batch.positions[index], problem)
@@ -100,7 +100,10 @@ class Record:
         self.ordinary_keys = keys if is_ordinary else ()
         # A misaligned tensor may have been kept off a path that others like it can take.
         self._can_be_a_model = is_ordinary and _are_aligned(tensors)
-        has_cells = path in routing.COMPILED_PATHS and not self.counters_stay_on_device and step.is_cpu
+        by_address = path in routing.COMPILED_PATHS or (
+            path is Path.FOREACH and is_ordinary and not _torch.dispatch_mode_is_active()
+        )
+        has_cells = by_address and not self.counters_stay_on_device and step.is_cpu
         self._cell_types = [_CELL_TYPES[x.dtype] for x in counters.values()] if has_cells else None
 
     def _locate(self, batch: Batch, index: int, is_new: bool) -> None:

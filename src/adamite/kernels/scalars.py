@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +26,7 @@ from adamite.maths.tracing.program import FIRST_COUNTER, Program
 
 # From this many rows on, NumPy is quicker than a loop.
 _MANY_ROWS = 12
-_value_of, _first_of = attrgetter("value"), itemgetter(0)
+_first_of = itemgetter(0)
 
 
 class Roster(NamedTuple):
@@ -68,7 +68,7 @@ class _Item:
     """Stands for the memory of a counter that has no address."""
 
     def __init__(self, counter: Tensor) -> None:
-        self._counter = counter
+        self._counter = counter.detach() if counter.requires_grad else counter
 
     @property
     def value(self) -> float:
@@ -76,7 +76,7 @@ class _Item:
 
     @value.setter
     def value(self, number: float) -> None:
-        self._counter.detach().fill_(number)
+        self._counter.fill_(number)
 
 
 class HostTable(Table):
@@ -98,7 +98,7 @@ class HostTable(Table):
         if cells is None:
             cells = [[_Item(state[key]) for state in batch.states] for key in program.counters]
         self.program, self._cells, self.rows = program, cells, ranks
-        counts = [[*map(_value_of, column)] for column in cells]
+        counts = [[cell.value for cell in column] for column in cells]
 
         if sizes:
             self.rows = array("q", range(len(sizes)))

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from itertools import repeat
 from types import SimpleNamespace
 from typing import Any
 
@@ -30,12 +31,13 @@ FLOATS = SimpleNamespace(
 
 
 def _power(x: Any, y: Any) -> Any:
-    """NumPy's vectorised power may differ from Python's in the last bit. That of its scalars does not."""
+    """NumPy's vectorised power may differ from Python's in the last bit. So each goes by itself."""
     if type(x) is type(y) is float:
         return math.pow(x, y)
     if not (np.ndim(x) or np.ndim(y)):
         return np.float64(x) ** y
-    return np.array([base**exponent for base, exponent in np.broadcast(x, y)])
+    bases, exponents = (z.tolist() if np.ndim(z) else repeat(float(z)) for z in (x, y))
+    return np.array([*map(math.pow, bases, exponents)])
 
 
 # These give the same bits, and infinity or NaN as tensors do.

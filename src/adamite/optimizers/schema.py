@@ -18,6 +18,7 @@ from adamite.optimizers.values import Check
 
 # From about this many groups on, it is quicker to find out whether they are alike than to read each.
 _MANY_GROUPS = 8
+_OPTION_KEYS = [x for x in (*StateOptions._fields, *Options._fields) if x in OPTIONS and OPTIONS[x].per_group]
 
 
 class Schema:
@@ -38,11 +39,9 @@ class Schema:
         self.fixed, self.unsaved = fixed, unsaved
 
         # A key that only another member of the family has is the user's own, as it is in torch.
-        known = {
-            key for key, option in OPTIONS.items() if key in group_keys or option.saved is not Saved.ALWAYS
-        }
-        fields = (*StateOptions._fields, *Options._fields)
-        self._option_keys = [key for key in fields if key in known and OPTIONS[key].per_group]
+        self._option_keys = [
+            x for x in _OPTION_KEYS if x in group_keys or OPTIONS[x].saved is not Saved.ALWAYS
+        ]
         self._option_defaults = [unsaved.get(key, OPTIONS[key].default) for key in self._option_keys]
         self._known_options: dict[tuple[Any, ...], Options] = {}
 

@@ -1,7 +1,7 @@
 """The adapter from an optimizer to the engine: it makes a `Batch` of the groups and their state."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
-from itertools import chain, compress, repeat
+from itertools import compress, repeat
 from operator import is_
 from typing import Any
 
@@ -24,9 +24,11 @@ from adamite.optimizers.state.keeper import Keeper, Preserved
 
 def whole_batch(optimizer: Optimizer, schema: Schema) -> Batch:
     """Every parameter that has a gradient."""
-    listed = [group["params"] for group in optimizer.param_groups]
-    params = [*chain.from_iterable(listed)]
-    numbers = [*chain.from_iterable(map(repeat, range(len(listed)), map(len, listed)))]
+    params: list[Tensor] = []
+    numbers: list[int] = []
+    for number, group in enumerate(optimizer.param_groups):
+        params += group["params"]
+        numbers += [number] * len(group["params"])
     return batch_of(optimizer, schema, params, range(len(params)), numbers)
 
 
