@@ -18,6 +18,7 @@ from helpers import (
     params_of,
     paths_taken,
     row_gradient,
+    run_python,
     snapshot,
     through_a_file,
     train,
@@ -161,6 +162,15 @@ def test_a_subclass_of_ours_whose_second_moment_starts_at_one(path):
     for step in range(2):
         train(optimizer, 1, step), plain.step(), average.update()
     plain.check(), average.check()
+
+
+def test_a_class_that_is_pickled_by_value_keeps_its_own_rule():
+    import cloudpickle  # It comes with Stable-Baselines3, which the GPU tests do without.
+
+    kind = type("Local", (adamite.AdamW,), {"update_rule": staticmethod(lambda p, g, state, group: p - g)})
+    stepped = train(kind(parameters()), 1)
+    code = "import pickle, sys; print(pickle.loads(bytes.fromhex(sys.argv[1]))._schema.rule.is_adam)"
+    assert run_python("-c", code, cloudpickle.dumps(stepped).hex()).strip() == "False"
 
 
 def test_a_declared_pair_is_packed_as_ours_is(path):

@@ -101,12 +101,22 @@ class Rule:
         return program
 
 
+class _Kept:
+    """A class that is pickled by value, as by cloudpickle, leaves its rule behind."""
+
+    rule: Rule | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Kept, ()
+
+
 def rule_of(owner: Any) -> Rule:
     """It is kept on the class, so that a new optimizer need not trace again."""
-    if "_adamite_rule" not in vars(owner):
-        setattr(owner, "_adamite_rule", Rule(owner))  # noqa: B010
-    rule: Rule = vars(owner)["_adamite_rule"]
-    return rule
+    kept: _Kept = vars(owner).get("_adamite_rule") or _Kept()
+    if kept.rule is None:
+        kept.rule = Rule(owner)
+        setattr(owner, "_adamite_rule", kept)  # noqa: B010
+    return kept.rule
 
 
 def real_shape(shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
