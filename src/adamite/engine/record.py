@@ -100,10 +100,7 @@ class Record:
         self.ordinary_keys = keys if is_ordinary else ()
         # A misaligned tensor may have been kept off a path that others like it can take.
         self._can_be_a_model = is_ordinary and _are_aligned(tensors)
-        by_address = path in routing.COMPILED_PATHS or (
-            path is Path.FOREACH and is_ordinary and not _torch.dispatch_mode_is_active()
-        )
-        has_cells = by_address and not self.counters_stay_on_device and step.is_cpu
+        has_cells = path in routing.COMPILED_PATHS and not self.counters_stay_on_device and step.is_cpu
         self._cell_types = [_CELL_TYPES[x.dtype] for x in counters.values()] if has_cells else None
 
     def _locate(self, batch: Batch, index: int, is_new: bool) -> None:
