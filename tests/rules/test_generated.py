@@ -18,7 +18,7 @@ ARRAYS = """
     x.maximum(y); torch.where(x > y + 0.01, z, k); torch.where((x > 0.1) & (y <= k), x, 0.5)
     x.where(~(y < 0.2) | (k > 0.3), z); torch.where(k > 0.3, x, y); torch.where(k > 0.3, x, 0.25)
     ((x >= k + 0.01) ^ (y > c + 0.02)) * z; torch.zeros_like(x) + k; x.masked_fill(y > 0.3, 0.0)
-    x.clone().mul_(k).add_(y); x
+    x.clone().mul_(k).add_(y).sub_(x, alpha=0.25); x
 """
 SCALARS = """
     k + c; k - c; k * c; k / (1 + c * c); torch.exp(-k.abs()); torch.log(1 + k * k); k.abs() ** 0.3
