@@ -30,7 +30,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-NEED_LIBRARIES = "integrations", "test_manual_examples.py", "test_typing.py"
+NEED_LIBRARIES = "integrations", "test_oracles.py", "test_manual_examples.py", "test_typing.py"
 
 
 def pytest_ignore_collect(collection_path, config):

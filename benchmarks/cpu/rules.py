@@ -2,17 +2,13 @@
 
 import argparse
 import re
-import sys
-from importlib import import_module
-from importlib.util import find_spec
-from pathlib import Path
-from types import ModuleType
 
 import torch
 
 import adamite
 from benchmarks import ROOT
 from benchmarks.common.models import SHAPES, Workload
+from benchmarks.common.oracles import timms
 from benchmarks.common.timing import medians, print_table, versus
 
 
@@ -31,13 +27,6 @@ class AdamW(adamite.Optimizer):
         v = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + (1 - beta2) * g**2
         update = m / (1 - beta1**step) / ((v / (1 - beta2**step)).sqrt() + group["eps"])
         return p - group["lr"] * (update + group["weight_decay"] * p)
-
-
-def timms(name):
-    """Importing timm itself would need torchvision, which its optimizers do not."""
-    package = sys.modules.setdefault("timm_optim", ModuleType("timm_optim"))
-    package.__path__ = [str(Path(find_spec("timm").origin).with_name("optim"))]
-    return getattr(import_module(f"timm_optim.{name.lower()}"), name)
 
 
 def pairs():

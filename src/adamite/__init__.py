@@ -5,16 +5,22 @@ from adamite.integrations import affinity  # isort: skip  # noqa: F401  (It has 
 from adamite import functional
 from adamite.integrations.patching import patch
 from adamite.optimizers.adam import Adam, AdamW
+from adamite.optimizers.ademamix import AdEMAMix
 from adamite.optimizers.backward import step_in_backward
 from adamite.optimizers.base import Optimizer
+from adamite.optimizers.lion import Lion
+from adamite.optimizers.muon import Muon
 from adamite.optimizers.nadam import NAdam
 from adamite.optimizers.radam import RAdam
+from adamite.optimizers.schedule_free import AdamWScheduleFree
 from adamite.optimizers.sparse_adam import SparseAdam
 from adamite.optimizers.tools.allocation import init_state
 from adamite.optimizers.tools.conversion import from_torch
 from adamite.optimizers.tools.ema import ema_state_dict, ema_weights
 from adamite.optimizers.tools.explain import explain
 from adamite.optimizers.tools.export import torch_state_dict
+from adamite.optimizers.tools.muon_groups import muon_groups
+from adamite.optimizers.tools.statistics import statistics
 from adamite.optimizers.tools.weights import load_master_state_dict, master_state_dict
 
 from adamite import optim  # isort: skip  (It re-exports the classes above.)
@@ -22,8 +28,12 @@ from adamite import optim  # isort: skip  (It re-exports the classes above.)
 __version__ = "0.2.0"
 
 __all__ = [
+    "AdEMAMix",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
+    "Lion",
+    "Muon",
     "NAdam",
     "Optimizer",
     "RAdam",
@@ -36,8 +46,10 @@ __all__ = [
     "init_state",
     "load_master_state_dict",
     "master_state_dict",
+    "muon_groups",
     "optim",
     "patch",
+    "statistics",
     "step_in_backward",
     "torch_state_dict",
 ]

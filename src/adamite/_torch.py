@@ -248,6 +248,15 @@ def is_fsdp1_shard(param: Tensor) -> bool:
     return bool(getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False))
 
 
+def fully_sharded_modules() -> list[Any]:
+    """All that FSDP2 manages. Nothing leads from a parameter to its module."""
+    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
+        return []
+    from torch.distributed._composable_state import _module_state_mapping
+
+    return [module for module in _module_state_mapping if isinstance(module, fsdp.FSDPModule)]
+
+
 def averages_gradients(module: torch.nn.Module) -> bool:
     """Whether this is DistributedDataParallel, or a module to which `replicate` has applied it."""
     composable = getattr(sys.modules.get("torch.distributed._composable.replicate"), "DDP", ())

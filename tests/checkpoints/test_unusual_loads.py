@@ -145,21 +145,6 @@ def test_a_step_names_a_state_tensor_by_its_key(key):
         optimizer.step()
 
 
-@pytest.mark.parametrize("key", ["caution", "corrected_weight_decay"])
-@pytest.mark.filterwarnings("error")
-def test_a_setting_of_timms_that_changes_the_maths_is_warned_of(key):
-    """Real files of timm's are loaded in `integrations/test_recipes.py`."""
-    optimizer = train(adamite.AdamW(parameters()), 1)
-    saved = optimizer.state_dict()
-    saved["param_groups"][0][key] = False
-    optimizer.load_state_dict(saved)
-    saved["param_groups"][0][key] = True
-    with pytest.warns(UserWarning, match=f"group 0 was trained with timm's {key}=True"):
-        optimizer.load_state_dict(saved)
-    optimizer.defaults[key] = False  # As in a subclass that implements it.
-    optimizer.load_state_dict(saved)
-
-
 def preserving():
     """torch's context or, before torch 2.16, its effect on Adamite."""
     if hasattr(torch.optim, "preserve_state_dtype_on_load"):

@@ -203,6 +203,7 @@ def test_a_device_without_float64_is_asked_for_none(monkeypatch, algorithm, argu
 )
 def test_the_warning_about_skips_reads_only_what_has_arrived(monkeypatch, norm, skips_a_step, expected):
     stream, watch = Mock(), SkipWatch()
+    batch = Mock(grads=[torch.ones(2), torch.tensor([1.0, norm])], positions=[4, 7])
     monkeypatch.setattr(torch.accelerator, "current_stream", lambda device: stream)
 
     def warnings_in(steps, has_arrived):
@@ -210,7 +211,8 @@ def test_the_warning_about_skips_reads_only_what_has_arrived(monkeypatch, norm, 
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for step in steps:
-                watch.see(torch.tensor(norm), torch.tensor(int(step * skips_a_step)), has_waited=False)
+                watch.see(torch.tensor(norm), torch.tensor(int(step * skips_a_step)), batch, False, str)
+        assert all(str(warning.message).endswith("for 7") for warning in caught)
         return len(caught)
 
     assert warnings_in(range(150), has_arrived=False) == 0

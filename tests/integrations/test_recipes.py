@@ -189,7 +189,7 @@ assert late.param_groups[0]["lr"] == 0.25
 def converted(name):
     return adamite.from_torch(timm.optim.create_optimizer_v2(torch.nn.Linear(2, 2), name))
 
-for name in ("nadamw", "cadamw", "adamwlegacy", "radamlegacy"):
+for name in ("nadamw", "radamlegacy"):
     pytest.raises(TypeError, converted, name)
 
 # Whether training goes on as in timm, and the keys that are warned of.
@@ -213,9 +213,9 @@ assert loaded("radamlegacy", adamite.RAdam, decouples=False) == (False,)
 assert loaded("adam", adamite.Adam) == loaded("adamw", adamite.AdamW) == (True,)
 assert loaded("nadam", adamite.NAdam) == loaded("radam", adamite.RAdam) == (True,)
 assert loaded("radamw", adamite.RAdam) == (True, "decoupled_weight_decay")
-assert loaded("cadamw", adamite.AdamW) == (False, "caution")
-assert loaded("adamc", adamite.AdamW) == (False, "corrected_weight_decay")
-assert loaded("adamwlegacy", adamite.AdamW, clipping_threshold=0.5) == (False, "clipping_threshold")
+assert loaded("cadamw", adamite.AdamW) == (True,)
+assert loaded("adamc", adamite.AdamW) == (True,)
+assert loaded("adamwlegacy", adamite.AdamW, clipping_threshold=0.5) == (True,)
 for name in ("NAdamW", "Adopt", "LaProp", "AdamP", "Mars"):
     for kind in (adamite.Adam, adamite.AdamW, adamite.RAdam):
         pytest.raises(ValueError, loaded, name.lower(), kind).match(f"saved by timm's {name}")

@@ -1,22 +1,11 @@
 """The classes of "Write your own optimizer", against timm's."""
 
 import re
-import sys
-from importlib import import_module
-from importlib.util import find_spec
-from pathlib import Path
-from types import ModuleType
 
 import pytest
 import torch
 from helpers import ROOT, assert_identical, parameters, params_of, paths_taken, train
-
-
-def timms(name):
-    """Importing timm itself would need torchvision, which its optimizers do not."""
-    package = sys.modules.setdefault("timm_optim", ModuleType("timm_optim"))
-    package.__path__ = [str(Path(find_spec("timm").origin).with_name("optim"))]
-    return getattr(import_module(f"timm_optim.{name.lower()}"), name)
+from packages import timms
 
 
 @pytest.fixture(scope="module")

@@ -12,10 +12,11 @@ __all__ = ["Nadam"]
 
 
 class _TimmSchema(AdamSchema):
-    def rename_settings(self, groups: Iterable[Group]) -> None:
+    def complete_settings(self, groups: Iterable[Group]) -> None:
         for group in groups:
             if "schedule_decay" in group:
                 group["momentum_decay"] = group.pop("schedule_decay")
+            super().complete_settings([group])
 
 
 class Nadam(NAdam):
@@ -39,5 +40,5 @@ class Nadam(NAdam):
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
-            self._schema.rename_settings([param_group])
+            self._schema.complete_settings([param_group])
         super().add_param_group(param_group)

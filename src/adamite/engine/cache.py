@@ -16,6 +16,7 @@ from torch import Tensor
 from adamite.engine import routing, shards
 from adamite.engine.comparing import changed_in, neighbours_in
 from adamite.engine.launch import Job, Launch
+from adamite.engine.measuring import Measured
 from adamite.engine.packed_range import RangeWatch
 from adamite.engine.record import Record
 from adamite.kernels import offload
@@ -43,6 +44,8 @@ class Cache:
 
     def __init__(self) -> None:
         self.range_watch = RangeWatch()
+        # What updates have measured, until the caller takes it.
+        self.measured: list[Measured] = []
         self.clear()
 
     def clear(self) -> None:

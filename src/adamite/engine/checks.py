@@ -43,8 +43,8 @@ def check_options(options: Options) -> None:
         raise RuntimeError("`ema_decay` does not support `differentiable`")
     if state.state_dtype == PACKED and not options.rule.pair:
         raise RuntimeError(
-            f"state_dtype='packed' needs a pair of moments like Adam's, and {options.rule.name} has not "
-            "declared one as its packed_pair; state_dtype=torch.bfloat16 works with any rule"
+            f"state_dtype='packed' needs a pair of moments like Adam's, and {options.rule.name} has no such "
+            "packed_pair; state_dtype=torch.bfloat16 works with any rule"
         )
     if state.sparse == "rowwise" and not options.rule.is_adam:
         raise RuntimeError(
@@ -91,6 +91,12 @@ def check_param(param: Tensor, options: Options, program: Program, position: int
             position,
             "it is sharded by FullyShardedDataParallel, where max_grad_norm and skip_nonfinite would see "
             "only this rank's gradients; use fully_shard",
+        )
+    if options.track_norms and _torch.is_flattened(param):
+        raise ParameterError(
+            position,
+            "it is a flat piece that FullyShardedDataParallel or DeepSpeed has made, where track_norms would "
+            "not see each tensor whole; use fully_shard",
         )
     if options.differentiable and param.is_leaf and param.requires_grad:
         raise ParameterError(

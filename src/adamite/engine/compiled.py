@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from adamite.engine import programs
 from adamite.engine.safeguards import count_if_nonfinite
 from adamite.kernels.batch import Batch, Options, Safeguards, Verdict
 from adamite.kernels.memory import PLAIN_TYPES
 from adamite.kernels.tensor_ops import whole
-from adamite.maths.adam import EXP_AVG, MU_PRODUCT
+from adamite.maths.adam import MU_PRODUCT
 from adamite.maths.coefficients import as_scalar, widest_float
 from adamite.maths.rule import Rule
 from adamite.maths.slots import STEP, unflatten
-from adamite.maths.storage import formats_of
 
 OPERATOR = "adamite::step"
 
@@ -68,7 +68,7 @@ def is_one_operator(batch: Batch) -> bool:
 
     if len(batch.params) == 0 or not can_be_one_operator([*batch.params]):
         return False
-    if not batch.settings_of(0).options.rule.is_adam:
+    if not all([batch.options[number].rule.is_adam for number in dict.fromkeys(batch.groups)]):  # noqa: C419
         return True
     options = tuple([_without_rule(batch.options[number]) for number in dict.fromkeys(batch.groups)])
     return bool(outlines.have_fused_kernels(tuple({p.device: None for p in batch.params}), options))
@@ -144,13 +144,5 @@ def trace_rule(batch: Batch, verdict: Verdict) -> None:
         extras = [key for key in state if key == MU_PRODUCT.key]
         entry = batch.entry(index, [key for key in state if key not in (STEP.key, MU_PRODUCT.key)])
         options = batch.settings_of(index).options
-        formats = formats_of(
-            entry.param,
-            entry.grad,
-            entry.arrays,
-            options.state,
-            options.differentiable,
-            options.rule.pair,
-            [EXP_AVG.key],
-        )
+        formats = programs.formats_for(entry, options.rule.known.values(), options)
         whole.update(batch, index, formats, extras, verdict)

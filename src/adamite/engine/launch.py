@@ -46,6 +46,7 @@ class Launch:
     Attributes:
         overlapping: The indices of the parameters that share memory. The last jobs are theirs, one each.
         packed: The indices of those that have packed moments.
+        is_measured: Whether any has `track_norms`.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class Launch:
             if offload.applies(batch.params[index], records[index].options):
                 raise ParameterError(batch.positions[index], offload_problem(OVERLAPPING))
         self._kernels = [self._kernel(indices, batch) for indices in self._share_out(batch)]
+        self.is_measured = any([kernel.formats.is_measured for kernel, _, _ in self._kernels])  # noqa: C419
         self.packed = [*compress(range(len(records)), map(attrgetter("is_packed"), records))]
 
     def _find_overlaps(self, grad_addresses: Sequence[int]) -> set[int]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from adamite import _torch
-from adamite.engine import checks, routing
+from adamite.engine import checks, programs, routing
 from adamite.engine.routing import Path
 from adamite.kernels import addresses
 from adamite.kernels.batch import Batch, ParameterError
@@ -52,12 +52,12 @@ class Record:
         if missing := [slot.key for slot in slots if slot.key not in state]:
             problem = f"its state has no {missing[0]!r}; clear the whole state to restart it"
             raise ParameterError(batch.positions[index], problem)
-        arrays, self.others, counter_keys = routing.keys_by_kind(slots)
+        arrays, self.others, counter_keys = programs.keys_by_kind(slots)
         entry, counters = batch.entry(index, arrays), {key: state[key] for key in counter_keys}
         spans = checks.check_entry(entry, state, slots, self.options)
         grad_span = spans.pop(GRAD)
 
-        self.program, self.formats = routing.program_and_formats(
+        self.program, self.formats = programs.program_and_formats(
             entry, counters, slots, settings, batch.whole_shape(index)
         )
         if (
@@ -78,7 +78,8 @@ class Record:
         # One Triton kernel takes all formats, so that they share an upload and a clock program.
         kinds = [(type(x), x.dtype, x.device) for x in counters.values()]
         traits = self.program, path, self.counters_stay_on_device, entry.param.device, self.others, *kinds
-        self.cohort = _cohort(*traits, path is Path.TRITON or self.formats, self.options.duplicates)
+        formats = self.formats.is_measured if path is Path.TRITON else self.formats
+        self.cohort = _cohort(*traits, formats, self.options.duplicates)
 
         keys = *arrays, *self.others, *counter_keys
         self.pick = itemgetter(*keys) if len(keys) > 1 else lambda state: (state[keys[0]],)

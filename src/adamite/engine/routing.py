@@ -1,7 +1,7 @@
 """Which path a parameter takes, and why."""
 
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from itertools import repeat
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from adamite import _torch
-from adamite.engine import shards
+from adamite.engine import programs, shards
 from adamite.kernels import cpu, devices, memory, offload, triton
 from adamite.kernels.batch import Entry, Options, ParameterError, Settings
 from adamite.kernels.tensor_ops import torch_fused
@@ -18,8 +18,8 @@ from adamite.maths import adam
 from adamite.maths.algorithms import ADAM
 from adamite.maths.coefficients import widest_float
 from adamite.maths.rule import real_shape
-from adamite.maths.slots import GRAD, PACKED_MOMENTS, PARAM, SLOTS, STEP, Shape, Slot, moment_dtype
-from adamite.maths.storage import Formats, compute_dtype, formats_of, real_dtype
+from adamite.maths.slots import GRAD, PARAM, STEP, Slot
+from adamite.maths.storage import Formats, real_dtype
 from adamite.maths.tracing.groups import Form
 from adamite.maths.tracing.program import Layout, Program
 
@@ -49,54 +49,6 @@ OVERLAPPING = Route(Path.SINGLE_TENSOR, "shares memory with another tensor")
 _HOST = torch.device("cpu")
 # A compiler's error can fill a screen. The warning has all of it, and `explain` this many characters.
 _LONGEST_CAUSE = 160
-
-
-def keys_by_kind(slots: Sequence[Slot]) -> tuple[tuple[str, ...], ...]:
-    """Those of the arrays, of the other entries, and of the counters."""
-    kinds = (Shape.LIKE_PARAM, Shape.LIKE_PARAM_OR_ROWS), (Shape.OTHER,), (Shape.SCALAR,)
-    return tuple([tuple([slot.key for slot in slots if slot.shape in kind]) for kind in kinds])
-
-
-def program_and_formats(
-    entry: Entry,
-    counters: Mapping[str, Tensor],
-    slots: Sequence[Slot],
-    settings: Settings,
-    shape: Sequence[int],
-) -> tuple[Program, Formats]:
-    options = settings.options
-    pair = options.rule.pair if PACKED_MOMENTS.key in entry.arrays else options.rule.adams_pair
-    moments = [slot.key for slot in slots if slot.key in entry.arrays and slot.dtype is moment_dtype]
-    formats = formats_of(
-        entry.param,
-        entry.grad,
-        entry.arrays,
-        options.state,
-        options.differentiable,
-        pair,
-        moments,
-    )
-    dtypes = [counter.dtype for counter in counters.values()]
-    return _program(entry.param, slots, formats.rowwise, dtypes, settings, shape), formats
-
-
-def _program(
-    param: Tensor,
-    slots: Sequence[Slot],
-    per_row: tuple[str, ...],
-    counter_dtypes: Iterable[torch.dtype],
-    settings: Settings,
-    shape: Sequence[int],
-) -> Program:
-    rule, (stored, others, counters) = settings.options.rule, keys_by_kind(slots)
-    arrays = (
-        *(rule.pair if PACKED_MOMENTS.key in stored else ()),
-        *(key for key in stored if key not in SLOTS),
-    )
-    layout = Layout(
-        compute_dtype(param.dtype), param.device, arrays, per_row, (*zip(counters, counter_dtypes),), others
-    )
-    return rule.program(layout, shape, settings.group)
 
 
 def choose(
@@ -169,7 +121,7 @@ def _choose(
 def home_of_counters(param: Tensor, settings: Settings, slots: Sequence[Slot]) -> torch.device:
     options, program = settings.options, None
     if _wants_triton(param.device.type, options):
-        program = _program(
+        program = programs.program_for(
             param, slots, (), repeat(torch.float32), settings, real_shape(param.shape, param.dtype)
         )
     return param.device if puts_counters_on_device(param, options, program) else _HOST
@@ -260,7 +212,7 @@ def _without_triton(
     if options.fused and torch_fused.serves(device):
         if PARAM in formats.stochastic:
             return Route(Path.FOREACH, "torch's fused operator cannot round stochastically")
-        if torch_fused.can_express(entry, step, formats, options):
+        if torch_fused.can_express(entry, step, program, formats, options):
             if any(form is not Form.NUMBER for name, form in program.reader.numbers.items() if name != "lr"):
                 return Route(Path.FOREACH, "torch's fused operator takes only lr as a tensor")
             return Route(Path.TORCH_FUSED, wish)

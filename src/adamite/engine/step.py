@@ -9,7 +9,7 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from adamite import _torch
-from adamite.engine import compiled, shards, sums
+from adamite.engine import compiled, measuring, shards, sums
 from adamite.engine.cache import Cache, SharedCache, StateKeeper
 from adamite.engine.launch import Job, Launch
 from adamite.engine.safeguards import GO_AHEAD, NO_SAFEGUARDS, judge
@@ -66,6 +66,8 @@ def _update_eagerly(
         _write(jobs, GO_AHEAD)
     else:
         norm = _judge_and_write(launch, batch, jobs, safeguards)
+    if launch.is_measured:
+        cache.measured += measuring.collected(jobs, safeguards)
     if launch.packed:
         cache.range_watch.see(batch, launch.packed, keeper.name_of if keeper else "parameter {}".format)
     return norm
@@ -89,7 +91,8 @@ def _judge_and_write(launch: Launch, batch: Batch, jobs: list[Job], safeguards: 
     for number, (_, part, *_) in enumerate(jobs[shared:], shared):
         if launch.has_aliased_grads:
             part = replace(part, grads=[part.grads[0].clone()])
-        _write(launch.jobs(part, slice(number, number + 1)) or [jobs[number]], verdict)
+        (jobs[number],) = launch.jobs(part, slice(number, number + 1)) or [jobs[number]]
+        _write([jobs[number]], verdict)
     return norm
 
 

@@ -9,25 +9,28 @@ from torch import Tensor
 
 from adamite.engine import shards
 from adamite.engine.launch import Job
-from adamite.kernels.batch import Verdict
+from adamite.kernels.batch import Shard, Verdict
 
 
 def add_to_tables(jobs: Sequence[Job], verdict: Verdict) -> None:
     stage = 0
     while jobs := [job for job in jobs if stage < job[0].stages]:
         found = [kernel.sums(part, table, stage, verdict) for kernel, part, table, _ in jobs]
-        _complete_across_ranks(jobs, found)
+        complete_across_ranks([(x.positions, x.shards, own) for (_, x, _, _), own in zip(jobs, found)])
         for (_, _, table, _), sums in zip(jobs, found):
             table.add_sums(stage, sums)
         stage += 1
 
 
-def _complete_across_ranks(jobs: Sequence[Job], found: Sequence[Tensor]) -> None:
-    """One collective call for each mesh. Ranks may route a parameter differently, so they go by position."""
+def complete_across_ranks(found: Sequence[tuple[Sequence[int], Sequence[Shard], Tensor]]) -> None:
+    """Given some parameters' positions, shards and rows of sums, add those of the other ranks in place.
+
+    Each mesh takes one collective call. Ranks may route a parameter differently, so they go by position.
+    """
     listed = [
         (position, shard.spread, sums[index])
-        for (_, part, _, _), sums in zip(jobs, found)
-        for index, (position, shard) in enumerate(zip(part.positions, part.shards))
+        for positions, places, sums in found
+        for index, (position, shard) in enumerate(zip(positions, places))
         if shard.spread
     ]
     by_spread: dict[Any, list[Tensor]] = defaultdict(list)

@@ -14,6 +14,8 @@ from torch.optim import Optimizer
 from adamite import _torch
 from adamite.engine import shards
 from adamite.kernels.tensor_ops import load_store
+from adamite.optimizers.base import innermost
+from adamite.optimizers.schedule_free import AdamWScheduleFree
 from adamite.optimizers.state import masters
 from adamite.optimizers.tools import ema, weights
 from adamite.optimizers.tools.holdings import Holdings, check_model, reshard
@@ -71,6 +73,10 @@ def in_state_dict(name: str, model: Module, holdings: Holdings) -> Iterator[set[
         for module in model.modules():
             hooks.enter_context(module.register_state_dict_post_hook(replace))
         yield unread
+
+
+def schedule_free(optimizers: Sequence[Any]) -> list[AdamWScheduleFree]:
+    return [x for x in map(innermost, optimizers) if isinstance(x, AdamWScheduleFree)]
 
 
 def fingerprint(model: Module) -> list[int]:

@@ -35,12 +35,21 @@ FLAGS: dict[str, dict[str, Any]] = {
     "ema_decay": {"type": float, "metavar": "DECAY", "help": "keep a moving average of the weights"},
     "max_grad_norm": {"type": float, "metavar": "NORM", "help": "clip the norm of all gradients in the step"},
     "skip_nonfinite": _SWITCH | {"help": "skip a step in which a gradient holds NaN or infinity"},
+    "track_norms": _SWITCH | {"help": "measure each parameter in the step, for adamite.statistics"},
+    "cautious_weight_decay": _SWITCH | {"help": "decay only weights that the update moves towards zero"},
+    "corrected_weight_decay": _SWITCH | {"help": "let the decay follow the square of the schedule (AdamC)"},
+    "caution": _SWITCH | {"help": "update only where the momentum agrees with the gradient"},
+    "clipping_threshold": {
+        "type": float,
+        "metavar": "RMS",
+        "help": "clip each tensor's update (StableAdamW)",
+    },
     "backend": {"choices": ["triton"], "help": "raise if the GPU kernel cannot be used"},
 }
 _NOTICE = (
     "adamite: nothing was replaced, because the command built none of torch.optim's Adam, AdamW, NAdam, "
-    "RAdam or SparseAdam in a way that Adamite can replace. Check which optimizer its settings choose, and "
-    "that it keeps PYTHONPATH\n"
+    "RAdam, SparseAdam or Muon in a way that Adamite can replace. Check which optimizer its settings choose, "
+    "and that it keeps PYTHONPATH\n"
 )
 
 
@@ -50,8 +59,8 @@ def main() -> NoReturn:
         "run",
         help="run a command with Adamite's optimizers in place of torch's",
         usage="adamite run [options] COMMAND ...",
-        description="Run a command so that torch.optim's Adam, AdamW, NAdam, RAdam and SparseAdam build "
-        "Adamite's, in every Python process that it starts. The options hold for all but SparseAdam.",
+        description="Run a command so that torch.optim's Adam, AdamW, NAdam, RAdam, SparseAdam and Muon "
+        "build Adamite's, in every Python process that it starts. The options hold for all but SparseAdam.",
         epilog="example: adamite run --state-dtype packed torchrun --nproc-per-node 2 train.py",
         allow_abbrev=False,
     )

@@ -1,4 +1,4 @@
-"""A callback for Lightning's `Trainer`."""
+"""Callbacks for Lightning's `Trainer`."""
 
 import warnings
 from collections.abc import Callable, Mapping
@@ -132,6 +132,41 @@ class EMACallback(Callback):
             self._fingerprint = (
                 callbacks.fingerprint(trainer.lightning_module) if AVERAGE in self._loaded else None
             )
+
+
+class ScheduleFreeCallback(Callback):
+    """Call `train()` and `eval()` of an `AdamWScheduleFree`, which Lightning does not.
+
+    Validation, every checkpoint and the model after `fit` then have the weights that are meant for use.
+    """
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        callbacks.wrap(trainer, "save_checkpoint", self._save_the_average, trainer)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not callbacks.schedule_free(trainer.optimizers):
+            raise ValueError("ScheduleFreeCallback needs an adamite.AdamWScheduleFree among the optimizers")
+
+    def on_train_batch_start(self, trainer: Trainer, *event: Any, **given: Any) -> None:
+        for optimizer in callbacks.schedule_free(trainer.optimizers):
+            optimizer.train()
+
+    def _evaluate(self, trainer: Trainer, *event: Any) -> None:
+        for optimizer in callbacks.schedule_free(trainer.optimizers):
+            optimizer.eval()
+
+    on_validation_start = on_train_end = on_exception = _evaluate  # type: ignore[assignment]
+
+    def _save_the_average(
+        self, trainer: Trainer, save: Callable[..., None], *args: Any, **kwargs: Any
+    ) -> None:
+        training = [x for x in callbacks.schedule_free(trainer.optimizers) if x.param_groups[0]["train_mode"]]
+        self._evaluate(trainer)
+        try:
+            save(*args, **kwargs)
+        finally:
+            for optimizer in training:
+                optimizer.train()
 
 
 def _holdings(trainer: Trainer) -> Holdings:

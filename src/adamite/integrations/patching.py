@@ -21,11 +21,12 @@ from adamite.integrations import subclasses
 from adamite.maths.adam import rule_with
 from adamite.maths.algorithms import ADAM
 from adamite.optimizers import arguments
-from adamite.optimizers.arguments import OwnOptions
+from adamite.optimizers.arguments import UpdateOptions
+from adamite.optimizers.base import Optimizer as Ours
 from adamite.optimizers.base import internals
-from adamite.optimizers.family import AdamFamily, AdamSchema, turn_into
+from adamite.optimizers.family import AdamSchema, turn_into
 from adamite.optimizers.sparse_adam import SparseAdam
-from adamite.optimizers.tools.conversion import NAMESAKES
+from adamite.optimizers.tools.counterparts import NAMESAKES
 
 # What `adamite run` tells the processes of its command. `startup/sitecustomize.py` has these names too.
 OPTIONS_VARIABLE, NOTICES_VARIABLE = "ADAMITE_RUN_OPTIONS", "ADAMITE_RUN_NOTICES"
@@ -35,14 +36,14 @@ _patches: list["_Patch"] = []
 _original_inits: dict[type[Optimizer], Callable[..., None]] = {}
 
 
-def patch(**options: Unpack[OwnOptions]) -> AbstractContextManager[None]:
-    """From now on, torch.optim's `Adam`, `AdamW`, `NAdam`, `RAdam` and `SparseAdam` build Adamite's.
+def patch(**options: Unpack[UpdateOptions]) -> AbstractContextManager[None]:
+    """From now on, torch.optim's `Adam`, `AdamW`, `NAdam`, `RAdam`, `SparseAdam` and `Muon` build Adamite's.
 
     Every setting that a script passes is kept, but its `foreach` and `fused` do not hold the step back. A
     subclass that has its own `step` is left as it is. The first optimizer is announced on stderr.
 
     Args:
-        **options: [Adamite's own options][adamite.optimizers.arguments.OwnOptions], for every class but
+        **options: [Adamite's options][adamite.optimizers.arguments.UpdateOptions], for every class but
             `SparseAdam`. They replace those of an earlier call, and add to the flags of `adamite run`.
 
     Returns:
@@ -71,8 +72,8 @@ def launched_options() -> dict[str, Any]:
 
 def checked(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those that make a difference. Raises as a constructor would."""
-    if unknown := options.keys() - OwnOptions.__optional_keys__:
-        known = ", ".join(OwnOptions.__annotations__)
+    if unknown := options.keys() - UpdateOptions.__optional_keys__:
+        known = ", ".join(UpdateOptions.__annotations__)
         raise TypeError(f"patch() got an unexpected keyword argument {min(unknown)!r}; it takes {known}")
     schema = AdamSchema("Adam", rule_with(ADAM), (), {}, arguments.unsaved_defaults(()))
     plain = arguments.checked(options, schema.checks())
@@ -103,7 +104,7 @@ def _replacing_init(theirs: type[Optimizer]) -> Callable[..., None]:
 
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         kind: Any = type(self)
-        if not _patches or isinstance(self, AdamFamily):
+        if not _patches or isinstance(self, Ours):
             return original(self, *args, **kwargs)
         active = _patches[-1]
         if obstacle := subclasses.obstacle(kind, theirs):
@@ -123,7 +124,7 @@ def _replacing_init(theirs: type[Optimizer]) -> Callable[..., None]:
     return _torch.wraps_for_every_probe(original, init)
 
 
-def _announce(kind: type, optimizer: AdamFamily, options: Mapping[str, Any]) -> None:
+def _announce(kind: type, optimizer: Ours, options: Mapping[str, Any]) -> None:
     listed = ", ".join(f"{key}={value!r}" for key, value in options.items()) or "no options"
     count, size = _elements_and_state_bytes(optimizer)
     unit = min(3, (len(str(size)) - 1) // 3)
@@ -136,7 +137,7 @@ def _announce(kind: type, optimizer: AdamFamily, options: Mapping[str, Any]) -> 
             os.unlink(notice)
 
 
-def _elements_and_state_bytes(optimizer: AdamFamily) -> tuple[int, int]:
+def _elements_and_state_bytes(optimizer: Ours) -> tuple[int, int]:
     """Of what is trained on this rank, once every parameter has had a gradient."""
     count = size = 0
     for group in optimizer.param_groups:

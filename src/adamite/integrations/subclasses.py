@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from adamite import _torch
-from adamite.optimizers.tools.conversion import NAMESAKES
+from adamite.optimizers.tools.counterparts import NAMESAKES
 
 
 def obstacle(kind: type[Optimizer], theirs: type[Optimizer]) -> str | None:

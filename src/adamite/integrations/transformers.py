@@ -33,6 +33,7 @@ class WeightsCallback(TrainerCallback):
     Each checkpoint, and the folder of `save_model`, gets two folders that `from_pretrained` reads:
     `adamite/ema` with the average, and `adamite/float32` with the weights and their masters' extra bits.
     `load_best_model_at_end` brings back the best checkpoint's average and extra bits too.
+    With `AdamWScheduleFree`, every saved model and the final one hold the weights of its `eval()`.
     """
 
     def __init__(self) -> None:
@@ -56,6 +57,16 @@ class WeightsCallback(TrainerCallback):
     def on_step_end(self, *event: Any, **given: Any) -> None:
         # A run that is interrupted has no later event, and a fingerprint takes too long for every step.
         self._mark = _versions(given["model"])
+
+    def on_epoch_end(self, *event: Any, **given: Any) -> None:
+        # The end of training would be too late, because Trainer may have loaded its best model by then.
+        self._stop_training(_torch.calling(Trainer))
+
+    def _stop_training(self, trainer: Any) -> None:
+        """Trainer calls a schedule-free optimizer's `train()` for each step, but not `eval()` to save."""
+        for optimizer in callbacks.schedule_free([trainer.optimizer]):
+            optimizer.eval()
+            self._mark = _versions(trainer.model)
 
     def on_train_end(self, *event: Any, **given: Any) -> None:
         trainer: Any = _torch.calling(Trainer)
@@ -108,6 +119,7 @@ class WeightsCallback(TrainerCallback):
         self._leave(trainer)
         try:
             if self._applies(trainer):
+                self._stop_training(trainer)
                 _export(trainer, save, Path(output_dir or trainer.args.output_dir, _FOLDER))
             save(output_dir, *args, **kwargs)
         finally:

@@ -28,6 +28,7 @@ class Options(NamedTuple):
     clips: bool = False
     skip_nonfinite: bool = False
     offload_state: bool = False
+    track_norms: bool = False
     # A row listed twice in a sparse gradient gets one update with the "sum" or "mean", or "each" in turn.
     duplicates: str = "sum"
     # Whether `foreach` and `fused` were written for torch's class, and so are no reason to refuse a step.

@@ -47,6 +47,8 @@ class Table:
     on_device = True
     # A row for each parameter. A kernel may write into it, and hand that part back.
     sums: Tensor | None = None
+    # A row of `storage.Squares` for each parameter, which a kernel leaves here if its formats are measured.
+    squares: Tensor | None = None
 
     def __init__(self, roster: Roster, batch: Batch, numbers: list[Numbers]) -> None:
         self.numbers, self._roster = numbers, roster

@@ -7,11 +7,14 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor
 
+from adamite.maths import modifiers
 from adamite.maths.algorithms import ADAM
 from adamite.maths.coefficients import Algorithm, Clock, Hyperparameters, Scalar, Symbol, as_scalar, select
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.rule import Rule, rule_of
 from adamite.maths.slots import Shape, Slot
+from adamite.maths.tracing.groups import Form
+from adamite.maths.tracing.program import Program
 
 MU_PRODUCT = Slot("mu_product", Shape.SCALAR, fill=1.0)
 EXP_AVG = Slot("exp_avg")
@@ -27,6 +30,7 @@ class AdamRule:
     p' = p − (momentum·m' + gradient·g) / (root_scale·√v' + offset)
     """
 
+    _is_adam = True
     _algorithm: ClassVar[Algorithm]
     # The keys that every group has. One that only another member of the family has is the user's own.
     _group_keys: tuple[str, ...]
@@ -48,7 +52,7 @@ class AdamRule:
         h = hyperparameters(cls, group)
         size = cls._algorithm.step_size(_advance_clock(cls, state, h), h)
         if not h.decoupled_weight_decay:
-            g = _plus(g, h.weight_decay, p)
+            g = plus(g, h.weight_decay, p)
 
         m = state["exp_avg"] = torch.lerp(state["exp_avg"], g, 1 - h.beta1)
         # Weighting before squaring puts off overflow.
@@ -58,9 +62,14 @@ class AdamRule:
             v = state["max_exp_avg_sq"] = torch.maximum(state["max_exp_avg_sq"], v)
 
         root: Tensor = TENSOR_OPS.sqrt(select(size.root_scale != 0, v, 0.0))
+        direction = plus(size.momentum * m, size.gradient, g)
         if h.decoupled_weight_decay:
-            p = (1 - h.lr * h.weight_decay) * p
-        return p - _plus(size.momentum * m, size.gradient, g) / (size.root_scale * root + size.offset)
+            p = modifiers.kept_by_decay(p, direction, h.lr, h.weight_decay, group) * p
+        direction = modifiers.cautioned(direction, g, group)
+        if modifiers.is_on(group, modifiers.CLIPPING):  # An algorithm's own divisor need not be √v̂ + ε.
+            divisor = (1 - h.beta2 ** state["step"]) ** -0.5 * TENSOR_OPS.sqrt(v) + h.eps
+            direction = modifiers.clipped(direction, g, divisor, group)
+        return p - direction / (size.root_scale * root + size.offset)
 
     @classmethod
     def _may_flush(cls, group: Mapping[str, Any]) -> Any:
@@ -97,12 +106,12 @@ def _advance_clock(cls: Any, state: dict[str, Tensor], h: Hyperparameters) -> Cl
     return Clock(step, state["mu_product"].to(step.dtype))
 
 
-def is_plain_adam(rule: Rule) -> bool:
-    cls = rule.owner
-    return rule.is_adam and cls._algorithm == ADAM
+def is_plain_adam(rule: Rule, program: Program) -> bool:
+    cls, forms = rule.owner, map(program.reader.forms.get, modifiers.MODIFIERS)
+    return rule.is_adam and cls._algorithm == ADAM and set(forms) <= {Form.ABSENT, None, False}
 
 
-def _plus(x: Tensor, factor: Scalar, term: Tensor) -> Tensor:
+def plus(x: Tensor, factor: Scalar, term: Tensor) -> Tensor:
     """x + factor·term. A zero factor drops the term, since 0·∞ is NaN."""
     if isinstance(factor, Tensor) and factor.requires_grad:
         # The term is the derivative with respect to the factor, even at zero.

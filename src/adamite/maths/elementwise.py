@@ -57,6 +57,9 @@ class Elementwise(Protocol):
 
     def bitcast(self, x: Value, dtype: torch.dtype) -> Value: ...
 
+    def widened(self, x: Value) -> Value:
+        """The float32 of a 16-bit value that has just been rounded."""
+
     def low32(self, x: Value) -> Value:
         """An integer modulo 2³²."""
 
@@ -132,6 +135,10 @@ class TensorOps:
 
     def bitcast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return x.resolve_neg().view(dtype)
+
+    def widened(self, x: Tensor) -> Tensor:
+        # Inductor drops a round trip through a 16-bit float, unless an integer operation stands in between.
+        return (self.bitcast(x, torch.int16) | 0).view(x.dtype).float()
 
     def low32(self, x: Value) -> Value:
         return (x.long() if isinstance(x, Tensor) else x) & 0xFFFFFFFF

@@ -43,7 +43,7 @@ class Rule:
         self._declared: Mapping[str, Slot] = getattr(cls, "_declared_slots", {})
         self.known = {**SLOTS, **self._declared}
         definers = (_definer(cls.__mro__, name) for name in ("first_state", "update_rule"))
-        self.is_adam = all("_declared_slots" in vars(kind) for kind in definers)
+        self.is_adam = all("_is_adam" in vars(kind) for kind in definers)
         self.adams_pair = self.pair if self.is_adam else ()
         self.name: str = cls._algorithm.name if self.is_adam else cls.__name__
         self.own_update: Callable[..., None] | None = getattr(cls, "_own_update", None)

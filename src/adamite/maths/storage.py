@@ -55,6 +55,8 @@ class Formats(NamedTuple):
     pair: tuple[str, ...] = ()
     # The key of a 16-bit moment whose bits go into the random ones. See `stirred`.
     stirrer: str | None = None
+    # Whether the step sums the squares that `Squares` names.
+    is_measured: bool = False
 
     @property
     def compute(self) -> torch.dtype:
@@ -71,6 +73,16 @@ class Formats(NamedTuple):
         return all([key not in SLOTS for key, _ in self.state])  # noqa: C419
 
 
+class Squares(NamedTuple):
+    """The values whose squares `track_norms` sums, or those sums."""
+
+    # As it is stored, before any scaling.
+    grad: Value
+    # Before the new weight is rounded.
+    update: Value
+    weight: Value
+
+
 def formats_of(
     param: Tensor,
     grad: Tensor,
@@ -79,6 +91,7 @@ def formats_of(
     differentiable: bool,
     pair: tuple[str, ...],
     moments: Sequence[str],
+    is_measured: bool,
 ) -> Formats:
     """`moments` are the keys of the rule's arrays that start at zero."""
     state = tuple([(key, real_dtype(array.dtype)) for key, array in arrays.items()])
@@ -99,7 +112,7 @@ def formats_of(
         stochastic.append(PACKED_MOMENTS.key)
     rowwise = tuple([key for key, x in arrays.items() if x.dim() < param.dim()])
     dtypes = real_dtype(param.dtype), real_dtype(grad.dtype)
-    return Formats(*dtypes, state, tuple(stochastic), rowwise, pair, stirrer)
+    return Formats(*dtypes, state, tuple(stochastic), rowwise, pair, stirrer, is_measured)
 
 
 def load_weight(xp: Elementwise, stored: Mapping[str, Value], compute: torch.dtype) -> Value:
@@ -217,9 +230,7 @@ def _new_weight(xp: Elementwise, formats: Formats, exact: Value, rounded: Mappin
     """Without a master, the bits that rounding drops are no part of a 16-bit weight."""
     if formats.param == formats.compute or MASTER_COPY.key in rounded or MASTER_REMAINDER.key in rounded:
         return exact
-    # Inductor drops a round trip through a 16-bit float, unless an integer operation stands in between.
-    bits = xp.bitcast(rounded[PARAM], torch.int16) | 0
-    return xp.cast(xp.bitcast(bits, formats.param), formats.compute)
+    return xp.widened(rounded[PARAM])
 
 
 def inputs(
@@ -245,7 +256,7 @@ def step(
     grad: Value,
     bits: Value,
     row_mean: Value = None,
-) -> dict[str, Value]:
+) -> tuple[dict[str, Value], Squares | None]:
     """A whole update, from stored values to stored values. This is the body of every compiled kernel.
 
     `bits` are `rounding.random_bits`, if `formats` needs any.
@@ -253,13 +264,14 @@ def step(
     new = body.update.call(xp, inputs(xp, formats, body, row, stored, grad, row_mean))
     if formats.stochastic:
         bits = stirred(xp, formats, bits, stored, grad)
-    return store(
-        xp,
-        formats,
-        common_of(row),
-        stored,
-        {key: xp.cast(x, formats.compute) for key, x in zip(body.keys, new)},
-        bits,
+    wide = {key: xp.cast(x, formats.compute) for key, x in zip(body.keys, new)}
+    values = store(xp, formats, common_of(row), stored, wide, bits)
+    if not formats.is_measured:
+        return values, None
+    # The cast keeps a compiler from fusing the weight's last product into this difference.
+    update = xp.bitcast(wide[PARAM], formats.compute) - load_weight(xp, stored, formats.compute)
+    return values, Squares(
+        xp.cast(grad, formats.compute), update, _new_weight(xp, formats, wide[PARAM], values)
     )
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from adamite.optimizers.adam import Adam as Adam
     from adamite.optimizers.adam import AdamW as AdamW
+    from adamite.optimizers.muon import Muon as Muon
     from adamite.optimizers.nadam import NAdam as NAdam
     from adamite.optimizers.radam import RAdam as RAdam
     from adamite.optimizers.sparse_adam import SparseAdam as SparseAdam
@@ -21,13 +22,14 @@ from torch.optim import *  # type: ignore[assignment]  # noqa: F403
 
 from adamite import functional as _functional
 from adamite.optimizers.adam import Adam, AdamW
+from adamite.optimizers.muon import Muon
 from adamite.optimizers.nadam import NAdam
 from adamite.optimizers.radam import RAdam
 from adamite.optimizers.sparse_adam import SparseAdam
 
 __all__ = list(torch.optim.__all__)
 
-_OURS = {optimizer.__name__: optimizer for optimizer in (Adam, AdamW, NAdam, RAdam, SparseAdam)} | {
+_OURS = {optimizer.__name__: optimizer for optimizer in (Adam, AdamW, Muon, NAdam, RAdam, SparseAdam)} | {
     name: getattr(_functional, name) for name in _functional.__all__
 }
 

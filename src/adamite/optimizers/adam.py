@@ -4,7 +4,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from adamite.maths.algorithms import ADAM
-from adamite.optimizers.arguments import OwnOptions
+from adamite.optimizers.arguments import UpdateOptions
 from adamite.optimizers.family import AdamFamily
 
 
@@ -31,7 +31,8 @@ class Adam(AdamFamily, torch.optim.Adam):
         differentiable: Let autograd record the step.
         fused: True insists on a fused kernel and lets GradScaler unscale inside it. False forbids one.
         decoupled_weight_decay: Decay as AdamW does.
-        **options: [Adamite's own options][adamite.optimizers.arguments.OwnOptions].
+        **options: [Adamite's own options][adamite.optimizers.arguments.OwnOptions], and
+            [those that change the update][adamite.optimizers.arguments.UpdateOptions].
 
     Examples:
         >>> weight = torch.ones(2, requires_grad=True)
@@ -63,7 +64,7 @@ class Adam(AdamFamily, torch.optim.Adam):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
-        **options: Unpack[OwnOptions],
+        **options: Unpack[UpdateOptions],
     ) -> None:
         settings = {
             "lr": lr,
@@ -107,7 +108,7 @@ class AdamW(Adam, torch.optim.AdamW):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **options: Unpack[OwnOptions],
+        **options: Unpack[UpdateOptions],
     ) -> None:
         settings = {
             "lr": lr,

@@ -1,7 +1,7 @@
 """The table of options, from which constructors, groups, pickles and loads all follow."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum, auto
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
@@ -42,7 +42,7 @@ class Option(NamedTuple):
         default: What it means when a group or a checkpoint lacks the key.
         saved: For a class whose namesake in torch lacks the key, only `WHILE_SET` is saved.
         per_group: False for an option that looks at all gradients at once.
-        in_every_class: Otherwise a class has it only if its namesake in torch does.
+        in_every_class: Otherwise a class has it only if its groups or its schema list it.
         check_saved: A milder check for checkpoints, if it needs one.
     """
 
@@ -67,6 +67,10 @@ OPTIONS = {
     "amsgrad": Option(flag, False),
     "maximize": Option(flag, False),
     "decoupled_weight_decay": Option(flag, False),
+    "cautious_weight_decay": Option(flag, False, Saved.WHILE_SET),
+    "corrected_weight_decay": Option(flag, False, Saved.WHILE_SET),
+    "caution": Option(flag, False, Saved.WHILE_SET),
+    "clipping_threshold": Option(values.threshold, None, Saved.WHILE_SET),
     "foreach": Option(optional_flag, None, Saved.BUT_NOT_LOADED),
     "capturable": Option(flag, False, Saved.BUT_NOT_LOADED),
     "differentiable": Option(flag, False, Saved.BUT_NOT_LOADED),
@@ -77,6 +81,7 @@ OPTIONS = {
     "ema_decay": _own(values.ema_decay, None, Saved.WHILE_SET),
     "backend": _own(partial(choice, among=("triton",)), None, Saved.NEVER),
     "offload_state": _own(flag, False, Saved.NEVER),
+    "track_norms": _own(flag, False, Saved.NEVER),
     "fused": _own(optional_flag, None, Saved.BUT_NOT_LOADED),
     "max_grad_norm": _own(values.max_grad_norm, None, Saved.NEVER, per_group=False),
     "skip_nonfinite": _own(flag, False, Saved.NEVER, per_group=False),
@@ -100,6 +105,7 @@ class OwnOptions(TypedDict, total=False):
         ema_decay: Keep a float32 moving average of the weights: `ema ← decay·ema + (1 − decay)·weight`.
         max_grad_norm: Clip the L2 norm of all gradients together to this, without writing them.
         skip_nonfinite: Skip a step in which any gradient holds NaN or infinity.
+        track_norms: Measure each parameter in the step, for [`statistics`][adamite.statistics].
         backend: `"triton"` insists on Adamite's GPU kernel. Where that cannot be used, the default takes
             a slower path, and this raises.
     """
@@ -112,11 +118,40 @@ class OwnOptions(TypedDict, total=False):
     ema_decay: float | torch.Tensor | None
     max_grad_norm: float | None
     skip_nonfinite: bool
+    track_norms: bool
     backend: Literal["triton"] | None
 
 
+class UpdateOptions(OwnOptions, total=False):
+    """Adamite's own options, and four that change the update. Those are per group, and off by default.
+
+    [More optimizers](optimizers.md#options-that-change-the-update) says which classes take which.
+
+    Attributes:
+        cautious_weight_decay: Decay only the weights that the update does not move away from zero.
+        corrected_weight_decay: Decay by `lr² / max_lr_snapshot` in place of `lr` (AdamC). That group key is
+            the constructor's `lr` unless you set it.
+        caution: Update only where the momentum agrees with the gradient, and lengthen those steps.
+        clipping_threshold: Shorten a tensor's step when the root mean square of g / (√v̂ + ε) exceeds this.
+    """
+
+    cautious_weight_decay: bool
+    corrected_weight_decay: bool
+    caution: bool
+    clipping_threshold: float | None
+
+
+class AllOptions(UpdateOptions, total=False):
+    """For a class whose signature does not name these arguments of torch's."""
+
+    maximize: bool
+    foreach: bool | None
+    fused: bool | None
+    capturable: bool
+
+
 IN_EVERY_CLASS = {key: option.default for key, option in OPTIONS.items() if option.in_every_class}
-SAVED_WHILE_SET = tuple(key for key, option in OPTIONS.items() if option.saved is Saved.WHILE_SET)
+SAVED_WHILE_SET = tuple(key for key in IN_EVERY_CLASS if OPTIONS[key].saved is Saved.WHILE_SET)
 NOT_LOADED = tuple(
     key for key, option in OPTIONS.items() if option.saved in (Saved.BUT_NOT_LOADED, Saved.NEVER)
 )
@@ -124,11 +159,18 @@ NOT_PER_GROUP = tuple(key for key, option in OPTIONS.items() if not option.per_g
 # Kept with the unsaved options of an optimizer that `patch` has built. Its groups have the script's `foreach`
 # and `fused`, so that a checkpoint means to torch what torch's own would.
 PATHS_ARE_HINTS = "paths_are_hints"
+# Kept there too: the constructor's `lr`. A scheduler may write into the tensor that `defaults` has.
+FIRST_LR = "first_lr"
 
 
 def unsaved_defaults(group_keys: tuple[str, ...]) -> Group:
     """The options that live beside the groups of a class with these keys."""
     return {key: value for key, value in IN_EVERY_CLASS.items() if key not in (*group_keys, *SAVED_WHILE_SET)}
+
+
+def first_lr(defaults: Group) -> Group:
+    lr = defaults.get("lr")
+    return {FIRST_LR: lr.item() if isinstance(lr, torch.Tensor) and lr.numel() == 1 else lr}
 
 
 def checked(given: Mapping[str, Any], checks: Mapping[str, Check]) -> Group:
@@ -159,7 +201,7 @@ def is_set(key: str, value: Any) -> bool:
     return value is not None and (value is not False or OPTIONS[key].check is optional_flag)
 
 
-def drop_unused_options(group: Group) -> None:
-    for key in SAVED_WHILE_SET:
+def drop_unused_options(group: Group, keys: Iterable[str]) -> None:
+    for key in keys:
         if key in group and not is_set(key, group[key]):
             del group[key]

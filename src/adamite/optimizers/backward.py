@@ -26,6 +26,7 @@ from adamite.optimizers.schema import describe
 from adamite.optimizers.spent import (
     SpentGradient,
     is_spent,
+    needs_all_gradients,
     refuse_scaling,
     replace_gradient,
     second_gradient,
@@ -52,13 +53,13 @@ def step_in_backward(optimizer: torch.optim.Optimizer, model: Module | None = No
 
     Raises:
         ValueError: If something needs all gradients before any update: `max_grad_norm`,
-            `skip_nonfinite` or DistributedDataParallel.
+            `skip_nonfinite` or DistributedDataParallel. `clipping_threshold` clips without them.
     """
     optimizer = innermost(optimizer)
     if not isinstance(optimizer, Optimizer) or not internals(optimizer).has_plain_step:
         kind = type(optimizer)
         raise TypeError(
-            "step_in_backward() needs Adamite's Adam, AdamW, NAdam or RAdam, or a rule of your own, "
+            "step_in_backward() needs an optimizer of Adamite's other than SparseAdam and Caffe2's, "
             f"not {kind.__module__}.{kind.__name__}"
         )
     if model is not None:
@@ -174,7 +175,10 @@ class BackwardHandle:
                     hook.remove()
 
             schema, groups, numbers = internals(optimizer).schema, optimizer.param_groups, places.groups
-            schema.rename_settings(map(groups.__getitem__, numbers))
+            schema.complete_settings(own := [*map(groups.__getitem__, numbers)])
+            if not own[0].keys().isdisjoint(schema.watched):
+                schema.check_groups(own)
+            schema.check_update(own)
             options = {number: schema.options(groups[number]) for number in numbers}
             count, state = len(numbers), optimizer.state.get(param, {})
             batch = Batch(
@@ -271,9 +275,7 @@ def _stamp(settings: Settings, keys: Collection[str]) -> list[Any]:
 def _refuse_conflicts(optimizer: Optimizer, model: Module | None) -> None:
     for key in arguments.NOT_PER_GROUP:
         if internals(optimizer).schema.unsaved[key]:
-            raise ValueError(
-                f"step_in_backward cannot be combined with {key}, which needs all gradients first"
-            )
+            raise ValueError(needs_all_gradients(key))
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise ValueError("step_in_backward cannot be combined with differentiable=True")
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):

@@ -111,7 +111,7 @@ class Optimizer(Safeguarded):
 
     def _set_up(self, params: ParamsT, settings: Mapping[str, Any], options: Mapping[str, Any]) -> None:
         _check_methods(type(self))
-        if unknown := options.keys() - arguments.OwnOptions.__optional_keys__:
+        if unknown := options.keys() - {*arguments.OwnOptions.__optional_keys__, *self._schema_type.optional}:
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {min(unknown)!r}")
         # An extra group key would break distributed checkpoints, so these live beside the groups.
         marks = vars(self).get("_unsaved", {}).keys() & {arguments.PATHS_ARE_HINTS}  # See `turn_into`.
@@ -124,9 +124,10 @@ class Optimizer(Safeguarded):
         for key in arguments.NOT_PER_GROUP:
             self._check_safeguard(key, given[key])
         self._unsaved = {key: given[key] for key in self._unsaved} | dict.fromkeys(marks, True)
+        self._unsaved |= arguments.first_lr(given)
         self._schema = self._make_schema()
-        defaults = {key: given[key] for key in (*self._group_keys, *arguments.SAVED_WHILE_SET)}
-        arguments.drop_unused_options(defaults)
+        defaults = {key: given.get(key) for key in (*self._group_keys, *self._schema.saved_while_set)}
+        arguments.drop_unused_options(defaults, self._schema.saved_while_set)
 
         self._schema.rule.forget_slots()
         self._adopted: set[tuple[int, str]] = set()
@@ -151,17 +152,20 @@ class Optimizer(Safeguarded):
         """Add a group, whose settings are checked like the constructor's."""
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
-        checks = self._schema.checks()
+        schema = self._schema.of(param_group)
+        checks = schema.checks()
         try:
             settings = arguments.checked(param_group, checks)
         except (TypeError, ValueError) as error:
             raise type(error)(f"parameter group {len(self.param_groups)}: {error}") from None
-        self._schema.refuse_in_groups([settings])
-        engine.check_options(self._schema.options(self.defaults | settings))
+        schema.complete_settings([whole := self.defaults | settings])
+        schema.check_groups([whole])
+        engine.check_options(schema.options(whole))
 
         torch.optim.Optimizer.add_param_group(self, param_group)
         param_group.update({key: settings[key] for key in checks if key in settings})
-        arguments.drop_unused_options(param_group)
+        arguments.drop_unused_options(param_group, schema.saved_while_set)
+        schema.complete_settings([param_group])
         if param_group.get("state_dtype") == PACKED:
             packed_range.check_betas(len(self.param_groups) - 1, param_group.get("betas"))
 
@@ -184,7 +188,7 @@ class Optimizer(Safeguarded):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._schema.rename_settings(self.param_groups)
+        self._schema.complete_settings(self.param_groups)
         self._update_parameters()
         return loss
 
@@ -217,7 +221,7 @@ class Optimizer(Safeguarded):
         """The state and groups, in torch's format."""
         self._stepper.refuse_while_averaged("state_dict()")
         self._wait_for_offloaded_state()
-        self._schema.rename_settings(self.param_groups)
+        self._schema.complete_settings(self.param_groups)
         for group in self.param_groups:
             settings = self._schema.settings(group)
             for param in filter(self.state.get, group["params"]):
@@ -294,7 +298,9 @@ class Optimizer(Safeguarded):
     def __setstate__(self, state: dict[str, Any]) -> None:
         torch.optim.Optimizer.__setstate__(self, state)
         # The state of torch's class lacks all of these, and that of an earlier release may lack some.
-        self._unsaved = arguments.unsaved_defaults(self._group_keys) | vars(self).get("_unsaved", {})
+        own = vars(self).get("_unsaved", {})
+        first_lr = {} if arguments.FIRST_LR in own else arguments.first_lr(self.defaults)
+        self._unsaved = arguments.unsaved_defaults(self._group_keys) | first_lr | own
         self._schema = self._make_schema()
         vars(self).setdefault("_adopted", set())
         vars(self._ensure_report()).update(vars(self).pop("_reported", {}))
@@ -307,9 +313,8 @@ class Optimizer(Safeguarded):
             del self.defaults["differentiable"]
 
         for group in (self.defaults, *self.param_groups):
-            states.replace_contents(
-                group, migration.migrate_group(group, self._group_keys) | self._fixed_settings
-            )
+            schema = self._schema.of(group)
+            states.replace_contents(group, migration.migrate_group(group, schema.group_keys) | schema.fixed)
         for group in self.param_groups:
             options = self._schema.options(group)
             for param in filter(self.state.get, group["params"]):

@@ -9,28 +9,19 @@ from torch.optim.optimizer import ParamsT
 from adamite.maths.adam import AdamRule
 from adamite.maths.rule import Rule, rule_of
 from adamite.optimizers import arguments
-from adamite.optimizers.arguments import OPTIONS, Group
+from adamite.optimizers.arguments import Group
 from adamite.optimizers.base import Optimizer
-from adamite.optimizers.checkpoints import foreign
+from adamite.optimizers.built_in import BuiltInSchema
+from adamite.optimizers.checkpoints import bitsandbytes, foreign
 from adamite.optimizers.schema import Schema
-from adamite.optimizers.values import Check
 
 
-class AdamSchema(Schema):
-    def checks(self, for_checkpoint: bool = False) -> dict[str, Check]:
-        return {
-            key: (for_checkpoint and option.check_saved) or option.check
-            for key, option in OPTIONS.items()
-            if option.in_every_class or key in self.group_keys
-        }
+class AdamSchema(BuiltInSchema):
+    def translated(self, saved: Group, states: list[Any]) -> tuple[Group, list[Any]]:
+        return bitsandbytes.as_torch_group(saved, states) if self.rule.is_adam else saved, states
 
     def check_saved(self, saved: Group, states: list[Any], live: Group) -> None:
         foreign.check_group(saved, live, self.group_keys, self.name)
-
-    def warnings_for(
-        self, index: int, saved: Group, loaded: Group, live: Group, defaults: Group
-    ) -> list[str]:
-        return [*foreign.changes(index, saved, loaded, live, defaults)]
 
 
 class AdamFamily(AdamRule, Optimizer):
@@ -61,12 +52,7 @@ class AdamFamily(AdamRule, Optimizer):
             self._schema = self._make_schema()
 
 
-def torchs_arguments(cls: type[AdamFamily]) -> list[str]:
-    """The settings that the constructor of a class shares with its namesake's."""
-    return [key for key in cls._group_keys if key not in cls._fixed_settings]
-
-
-def turn_into(kind: type[AdamFamily], optimizer: torch.optim.Optimizer) -> None:
+def turn_into(kind: type[Optimizer], optimizer: torch.optim.Optimizer) -> None:
     """Change the class of a torch optimizer whose `__init__` has yet to run. Call `kind`'s in its place."""
     optimizer.__class__ = kind
     vars(optimizer)["_unsaved"] = {arguments.PATHS_ARE_HINTS: True}

@@ -4,7 +4,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from adamite.maths.algorithms import NADAM
-from adamite.optimizers.arguments import OwnOptions
+from adamite.optimizers.arguments import UpdateOptions
 from adamite.optimizers.family import AdamFamily
 
 
@@ -40,7 +40,7 @@ class NAdam(AdamFamily, torch.optim.NAdam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **options: Unpack[OwnOptions],
+        **options: Unpack[UpdateOptions],
     ) -> None:
         settings = {
             "lr": lr,

@@ -10,6 +10,7 @@ from adamite import _torch
 from adamite.optimizers.arguments import NOT_PER_GROUP
 from adamite.optimizers.report import Report
 from adamite.optimizers.schema import Schema
+from adamite.optimizers.spent import needs_all_gradients
 from adamite.optimizers.stepping import Stepper
 
 
@@ -83,9 +84,7 @@ class Safeguarded(_torch.Optimizer):
         value = self._schema.checks()[key](key, value)
         self._check_safeguard(key, value)
         if value and self._stepper.before_step is not None:
-            raise ValueError(
-                f"step_in_backward cannot be combined with {key}, which needs all gradients first"
-            )
+            raise ValueError(needs_all_gradients(key))
         self._schema.set_unsaved(key, value)
         if not any(self._schema.unsaved[key] for key in NOT_PER_GROUP):
             self._report.grad_norm = None

@@ -1,17 +1,18 @@
 """What the keys in one optimizer's groups mean, and reading a step's settings from them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from operator import itemgetter
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parameter import is_lazy
+from typing_extensions import Self
 
 from adamite.kernels.batch import Options, Settings, State
 from adamite.maths.rule import Rule
-from adamite.maths.slots import SLOTS, StateOptions
+from adamite.maths.slots import SLOTS, STEP, StateOptions
 from adamite.optimizers import arguments, values
 from adamite.optimizers.arguments import OPTIONS, Group, Saved
 from adamite.optimizers.values import Check
@@ -30,13 +31,23 @@ class Schema:
         group_keys: The keys that every group has.
         fixed: Settings that define the class, whatever a checkpoint says.
         unsaved: This optimizer's values for the options that live beside the groups.
+
+    Attributes:
+        optional: The keywords that the class takes beyond `OwnOptions`, and that groups have only while set.
+        watched: If any group has one of these keys, a step calls `check_groups`.
+        can_be_traced: Whether the step may be part of a compiled graph.
     """
+
+    optional: ClassVar[tuple[str, ...]] = ()
+    watched: ClassVar[tuple[str, ...]] = arguments.NOT_PER_GROUP
+    can_be_traced: ClassVar[bool] = True
 
     def __init__(
         self, name: str, rule: Rule, group_keys: tuple[str, ...], fixed: Group, unsaved: Group
     ) -> None:
         self.name, self.rule, self.group_keys = name, rule, group_keys
         self.fixed, self.unsaved = fixed, unsaved
+        self.saved_while_set = (*arguments.SAVED_WHILE_SET, *self.optional)
 
         # A key that only another member of the family has is the user's own, as it is in torch.
         self._option_keys = [
@@ -48,6 +59,10 @@ class Schema:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.name, self.rule, self.group_keys, self.fixed, self.unsaved)
 
+    def of(self, group: Mapping[str, Any]) -> Self:
+        """The schema of one group, for a class whose groups do not all have the same rule."""
+        return self
+
     def checks(self, for_checkpoint: bool = False) -> dict[str, Check]:
         """A rule may have other meanings for the names of Adam's settings."""
         own = dict.fromkeys(self.group_keys, values.saved_setting if for_checkpoint else values.setting)
@@ -57,6 +72,20 @@ class Schema:
             if x.in_every_class or key in ("maximize", "foreach", "capturable")
         )
         return own | {key: OPTIONS[key].check for key in common}
+
+    def translated(self, saved: Group, states: list[Any]) -> tuple[Group, list[Any]]:
+        """A saved group and the state of each of its parameters, if another package has saved them."""
+        count = self.saved_count(saved)
+
+        def counted(state: Any) -> Any:
+            is_counted = count is None or not (state and isinstance(state, Mapping)) or STEP.key in state
+            return state if is_counted else {STEP.key: count, **state}
+
+        return saved, [*map(counted, states)]
+
+    def saved_count(self, saved: Group) -> Any:
+        """The `step` of a saved state that has none. Many packages count in the group."""
+        return saved.get(STEP.key)
 
     def check_saved(self, saved: Group, states: list[Any], live: Group) -> None:
         """Refuse a group and its states if another algorithm has saved them.
@@ -76,9 +105,7 @@ class Schema:
                         f"it has {foreign[0]!r} and the state {extra[0]!r}, so {self.name} did not save it"
                     )
 
-    def warnings_for(
-        self, index: int, saved: Group, loaded: Group, live: Group, defaults: Group
-    ) -> list[str]:
+    def warnings_for(self, index: int, saved: Group, loaded: Group, live: Group) -> list[str]:
         """What a user should know about a group that has been read from a checkpoint."""
         return []
 
@@ -104,8 +131,8 @@ class Schema:
     def options_of_each(self, groups: Sequence[Group]) -> list[Options]:
         """With a group for each tensor, reading them one by one would take a fifth of the host's time."""
         keys = set[str]().union(*groups) if len(groups) != 1 else groups[0].keys()
-        if not keys.isdisjoint(arguments.NOT_PER_GROUP):
-            self.refuse_in_groups(groups)
+        if not keys.isdisjoint(self.watched):
+            self.check_groups(groups)
         if len(groups) >= _MANY_GROUPS and (shared := keys & {*self._option_keys, "ema_decay"}):
             # Only some groups may have a key, or a value be unhashable. A set compares tensors by identity.
             with suppress(KeyError, TypeError):
@@ -139,8 +166,18 @@ class Schema:
                         "give it to the constructor"
                     )
 
-    def rename_settings(self, groups: Iterable[Group]) -> None:
-        """For a class with other names for its settings, which users may write into a group at any time."""
+    def check_groups(self, groups: Sequence[Group]) -> None:
+        """Refuse what users may write into a group at any time."""
+        self.refuse_in_groups(groups)
+
+    def complete_settings(self, groups: Iterable[Group]) -> None:
+        """Give groups the keys that follow from those that a user has written. Dynamo traces this."""
+
+    def check_update(self, groups: Sequence[Group]) -> None:
+        """Called before any parameter of these groups is updated, outside a compiled graph."""
+
+    def after_step(self, groups: Sequence[Group], was_skipped: Callable[[], bool | Tensor]) -> None:
+        """For a class that counts in its groups."""
 
     def finish_state(self, state: State, param: Tensor) -> State:
         """A subclass can adjust a parameter's loaded state here, or refuse it with ValueError."""

@@ -13,12 +13,11 @@ from adamite.maths.slots import STEP
 from adamite.optimizers import values
 from adamite.optimizers.family import AdamFamily, AdamSchema
 from adamite.optimizers.schema import describe
-from adamite.optimizers.values import Check
 
 
 class _SparseSchema(AdamSchema):
-    def checks(self, for_checkpoint: bool = False) -> dict[str, Check]:
-        return super().checks(for_checkpoint) | {"eps": partial(values.positive, label="epsilon value")}
+    optional = ()
+    own_checks = {"eps": partial(values.positive, label="epsilon value")}  # noqa: RUF012
 
     def make_options(self, written: Sequence[Any]) -> Options:
         options = super().make_options(written)

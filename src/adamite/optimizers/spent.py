@@ -13,6 +13,9 @@ from torch import Tensor
 from adamite.engine import shards
 from adamite.kernels.tensor_ops import sparse_rows
 
+_HOW_TO_CLIP = (
+    "To clip during backward, give the optimizer clipping_threshold=1.0, which needs no other tensor"
+)
 _FOR_EACH: dict[str, Callable[..., Tensor]] = {
     "_foreach_norm": torch.linalg.vector_norm,
     "_foreach_mul_": Tensor.mul_,
@@ -106,7 +109,8 @@ def refuse_scaling(gradients: Iterable[SpentGradient]) -> None:
             raise RuntimeError(
                 f"the gradient of {spent.name_of()} was clipped or scaled after step_in_backward had applied "
                 "it, so this step was not clipped. Either turn clipping off (max_grad_norm=0 in Hugging "
-                "Face's Trainer, gradient_clip_val=None in Lightning), or remove() the handle"
+                "Face's Trainer, gradient_clip_val=None in Lightning), or remove() the handle. "
+                f"{_HOW_TO_CLIP}"
             )
 
 
@@ -123,6 +127,11 @@ def _refusal(op: str, args: Any) -> str:
         f"{name} was updated in backward and its gradient freed, so `{op}` cannot use it: only its 2-norm is "
         "kept. To read, change or clip gradients, remove() the handle of step_in_backward"
     )
+
+
+def needs_all_gradients(key: str) -> str:
+    advice = f". {_HOW_TO_CLIP}" if key == "max_grad_norm" else ""
+    return f"step_in_backward cannot be combined with {key}, which needs all gradients first{advice}"
 
 
 def second_gradient(name: str) -> str:

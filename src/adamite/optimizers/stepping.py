@@ -1,6 +1,7 @@
 """The adapter from an optimizer to the engine: it makes a `Batch` of the groups and their state."""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import partial
 from itertools import compress, repeat
 from operator import is_
 from typing import Any
@@ -11,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from adamite import engine
-from adamite.engine import NO_SAFEGUARDS, Safeguards
+from adamite.engine import NO_SAFEGUARDS, Safeguards, measuring
 from adamite.kernels import devices, offload
 from adamite.kernels.batch import Batch, ParameterError, State
 from adamite.maths import slots
@@ -78,6 +79,10 @@ class Stepper:
         self.before_step: Callable[[], Collection[int]] | None = None
         # Set by `ema_weights`, while the parameters hold their averages.
         self.holds_averages = False
+        # What has to wait for the end of that.
+        self.after_averages: list[Callable[[], None]] = []
+        # What `track_norms` has found in the last step.
+        self.measured: list[measuring.Measured] = []
         self.preserved: Preserved = {}
         # After the first step, a new average starts from the weight that it would have been following.
         self.has_stepped = False
@@ -96,10 +101,12 @@ class Stepper:
             updated = () if self.before_step is None else self.before_step()
             if devices.is_capturing(torch.accelerator.current_accelerator()):
                 _check_capture(optimizer)
+            schema.check_update(optimizer.param_groups)
             batch = whole_batch(optimizer, schema)
             safeguards = safeguards_of(optimizer, schema, report, batch)
             norm = self.finish(optimizer, schema, batch, safeguards, updated)
         except Exception:
+            self.cache.measured = []
             # GradScaler removes these only after a step that returns, and would unscale a retry twice.
             if vars(optimizer).pop("found_inf", None) is not None:
                 vars(optimizer).pop("grad_scale", None)
@@ -109,17 +116,20 @@ class Stepper:
             count = safeguards.skipped_steps
             if count is not None and not _is_capturable(optimizer):
                 has_waited = optimizer.state[batch.params[0]][slots.STEP.key].is_cpu
-                self._skip_watch.see(norm, count, has_waited)
+                self._skip_watch.see(
+                    norm, count, batch, has_waited, partial(describe, optimizer.param_groups)
+                )
 
     def can_be_traced(self, optimizer: Optimizer, schema: Schema) -> bool:
-        """Dynamo can trace neither sparse tensors nor what hooks have done. A compiled graph may copy its
-        inputs, and would do that to offloaded state without waiting for the device.
+        """Dynamo cannot trace sparse tensors, what hooks have done, or the keeping of norms. A compiled graph
+        may copy its inputs, and would do that to offloaded state without waiting for the device.
         """
         for group in optimizer.param_groups:
             options = schema.options(group)
-            if options.state.sparse or any([offload.applies(p, options) for p in group["params"]]):  # noqa: C419
+            is_offloaded = any([offload.applies(p, options) for p in group["params"]])  # noqa: C419
+            if options.state.sparse or options.track_norms or is_offloaded:
                 return False
-        return self.before_step is None and not self.holds_averages
+        return schema.can_be_traced and self.before_step is None and not self.holds_averages
 
     def step_after_dynamo(self, optimizer: Optimizer, schema: Schema, report: Report) -> None:
         """On a GPU, Dynamo makes each group without state capturable. That would bar sparse gradients."""
@@ -144,8 +154,14 @@ class Stepper:
         if len(batch.params) + len(updated) < listed:
             waiting = idle.find(optimizer, schema, batch.params, updated)
         norm = self.update(optimizer, batch, safeguards)
+        if self.measured or self.cache.measured:
+            self.measured, self.cache.measured = self.cache.measured, []
+            measuring.complete_across_ranks(self.measured)
+        schema.after_step(
+            optimizer.param_groups, was_skipped := partial(engine.was_skipped, safeguards, norm)
+        )
         if waiting or not self.has_stepped:
-            skip = engine.was_skipped(safeguards, norm)
+            skip = was_skipped()
             if isinstance(skip, Tensor) and skip.is_cpu and not _is_capturable(optimizer):
                 skip = bool(skip)
             idle.advance(waiting, optimizer.state, skip)

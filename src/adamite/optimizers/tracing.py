@@ -56,6 +56,7 @@ def list_for_tracing(
     groups, count = optimizer.param_groups, len(group["params"])
     number = next(number for number, other in enumerate(groups) if other is group)
     first = sum(len(earlier["params"]) for earlier in groups[:number])
+    schema.complete_settings([group])  # What Dynamo has traced of this has not reached the real group yet.
     batch = stepping.batch_of(
         optimizer, schema, list(group["params"]), range(first, first + count), [number] * count
     )
@@ -67,7 +68,9 @@ def list_for_tracing(
     obstacles, settings_read, params, grads, positions, keys, tensors, *of_idle = lists
     programs = dict.fromkeys(map(stepper.cache.program_of, batch.positions))
     obstacles += [True for program in programs if program.obstacle or program.reader.fixed]
-    obstacles += [] if schema.rule.is_adam or compiled.can_be_one_operator([*batch.params]) else [True]
+    obstacles += (
+        [] if schema.of(group).rule.is_adam or compiled.can_be_one_operator([*batch.params]) else [True]
+    )
     settings_read += [key for key in group if any(key in program.reader.forms for program in programs)]
     params += batch.params
     grads += batch.grads
@@ -97,7 +100,9 @@ def traced_step(stepper: Stepper, optimizer: _torch.Optimizer, schema: Schema, r
             if obstacles:
                 return False
             for param, sources in zip(idle_params, slots.unflatten(idle_keys, idle_tensors)):
-                waiting.append(idle.Idle(param, sources, group["ema_decay"], schema.rule.adams_pair))
+                waiting.append(
+                    idle.Idle(param, sources, group["ema_decay"], schema.of(group).rule.adams_pair)
+                )
             if params:
                 batch.params.extend(params)
                 batch.grads.extend(grads)

@@ -32,22 +32,36 @@ def positive(name: str, value: Any, *, label: str = "") -> Scalar:
     return scalar
 
 
-def betas(name: str, value: Any) -> tuple[Scalar, Scalar]:
+def threshold(name: str, value: Any) -> float | None:
+    return None if value is None or value is False else float(positive(name, value))
+
+
+def whole_number(name: str, value: Any, *, below: float = math.inf) -> int:
+    if not (count := float(number(name, value, below=below))).is_integer():
+        raise ValueError(f"Invalid {name} value: {value} ({name} must be a whole number)")
+    return int(count)
+
+
+def items(name: str, value: Any, count: int) -> list[Any]:
+    wanted = f"{name} must be {'a pair of' if count == 2 else count} numbers"
     if isinstance(value, str):
-        raise TypeError(f"betas must be a pair of numbers, but is the string {value!r}")
+        raise TypeError(f"{wanted}, but is the string {value!r}")
     try:
         if isinstance(value, set | frozenset | Mapping):
             raise TypeError
-        pair = list(value)
+        found = list(value)
     except TypeError:
-        raise TypeError(f"betas must be a pair of numbers, not {value!r}") from None
-    if len(pair) != 2:
-        raise ValueError(f"betas must be a pair of numbers, but has {len(pair)}: {value!r}")
-    first, second = (
+        raise TypeError(f"{wanted}, not {value!r}") from None
+    if len(found) != count:
+        raise ValueError(f"{wanted}, but has {len(found)}: {value!r}")
+    return found
+
+
+def betas(name: str, value: Any, *, count: int = 2) -> tuple[Scalar, ...]:
+    return tuple(
         number(f"betas[{i}]", beta, label=f"beta parameter at index {i}", below=1.0)
-        for i, beta in enumerate(pair)
+        for i, beta in enumerate(items(name, value, count))
     )
-    return first, second
 
 
 def flag(name: str, value: Any) -> bool:

@@ -91,8 +91,8 @@ def as_caffe2_holds_them(group: Group) -> Group:
 
 
 class Caffe2Schema(AdamSchema):
-    def checks(self, for_checkpoint: bool = False) -> dict[str, Check]:
-        return super().checks(for_checkpoint) | CHECKS
+    optional = ()
+    own_checks = CHECKS
 
     def options(self, group: Group) -> Options:
         options = super().options(group)
@@ -100,7 +100,7 @@ class Caffe2Schema(AdamSchema):
         return options._replace(state=state, duplicates=group["sparse_dedup_aggregator"] or "each")
 
     @_torch.outside_dynamo
-    def rename_settings(self, groups: Iterable[Group]) -> None:
+    def complete_settings(self, groups: Iterable[Group]) -> None:
         for group in groups:
             replace_contents(group, renamed(group, {}))
 

@@ -15,6 +15,7 @@ from adamite.kernels.cpu import jobs, loader, threads
 from adamite.kernels.cpu.jobs import BLOCK, CHUNK, address_of
 from adamite.kernels.kernel import Kernel, Member, Run
 from adamite.kernels.scalars import HostTable
+from adamite.maths.storage import Squares
 
 
 class Dense(Kernel):
@@ -31,9 +32,13 @@ class Dense(Kernel):
         self._loops: dict[tuple[bool | None, ...], list[int]] = {}
 
     def prepare(self, batch: Batch, table: HostTable) -> Run:
-        return partial(
-            self._call, (self._loops.get(table.known) or self._loops_for(table))[-1], batch, table, 0
-        )
+        loop = (self._loops.get(table.known) or self._loops_for(table))[-1]
+        if self.formats.is_measured:
+            return partial(self._update_and_measure, loop, batch, table)
+        return partial(self._call, loop, batch, table, 0)
+
+    def _update_and_measure(self, loop: int, batch: Batch, table: HostTable, verdict: Verdict) -> None:
+        table.squares = self._totals(loop, len(Squares._fields), batch, table, verdict)
 
     def _loops_for(self, table: HostTable) -> list[int]:
         if (loops := self._loops.get(table.known)) is None:
@@ -56,10 +61,15 @@ class Dense(Kernel):
         threads.parallel_for(shares, 1, loop, job)
 
     def sums(self, batch: Batch, table: HostTable, stage: int, verdict: Verdict) -> Tensor:
+        count = len(self.program.body.sums_in(stage))
+        return self._totals(self._loops_for(table)[stage], count, batch, table, verdict)
+
+    def _totals(self, loop: int, count: int, batch: Batch, table: HostTable, verdict: Verdict) -> Tensor:
+        """For a loop that leaves `count` sums for each chunk: those of each tensor."""
         # `reduceat` gives an empty tensor the next one's first part, and needs one to follow the last.
         bounds = np.asarray(self._bounds)
-        partials = np.zeros((bounds[-1] + 1, len(self.program.body.sums_in(stage))))
-        self._call(self._loops_for(table)[stage], batch, table, address_of(partials), verdict)
+        partials = np.zeros((bounds[-1] + 1, count))
+        self._call(loop, batch, table, address_of(partials), verdict)
         with np.errstate(all="ignore"):
             totals = np.add.reduceat(partials, bounds)[:-1]
         return torch.from_numpy(np.where((bounds[1:] > bounds[:-1])[:, None], totals, 0.0))

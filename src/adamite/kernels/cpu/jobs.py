@@ -76,6 +76,8 @@ class RowsJob(NamedTuple):
     addresses: Any
     scalars: Any
     duplicates: Any
+    # A row of `storage.Squares` for each block.
+    partials: Any
 
 
 def scalars_with(verdict: Verdict, table: HostTable) -> "array[float]":

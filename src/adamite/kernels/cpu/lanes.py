@@ -132,6 +132,10 @@ class VectorOps:
         everywhere = ir.Constant(ir.VectorType(_LANE_INDEX, self.width), None)
         return Lanes(self, self.builder.shuffle_vector(first, empty, everywhere), dtype)
 
+    def pick(self, x: Lanes, y: Lanes, lanes: Sequence[int]) -> Any:
+        mask = ir.Constant(ir.VectorType(_LANE_INDEX, len(lanes)), list(lanes))
+        return self.builder.shuffle_vector(x.value, y.value, mask)
+
     def pointer(self, address: Word, index: Word, dtype: torch.dtype) -> Any:
         return self.builder.bitcast(
             address.pointer(index, _TYPES[dtype]), self.vector_type(dtype).as_pointer()
@@ -223,6 +227,9 @@ class VectorOps:
     def may_hold_zero(self, x: Lanes) -> bool:
         return True
 
+    def widened(self, x: Lanes) -> Lanes:
+        return self.cast(x, torch.float32)
+
     def low32(self, x: Lanes) -> Lanes:
         return x
 
@@ -259,7 +266,7 @@ class PairedOps(VectorOps):
     def load(self, address: Word, index: Word, dtype: torch.dtype) -> Lanes:
         half = VectorOps(self.builder, self.width // 2)
         words = half.bitcast(super().load(address, index, dtype), torch.int32)
-        bits = Lanes(self, self._pick(words << 16, words & 0xFFFF0000, range(self.width)), torch.int32)
+        bits = Lanes(self, self.pick(words << 16, words & 0xFFFF0000, range(self.width)), torch.int32)
         return (
             self.bitcast(bits, torch.float32) if dtype.is_floating_point else Lanes(self, bits.value, dtype)
         )
@@ -268,7 +275,7 @@ class PairedOps(VectorOps):
         half, middle = VectorOps(self.builder, self.width // 2), self.width // 2
         whole = x if x.rounded_from is None else self.bitcast(x.rounded_from, torch.int32)
         even, odd = (
-            Lanes(half, self._pick(whole, whole, range(first, first + middle)), torch.int32)
+            Lanes(half, self.pick(whole, whole, range(first, first + middle)), torch.int32)
             for first in (0, middle)
         )
         upper = self._in_order(even >> 16, odd)
@@ -283,7 +290,7 @@ class PairedOps(VectorOps):
         """The lower half of each word of `even`, in turn with the upper half of each word of `odd`."""
         alternating = [lane + self.width * (lane % 2) for lane in range(self.width)]
         halves = self.bitcast(even, torch.int16), self.bitcast(odd, torch.int16)
-        return Lanes(self, self._pick(*halves, alternating), torch.int16)
+        return Lanes(self, self.pick(*halves, alternating), torch.int16)
 
     def cast(self, x: Lanes, dtype: torch.dtype) -> Lanes:
         if (x.dtype, dtype) == (torch.float32, torch.bfloat16):
@@ -295,11 +302,10 @@ class PairedOps(VectorOps):
         shift = self.builder.shl if dtype == torch.int16 else self.builder.ashr
         return Lanes(self, shift(x.value, self.constant([16] * self.width, torch.int32).value), dtype)
 
+    def widened(self, x: Lanes) -> Lanes:
+        return self.bitcast(x & 0xFFFF0000, torch.float32)
+
     def upper_half(self, bits: Lanes, x: Lanes) -> Lanes:
         # Every NaN here comes from 16 bits, from the processor or from `engine.safeguards.judge`.
         # So its lower half is zero, and rounding cannot carry out of it.
         return bits
-
-    def _pick(self, x: Lanes, y: Lanes, lanes: Sequence[int]) -> Any:
-        mask = ir.Constant(ir.VectorType(_LANE_INDEX, len(lanes)), list(lanes))
-        return self.builder.shuffle_vector(x.value, y.value, mask)

@@ -115,7 +115,16 @@ def _updates(
 ) -> Iterator[tuple[DenseJob, _Piece, spans.Update]]:
     with _flushing_denormals(_read(DenseJob, address).scalars), _pieces(own_share, address) as (job, piece):
         scalars = job.scalars + job.rows[piece.tensor] * (8 * variant.body.width)
-        yield job, piece, spans.Update(variant, piece.addresses, scalars, piece.grad)
+        yield (
+            job,
+            piece,
+            spans.Update(variant, piece.addresses, scalars, piece.grad, _squares(variant, address)),
+        )
+
+
+def _squares(variant: Variant, address: Word) -> spans.SumsOfSquares | None:
+    formats = variant.formats
+    return spans.SumsOfSquares(address.builder, formats.compute) if formats.is_measured else None
 
 
 def _sum_each_chunk(job: DenseJob, piece: _Piece, terms: Callable[..., Any], count: int) -> None:
@@ -126,8 +135,13 @@ def _sum_each_chunk(job: DenseJob, piece: _Piece, terms: Callable[..., Any], cou
 
 
 def update(variant: Variant, own_share: Word, _: Word, address: Word) -> None:
-    with _updates(variant, own_share, address) as (_job, piece, elements):
-        elements.update(piece.start, piece.stop)
+    with _updates(variant, own_share, address) as (job, piece, elements):
+        if elements.squares is None:
+            elements.update(piece.start, piece.stop)
+            return
+        with for_(piece.start, piece.stop, CHUNK) as start:
+            elements.update(start, (start + CHUNK).at_most(piece.stop))
+            elements.squares.store(job.partials, piece.chunk + (start - piece.start) // CHUNK)
 
 
 def sums(variant: Variant, stage: int, own_share: Word, _: Word, address: Word) -> None:
@@ -150,12 +164,13 @@ def rows(variant: Variant, begin: Word, end: Word, address: Word) -> None:
     summed = variant._replace(formats=formats._replace(grad=formats.compute))
     scratch, stop = job.scratch + begin * job.scratch_stride, (end * job.rows_in_block).at_most(job.rows)
     takes_each, takes_mean = (job.duplicates.equals(DUPLICATES[name]) for name in ("each", "mean"))
+    measured = _squares(variant, address)
     with _flushing_denormals(job.scalars), for_(begin * job.rows_in_block, stop) as row:
         first, last = job.bounds[row], job.bounds[row + 1]
         number = job.numbers[first]
         # Shifted so that an element has the same index in the scratch row as in the table.
         grad = scratch - number * job.width * formats.compute.itemsize
-        elements = spans.Update(summed, job.addresses, job.scalars, grad)
+        elements = spans.Update(summed, job.addresses, job.scalars, grad, measured)
         with (row + ROWS_AHEAD < stop).if_true():
             elements.prefetch_row(job.numbers[job.bounds[row + ROWS_AHEAD]], job.width)
         with for_(first, last) as listing:
@@ -168,3 +183,6 @@ def rows(variant: Variant, begin: Word, end: Word, address: Word) -> None:
                 spans.average(formats, scratch, job.width, last - first)
             with (is_last | takes_each).if_true():
                 elements.update_row(number, job.width)
+        if measured is not None:
+            with (((row + 1) % job.rows_in_block).equals(0) | (row + 1).equals(stop)).if_true():
+                measured.store(job.partials, row // job.rows_in_block)

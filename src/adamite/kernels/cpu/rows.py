@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from adamite import _torch
@@ -15,6 +16,7 @@ from adamite.kernels.cpu.jobs import RowsJob, address_of
 from adamite.kernels.kernel import Kernel, Member, Run
 from adamite.kernels.scalars import HostTable
 from adamite.kernels.tensor_ops import load_store, sparse_rows
+from adamite.maths.storage import Squares
 
 Integers: TypeAlias = NDArray[np.int64]
 
@@ -42,6 +44,7 @@ class Rows(Kernel):
 
         def run(verdict: Verdict) -> None:
             scalars = jobs.scalars_with(verdict, table)
+            partials = np.zeros((blocks * self.formats.is_measured, len(Squares._fields)))
             job = RowsJob(
                 numbers=address_of(numbers),
                 listings=address_of(listings),
@@ -56,8 +59,11 @@ class Rows(Kernel):
                 addresses=address_of(self._addresses),
                 scalars=address_of(scalars),
                 duplicates=jobs.DUPLICATES[batch.settings_of(0).options.duplicates],
+                partials=address_of(partials),
             )
             threads.parallel_for(blocks, 1, loop, job)
+            if self.formats.is_measured:
+                table.squares = torch.from_numpy(partials.sum(0, keepdims=True))
 
         return run
 

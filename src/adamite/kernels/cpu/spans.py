@@ -14,7 +14,7 @@ from adamite.kernels.cpu.lanes import Lanes, PairedOps, VectorOps
 from adamite.kernels.cpu.words import DOUBLE, INDEX, Variable, Word, for_
 from adamite.maths import rounding, storage
 from adamite.maths.slots import PACKED_MOMENTS
-from adamite.maths.storage import Formats
+from adamite.maths.storage import Formats, Squares
 from adamite.maths.tracing.graph import Formula
 from adamite.maths.tracing.program import FIRST_COUNTER
 
@@ -26,6 +26,9 @@ PACKED_WIDTH = 64 if "+avx512bw" in FEATURES else 32 if "+avx2" in FEATURES else
 # For the rare vector that has a value beyond the range of packed moments.
 RETRY_WIDTH = 8
 
+# Squares are summed in one register each, or the loops would spill.
+SQUARES_WIDTH = 16 if "+avx512bw" in FEATURES else 8
+
 CACHE_LINE = 64
 # How far ahead the loops over dense tensors prefetch. Hints that gain a tenth on one processor have lost a
 # fifth on another, so a processor is listed only once they have been measured to help on it.
@@ -35,6 +38,7 @@ NORM_PREFETCH_BYTES = {"znver3": 1024}.get(PROCESSOR)
 ROW_PREFETCH_BYTES = 1024
 
 Visit = Callable[[VectorOps, Word], None]
+Updated = tuple[dict[str, Lanes], Squares | None]
 
 
 def repeat(xp: VectorOps, start: Word, stop: Word, visit: Visit) -> None:
@@ -62,14 +66,46 @@ def totals(
         for own, term in zip(sums, terms(xp, index)):
             own[xp.width].set(builder.fadd(own[xp.width].get(), xp.cast(term, torch.float64).value))
 
-    def across_lanes(own: dict[int, Variable]) -> Any:
-        lanes = [builder.extract_element(x.get(), INDEX(i)) for width, x in own.items() for i in range(width)]
-        while len(lanes) > 1:
-            lanes = [*lanes[2:], builder.fadd(*lanes[:2])]
-        return lanes[0]
-
     sweep(start, stop, add)
-    return [*map(across_lanes, sums)]
+    return [_across_lanes(builder, own) for own in sums]
+
+
+def _across_lanes(builder: Any, sums: dict[int, Variable]) -> Any:
+    """`sums` has a vector of each width."""
+    lanes = [builder.extract_element(x.get(), INDEX(i)) for width, x in sums.items() for i in range(width)]
+    while len(lanes) > 1:
+        lanes = [*lanes[2:], builder.fadd(*lanes[:2])]
+    return lanes[0]
+
+
+class SumsOfSquares:
+    """Running sums of `Squares`. They are in the compute dtype, and so have to be stored every so often."""
+
+    def __init__(self, builder: Any, dtype: torch.dtype) -> None:
+        self._builder, self._dtype = builder, dtype
+        self._zeros = {
+            x: VectorOps(builder, x).constant([0.0] * x, dtype) for x in (SQUARES_WIDTH, RETRY_WIDTH, 1)
+        }
+        self._sums = [
+            {width: Variable(builder, zero.value) for width, zero in self._zeros.items()}
+            for _ in Squares._fields
+        ]
+
+    def add(self, values: Squares) -> None:
+        for own, x in zip(self._sums, values):
+            xp = VectorOps(self._builder, min(x.xp.width, SQUARES_WIDTH))
+            for first in range(0, x.xp.width, xp.width):
+                part = Lanes(xp, xp.pick(x, x, range(first, first + xp.width)), self._dtype)
+                own[xp.width].set((part * part + Lanes(xp, own[xp.width].get(), self._dtype)).value)
+
+    def store(self, partials: Word, number: Word) -> None:
+        """As that row of float64, and start again from zero."""
+        for index, own in enumerate(self._sums):
+            total = _across_lanes(self._builder, own)
+            total = total if self._dtype == torch.float64 else self._builder.fpext(total, DOUBLE)
+            self._builder.store(total, partials.pointer(number * len(self._sums) + index, DOUBLE))
+            for width, variable in own.items():
+                variable.set(self._zeros[width].value)
 
 
 def prefetch(xp: VectorOps, address: Word, index: Word, dtype: torch.dtype, bytes_ahead: int | None) -> None:
@@ -118,13 +154,16 @@ def average(formats: Formats, sums: Word, width: Word, count: Word) -> None:
 class Update:
     """The rule over elements of one parameter, given its rows of addresses and of scalars."""
 
-    def __init__(self, variant: Variant, row: Word, scalars: Word, grad: Word) -> None:
+    def __init__(
+        self, variant: Variant, row: Word, scalars: Word, grad: Word, squares: SumsOfSquares | None
+    ) -> None:
         (formats, self.body, self.known), self.builder, self.grad = variant, row.builder, grad
         # Read before the loops, whose stores could alias the tables for all LLVM knows.
         self.row = {key: row[index] for index, key in enumerate(formats.stored, addresses.FIRST_ADDRESS)}
         self.first_element = row[addresses.FIRST_ELEMENT]
         self.scalars = [scalars.double(index) for index in range(self.body.width)]
         self.formats = formats
+        self.squares = squares
         self.per_element = {key: dtype for key, dtype in formats.stored.items() if key not in formats.rowwise}
         self.per_row = {key: formats.stored[key] for key in formats.rowwise}
 
@@ -167,13 +206,13 @@ class Update:
         (total,) = totals(start, stop, lambda xp, index: self.terms(term, xp, index, shared(xp)), 1)
         mean = builder.fdiv(total, builder.sitofp(width.value, DOUBLE))
 
-        def updated(xp: VectorOps, index: Word) -> dict[str, Lanes]:
+        def updated(xp: VectorOps, index: Word) -> Updated:
             return self._updated(
                 xp, index, shared(xp), xp.cast(xp.splat(mean, torch.float64), self.formats.compute)
             )
 
         # Every element computes the same second moment; the first one's rounding is kept.
-        first = updated(scalar, start)
+        first, _ = updated(scalar, start)
         for key in self.per_row:
             scalar.store(self.row[key], number, first[key])
         sweep(start, stop, lambda xp, index: self._store(xp, index, updated(xp, index)))
@@ -194,7 +233,7 @@ class Update:
                 # Being narrower, this starts again from memory, and ties up no registers in the usual case.
                 repeat(VectorOps(self.builder, RETRY_WIDTH), index, index + xp.width, self._update)
 
-    def _updated(self, xp: VectorOps, index: Word, shared: dict[str, Lanes], mean: Any) -> dict[str, Lanes]:
+    def _updated(self, xp: VectorOps, index: Word, shared: dict[str, Lanes], mean: Any) -> Updated:
         stored, grad = self._load(xp, index) | shared, xp.load(self.grad, index, self.formats.grad)
         bits = self._random_bits(xp, index) if self.formats.stochastic else None
         return storage.step(xp, self.formats, self.body, self._columns(xp), stored, grad, bits, mean)
@@ -202,7 +241,10 @@ class Update:
     def _load(self, xp: VectorOps, index: Word) -> dict[str, Lanes]:
         return {key: xp.load(self.row[key], index, dtype) for key, dtype in self.per_element.items()}
 
-    def _store(self, xp: VectorOps, index: Word, values: dict[str, Lanes]) -> None:
+    def _store(self, xp: VectorOps, index: Word, updated: Updated) -> None:
+        values, squares = updated
+        if self.squares is not None and squares is not None:
+            self.squares.add(squares)
         for key in self.per_element:
             xp.store(self.row[key], index, values[key])
 

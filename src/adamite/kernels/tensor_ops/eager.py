@@ -52,6 +52,7 @@ ONE_TENSOR, LISTS = OneTensorOps(), ListOps()
 class _Row(NamedTuple):
     """What is worked out once for all parameters that take a row of the table."""
 
+    indices: list[int]
     entries: list[Entry]
     columns: list[Any]
     run: Callable[..., Any]
@@ -100,7 +101,9 @@ class SingleTensor(Kernel):
             columns[SCALE] = columns[SCALE] * scale
             entries = [batch.entry(index, self._keys) for index in indices]
             if self.formats.rowwise:
-                yield _Row(entries, self._narrowed(columns, device), formula.call, (), table.on_device)
+                yield _Row(
+                    indices, entries, self._narrowed(columns, device), formula.call, (), table.on_device
+                )
                 continue
             made = schedule(formula, (*map(kind_of, columns),), formula is self.program.body.update)
             operands: Sequence[Any] = made.operands.call(TENSOR_OPS, columns)
@@ -111,7 +114,9 @@ class SingleTensor(Kernel):
                     torch.tensor(x, dtype=compute, device=device) if is_whole else x
                     for x, is_whole in zip(operands, made.is_whole)
                 ]
-            yield _Row(entries, columns, made.run, operands, table.on_device or isinstance(scale, Tensor))
+            yield _Row(
+                indices, entries, columns, made.run, operands, table.on_device or isinstance(scale, Tensor)
+            )
 
     def _narrowed(self, scalars: Sequence[Any], device: torch.device) -> list[Any]:
         def dtype(x: Any) -> torch.dtype:
@@ -122,8 +127,8 @@ class SingleTensor(Kernel):
     @torch.no_grad()
     def sums(self, batch: Batch, table: HostTable | DeviceTable, stage: int, verdict: Verdict) -> Tensor:
         formats, body, found = self.formats, self.program.body, {}
-        for row, (_, indices) in zip(self._rows(batch, table, body.stages[stage], verdict), table.by_row()):
-            for place, (index, entry) in enumerate(zip(indices, row.entries)):
+        for row in self._rows(batch, table, body.stages[stage], verdict):
+            for place, (index, entry) in enumerate(zip(row.indices, row.entries)):
                 columns, operands = row.of(place)
                 parts = []
                 for piece in load_store.pieces(entry):
@@ -136,33 +141,40 @@ class SingleTensor(Kernel):
     @torch.no_grad()
     def _run(self, batch: Batch, table: HostTable | DeviceTable, verdict: Verdict) -> None:
         skip = verdict.skip if table.on_device else False
+        squares: dict[int, Tensor] = {}
         for row in self._rows(batch, table, self.program.body.update, verdict):
-            self._update_all(row, batch, skip)
+            squares.update(zip(row.indices, self._update_all(row, batch, skip)))
+        if self.formats.is_measured and len(squares) == len(batch.params):
+            table.squares = torch.stack([squares[index] for index in range(len(squares))])
 
-    def _update_all(self, row: _Row, batch: Batch, skip: bool | Tensor) -> None:
-        formats, keys, compute = self.formats, self.program.body.keys, self.formats.compute
+    def _update_all(self, row: _Row, batch: Batch, skip: bool | Tensor) -> list[Any]:
+        """Gives each parameter's `storage.Squares`, if the formats are measured."""
+        formats, keys, compute, squares = self.formats, self.program.body.keys, self.formats.compute, []
         for place, entry in enumerate(row.entries):
             columns, operands = row.of(place)
             if self._has_rows and sparse_rows.by_rows(entry, formats):
-                if not skip:
-                    advance = partial(self._advance_rows, row.run, columns, operands)
-                    duplicates = batch.settings_of(0).options.duplicates
+                if skip:
+                    continue
+                advance = partial(self._advance_rows, row.run, columns, operands)
+                duplicates = batch.settings_of(0).options.duplicates
+                squares.append(
                     sparse_rows.update_rows(entry, formats, storage.common_of(columns), duplicates, advance)
+                )
             elif self._is_wide and skip is False:
                 for piece in load_store.pieces(entry):
                     row.run(ONE_TENSOR, compute, operands, piece.param, *piece.arrays.values(), piece.grad)
             else:
+                parts: list[Any] = []
                 for piece in load_store.pieces(entry):
-                    new, grad = load_store.load(piece, formats, columns[SCALE], copy=skip is not False)
-                    row.run(ONE_TENSOR, compute, operands, *map(new.get, keys), grad)
-                    load_store.store(
-                        piece,
-                        formats,
-                        storage.common_of(columns),
-                        new,
-                        grad,
-                        partial(load_store.copy_unless, skip),
+                    new, grad = load_store.load(
+                        piece, formats, columns[SCALE], skip is not False or formats.is_measured
                     )
+                    row.run(ONE_TENSOR, compute, operands, *map(new.get, keys), grad)
+                    parts.append(
+                        load_store.store_unless(skip, piece, formats, storage.common_of(columns), new, grad)
+                    )
+                squares += [sum(parts[1:], parts[0])] if formats.is_measured else []
+        return squares
 
     def _advance_rows(
         self,
@@ -184,10 +196,10 @@ class SingleTensor(Kernel):
 
 
 class Foreach(SingleTensor):
-    def _update_all(self, row: _Row, batch: Batch, skip: bool | Tensor) -> None:
-        if skip is not False:  # Holding the results back needs a `where`, which has no foreach form.
-            super()._update_all(row, batch, skip)
-            return
+    def _update_all(self, row: _Row, batch: Batch, skip: bool | Tensor) -> list[Any]:
+        # Holding the results back needs a `where`, and measuring them a sum. Neither has a foreach form.
+        if skip is not False or self.formats.is_measured:
+            return super()._update_all(row, batch, skip)
         formats, keys = self.formats, self.program.body.keys
         for bucket in load_store.buckets(row.entries):
             places, pieces = zip(*bucket)
@@ -209,6 +221,7 @@ class Foreach(SingleTensor):
                 for piece, own, (new, grad) in zip(pieces, columns, loaded):
                     load_store.store(piece, formats, storage.common_of(own), new, grad, copies.add)
                 copies.flush()
+        return []
 
 
 def _for_each(operand: Any, places: Sequence[int]) -> Any:

@@ -14,7 +14,7 @@ from adamite.kernels.tensor_ops import stochastic
 from adamite.maths import rounding, storage
 from adamite.maths.coefficients import Scalar, widest_float
 from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.slots import WEIGHT_EMA
+from adamite.maths.slots import PARAM, WEIGHT_EMA
 from adamite.maths.storage import Formats
 from adamite.maths.tracing.program import Common
 
@@ -35,8 +35,12 @@ def copy_unless(skip: bool | Tensor, target: Tensor, value: Tensor) -> None:
 
 
 def is_wide(formats: Formats) -> bool:
-    """Whether real tensors in these formats can be computed on as they are."""
-    return formats.is_plain and {formats.grad, *formats.stored.values()} == {formats.compute}
+    """Whether real tensors in these formats can be computed on as they are, with nothing else to do."""
+    return (
+        formats.is_plain
+        and not formats.is_measured
+        and {formats.grad, *formats.stored.values()} == {formats.compute}
+    )
 
 
 def piece_limit(tensor: Tensor) -> int:
@@ -108,6 +112,28 @@ def sum_of(x: Tensor) -> Tensor:
         return flat.sum(dtype=dtype)
     whole = len(flat) // ROW * ROW
     return sum_of(flat[:whole].view(-1, ROW).sum(1, dtype=dtype)) + flat[whole:].sum(dtype=dtype)
+
+
+def weight_squares(entry: Entry, formats: Formats) -> Tensor:
+    return sum_of(storage.load_weight(TENSOR_OPS, real_stored(entry), formats.compute).square())
+
+
+@torch.no_grad()
+def squares_before_store(entry: Entry, formats: Formats, new: Tensor, skip: bool | Tensor) -> list[Tensor]:
+    """The first two sums of `storage.Squares`, given the new weight while `entry` still has the old."""
+    update = sum_of((new - storage.load_weight(TENSOR_OPS, real_stored(entry), formats.compute)).square_())
+    if isinstance(skip, Tensor):
+        update = update.masked_fill(skip.to(update.device), 0.0)
+    return [sum_of(as_real(entry.grad).to(formats.compute).square()), update]
+
+
+def store_unless(
+    skip: bool | Tensor, entry: Entry, formats: Formats, k: Common, values: dict[str, Tensor], grad: Tensor
+) -> Tensor | None:
+    """`store`. If the formats are measured, `values` must be copies, and this gives `storage.Squares`."""
+    first = squares_before_store(entry, formats, values[PARAM], skip) if formats.is_measured else None
+    store(entry, formats, k, values, grad, partial(copy_unless, skip))
+    return None if first is None else torch.stack([*first, weight_squares(entry, formats).detach()])
 
 
 def element_numbers(entry: Entry) -> Tensor:

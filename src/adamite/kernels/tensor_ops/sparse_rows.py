@@ -16,7 +16,9 @@ from adamite import _torch
 from adamite.kernels.batch import Entry, ParameterError
 from adamite.kernels.tensor_ops import load_store
 from adamite.maths import storage
+from adamite.maths.coefficients import widest_float
 from adamite.maths.elementwise import TENSOR_OPS
+from adamite.maths.slots import PARAM
 from adamite.maths.storage import Formats
 from adamite.maths.tracing.program import Common
 
@@ -93,15 +95,23 @@ def per_row(x: Tensor, like: Tensor) -> Tensor:
     return x.reshape(len(x), *[1] * (like.dim() - 1))
 
 
-def update_rows(entry: Entry, formats: Formats, k: Common, duplicates: str, row_rule: RowRule) -> None:
+def update_rows(
+    entry: Entry, formats: Formats, k: Common, duplicates: str, row_rule: RowRule
+) -> Tensor | None:
+    """If the formats are measured, this gives the `storage.Squares` of the listed rows."""
+    squares = None
+    if formats.is_measured:
+        squares = entry.param.new_zeros(len(storage.Squares._fields), dtype=widest_float(entry.param.device))
     for index, values in rounds(entry.grad, duplicates):
         if not values.numel():
             continue
         arrays = {key: array[index] for key, array in entry.arrays.items()}
         arrays |= {key: per_row(arrays[key], values) for key in formats.rowwise}
         rows = entry._replace(param=entry.param[index], grad=values, arrays=arrays)
-        old, grad = load_store.load(rows, formats, k.scale)
+        old, grad = load_store.load(rows, formats, k.scale, copy=formats.is_measured)
         wide = row_rule(old, grad, index)
+        if squares is not None:
+            squares[:2] += torch.stack(load_store.squares_before_store(rows, formats, wide[PARAM], False))
         bits = None
         if formats.stochastic:
             elements = _element_numbers(entry, index, values)
@@ -111,6 +121,9 @@ def update_rows(entry: Entry, formats: Formats, k: Common, duplicates: str, row_
             # Every element of a row computed the same moment; the first one's rounding is kept.
             new[key] = new[key].flatten(1)[:, 0]
         load_store.write(entry, new, partial(_put_rows, index))
+        if squares is not None:
+            squares[2] += load_store.sum_of(storage.load_weight(TENSOR_OPS, new, formats.compute).square())
+    return squares
 
 
 def _put_rows(index: Index, table: Tensor, rows: Tensor) -> None:

@@ -22,6 +22,7 @@ from adamite.maths.adam import EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ
 from adamite.maths.slots import STEP
 from adamite.maths.storage import Formats
 from adamite.maths.tracing.groups import Numbers
+from adamite.maths.tracing.program import Program
 
 
 def serves(device: str) -> bool:
@@ -34,9 +35,10 @@ def heeds_scaler_arguments(device: str) -> bool:
     return device in ("cpu", "cuda", "xpu") or (device == "mps" and torch.__version__ >= "2.13")
 
 
-def can_express(entry: Entry, step: Tensor, formats: Formats, options: Options) -> bool:
+def can_express(entry: Entry, step: Tensor, program: Program, formats: Formats, options: Options) -> bool:
     return (
-        adam.is_plain_adam(options.rule)
+        adam.is_plain_adam(options.rule, program)
+        and not formats.is_measured
         and formats.is_plain
         and not formats.stochastic
         and set(formats.stored.values()) == {formats.grad}

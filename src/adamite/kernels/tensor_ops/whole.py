@@ -12,12 +12,14 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from adamite import _torch
-from adamite.kernels.batch import Batch, Entry, Shard, Verdict
+from adamite.kernels import memory
+from adamite.kernels.batch import WHOLE, Batch, Entry, Shard, Verdict
 from adamite.kernels.devices import scalar_for
 from adamite.kernels.kernel import Kernel, Member, Run
 from adamite.kernels.scalars import Table
 from adamite.kernels.tensor_ops import load_store, sparse_rows
 from adamite.maths.coefficients import widest_float
+from adamite.maths.modifiers import CAUTION, CLIPPING, is_on
 from adamite.maths.slots import PARAM, STEP
 from adamite.maths.storage import Formats
 from adamite.maths.tracing.first_state import same_random_numbers
@@ -46,13 +48,16 @@ class Whole(Kernel):
             sparse_rows.check_indices(self.entry(batch, index), self.formats)
             if self.program.obstacle:
                 rehearse(batch, index, self.formats, self._extras, self.program.rehearsed)
-        return partial(self._run, batch)
+        return partial(self._run, batch, table)
 
-    def _run(self, batch: Batch, verdict: Verdict) -> None:
+    def _run(self, batch: Batch, table: Table, verdict: Verdict) -> None:
         if self._on_device or not verdict.skip:
             verdict = verdict if self._on_device else verdict._replace(skip=False)
-            for index in range(len(batch.params)):
-                update(batch, index, self.formats, self._extras, verdict)
+            squares: list[Any] = [
+                update(batch, i, self.formats, self._extras, verdict) for i in range(len(batch.params))
+            ]
+            if self.formats.is_measured:
+                table.squares = torch.stack(squares)
 
 
 def rehearse(batch: Batch, index: int, formats: Formats, extras: Sequence[str], rehearsed: set[Any]) -> None:
@@ -63,15 +68,20 @@ def rehearse(batch: Batch, index: int, formats: Formats, extras: Sequence[str], 
     generators = random.getstate(), np.random.get_state()
     try:
         with same_random_numbers(batch.params[index].device), torch.no_grad():
-            _called(batch, index, formats, extras, _NO_VERDICT)
+            _called(batch, index, formats, extras, _NO_VERDICT, on_copies=True)
     finally:
         random.setstate(generators[0])
         np.random.set_state(generators[1])
     rehearsed.add((shape, batch.groups[index]))
 
 
-def update(batch: Batch, index: int, formats: Formats, extras: Sequence[str], verdict: Verdict) -> None:
-    """`extras` are the keys of the rule's entries that are not arrays. A tensor in `verdict` is not read."""
+def update(
+    batch: Batch, index: int, formats: Formats, extras: Sequence[str], verdict: Verdict
+) -> Tensor | None:
+    """`extras` are the keys of the rule's entries that are not arrays. A tensor in `verdict` is not read.
+
+    If the formats are measured, this gives the parameter's `storage.Squares`.
+    """
     (options, group), state = batch.settings_of(index), batch.states[index]
     copy = partial(load_store.copy_unless, verdict.skip)
     with torch.set_grad_enabled(options.differentiable):
@@ -79,19 +89,21 @@ def update(batch: Batch, index: int, formats: Formats, extras: Sequence[str], ve
             k = common(group, float(state[STEP.key]) + 1)
             options.rule.own_update(batch.entry(index, dict(formats.state)), formats, k, group)
             state[STEP.key].fill_(k.step)
-            return
-        entry, k, step, new, grad = _called(batch, index, formats, extras, verdict)
+            return None
+        on_copies = is_compiling() or options.differentiable or verdict.skip is not False
+        on_copies = on_copies or not (load_store.is_wide(formats) and memory.span(batch.params[index]))
+        entry, k, step, new, grad = _called(batch, index, formats, extras, verdict, on_copies)
         for key, value in [(STEP.key, step), *[(key, new.pop(key)) for key in extras]]:
             copy(state[key], value)
         # Rounding works in place, and a rule may have returned any tensor.
         new = {key: x.to(formats.compute, copy=len(formats.stochastic) > 0) for key, x in new.items()}
-        load_store.store(entry, formats, k, new, grad, copy)
+        return load_store.store_unless(verdict.skip, entry, formats, k, new, grad)
 
 
 def _called(
-    batch: Batch, index: int, formats: Formats, extras: Sequence[str], verdict: Verdict
+    batch: Batch, index: int, formats: Formats, extras: Sequence[str], verdict: Verdict, on_copies: bool
 ) -> tuple[Entry, Common, Tensor, dict[str, Tensor], Tensor]:
-    """What the rule makes of copies of a parameter's tensors. The last is the gradient as it was loaded."""
+    """What the rule makes of a parameter's tensors. The last is the gradient as it was loaded."""
     (options, group), state = batch.settings_of(index), batch.states[index]
     entry, counter = batch.entry(index, [key for key, _ in formats.state]), state[STEP.key]
     for key in formats.rowwise:
@@ -103,11 +115,17 @@ def _called(
 
     # Beside another 0-d tensor, torch would widen a 0-d weight to float64 half way through Adam's rule.
     dtype = widest_float(grad.device) if grad.dim() == 0 and options.rule.is_adam else formats.compute
-    given = {key: _gathered(x.to(dtype, copy=True), entry.shard) for key, x in old.items()}
+    # Adam's rule can take a shard as it is, unless an option has it sum over the tensor.
+    is_elementwise = options.rule.is_adam and not any([is_on(group, key) for key in (CAUTION, CLIPPING)])  # noqa: C419
+    shard = WHOLE if is_elementwise else entry.shard
+    given = {
+        key: _gathered(x.to(dtype, copy=True) if on_copies else x.detach().to(dtype), shard)
+        for key, x in old.items()
+    }
     given[STEP.key] = step.clone()
     for key in extras:
         given[key] = state[key].clone()
-    weight, scaled = given.pop(PARAM), _gathered((k.scale * grad).to(dtype), entry.shard)
+    weight, scaled = given.pop(PARAM), _gathered((k.scale * grad).to(dtype), shard)
     update_rule = options.rule.owner.update_rule
     if is_compiling():
         new = {PARAM: update_rule(weight, scaled, given, group), **given}
@@ -116,13 +134,19 @@ def _called(
         own = {key: x.clone() if isinstance(x, Tensor) else x for key, x in group.items()}
         new = checked.with_weight(weight.shape, update_rule(weight, scaled, checked, MappingProxyType(own)))
     del new[STEP.key]
-    return (
-        entry,
-        k,
-        step,
-        {key: _own_part(x, entry.shard) if key in old else x for key, x in new.items()},
-        grad,
-    )
+    new = {key: _own_part(x, shard) if key in old else x for key, x in new.items()}
+    return entry, k, step, new if on_copies else _safe_to_write(new, old), grad
+
+
+def _safe_to_write(new: dict[str, Tensor], old: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A value that lies in an old array is either that array itself, or has to be copied before any write."""
+
+    def safe(key: str, x: Tensor) -> Tensor:
+        if key in old and x.is_set_to(old[key]) and x.is_neg() == old[key].is_neg():
+            return old[key]
+        return x.clone() if any(x.untyped_storage() is y.untyped_storage() for y in old.values()) else x
+
+    return {key: safe(key, x) for key, x in new.items()}
 
 
 def _placed(x: Any, param: Tensor, formats: Formats) -> Any:

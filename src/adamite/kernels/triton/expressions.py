@@ -161,6 +161,9 @@ class SourceOps:
     def may_hold_zero(self, x: Expression) -> bool:
         return True
 
+    def widened(self, x: Expression) -> Any:
+        return self.cast(x, torch.float32)
+
     def low32(self, x: Expression) -> Expression:
         return x
 

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from adamite.kernels.kernel import Kernel, Member, Run
 from adamite.kernels.scalars import HostTable, Table
 from adamite.kernels.triton import layout, uploads
 from adamite.kernels.triton.layout import HEADER_WORD, Header
+from adamite.maths.storage import Squares
 from adamite.maths.tracing.groups import Numbers
 
 _NO_VERDICT = Verdict()
@@ -150,18 +151,30 @@ class Triton(Kernel):
                 self._clocks.launch(stream, programs, resident.rows, words, scalars, *arguments)
             tensors = resident.rows, resident.owners, words, scalars
             if sums is not None:
-                self._launch_sums(stream, tensors, table_start, *sums)
-                return
-            for variant, (first, end) in zip(self._updates, self._blocks.values()):
-                variant.launch(stream, end - first, *tensors, first, self._count, table_start)
+                stage, body = sums[0], self.program.body
+                variants = [self._programs.sums_variant(self._device, x, body, stage) for x in self._blocks]
+                self._launch_and_sum(stream, variants, tensors, table_start, sums[1], body.sums_in(stage))
+            elif self.formats.is_measured:
+                terms = range(len(Squares._fields))
+                table.squares = words.new_empty((self._count, len(terms)), dtype=torch.float64)
+                self._launch_and_sum(stream, self._updates, tensors, table_start, table.squares, terms)
+            else:
+                for variant, (first, end) in zip(self._updates, self._blocks.values()):
+                    variant.launch(stream, end - first, *tensors, first, self._count, table_start)
 
-    def _launch_sums(
-        self, stream: int, tensors: tuple[Tensor, ...], table_start: int, stage: int, sums: Tensor
+    def _launch_and_sum(
+        self,
+        stream: int,
+        variants: list[Any],
+        tensors: tuple[Tensor, ...],
+        table_start: int,
+        sums: Tensor,
+        terms: range,
     ) -> None:
-        rows, blocks, terms = tensors[0], self._rows.blocks, self.program.body.sums_in(stage)
+        """Each format's variant leaves its blocks' parts, which become these columns of `sums`."""
+        rows, blocks = tensors[0], self._rows.blocks
         partials = rows.new_empty(len(terms) * blocks + 1)  # Even with no blocks, it needs an address.
-        for formats, (first, end) in self._blocks.items():
-            variant = self._programs.sums_variant(self._device, formats, self.program.body, stage)
+        for variant, (first, end) in zip(variants, self._blocks.values()):
             variant.launch(stream, end - first, *tensors, first, self._count, table_start, partials, blocks)
         arguments = rows, partials, sums, blocks, terms.start, len(terms), sums.shape[1]
         self._programs.totals_variant(self._device).launch(stream, self._count * len(terms), *arguments)

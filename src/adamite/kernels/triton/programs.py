@@ -245,10 +245,10 @@ def partial_sums(
 
 
 @triton.jit
-def block_sum(terms, mask):
+def total_of(terms, mask):
     if mask is not None:
         terms = tl.where(mask, terms, 0.0)
-    return as_word(tl.sum(terms.to(tl.float64)))
+    return tl.sum(terms.to(tl.float64))
 
 
 @triton.jit(do_not_specialize=["blocks", "first_term", "terms", "width"])
@@ -292,6 +292,46 @@ def update(
                 offsets = start + tl.arange(0, SLICE)
                 UPDATE_BLOCK(row, grad, k, scale, offsets, offsets < end, ALIGNED=False)
                 start += SLICE
+
+
+@triton.jit(do_not_specialize=["first_block", "count", "table_start", "blocks"])
+def measured_update(
+    rows,
+    owners,
+    words,
+    table,
+    first_block,
+    count,
+    table_start,
+    partials,
+    blocks,
+    UPDATE_BLOCK: tl.constexpr,
+    SLICE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ARRAYS: tl.constexpr,
+):
+    """`update`, which also leaves `storage.Squares` as `partial_sums` would, even in a skipped step."""
+    block = first_block + tl.program_id(0)
+    row, grad, k, start, size, is_regular = locate(
+        rows, owners, words, table, block, count, table_start, WIDTH, ARRAYS
+    )
+    scale, goes_ahead = as_float(tl.load(words + SCALE)), tl.load(words + SKIP) == 0
+    grads, updates, weights = tl.zeros((), tl.float64), tl.zeros((), tl.float64), tl.zeros((), tl.float64)
+    if is_regular & goes_ahead:
+        grads, updates, weights = UPDATE_BLOCK(
+            row, grad, k, scale, start + tl.arange(0, BLOCK), None, None, True
+        )
+    else:
+        end = tl.minimum(start + BLOCK, size)
+        while start < end:
+            offsets = start + tl.arange(0, SLICE)
+            g, u, w = UPDATE_BLOCK(
+                row, grad, k, scale, offsets, offsets < end, (offsets < end) & goes_ahead, False
+            )
+            grads, updates, weights, start = grads + g, updates + u, weights + w, start + SLICE
+    tl.store(partials + block, as_word(grads))
+    tl.store(partials + block + blocks.to(tl.int64), as_word(updates))
+    tl.store(partials + block + 2 * blocks.to(tl.int64), as_word(weights))
 
 
 @triton.jit
@@ -355,7 +395,8 @@ def update_variant(device: torch.device, formats: Formats, body: Body) -> Varian
     # A ragged or misaligned block is updated a slice at a time. It needs an address for every element, and
     # all of them at once would double the program's registers, so that half as many could run together.
     slices = 4 if WEIGHT_EMA.key in formats.stored else 2
-    return Variant(update, update_block, layout.BLOCK // slices, body.width, len(formats.stored))
+    program = measured_update if formats.is_measured else update
+    return Variant(program, update_block, layout.BLOCK // slices, body.width, len(formats.stored))
 
 
 def _generated(name: str, parameters: str, lines: list[str]) -> Any:

@@ -48,7 +48,10 @@ class _Block:
 
 
 def update_block(formats: Formats, body: Body) -> tuple[str, list[str]]:
-    """Load a block of elements, run `maths.storage.step` on it, and store it."""
+    """Load a block of elements, run `maths.storage.step` on it, and store it.
+
+    If the formats are measured, only the `written` elements change, and it returns `storage.Squares`.
+    """
     block, bits = _Block(formats, body), None
     xp = block.xp
 
@@ -58,9 +61,19 @@ def update_block(formats: Formats, body: Body) -> tuple[str, list[str]]:
     if formats.stochastic:
         elements = word(f"tl.load(row + {addresses.FIRST_ELEMENT}) + offsets")
         bits = rounding.random_bits(xp, word(block.wide[FIRST_COUNTER]), elements)
-    new = storage.step(xp, formats, body, block.row, block.stored, block.grad, bits)
-    stores = [f"tl.store({place}, {new[key]}, mask)" for key, place in block.places.items()]
-    return f"{block.PARAMETERS}, ALIGNED: tl.constexpr", xp.lines + stores
+    new, squares = storage.step(xp, formats, body, block.row, block.stored, block.grad, bits)
+    mask = "mask" if squares is None else "written"
+    lines = [f"tl.store({place}, {new[key]}, {mask})" for key, place in block.places.items()]
+    if squares is None:
+        return f"{block.PARAMETERS}, ALIGNED: tl.constexpr", xp.lines + lines
+    old = storage.load_weight(xp, block.stored, formats.compute)
+    lines += [
+        f"update, weight = {squares.update}, {squares.weight}",
+        "if written is not None:",
+        f"    update, weight = tl.where(written, update, 0.0), tl.where(written, weight, {old})",
+        f"return {', '.join(f'total_of({x} * {x}, mask)' for x in (squares.grad, 'update', 'weight'))}",
+    ]
+    return f"{block.PARAMETERS}, written, ALIGNED: tl.constexpr", xp.lines + lines
 
 
 def sum_block(formats: Formats, body: Body, stage: int) -> tuple[str, list[str]]:
@@ -68,7 +81,10 @@ def sum_block(formats: Formats, body: Body, stage: int) -> tuple[str, list[str]]
     block = _Block(formats, body)
     inputs = storage.inputs(block.xp, formats, body, block.row, block.stored, block.grad)
     terms = body.stages[stage].call(block.xp, inputs)
-    stores = [f"tl.store(own + {i} * blocks.to(tl.int64), block_sum({x}, mask))" for i, x in enumerate(terms)]
+    stores = [
+        f"tl.store(own + {i} * blocks.to(tl.int64), as_word(total_of({x}, mask)))"
+        for i, x in enumerate(terms)
+    ]
     return f"{block.PARAMETERS}, own, blocks, ALIGNED: tl.constexpr", block.xp.lines + stores
 
 

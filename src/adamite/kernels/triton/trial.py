@@ -57,8 +57,8 @@ _CASES = (
 )
 _LENGTH = 2 * BLOCK + 32
 _MAX_GRAD_NORM, _GRAD_SCALE = 16.0, 2.0
-# Its key beside those of the state, which are strings.
-_NORM = None
+# For keys beside those of the state, which are strings.
+_NORM, _SQUARES = ("norm",), "sum of squares"
 
 _passed: set[tuple[torch.device, Any]] = set()
 # The pinned word with which each device passed its test. It is kept because releasing it would clear every
@@ -140,7 +140,8 @@ def _disagreement(device: torch.device, variant: Variant) -> str | None:
     actual = _comparable(variant, _by_kernel(device, variant, numbers, before))
     for name, expected in _comparable(variant, _by_formulas(variant, numbers, before)).items():
         if not _agree(actual[name], expected, variant.formats, name):
-            return f"gave a wrong {name or 'norm'} for {variant.formats.param} on its test batch"
+            label = name if isinstance(name, str) else name[0]
+            return f"gave a wrong {label} for {variant.formats.param} on its test batch"
     return None
 
 
@@ -193,8 +194,11 @@ def _by_formulas(variant: Variant, numbers: list[Any], before: dict[str, Tensor]
         bits = rounding.random_bits(
             TENSOR_OPS, int(row[FIRST_COUNTER]), torch.arange(len(grad), device="cpu")
         )
-        for key, values in storage.step(TENSOR_OPS, formats, body, row, stored, grad, bits).items():
+        new, squares = storage.step(TENSOR_OPS, formats, body, row, stored, grad, bits)
+        for key, values in new.items():
             after[key][case.elements] = values
+        if squares is not None:  # The weights' sum would show each rounding that has gone the other way.
+            after[_SQUARES, index] = torch.stack([x.double().square().sum() for x in squares[:2]])
         for key, count in zip(program.counters, row[FIRST_COUNTER:]):
             after[key][index] = count
     return after
@@ -237,6 +241,8 @@ def _by_kernel(
     table.advance(False)
     if norm is not None:
         tensors[_NORM] = norm
+    if table.squares is not None:
+        tensors |= {(_SQUARES, index): row[:2] for index, row in enumerate(table.squares)}
     # Waiting for an event, unlike a blocking copy, does not trip `torch.cuda.set_sync_debug_mode`.
     after = {key: x.to("cpu", non_blocking=True) for key, x in tensors.items()}
     if device.type != "cpu":

@@ -120,7 +120,8 @@ class TracedGroup(Mapping[str, Any]):
             name: self._tracer.integers[x] for name, x in self._inputs.items() if x in self._tracer.fixed
         }
         forms = {name: form for key in self._forms for name, _, form in self._numbers_in(key)}
-        return Reader(self._forms, forms, fixed), [self._inputs[name] for name in forms]
+        whole = {name for name, x in self._inputs.items() if x in self._tracer.integers}
+        return Reader(self._forms, forms, fixed, whole), [self._inputs[name] for name in forms]
 
     def _numbers_in(self, key: str) -> Iterator[tuple[str, Any, Form]]:
         found = numbers_in(str(key), self._group.get(key), self._forms[key])
@@ -137,12 +138,15 @@ class Reader:
         read: Gives a group's numbers, or None if the group needs another trace.
     """
 
-    def __init__(self, forms: dict[str, Any], numbers: dict[str, Form], fixed: dict[str, int]) -> None:
+    def __init__(
+        self, forms: dict[str, Any], numbers: dict[str, Form], fixed: dict[str, int], integers: set[str]
+    ) -> None:
+        """`integers` names the numbers that are ints now, and so are likely to stay ints."""
         self.forms, self.numbers, self.fixed = forms, numbers, fixed
         self.has_tensors = not set(numbers.values()) <= {Form.NUMBER}
         self.read: Callable[[Group], Numbers | None] = self._read_anything
         if not (fixed or self.has_tensors) and all(map(_is_flat, forms.values())):
-            self.read = self._reader_of_floats()
+            self.read = self._reader_of_plain_numbers(integers)
 
     def described(self, numbers: Numbers) -> str:
         by_key = defaultdict(list)
@@ -163,7 +167,7 @@ class Reader:
             return None
         return tuple([checked_number(name, found[name]) for name in self.numbers])
 
-    def _reader_of_floats(self) -> Any:
+    def _reader_of_plain_numbers(self, integers: set[str]) -> Any:
         """Straight-line code for the usual case. A step reads every group, and there may be thousands."""
         lines, tests, numbers, scope = [], [], [], {}
         for index, (key, form) in enumerate(self.forms.items()):
@@ -174,6 +178,7 @@ class Reader:
                 numbers += own
             elif form is Form.NUMBER:
                 lines.append(f"x{index} = group[key{index}]")
+                lines += [f"if type(x{index}) is int: x{index} += 0.0"] if key in integers else []
                 numbers.append(f"x{index}")
                 tests += [f"0.0 <= x{index} <= 1.0"] if key == "ema_decay" else []
             else:
@@ -182,7 +187,7 @@ class Reader:
             are_floats = " is ".join(f"type({x})" for x in numbers) + " is float"
             tests[:0] = are_floats, " + ".join(f"abs({x})" for x in numbers) + f" <= {_LARGEST_RATE}"
         lines.append(f"if {' and '.join(tests) or True}: return ({''.join(f'{x}, ' for x in numbers)})")
-        lines = ["try:", *(f"    {line}" for line in lines), "except (KeyError, TypeError, ValueError): pass"]
+        lines = ["try:", *(f"    {line}" for line in lines), "except Exception: pass"]
         lines.append("return read_anything(group)")
         return function("group", lines, absent=Form.ABSENT, read_anything=self._read_anything, **scope)
 

@@ -1,4 +1,4 @@
-"""Reading the state of bitsandbytes' Adam and AdamW, without importing it.
+"""Reading the state of bitsandbytes' Adam, AdamW and AdEMAMix, without importing it.
 
 Its `state1` and `state2` are the two moments. They are float32, or else bytes that index a table, `qmap`,
 whose entries are scaled by one `absmax` for each block.
@@ -45,15 +45,39 @@ def as_torch_group(group: Group, states: list[Any]) -> Group:
     if not (has_its_keys or any(map(is_its_state, states))):
         return group
     if group.get("alpha"):
-        raise ValueError("it was saved by bitsandbytes' AdEMAMix, and only its Adam and AdamW can be read")
+        raise ValueError("it was saved by bitsandbytes' AdEMAMix, so load it into adamite.AdEMAMix")
     # Its Adam decays the weights as its AdamW does, and both ignore `amsgrad`.
     kept = {key: value for key, value in group.items() if key not in _ADEMAMIX_SETTINGS}
     return kept | {"amsgrad": False, "decoupled_weight_decay": True}
 
 
+def _flattened(saved: Mapping[str, Any]) -> State:
+    return {key: value for key, value in saved.items() if key != _NESTED} | dict(saved.get(_NESTED, {}))
+
+
+def as_ademamix_state(saved: Any) -> Any:
+    """`saved` itself, unless it is from bitsandbytes. There, `state1` is the fast and the slow average."""
+    if not is_its_state(saved):
+        return saved
+    state = _flattened(saved)
+    both, second = state.get("state1"), state.get("state2")
+    if not (isinstance(both, Tensor) and isinstance(second, Tensor) and both.shape == (2, *second.shape)):
+        raise ValueError("it was saved by another of bitsandbytes' optimizers than AdEMAMix")
+    found = [*both, second]
+    if "qmap1" in state:
+        halves = [
+            state | {"state1": x, "absmax1": scales}
+            for x, scales in zip(both, state.get("absmax1", (None, None)))
+        ]
+        sources = [*(_checked_codes(half, 1) for half in halves), _checked_codes(state, 2)]
+        found = [_decoded_piece(*x, slice(0, second.numel() + x[3])).view(second.shape) for x in sources]
+    rest = {key: value for key, value in state.items() if key not in _TENSORS}
+    return rest | dict(zip((EXP_AVG.key, "exp_avg_slow", EXP_AVG_SQ.key), found))
+
+
 def split(saved: Mapping[str, Any], param: Tensor, options: Options) -> tuple[State, State]:
     """A parameter's state in Adamite's keys: what is still the file's, and what is newly decoded."""
-    state = {key: value for key, value in saved.items() if key != _NESTED} | dict(saved.get(_NESTED, {}))
+    state = _flattened(saved)
     if "state2" not in state:
         raise ValueError("it has one moment, so neither bitsandbytes' Adam nor its AdamW saved it")
     if key := min(state.keys() & _OTHER_UPDATES.keys(), default=None):
@@ -105,11 +129,6 @@ def _checked_codes(state: State, number: int) -> tuple[Tensor, Tensor, Tensor, i
         if isinstance(scales, Tensor) and scales.shape == (math.ceil(codes.numel() / block),):
             return codes.view(-1), table.to(scales.device, torch.float32), scales.float(), block
     raise ValueError(f"absmax{number} must have one value for each 256 or 2048 elements of state{number}")
-
-
-def is_its_adam(optimizer: object) -> bool:
-    """A subclass that is defined elsewhere may compute something else."""
-    return type(optimizer).__module__ in ("bitsandbytes.optim.adam", "bitsandbytes.optim.adamw")
 
 
 def prepare_to_convert(optimizer: Any) -> None:

@@ -8,8 +8,8 @@ from adamite.optimizers.arguments import Group
 from adamite.optimizers.checkpoints import migration
 
 _NOT_IN_NADAMW = "amsgrad", "differentiable", "fused", "decoupled_weight_decay", "momentum_decay"
-# Settings with which timm's AdamW and NAdamW compute something else than torch's.
-_TIMM_ONLY = "caution", "corrected_weight_decay", "clipping_threshold"
+# Switches of pytorch-optimizer's classes that make them compute something else.
+_OTHER_MATHS = "fixed_decay", "cautious", "stable_adamw", "use_gc", "adanorm"
 
 
 def _timms_other_algorithm(saved: Group, foreign: Set[str]) -> str | None:
@@ -54,6 +54,12 @@ def check_group(saved: Group, live: Group, keys: tuple[str, ...], name: str) -> 
     raise ValueError(f"it was saved by {owner}, not by {name}")
 
 
+def refuse_other_maths(saved: Group, name: str) -> None:
+    for key in _OTHER_MATHS:
+        if migration.as_flag(saved.get(key)):
+            raise ValueError(f"it was trained with {key}=True, which {name} does not implement")
+
+
 def check_state(state: Mapping[str, Any], wanted: Set[str], name: str) -> None:
     if MU_PRODUCT.key in state and MU_PRODUCT.key not in wanted:
         raise ValueError(f"it has NAdam's {MU_PRODUCT.key!r}, which {name} does not use")
@@ -61,7 +67,7 @@ def check_state(state: Mapping[str, Any], wanted: Set[str], name: str) -> None:
         raise ValueError(f"it was saved by timm's LaProp, not by {name}")
 
 
-def changes(index: int, saved: Group, loaded: Group, live: Group, defaults: Group) -> Iterator[str]:
+def changes(index: int, saved: Group, loaded: Group, live: Group) -> Iterator[str]:
     """Warnings for a group that will not go on as it was saved, or as it was built."""
     decoupled = loaded.get("decoupled_weight_decay")
     kinds = {live.get("decoupled_weight_decay"), saved.get("decoupled_weight_decay")}
@@ -71,10 +77,3 @@ def changes(index: int, saved: Group, loaded: Group, live: Group, defaults: Grou
             f"loading changes the weight decay of parameter group {index} from {old} to {new} "
             f"(decoupled_weight_decay={decoupled}): the checkpoint and the optimizer disagree"
         )
-    for key in _TIMM_ONLY:
-        # A subclass that implements one of these settings has it in `defaults`, and needs no warning.
-        if migration.as_flag(loaded.get(key)) not in (None, False) and key not in defaults:
-            yield (
-                f"parameter group {index} was trained with timm's {key}={loaded[key]}, which Adamite does "
-                f"not implement: training goes on without it. To accept that, delete {key!r} from the group"
-            )

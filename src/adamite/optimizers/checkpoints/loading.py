@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 
 from adamite import _torch, engine
 from adamite.kernels.batch import Settings, State
+from adamite.maths.modifiers import CLIPPING, PEAK_LR
 from adamite.maths.slots import PACKED_MOMENTS, SLOTS, STEP, WEIGHT_EMA, has_both_forms
 from adamite.optimizers import arguments, values
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.checkpoints import (
-    bitsandbytes,
     matching,
     migration,
     notes,
@@ -75,13 +75,15 @@ def read(
     for index, (live, (saved, keys)) in enumerate(zip(optimizer.param_groups, matches)):
         found = [unclaimed.pop(str(key), (None, None))[1] for key in keys]
         try:
-            saved = bitsandbytes.as_torch_group(saved, found) if schema.rule.is_adam else saved
-            schema.check_saved(saved, found, live)
-            group = _read_group(optimizer, schema, adopted, index, saved, loaded)
+            if (own := schema.of(live)) is not (other := schema.of(saved)):
+                raise ValueError(f"it was saved as a group of {other.name}, but is now one of {own.name}")
+            saved, found = own.translated(saved, found)
+            own.check_saved(saved, found, live)
+            group = _read_group(optimizer, own, adopted, index, saved, loaded)
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"cannot load parameter group {index}: {error}") from None
         loaded.groups.append(group)
-        _read_states(optimizer, schema, stepper, position, saved, found, loaded)
+        _read_states(optimizer, own, stepper, position, saved, found, loaded)
         position += len(live["params"])
     _check_as_a_whole(optimizer, stepper, [saved for saved, _ in matches], loaded)
 
@@ -92,7 +94,7 @@ def read(
         }:
             raise ValueError(f"loaded state dict has moments under the key {key!r}, which no group lists")
         loaded.state[key] = copy.deepcopy(value)
-    _keep_live_tensors(optimizer.param_groups, schema.group_keys, loaded)
+    _keep_live_tensors(optimizer.param_groups, schema, loaded)
     return loaded
 
 
@@ -208,25 +210,29 @@ def _read_group(
     if "param_names" in live:
         group.setdefault("param_names", live["param_names"])
     kept = list(arguments.NOT_LOADED)
-    for key in arguments.SAVED_WHILE_SET:
+    for key in schema.saved_while_set:
         is_saved = arguments.is_set(key, group.get(key))
         if (key in live or key in optimizer.defaults) and (index, key) not in adopted:
-            if not (is_saved and key == "ema_decay"):
+            if not (is_saved and key in ("ema_decay", CLIPPING)):
                 kept.append(key)
         elif is_saved:
             loaded.adopted.add((index, key))
     for key in kept:
         group.pop(key, None)
     group |= {key: live[key] for key in kept if key in live}
-    arguments.drop_unused_options(group)
+    arguments.drop_unused_options(group, schema.saved_while_set)
+    if PEAK_LR in live:
+        group.setdefault(PEAK_LR, live[PEAK_LR])
 
     group |= schema.fixed
-    loaded.warnings.extend(schema.warnings_for(index, saved, group, live, optimizer.defaults))
+    schema.complete_settings([group])
+    schema.check_groups([group])
+    loaded.warnings.extend(schema.warnings_for(index, saved, group, live))
     engine.check_options(schema.options(group))
     return group
 
 
-def _keep_live_tensors(live_groups: list[Group], keys: tuple[str, ...], loaded: Loaded) -> None:
+def _keep_live_tensors(live_groups: list[Group], schema: Schema, loaded: Loaded) -> None:
     """Where a live hyperparameter is a tensor that can be refilled, keep it and note its new value."""
     refills: dict[int, tuple[Tensor, float]] = {}
 
@@ -241,6 +247,6 @@ def _keep_live_tensors(live_groups: list[Group], keys: tuple[str, ...], loaded: 
         return live if value == float(saved) else torch.full_like(live, float(saved))
 
     for live, group in zip(live_groups, loaded.groups):
-        for key in live.keys() & group.keys() & {*keys, "ema_decay"}:
+        for key in live.keys() & group.keys() & {*schema.of(live).group_keys, "ema_decay"}:
             group[key] = kept(live[key], group[key])
     loaded.refills.extend(refills.values())

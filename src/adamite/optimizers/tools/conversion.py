@@ -8,24 +8,16 @@ import torch
 from torch.optim import Optimizer
 
 from adamite import _torch
+from adamite.maths.modifiers import MODIFIERS
 from adamite.optimizers import arguments
-from adamite.optimizers.adam import Adam, AdamW
 from adamite.optimizers.base import Optimizer as Ours
 from adamite.optimizers.base import innermost, internals
-from adamite.optimizers.checkpoints import bitsandbytes, notes
-from adamite.optimizers.family import AdamFamily, torchs_arguments
-from adamite.optimizers.nadam import NAdam
-from adamite.optimizers.radam import RAdam
-from adamite.optimizers.sparse_adam import SparseAdam
-from adamite.optimizers.tools import relay
-
-# By exact type, because a subclass may compute something else.
-NAMESAKES: dict[type, Any] = {
-    getattr(torch.optim, ours.__name__): ours for ours in (Adam, AdamW, NAdam, RAdam, SparseAdam)
-}
+from adamite.optimizers.checkpoints import notes
+from adamite.optimizers.tools import counterparts, relay
+from adamite.optimizers.tools.counterparts import NAMESAKES
 
 
-def from_torch(optimizer: Optimizer, **options: Any) -> AdamFamily:
+def from_torch(optimizer: Optimizer, **options: Any) -> Ours:
     """Adamite's counterpart of a torch optimizer, with the same groups, settings, hooks and state.
 
     The state is copied, and a tensor `lr` is shared. A scheduler of the original drives the result too.
@@ -33,8 +25,9 @@ def from_torch(optimizer: Optimizer, **options: Any) -> AdamFamily:
     you are too late, this warns.
 
     Args:
-        optimizer: torch's `Adam`, `AdamW`, `NAdam`, `RAdam` or `SparseAdam`, or any Adam or AdamW of
-            bitsandbytes, by itself or as Accelerate or Lightning wrap it.
+        optimizer: torch's `Adam`, `AdamW`, `NAdam`, `RAdam`, `SparseAdam` or `Muon`, or
+            [one of another package](migration.md#converting-an-optimizer), by itself or as Accelerate or
+            Lightning wrap it.
         **options: [Adamite's own options][adamite.optimizers.arguments.OwnOptions], or torch's arguments such
             as `fused`. Each holds for every group.
 
@@ -48,18 +41,17 @@ def from_torch(optimizer: Optimizer, **options: Any) -> AdamFamily:
     """
     theirs = innermost(optimizer)
     kind = _namesake(theirs)
-    settings = {key: theirs.defaults[key] for key in torchs_arguments(kind) if key in theirs.defaults}
-    groups = theirs.param_groups
-    if isinstance(theirs, AdamFamily):
-        own = internals(theirs).schema.unsaved | theirs.defaults
-        settings |= {key: own[key] for key in own.keys() & arguments.OwnOptions.__optional_keys__}
-        hints = dict.fromkeys(theirs.defaults.keys() & {"foreach", "fused"})
-        settings, groups = settings | hints, [group | hints for group in groups]
-    elif bitsandbytes.is_its_adam(theirs):
-        bitsandbytes.prepare_to_convert(theirs)
-        groups = [bitsandbytes.as_torch_group(group, []) for group in groups]
+    defaults, groups = theirs.defaults, theirs.param_groups
+    names = {*_torch.constructor_arguments(kind), *MODIFIERS, "maximize", "capturable"}
+    if isinstance(theirs, Ours):
+        hints = dict.fromkeys(defaults.keys() & {"foreach", "fused"})
+        defaults, groups = internals(theirs).schema.unsaved | defaults | hints, [x | hints for x in groups]
+        names |= arguments.OwnOptions.__optional_keys__
+    elif type(theirs) not in NAMESAKES:
+        defaults, *groups = counterparts.settings_of(theirs)
+    settings = {key: value for key, value in defaults.items() if key in names}
     given = [{key: _own(options.get(key, x)) for key, x in group.items()} for group in groups]
-    ours: AdamFamily = kind(list(map(notes.removed, given)), **settings | options)
+    ours: Ours = kind(list(map(notes.removed, given)), **settings | options)
 
     if options.get("amsgrad") and any(
         theirs.state.get(param) and "max_exp_avg_sq" not in theirs.state[param]
@@ -100,8 +92,8 @@ def from_torch(optimizer: Optimizer, **options: Any) -> AdamFamily:
 
 def _namesake(optimizer: object) -> Any:
     kind = type(optimizer)
-    if bitsandbytes.is_its_adam(optimizer):
-        return AdamW  # Its Adam has decoupled weight decay too.
+    if ours := counterparts.of_another_package(kind):
+        return ours
     if isinstance(optimizer, Ours):
         # Under `patch`, this is what a script gets that builds torch's class in order to convert it.
         if kind in NAMESAKES.values() and arguments.PATHS_ARE_HINTS in internals(optimizer).schema.unsaved:
@@ -110,8 +102,8 @@ def _namesake(optimizer: object) -> Any:
     if kind not in NAMESAKES:
         hint = "; a subclass may compute something else" if issubclass(kind, tuple(NAMESAKES)) else ""
         raise TypeError(
-            "from_torch() needs torch.optim's Adam, AdamW, NAdam, RAdam or SparseAdam, or bitsandbytes' "
-            f"Adam or AdamW, not a {kind.__module__}.{kind.__name__}{hint}"
+            "from_torch() needs torch.optim's Adam, AdamW, NAdam, RAdam, SparseAdam or Muon, or a "
+            f"class of another package that Adamite has too, not a {kind.__module__}.{kind.__name__}{hint}"
         )
     return NAMESAKES[kind]
 

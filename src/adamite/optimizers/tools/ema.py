@@ -67,6 +67,8 @@ def ema_weights(optimizer: Optimizers, model: Module | None = None) -> Iterator[
     finally:
         for stepper, is_nested in steppers.items():
             stepper.holds_averages = is_nested
+            while stepper.after_averages and not is_nested:
+                stepper.after_averages.pop(0)()
     _check_shards_are_reached(holdings, model)  # A module above `model` may have gathered them in the block.
 
 

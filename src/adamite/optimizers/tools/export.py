@@ -9,6 +9,7 @@ from torch import Tensor
 
 from adamite.engine import shards
 from adamite.kernels.batch import Options, State
+from adamite.maths.modifiers import MODIFIERS
 from adamite.maths.slots import SLOTS, StateOptions
 from adamite.maths.tracing.groups import CHECKED_KEYS
 from adamite.optimizers import arguments
@@ -41,10 +42,14 @@ def torch_state_dict(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         >>> torch.optim.AdamW([weight]).load_state_dict(torch_state_dict(optimizer))
     """
     ours = unwrapped(optimizer, "torch_state_dict")
-    if not (isinstance(ours, _TORCH_CLASSES) and internals(ours).schema.rule.is_adam):
-        raise TypeError(f"torch_state_dict() cannot serve {type(ours).__name__}, which torch.optim lacks")
-    saved = ours.state_dict()
     schema, states = internals(ours).schema, {}
+    if not (isinstance(ours, torch.optim.Muon) or (isinstance(ours, _TORCH_CLASSES) and schema.rule.is_adam)):
+        raise TypeError(f"torch_state_dict() cannot serve {type(ours).__name__}, which torch.optim lacks")
+    if any(schema.of(group) is not schema for group in ours.param_groups):
+        raise ValueError(
+            "torch_state_dict() cannot serve a group with use_muon=False, which torch's Muon lacks"
+        )
+    saved = ours.state_dict()
     members = [(param, schema.options(group)) for group in ours.param_groups for param in group["params"]]
     keys = [key for group in saved["param_groups"] for key in group["params"]]
     for position, (key, (param, options)) in enumerate(zip(keys, members)):
@@ -80,7 +85,7 @@ def _group(saved: Group, params: Sequence[Tensor]) -> Group:
     torch obeys the file's `fused` and `capturable`, so a choice that it cannot follow for these parameters is
     switched off.
     """
-    ours = *arguments.SAVED_WHILE_SET, EMA_STEPS
+    ours = *arguments.SAVED_WHILE_SET, *MODIFIERS, EMA_STEPS
     group = {key: _copied(value) for key, value in saved.items() if key not in ours}
     if group.get("capturable") and any(param.is_cpu for param in params):
         group["capturable"] = False
@@ -90,5 +95,4 @@ def _group(saved: Group, params: Sequence[Tensor]) -> Group:
     group |= {
         key: float(group[key]) for key in CHECKED_KEYS - {"betas"} if isinstance(group.get(key), Tensor)
     }
-    group["betas"] = tuple(map(float, group["betas"]))
-    return group
+    return group | {"betas": tuple(map(float, group["betas"]))} if "betas" in group else group

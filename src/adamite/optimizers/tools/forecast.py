@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from adamite.engine import routing, shards
+from adamite.engine import programs, routing, shards
 from adamite.kernels import memory, offload
 from adamite.kernels.batch import Entry, ParameterError, Settings
 from adamite.maths.rule import real_shape
@@ -34,7 +34,7 @@ def forecast(param: Tensor, settings: Settings) -> tuple[str, str]:
             dtype = slot.dtype(param.dtype, options.state)
             arrays[slot.key] = weight if dtype == weight.dtype else torch.empty_like(weight, dtype=dtype)
     entry = Entry(weight, grad, arrays)
-    program, formats = routing.program_and_formats(
+    program, formats = programs.program_and_formats(
         entry, counters, slots, settings, real_shape(param.shape, param.dtype)
     )
     try:

@@ -1,0 +1,191 @@
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from adamite.engine import routing
+from adamite.kernels.batch import State
+from adamite.kernels.tensor_ops.load_store import copy_unless
+from adamite.maths import modifiers
+from adamite.maths.coefficients import Scalar, select, widest_float
+from adamite.optimizers import values
+from adamite.optimizers.arguments import AllOptions, Group
+from adamite.optimizers.base import Optimizer
+from adamite.optimizers.built_in import BuiltInSchema
+from adamite.optimizers.state import evaluation
+
+
+class _Progress(NamedTuple):
+    """What a group keeps, under these keys. All its parameters share it, with a gradient or without."""
+
+    k: Any = 0
+    scheduled_lr: Any = 0.0
+    lr_max: Any = -1.0
+    weight_sum: Any = 0.0
+
+
+def _next(group: Mapping[str, Any]) -> tuple[_Progress, Scalar]:
+    """A group's progress after the coming step, and the share of that step in the average."""
+    step = group["k"] + 1
+    lr = group["lr"] * (step / select(step < group["warmup_steps"], group["warmup_steps"], step))
+    lr_max = select(lr > group["lr_max"], lr, group["lr_max"])
+    weight = step ** group["r"] * lr_max ** group["weight_lr_power"]
+    total = group["weight_sum"] + weight
+    return _Progress(step, lr, lr_max, total), weight / select(total != 0, total, 1.0)
+
+
+def _betas(name: str, value: Any) -> Any:
+    pair = values.betas(name, value)
+    values.positive("betas[0]", pair[0], label="beta parameter at index 0")  # The average divides by it.
+    return pair
+
+
+def _any_float(name: str, value: Any) -> float:
+    return float(values.number(name, value, low=-math.inf))
+
+
+class _ScheduleFreeSchema(BuiltInSchema):
+    optional = (modifiers.CLIPPING,)
+    # A compiled graph would have each value of `k` as a constant.
+    can_be_traced = False
+    own_checks: ClassVar = {
+        "betas": _betas,
+        "warmup_steps": values.number,
+        "train_mode": values.flag,
+        "k": values.whole_number,
+        **dict.fromkeys(("r", "weight_lr_power", *_Progress._fields[1:]), _any_float),
+    }
+
+    def saved_count(self, saved: Group) -> Any:
+        return saved.get("k")
+
+    def check_update(self, groups: Sequence[Group]) -> None:
+        if not all(group["train_mode"] for group in groups):
+            raise RuntimeError(
+                f"{self.name} is not in train mode: call optimizer.train() before training, and "
+                "optimizer.eval() before evaluating or saving the model"
+            )
+        self.place_progress(groups)
+
+    def place_progress(self, groups: Sequence[Group]) -> None:
+        """Where a step keeps its counters on the device, so as not to wait, the progress joins them."""
+        for group in groups:
+            if not group["params"] or ((param := group["params"][0]).is_cpu and not group["capturable"]):
+                continue
+            is_on_device = isinstance(group["lr"], Tensor) and not group["lr"].is_cpu
+            if is_on_device or routing.puts_counters_on_device(param, self.options(group)):
+                place = partial(torch.as_tensor, dtype=widest_float(param.device), device=param.device)
+                group.update({key: place(group[key]) for key in _Progress._fields})
+
+    @torch.no_grad()
+    def after_step(self, groups: Sequence[Group], was_skipped: Callable[[], bool | Tensor]) -> None:
+        skip = was_skipped()
+        for group in groups:
+            progress = _next(group)[0]._asdict()
+            if isinstance(group["k"], Tensor):
+                for key, value in progress.items():
+                    copy_unless(skip, group[key], value)
+            elif not skip:
+                group.update({key: x if key == "k" else float(x) for key, x in progress.items()})
+
+
+class AdamWScheduleFree(Optimizer):
+    """Schedule-free AdamW (Defazio et al., 2024), in place of the class in `schedulefree`.
+
+    It needs no scheduler. Call `train()` before training, and `eval()` before evaluating or saving the model.
+    In between, the parameters hold y, which lies between z and the average x of all z so far:
+
+        z ← z − γ·(g / (√(v/(1 − β₂ᵗ)) + ε) + λ·y)        γ = lr·min(1, t / warmup_steps)
+        x ← x + c·(z − x)                                 c = wₜ / (w₁ + … + wₜ)
+        y = β₁·x + (1 − β₁)·z
+
+    Args:
+        params: Tensors, `(name, tensor)` pairs, or dicts that define groups.
+        lr: The learning rate.
+        betas: β₁, which must be above 0, and β₂.
+        eps: ε.
+        weight_decay: λ.
+        warmup_steps: The steps in which the rate rises from zero.
+        r: wₜ has the factor tʳ.
+        weight_lr_power: Its other factor is the highest γ so far, to this power.
+        foreach: As in [`Adam`][adamite.Adam].
+        **options: As for `Adam`. Of those that change the update, it takes `clipping_threshold`.
+    """
+
+    _schema_type = _ScheduleFreeSchema
+    _schema: _ScheduleFreeSchema
+
+    def __init__(  # type: ignore[misc]
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 0.0025,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        warmup_steps: int = 0,
+        r: float = 0.0,
+        weight_lr_power: float = 2.0,
+        foreach: bool | None = None,
+        **options: Unpack[AllOptions],
+    ) -> None:
+        settings: Group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "r": r}
+        settings |= {"warmup_steps": warmup_steps, "weight_lr_power": weight_lr_power, "foreach": foreach}
+        super().__init__(params, settings | _Progress()._asdict() | {"train_mode": False}, **options)
+
+    @classmethod
+    def first_state(cls, p: Tensor, group: Mapping[str, Any]) -> dict[str, Tensor]:
+        return {"z": p.clone(), "exp_avg_sq": torch.zeros_like(p)}
+
+    @classmethod
+    def update_rule(cls, p: Tensor, g: Tensor, state: dict[str, Tensor], group: Mapping[str, Any]) -> Tensor:
+        (beta1, beta2), ((step, lr, *_), share) = group["betas"], _next(group)
+        v = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + (1 - beta2) * g * g
+        divisor = (1 - beta2**step) ** -0.5 * v.sqrt() + group["eps"]
+        direction = modifiers.clipped(g / divisor, g, divisor, group) + group["weight_decay"] * p
+        y: Tensor = p.lerp(state["z"], share) - lr * (1 - beta1 * (1 - share)) * direction
+        state["z"] = state["z"] - lr * direction
+        return y
+
+    def train(self) -> None:
+        """Give the parameters the weights that are trained. After `eval()` they have every bit back."""
+        self._switch(to_training=True)
+
+    def eval(self) -> None:
+        """Give the parameters the average. Until `train()`, the state has a copy of what they held."""
+        self._switch(to_training=False)
+
+    def _switch(self, to_training: bool) -> None:
+        itself = self._itself()
+        if itself._stepper.holds_averages:  # The end of `ema_weights` would undo it.
+            itself._stepper.after_averages.append(partial(self._switch, to_training))
+            return
+        groups = [group for group in self.param_groups if group["train_mode"] != to_training]
+        members: dict[Tensor, tuple[State, Any, Any]] = {
+            param: (self.state[param], itself._schema.options(group), group["betas"][0])
+            for group in groups
+            for param in group["params"]
+            if "z" in self.state.get(param, {})
+        }
+        if members:
+            (evaluation.leave if to_training else evaluation.enter)(members)
+        for group in groups:
+            group["train_mode"] = to_training
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        self._align_groups()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._align_groups()
+
+    def _align_groups(self) -> None:
+        """A group that is added while training is trained too, though `schedulefree` does not mark it."""
+        for group in self.param_groups:
+            group["train_mode"] = self.param_groups[0]["train_mode"]
+        self._schema.place_progress(self.param_groups)
