@@ -10,9 +10,10 @@ nav:
       - Less memory: memory.md
       - bfloat16 and float16: precision.md
       - An EMA of the weights: ema.md
+      - More optimizers: optimizers.md
       - Write your own optimizer: own-optimizer.md
       - Sparse gradients: sparse.md
-      - Clipping, skipping and backward: gradients.md
+      - Clipping, norms and backward: gradients.md
       - Frameworks: frameworks.md
       - torch.compile, AMP and distributed: integrations.md
       - Checkpoints: checkpoints.md

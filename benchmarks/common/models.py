@@ -68,14 +68,14 @@ def followed_by_ema(step, params):
 
 
 class Workload:
-    """Parameters, and gradients that are new tensors at new addresses on every step."""
+    """Parameters, and gradients that are new tensors on every step. Their memory comes round in turn."""
 
-    def __init__(self, shapes, dtype=torch.float32, device="cpu"):
+    def __init__(self, shapes, dtype=torch.float32, device="cpu", gradient_sets=2):
         def draw(scale):
             return [torch.randn(shape, device=device).mul_(scale).to(dtype) for shape in shapes]
 
         self.params = [torch.nn.Parameter(values) for values in draw(0.02)]
-        self._gradients = [draw(1e-3), draw(1e-3)]
+        self._gradients = [draw(1e-3) for _ in range(gradient_sets)]
 
     def fresh_gradients(self):
         self._gradients.reverse()

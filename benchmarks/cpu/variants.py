@@ -6,6 +6,7 @@ muon    Muon against torch's, on the matrices of one GPT-2 block
 """
 
 import argparse
+import gc
 from functools import partial
 
 import torch
@@ -29,6 +30,7 @@ def eager_paths(optimizer):
 
 def speed_up(workload, ours, others, args):
     """Our median, and how many times as long the quickest of the others takes in the same rounds."""
+    gc.collect()  # The contenders before these hold gigabytes.
     own, *rest = medians(dict(enumerate(map(workload.contender, [ours, *others]))), args.seconds).values()
     return own, min(rest) / own
 
@@ -36,7 +38,7 @@ def speed_up(workload, ours, others, args):
 def fused(args):
     rows = []
     for label in args.only or PAIRS:
-        workload, pair = Workload(SHAPES["gpt2"]), PAIRS[label]
+        workload, pair = Workload(SHAPES["gpt2"], gradient_sets=1), PAIRS[label]
         step = pair.ours(workload.params).step
         own, ratio = speed_up(workload, step, [torch.optim.AdamW(workload.params, fused=True).step], args)
         _, gain = speed_up(workload, step, eager_paths(pair.theirs(workload.params)), args)
@@ -54,7 +56,7 @@ def norms(args):
     }
     rows = []
     for label, (dtype, kind) in cases.items():
-        workload = Workload(SHAPES["gpt2"], dtype)
+        workload = Workload(SHAPES["gpt2"], dtype, gradient_sets=1)
         optimizer = kind(workload.params)
         tracking = kind(workload.params, track_norms=True)
         tracking.state = optimizer.state  # Where the state lies in memory can make more difference than this.

@@ -2,6 +2,7 @@
 
 precision  the example model at a low rate, in bfloat16 and with each precision option
 packed     a small transformer with rare words, with packed moments
+variants   the example model with each further optimizer, beside the class that it replaces
 noise      how far packed moments take a weight from float32's path, on made-up gradients
 """
 
@@ -18,6 +19,7 @@ from tqdm import tqdm
 
 import adamite
 from benchmarks import ROOT
+from benchmarks.common import oracles
 from benchmarks.common.examples import example, float32_matmul
 from benchmarks.common.models import PACKED
 from benchmarks.common.timing import print_table
@@ -35,18 +37,29 @@ EVALUATIONS = 10
 BETAS = [(0.9, 0.999), (0.9, 0.95), (0.99, 0.999)]
 
 
-def curve(dtype, options, seed, args, training, validation):
+# The rates of the variants part. Each is an ordinary one for its class, and none has been tuned.
+RATES = {"Lion": 1e-4, "AdamWScheduleFree": 2.5e-3, "Muon": 5e-3}
+
+
+def curve(dtype, build, seed, args, training, validation):
+    """`build` makes the optimizer for a model."""
     torch.manual_seed(seed)
     model = example.build_model().to(dtype)
-    optimizer, losses = adamite.AdamW(model.parameters(), lr=args.lr, **options), []
+    optimizer, losses = build(model), []
     for _ in range(EVALUATIONS):
+        getattr(optimizer, "train", list)()
         for _ in range(args.steps // EVALUATIONS):
             example.loss_on(model, example.draw_batch(training)).backward()
             optimizer.step()
-            optimizer.zero_grad()
+            model.zero_grad()
+        getattr(optimizer, "eval", list)()
         with torch.no_grad():
             losses.append(example.loss_on(model, validation).item())
     return losses
+
+
+def on_all_parameters(kind, **settings):
+    return lambda model: kind(model.parameters(), **settings)
 
 
 def plot(curves, args):
@@ -65,7 +78,10 @@ def plot(curves, args):
 def precision(args):
     windows = example.load_windows()
     curves = {
-        label: [curve(dtype, options, seed, args, *windows) for seed in tqdm(range(args.seeds), label)]
+        label: [
+            curve(dtype, on_all_parameters(adamite.AdamW, lr=args.lr, **options), seed, args, *windows)
+            for seed in tqdm(range(args.seeds), label)
+        ]
         for label, (dtype, options, _) in SETTINGS.items()
     }
     plot(curves, args)
@@ -74,6 +90,32 @@ def precision(args):
         [label, f"{statistics.mean(x):.3f}", f"{min(x):.3f} to {max(x):.3f}"] for label, x in finals.items()
     ]
     print_table(["setting", "final loss", "range"], rows)
+
+
+def variants(args):
+    windows, rows = example.load_windows(), []
+    builders = {
+        label: [on_all_parameters(kind, lr=RATES.get(label, 5e-4)) for kind in (pair.theirs, pair.ours)]
+        for label, pair in oracles.PAIRS.items()
+        if label in ("caution", "clipping_threshold", "Lion", "AdEMAMix", "AdamWScheduleFree")
+    }
+    builders["Muon"] = [
+        lambda model, kind=kind: kind(
+            adamite.muon_groups(model, adamw={"lr": 5e-4, "weight_decay": 0.01}), lr=RATES["Muon"]
+        )
+        for kind in (oracles.TorchsTwo, adamite.Muon)
+    ]
+    for label, (theirs, ours) in builders.items():
+        rows.append([label])
+        for dtype, build in (
+            (torch.float32, theirs),
+            (torch.float32, ours),
+            (torch.bfloat16, theirs),
+            (torch.bfloat16, ours),
+        ):
+            x = [curve(dtype, build, seed, args, *windows)[-1] for seed in tqdm(range(args.seeds), label)]
+            rows[-1].append(f"{statistics.mean(x):.3f} ± {(max(x) - min(x)) / 2:.3f}")
+    print_table(["final loss", "oracle", "Adamite", "oracle, bfloat16", "Adamite, bfloat16"], rows)
 
 
 def packed_contenders():
@@ -141,7 +183,7 @@ def noise(args):
 
 
 def main():
-    parts = {part.__name__: part for part in (precision, packed, noise)}
+    parts = {part.__name__: part for part in (precision, variants, packed, noise)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}")
     parser.add_argument("--steps", type=int, default=1500)

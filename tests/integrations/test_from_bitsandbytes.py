@@ -37,7 +37,7 @@ def test_it_takes_options_and_keeps_the_scheduler():
     assert packed.param_groups[0]["lr"] == 0.5
 
 
-@pytest.mark.parametrize("name", ["Lion8bit", "LAMB", "AdEMAMix"])
+@pytest.mark.parametrize("name", ["Lion8bit", "LAMB"])
 def test_its_other_algorithms_are_refused(name):
     with pytest.raises(TypeError, match=f"not a bitsandbytes.*{name}"):
         adamite.from_torch(getattr(bnb.optim, name)(parameters(), lr=0.1))

@@ -34,6 +34,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.nn.parallel import DistributedDataParallel
 
 import adamite
+from adamite.engine.shards import distribute_like
 
 ALGORITHMS = ("Adam", "AdamW", "NAdam", "RAdam")
 SCENARIOS = []
@@ -718,6 +719,93 @@ def ddp_does_not_support_a_float32_gradient(folder):
     assert accumulated(alone) == 1 + 2**-7
     with pytest.raises(RuntimeError, match="Expected BFloat16"):
         accumulated(DistributedDataParallel(replicated))
+
+
+def deep_network(dtype=torch.float32):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3), nn.Linear(3, 1)).to(dtype)
+
+
+def with_the_same_gradients(build, steps=4):
+    """A sharded model and a whole one with their optimizers, after steps on the very same gradients."""
+    models = fully_shard(deep_network(), mesh=init_device_mesh("cpu", (2,))), deep_network()
+    optimizers = [*map(build, models)]
+    for model, optimizer in zip(models, optimizers):
+        getattr(optimizer, "train", list)()
+        for step in range(steps):
+            for index, param in enumerate(model.parameters()):
+                param.grad = distribute_like(param, draw(param.shape, param.dtype, 10 * step + index))
+            optimizer.step()
+    return models, optimizers
+
+
+@scenario
+def the_further_optimizers_and_their_norms_cover_whole_tensors(folder):
+    options = {"lr": 0.05, "track_norms": True, "max_grad_norm": 1e3}
+    for build in (
+        lambda model: adamite.AdamW(
+            model.named_parameters(), caution=True, clipping_threshold=0.5, **options
+        ),
+        lambda model: adamite.AdEMAMix(model.parameters(), caution=True, foreach=True, **options),
+        lambda model: adamite.Lion(model.parameters(), caution=True, **options),
+        lambda model: adamite.AdamWScheduleFree(model.parameters(), clipping_threshold=0.5, **options),
+        lambda model: adamite.Muon(adamite.muon_groups(model), ema_decay=0.5, **options),
+    ):
+        models, optimizers = with_the_same_gradients(build)
+        torch.testing.assert_close(*[whole(model.parameters()) for model in models])
+        torch.testing.assert_close(*[optimizer.grad_norm for optimizer in optimizers])
+        if dist.get_rank() == 0:  # It must not wait for the other.
+            torch.testing.assert_close(*map(adamite.statistics, optimizers), rtol=1e-5, atol=0)
+
+
+@scenario
+def norms_are_whole_in_backward_and_in_a_skipped_step(folder):
+    found = []
+    for in_backward in (False, True):
+        optimizer = adamite.AdamW((model := sharded()).parameters(), track_norms=True)
+        handle = in_backward and adamite.step_in_backward(optimizer)
+        fit(model, optimizer, range(2))
+        found.append(adamite.statistics(optimizer))
+    assert found[0] == found[1] and len(found[0]) == 4
+    handle.remove(), backward(model, 0)
+    optimizer.skip_nonfinite = True
+    model[2].bias.grad.to_local().fill_(math.nan)  # Only the first rank has any of it.
+    optimizer.step()
+    skipped = adamite.statistics(optimizer)
+    assert [math.isnan(x["grad_norm"]) for x in skipped.values()] == [False, False, False, True]
+    assert skipped[0]["weight_norm"] == pytest.approx(found[0][0]["weight_norm"])
+
+
+@scenario
+def muon_with_adamw_resumes_from_one_distributed_checkpoint(folder):
+    def build():
+        model = fully_shard(deep_network(torch.bfloat16), mesh=init_device_mesh("cpu", (2,)))
+        groups = adamite.muon_groups(model, adamw={"lr": 0.01, "state_dtype": "packed"})
+        return model, adamite.Muon(groups, lr=0.05, skip_nonfinite=True)
+
+    fit(*(first := build()), range(3))
+    save(*first, folder / "muon")
+    adamite.init_state((resumed := build())[1])
+    load(*resumed, folder / "muon")
+    assert_identical(fit(*resumed, range(3, 6)), fit(*first, range(3, 6)))
+
+
+@scenario
+def evaluating_does_not_change_a_sharded_schedule_free_run(folder):
+    def run(evaluates):
+        model = sharded(torch.bfloat16)
+        optimizer = adamite.AdamWScheduleFree(model.parameters(), lr=0.2, master_weights=True)
+        optimizer.train()
+        fit(model, optimizer, range(3))
+        if evaluates:
+            with torch.no_grad():  # FSDP2 keeps its copies after each of these passes.
+                at_y = model(ones := torch.ones(5, dtype=torch.bfloat16))
+                optimizer.eval()
+                assert model(ones) != at_y
+            optimizer.train()
+        return fit(model, optimizer, range(3, 6))
+
+    assert_identical(run(True), run(False))
 
 
 def main(rank, folder):

@@ -454,3 +454,14 @@ def test_a_first_state_may_need_values_and_depend_on_the_group():
 def test_a_bad_class_or_argument_is_refused_at_once(build, error, message):
     with pytest.raises(error, match=message):
         build(parameters())
+
+
+def test_an_unfused_rule_may_hand_its_arrays_round():
+    """It is given the stored tensors themselves, where they have the dtype that it computes in."""
+
+    def update_rule(p, g, state, group):
+        new, state["a"], state["b"], state["c"] = state["a"].T, state["b"].add_(g), p, state["c"].T
+        state["c"].add_(g.tril_())
+        return new
+
+    follow(rule(update_rule, zeros("a", "b", "c"))(parameters([(4, 4)])), 4, give_gradients)

@@ -160,13 +160,12 @@ class AdamWScheduleFree(Optimizer):
         self._switch(to_training=False)
 
     def _switch(self, to_training: bool) -> None:
-        itself = self._itself()
-        if itself._stepper.holds_averages:  # The end of `ema_weights` would undo it.
-            itself._stepper.after_averages.append(partial(self._switch, to_training))
+        if self._stepper.holds_averages:  # The end of `ema_weights` would undo it.
+            self._stepper.after_averages.append(partial(self._switch, to_training))
             return
         groups = [group for group in self.param_groups if group["train_mode"] != to_training]
         members: dict[Tensor, tuple[State, Any, Any]] = {
-            param: (self.state[param], itself._schema.options(group), group["betas"][0])
+            param: (self.state[param], self._schema.options(group), group["betas"][0])
             for group in groups
             for param in group["params"]
             if "z" in self.state.get(param, {})

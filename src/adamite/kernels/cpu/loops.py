@@ -149,7 +149,7 @@ def sums(variant: Variant, stage: int, own_share: Word, _: Word, address: Word) 
     formula = variant.body.stages[stage]
     with _updates(variant, own_share, address) as (job, piece, elements):
         _sum_each_chunk(
-            job, piece, lambda xp, index: elements.terms(formula, xp, index), len(formula.outputs)
+            job, piece, lambda xp, index: elements.dense_terms(formula, xp, index), len(formula.outputs)
         )
 
 

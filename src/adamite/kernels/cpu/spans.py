@@ -13,9 +13,9 @@ from adamite.kernels.cpu.jobs import Variant
 from adamite.kernels.cpu.lanes import Lanes, PairedOps, VectorOps
 from adamite.kernels.cpu.words import DOUBLE, INDEX, Variable, Word, for_
 from adamite.maths import rounding, storage
-from adamite.maths.slots import PACKED_MOMENTS
+from adamite.maths.slots import GRAD, PACKED_MOMENTS
 from adamite.maths.storage import Formats, Squares
-from adamite.maths.tracing.graph import Formula
+from adamite.maths.tracing.graph import Formula, needed
 from adamite.maths.tracing.program import FIRST_COUNTER
 
 WIDTH = 16
@@ -183,6 +183,20 @@ class Update:
     def terms(self, formula: Formula, xp: VectorOps, index: Word, shared: Any = ()) -> Sequence[Lanes]:
         stored, grad = self._load(xp, index) | dict(shared), xp.load(self.grad, index, self.formats.grad)
         return formula.call(xp, storage.inputs(xp, self.formats, self.body, self._columns(xp), stored, grad))
+
+    def dense_terms(self, formula: Formula, xp: VectorOps, index: Word) -> Sequence[Lanes]:
+        """With hints for the arrays that the formula reads, and for no others."""
+        read = set(needed(formula.outputs))
+        keys = {
+            key
+            for key, node in zip((*self.body.keys, GRAD), formula.inputs[self.body.width :])
+            if node in read
+        }
+        keys |= {PACKED_MOMENTS.key} if keys & {*self.formats.pair} else set()
+        for key, dtype in (self.per_element | {GRAD: self.formats.grad}).items():
+            if key in keys:
+                prefetch(xp, self.row.get(key, self.grad), index, dtype, NORM_PREFETCH_BYTES)
+        return self.terms(formula, xp, index)
 
     def prefetch_row(self, number: Word, width: Word) -> None:
         for key, dtype in self.formats.stored.items():

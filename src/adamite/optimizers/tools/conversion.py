@@ -26,7 +26,7 @@ def from_torch(optimizer: Optimizer, **options: Any) -> Ours:
 
     Args:
         optimizer: torch's `Adam`, `AdamW`, `NAdam`, `RAdam`, `SparseAdam` or `Muon`, or
-            [one of another package](migration.md#converting-an-optimizer), by itself or as Accelerate or
+            [one of another package](migration.md#other-packages), by itself or as Accelerate or
             Lightning wrap it.
         **options: [Adamite's own options][adamite.optimizers.arguments.OwnOptions], or torch's arguments such
             as `fused`. Each holds for every group.
