@@ -37,3 +37,7 @@ def test_updates_in_float32_leave_registers_for_five_programs_on_each_multiproce
 
 def test_the_probe_for_pinned_memory_stores_one_word(built):
     assert built["probe"].count("st.global.b64") == 1
+
+
+def test_bfloat16_keeps_its_128_bit_accesses_on_amds_wavefronts(built):
+    assert built["wavefront"] == 3

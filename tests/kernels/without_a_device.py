@@ -37,6 +37,8 @@ KINDS = [
     (f32, {"ema_decay": 0.999}),
     (bf16, {"ema_decay": 0.999}),
     (bf16, {"ema_decay": 0.999, "master_weights": True}),
+    (f32, {"track_norms": True}),
+    (bf16, {"track_norms": True}),
 ]
 
 
@@ -106,10 +108,20 @@ def update_of(dtype, options):
     ptx, cubin = (variant._compiled.asm[key] for key in ("ptx", "cubin"))
 
     written = sum(dtype.itemsize for dtype in formats.stored.values())
-    per_thread = layout.BLOCK // (32 * variant.options["num_warps"])
+    per_thread = layout.BLOCK // (32 * variant._compiled.metadata.num_warps)
     wide = [len(re.findall(rf"{kind}\.global\.(v4\.[bf]32|v2\.[bf]64)", ptx)) for kind in ("ld", "st")]
     needed = [size * per_thread // 16 for size in (written + formats.grad.itemsize, written)]
     return str(formats), wide, needed, re.findall(r"(?:sqrt|div)\.(?:approx|full)", ptx), registers(cubin)
+
+
+def wide_stores_with_64_threads_in_a_warp():
+    from adamite.kernels.triton import programs
+
+    use_target(TARGETS["gfx942"][0])
+    give_gradients(params := parameters([(5,)], bf16), 0)
+    with patch.object(programs, "update_variant", wraps=programs.update_variant) as asked:
+        adamite.Adam(params, backend="triton").step()
+    return programs.update_variant(*asked.call_args.args)._compiled.asm["amdgcn"].count("_store_dwordx4")
 
 
 def address_probe():
@@ -121,4 +133,5 @@ def address_probe():
 if __name__ == "__main__":
     trial.absence = trial.failure = lambda *_: None  # Nothing is run, so no trial could pass.
     found = {name: three_steps(*arguments) for name, arguments in TARGETS.items()}
-    print(json.dumps(found | {"updates": [update_of(*kind) for kind in KINDS], "probe": address_probe()}))
+    found |= {"updates": [update_of(*kind) for kind in KINDS], "probe": address_probe()}
+    print(json.dumps(found | {"wavefront": wide_stores_with_64_threads_in_a_warp()}))

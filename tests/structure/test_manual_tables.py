@@ -243,6 +243,13 @@ def stands_still(optimizer, param):
     return bool((param == 1).all())
 
 
+def is_in_the_statistics(optimizer, param):
+    try:
+        return [each is param for each in params_of(optimizer)].index(True) in adamite.statistics(optimizer)
+    except ValueError:  # No group asks for them.
+        return False
+
+
 def has_triton_row(optimizer, param):
     number = [each is param for each in params_of(optimizer)].index(True)
     return bool(re.search(rf"^{number} +triton", adamite.explain(optimizer), re.MULTILINE))
@@ -259,6 +266,7 @@ SIGNS = {
     "sparse": ("rowwise", 1.0, lambda x, param: x.state[param]["exp_avg_sq"].dim() == 1),
     "max_grad_norm": (1.0, 1.0, lambda x, param: bool(x.state[param]["exp_avg"].max() < 0.05)),
     "skip_nonfinite": (True, math.nan, lambda _, param: bool(param.isfinite().all())),
+    "track_norms": (True, 1.0, is_in_the_statistics),
     "backend": ("triton", 1.0, has_triton_row),
 }
 
@@ -379,7 +387,10 @@ VALUES = {
     **dict.fromkeys(["foreach", "fused", "stochastic_rounding"], (True, False)),
     **dict.fromkeys(["capturable", "differentiable", "offload_state", "skip_nonfinite"], (True,)),
     **dict.fromkeys(["master_weights", "amsgrad", "maximize"], (True,)),
-    **dict.fromkeys(["max_grad_norm", "ema_decay", "lr", "eps", "weight_decay"], (0.5, 0.25)),
+    **dict.fromkeys(["track_norms", "caution", "cautious_weight_decay", "corrected_weight_decay"], (True,)),
+    **dict.fromkeys(
+        ["max_grad_norm", "ema_decay", "clipping_threshold", "lr", "eps", "weight_decay"], (0.5, 0.25)
+    ),
     "backend": ("triton",),
     "state_dtype": (BF16, "packed"),
     "sparse": ("lazy", "rowwise"),

@@ -10,6 +10,7 @@ import os
 import sys
 import weakref
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import ClassVar
 
 import torch
@@ -47,12 +48,21 @@ def obstacle(param: Tensor) -> str | None:
 
 def pin(address: int, size: int, device: torch.device) -> None:
     with torch.cuda.device(device):
-        torch.cuda.check_error(int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE_AND_MAPPED)))
+        _check(int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE_AND_MAPPED)), device)
 
 
 def unpin(address: int, device: torch.device) -> None:
     with torch.cuda.device(device):
-        torch.cuda.check_error(int(torch.cuda.cudart().cudaHostUnregister(address)))
+        _check(int(torch.cuda.cudart().cudaHostUnregister(address)), device)
+
+
+def _check(status: int, device: torch.device) -> None:
+    if status:
+        # CUDA keeps an error until it is asked for, and the user's next kernel would raise it. torch has no
+        # call that only asks, but does so after each launch.
+        with suppress(RuntimeError):
+            torch.ones(1, device=device)
+        torch.cuda.check_error(status)
 
 
 def synchronize(device: torch.device) -> None:

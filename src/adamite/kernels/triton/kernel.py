@@ -45,8 +45,11 @@ class Triton(Kernel):
         # Even a dtype whose tensors are all empty gets a program, so that some program completes the norm.
         shares = [min(max(end - first, 1), layout.NORM_PROGRAMS) for first, end in by_dtype.values()]
         self._norm_starts = list(accumulate(shares, initial=0))
-        self._blocks = {formats: x for formats, x in self._rows.blocks_by_format.items() if x.first < x.end}
-        self._updates = [programs.update_variant(self._device, x, self.program.body) for x in self._blocks]
+        launches = [
+            (key, x) for key, blocks in self._rows.blocks_by_format.items() for x in blocks.launches()
+        ]
+        self._formats, self._blocks = [formats for formats, _ in launches], [blocks for _, blocks in launches]
+        self._updates = [programs.update_variant(self._device, x, self.program.body) for x in self._formats]
         self._clocks = None
         if self._on_device:
             dtypes = tuple(batch.states[0][key].dtype for key in self.program.counters)
@@ -152,14 +155,14 @@ class Triton(Kernel):
             tensors = resident.rows, resident.owners, words, scalars
             if sums is not None:
                 stage, body = sums[0], self.program.body
-                variants = [self._programs.sums_variant(self._device, x, body, stage) for x in self._blocks]
+                variants = [self._programs.sums_variant(self._device, x, body, stage) for x in self._formats]
                 self._launch_and_sum(stream, variants, tensors, table_start, sums[1], body.sums_in(stage))
             elif self.formats.is_measured:
                 terms = range(len(Squares._fields))
                 table.squares = words.new_empty((self._count, len(terms)), dtype=torch.float64)
                 self._launch_and_sum(stream, self._updates, tensors, table_start, table.squares, terms)
             else:
-                for variant, (first, end) in zip(self._updates, self._blocks.values()):
+                for variant, (first, end) in zip(self._updates, self._blocks):
                     variant.launch(stream, end - first, *tensors, first, self._count, table_start)
 
     def _launch_and_sum(
@@ -171,10 +174,10 @@ class Triton(Kernel):
         sums: Tensor,
         terms: range,
     ) -> None:
-        """Each format's variant leaves its blocks' parts, which become these columns of `sums`."""
+        """Each launch's variant leaves its blocks' parts, which become these columns of `sums`."""
         rows, blocks = tensors[0], self._rows.blocks
         partials = rows.new_empty(len(terms) * blocks + 1)  # Even with no blocks, it needs an address.
-        for variant, (first, end) in zip(variants, self._blocks.values()):
+        for variant, (first, end) in zip(variants, self._blocks):
             variant.launch(stream, end - first, *tensors, first, self._count, table_start, partials, blocks)
         arguments = rows, partials, sums, blocks, terms.start, len(terms), sums.shape[1]
         self._programs.totals_variant(self._device).launch(stream, self._count * len(terms), *arguments)

@@ -32,8 +32,12 @@ from adamite.maths.tracing.groups import Numbers
 WORD = 8
 
 # The elements that one program updates. It is fixed, because autotuning would run on live weights.
-# With four warps a thread takes 8 elements, which was faster on an H100 than 16 in every format.
 BLOCK = 1024
+# A thread takes 8 elements. That was faster on an H100 than 16 in every format, and with fewer the 16-bit
+# formats would have no 128-bit accesses.
+THREADS = BLOCK // 8
+# HIP refuses a launch of 2³² threads or more.
+MOST_PROGRAMS = 2**31 // THREADS
 # The norm has at most this many programs for each dtype, and each takes a fixed share of the blocks.
 NORM_PROGRAMS = 2048
 # The parameters whose counters one program advances.
@@ -48,10 +52,14 @@ ROW_WIDTH = ADDRESS_ROW + addresses.FIRST_ADDRESS + MOST_ARRAYS
 
 
 class Blocks(NamedTuple):
-    """Consecutive blocks, which one launch covers."""
+    """Consecutive blocks."""
 
     first: int
     end: int
+
+    def launches(self) -> list["Blocks"]:
+        starts = range(self.first, self.end, MOST_PROGRAMS)
+        return [Blocks(first, min(first + MOST_PROGRAMS, self.end)) for first in starts]
 
 
 class Rows:

@@ -348,10 +348,8 @@ INTERPRETED = not isinstance(update, triton.JITFunction)
 class Variant:
     """A program with its compile-time arguments, for one device."""
 
-    def __init__(self, program: Any, *constants: object, warps: int = 4) -> None:
-        self.program, self.constants = program, constants
-        # Triton's default for fusing multiplies with adds differs between its releases.
-        self.options = {"num_warps": warps, "enable_fp_fusion": True}
+    def __init__(self, program: Any, *constants: object, threads: int = layout.THREADS) -> None:
+        self.program, self.constants, self._threads = program, constants, threads
         self._compiled: Any = None
 
     def launch(self, stream: int, programs: int, *arguments: object) -> None:
@@ -361,7 +359,10 @@ class Variant:
             return
         # Having Triton choose a compiled kernel for the arguments would take about as long as the launch.
         if self._compiled is None:
-            self._compiled = self.program.warmup(*arguments, *self.constants, grid=(1,), **self.options)
+            warp = triton.runtime.driver.active.get_current_target().warp_size
+            # Triton's default for fusing multiplies with adds differs between its releases.
+            options = {"num_warps": max(self._threads // warp, 1), "enable_fp_fusion": True}
+            self._compiled = self.program.warmup(*arguments, *self.constants, grid=(1,), **options)
         self._compiled[programs, 1, 1](*arguments, *self.constants, stream=stream)
 
 
@@ -375,7 +376,7 @@ def clocks_variant(
     device: torch.device, scalars: Formula, numbers: int, counters: tuple[torch.dtype, ...]
 ) -> Variant:
     # With one warp, no two threads hold the same parameter, whether a warp has 32 threads or 64.
-    return Variant(clocks, _generated("tick", *source.tick(scalars, numbers, counters)), numbers, warps=1)
+    return Variant(clocks, _generated("tick", *source.tick(scalars, numbers, counters)), numbers, threads=1)
 
 
 @functools.cache
@@ -394,7 +395,7 @@ def update_variant(device: torch.device, formats: Formats, body: Body) -> Varian
     update_block = _generated("update_block", *source.update_block(formats, body))
     # A ragged or misaligned block is updated a slice at a time. It needs an address for every element, and
     # all of them at once would double the program's registers, so that half as many could run together.
-    slices = 4 if WEIGHT_EMA.key in formats.stored else 2
+    slices = 4 if WEIGHT_EMA.key in formats.stored or formats.is_measured else 2
     program = measured_update if formats.is_measured else update
     return Variant(program, update_block, layout.BLOCK // slices, body.width, len(formats.stored))
 

@@ -86,6 +86,9 @@ def failure(device: torch.device, variant: Variant) -> str | None:
     key = device, variant.key
     if key in _passed:
         return None
+    # Asked to compile the norm's atomics for such a card, ptxas would print a thousand lines.
+    if variant.has_norm and (capability := _nvidia_capability(device)) and capability < (7, 0):
+        return "the Triton kernel's gradient norm needs compute capability 7.0, not {}.{}".format(*capability)
     scope = device if variant.program.is_strict or device in _failures else key
     if scope not in _failures:
         # The trial has to read its result back, which a capture does not allow.
@@ -105,6 +108,12 @@ def failure(device: torch.device, variant: Variant) -> str | None:
             return None
         _failures[scope] = f"the Triton kernel {problem}"
     return _failures[scope]
+
+
+def _nvidia_capability(device: torch.device) -> tuple[int, int] | None:
+    return (
+        torch.cuda.get_device_capability(device) if device.type == "cuda" and not torch.version.hip else None
+    )
 
 
 def host_memory_failure(device: torch.device) -> str | None:
