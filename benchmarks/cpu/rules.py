@@ -3,30 +3,12 @@
 import argparse
 import re
 
-import torch
-
 import adamite
 from benchmarks import ROOT
 from benchmarks.common.models import SHAPES, Workload
 from benchmarks.common.oracles import timms
+from benchmarks.common.own_rule import AdamW
 from benchmarks.common.timing import medians, print_table, versus
-
-
-class AdamW(adamite.Optimizer):
-    def __init__(self, params, lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.01):
-        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
-
-    @staticmethod
-    def first_state(p, group):
-        return {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
-
-    @staticmethod
-    def update_rule(p, g, state, group):
-        (beta1, beta2), step = group["betas"], state["step"]
-        m = state["exp_avg"] = beta1 * state["exp_avg"] + (1 - beta1) * g
-        v = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + (1 - beta2) * g**2
-        update = m / (1 - beta1**step) / ((v / (1 - beta2**step)).sqrt() + group["eps"])
-        return p - group["lr"] * (update + group["weight_decay"] * p)
 
 
 def pairs():

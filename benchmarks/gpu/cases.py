@@ -27,12 +27,13 @@ class Contender(NamedTuple):
     def is_installed(self):
         return importlib.util.find_spec(self.kind.partition(".")[0]) is not None
 
-    def build(self, params, one_group_each=False):
+    def build(self, params, one_group_each=False, lr=1e-3):
         """Returns the function that steps."""
         module, _, name = self.kind.rpartition(".")
-        groups = [{"params": [param], "lr": 1e-3 * 0.99**index} for index, param in enumerate(params)]
+        groups = [{"params": [param], "lr": lr * 0.99**index} for index, param in enumerate(params)]
         kind = getattr(importlib.import_module(module), name)
-        optimizer = kind(groups if one_group_each else params, lr=1e-3, **self.arguments)
+        optimizer = kind(groups if one_group_each else params, lr=lr, **self.arguments)
+        getattr(optimizer, "train", list)()
 
         def clip_and_step():
             torch.nn.utils.clip_grad_norm_(params, 1.0)
@@ -85,6 +86,18 @@ AVERAGED = {
     TORCH_AVERAGED: Contender("torch.optim.AdamW", {"fused": True}, TORCH_AVERAGED, averages_after=True),
     "Adamite ema_decay": Contender("adamite.AdamW", {"ema_decay": 0.999}, TORCH_AVERAGED),
 }
+FURTHER = {
+    "a rule of one's own": Contender("benchmarks.common.own_rule.AdamW", {}),
+    **{f"Adamite {x}": Contender(f"adamite.{x}", {}) for x in ("Lion", "AdEMAMix", "AdamWScheduleFree")},
+    **{
+        f"Adamite {key}": Contender("adamite.AdamW", {key: 1})
+        for key in ("cautious_weight_decay", "caution", "clipping_threshold", "track_norms")
+    },
+}
+MUON = {
+    "torch Muon": Contender("torch.optim.Muon", {}, "torch Muon"),
+    "Adamite Muon": Contender("adamite.Muon", {}, "torch Muon"),
+}
 SPARSE = {
     "torch SparseAdam": Contender("torch.optim.SparseAdam", {}, "torch SparseAdam"),
     "Adamite SparseAdam": Contender("adamite.SparseAdam", {}, "torch SparseAdam"),
@@ -95,6 +108,13 @@ PEERS = {
     "optimi, Triton": Contender("optimi.AdamW", {"triton": True}),
 }
 CONTENDERS = PLAIN | VARIED | PRECISE | SMALL_STATE | SMALL_AND_PRECISE | AVERAGED | SPARSE | PEERS
+CONTENDERS |= FURTHER | MUON
+# `label: (contender, the model's dtype)`
+FINE_TUNE = "fine-tune"
+FINE_TUNES = {
+    **{x: (x, torch.float32) for x in ("torch fused", "Adamite", PACKED, "bitsandbytes, 8-bit")},
+    **{f"{x}, bfloat16": (x, torch.bfloat16) for x in ("torch fused", "Adamite", PACKED)},
+}
 
 
 class ParameterSet(NamedTuple):
@@ -114,7 +134,7 @@ class ParameterSet(NamedTuple):
 
 SETS = {
     "1B": ParameterSet(llama_1b(), PLAIN | VARIED | {PACKED: SMALL_STATE[PACKED]} | PEERS),
-    "GPT-2": ParameterSet(SHAPES["gpt2"], PLAIN | VARIED | SMALL_STATE | AVERAGED | PEERS),
+    "GPT-2": ParameterSet(SHAPES["gpt2"], PLAIN | VARIED | SMALL_STATE | AVERAGED | FURTHER | PEERS),
     "ResNet-50": ParameterSet(SHAPES["resnet50"]),
     "LoRA": ParameterSet(SHAPES["lora"]),
     "1,000 vectors": ParameterSet(SHAPES["vectors"]),
@@ -122,8 +142,9 @@ SETS = {
     "GPT-2, 148 groups": ParameterSet(SHAPES["gpt2"], PLAIN | VARIED, one_group_each=True),
     "1B, bfloat16": ParameterSet(llama_1b(), PLAIN | PRECISE | SMALL_AND_PRECISE | PEERS, torch.bfloat16),
     "GPT-2, bfloat16": ParameterSet(
-        SHAPES["gpt2"], PLAIN | PRECISE | SMALL_AND_PRECISE | PEERS, torch.bfloat16
+        SHAPES["gpt2"], PLAIN | PRECISE | SMALL_AND_PRECISE | FURTHER | PEERS, torch.bfloat16
     ),
+    "GPT-2's hidden matrices": ParameterSet([x for x in SHAPES["gpt2"][2:] if len(x) == 2], MUON),
     "sparse rows": ParameterSet(None, SPARSE),
 }
 
@@ -131,4 +152,5 @@ SETS = {
 def cases():
     """Each `(set, contender)` that can be run. Other libraries come last, in case time runs out."""
     found = [(name, x) for name, each in SETS.items() for x in each.contenders if CONTENDERS[x].is_installed]
+    found += [(FINE_TUNE, label) for label, (x, _) in FINE_TUNES.items() if CONTENDERS[x].is_installed]
     return sorted(found, key=lambda case: case[1] in PEERS)

@@ -19,7 +19,8 @@ from unittest import mock
 import torch
 
 from benchmarks.common.timing import medians, seconds
-from benchmarks.gpu.cases import CONTENDERS, SETS, cases
+from benchmarks.gpu.cases import CONTENDERS, FINE_TUNE, SETS, cases
+from benchmarks.gpu.finetune import TINY, Size, fine_tune
 
 COPY = ("device", "copy")
 SECONDS_FOR_A_CASE = 45
@@ -56,6 +57,8 @@ class Bench:
 
     def case(self, name, label):
         """Each time comes as the contender's and its rival's."""
+        if name == FINE_TUNE:
+            return fine_tune(label, self.device, TINY if self.tiny else Size())
         each, rival = SETS[name], CONTENDERS[label].rival
         workload_in = cache(lambda dtype: each._replace(dtype=dtype).workload(self.device, self.tiny))
 

@@ -3,12 +3,13 @@
 import textwrap
 
 from benchmarks.common.timing import table, versus
-from benchmarks.gpu.cases import CLIPPED, PACKED, PACKED_STOCHASTIC, PEERS, SETS, cases
+from benchmarks.gpu.cases import CLIPPED, FINE_TUNE, PACKED, PACKED_STOCHASTIC, PEERS, SETS, cases
 from benchmarks.gpu.measure import COPY
 
 # On an H100: `set: the least speed against the rival`, for a whole step.
 SPEED_TARGETS = {
-    "Adamite": {name: 1.1 for name in SETS if SETS[name].shapes} | {"LoRA": 1.6, "GPT-2, 148 groups": 3},
+    "Adamite": {name: 1.1 for name in SETS if "Adamite" in SETS[name].contenders}
+    | {"LoRA": 1.6, "GPT-2, 148 groups": 3},
     CLIPPED: {"1B": 1.3, "GPT-2": 1.3, "ResNet-50": 3, "LoRA": 3, "1,000 vectors": 3, "MLP": 3},
     PACKED: {"1B": 1.6},
     PACKED_STOCHASTIC: {"1B, bfloat16": 2.5},
@@ -21,7 +22,7 @@ PASSES = 7
 LEGEND = """\
 AdamW unless named. Times are medians in ms. In brackets is the speed against torch's fused AdamW, which was
 timed in the same rounds; for clipping against `clip_grad_norm_` and it, for packed moments against it on
-float32 weights, and for sparse rows against torch's SparseAdam.
+float32 weights, and for sparse rows and Muon against torch's own class.
 A whole step runs from an idle device until its work ends, and host time until `step()` returns.
 Peak memory is state and scratch on the device, without weights and gradients."""
 
@@ -69,6 +70,17 @@ def set_table(name, measured):
     return table([name, "whole step", "device", "host", "peak memory, MB"], rows)
 
 
+def fine_tune_table(measured):
+    rows = [
+        [label, f"{x['speed']:,.0f}", f"{x['memory'] / 1e6:,.0f}", f"{x['loss']:.4f}"]
+        for (name, label), x in measured.items()
+        if name == FINE_TUNE
+    ]
+    return table(
+        ["GPT-2's layers, under autocast", "tokens a second", "peak memory, MB", "held-out loss"], rows
+    )
+
+
 def benchmark_sections(results):
     failed = failures(results)
     measured = {case: result for case, result in results.items() if case not in failed}
@@ -76,6 +88,7 @@ def benchmark_sections(results):
     if copy := measured.get(COPY):
         sections.append(f"{copy['name']}. A device copy moves {copy['bandwidth'] / 1e9:,.0f} GB/s.")
     sections += [targets(measured), "## Steps", LEGEND, *(set_table(name, measured) for name in SETS)]
+    sections += ["## A whole fine-tune", fine_tune_table(measured)]
     if absent := [label for label, peer in PEERS.items() if not peer.is_installed]:
         sections.append(f"Not installed: {'; '.join(absent)}.")
     if failed:

@@ -1,8 +1,7 @@
 """Fine-tune distilgpt2 under Hugging Face's Trainer with several optimizers, and compare them.
 
-All get the same seed, batches and clipping. Each runs in a process of its own, for the sake of its peak
-memory. They take turns, one iteration at a time, so that a busy spell on the machine slows them all alike.
-That needs about 2.5 GB for each.
+All get the same seed, batches and clipping. They run one after another, each in a process of its own for the
+sake of its peak memory, which is under 3 GB.
 """
 
 import argparse
@@ -13,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
@@ -24,7 +24,7 @@ from tqdm import tqdm
 
 import adamite
 
-HELD_OUT_ROWS = 32
+HELD_OUT_ROWS, EVALUATIONS = 32, 4
 
 
 class Contender(NamedTuple):
@@ -40,10 +40,10 @@ CONTENDERS = {
     "torch-fused": Contender("torch AdamW, fused", "adamw_torch_fused"),
     "adamite": Contender("Adamite", options={}),
     "packed": Contender("Adamite, packed", options={"state_dtype": "packed"}),
-    "bfloat16": Contender(
-        "Adamite, bfloat16, master weights, packed",
-        options={"state_dtype": "packed", "master_weights": True},
-        dtype=torch.bfloat16,
+    "torch-bfloat16": Contender("torch AdamW, fused, bfloat16", "adamw_torch_fused", dtype=torch.bfloat16),
+    "bfloat16": Contender("Adamite, bfloat16", options={}, dtype=torch.bfloat16),
+    "bfloat16-packed": Contender(
+        "Adamite, bfloat16, packed", options={"state_dtype": "packed"}, dtype=torch.bfloat16
     ),
 }
 if importlib.util.find_spec("bitsandbytes"):
@@ -51,17 +51,10 @@ if importlib.util.find_spec("bitsandbytes"):
 
 
 class Meter(transformers.TrainerCallback):
-    """Waits for its turn before each iteration, and measures it."""
-
-    def __init__(self, pipe):
-        self.pipe, self.steps, self.iterations, self.peak_bytes = pipe, [], [], 0
-
-    def wait_for_turn(self):
-        self.pipe.send(None)
-        self.pipe.recv()
+    def __init__(self):
+        self.steps, self.iterations, self.peak_bytes = [], [], 0
 
     def on_step_begin(self, args, state, control, **kwargs):
-        self.wait_for_turn()
         self.iteration_start = now(args.device)
 
     def on_pre_optimizer_step(self, args, state, control, **kwargs):
@@ -101,8 +94,8 @@ def load_rows(args):
     return rows[:-HELD_OUT_ROWS], rows[-HELD_OUT_ROWS:]
 
 
-def fine_tune(contender, args, training, held_out, pipe):
-    """Runs in the contender's own process. Sends None for each turn that it wants, and then its results."""
+def fine_tune(contender, args, training, held_out):
+    """Runs in the contender's own process. Returns its row of the table, and its held-out loss by step."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if args.float32_matmul and contender.dtype != torch.float32:
@@ -116,6 +109,8 @@ def fine_tune(contender, args, training, held_out, pipe):
             max_grad_norm=1.0,
             weight_decay=0.01,
             max_steps=args.steps,
+            eval_strategy="steps",
+            eval_steps=-(-args.steps // EVALUATIONS),
             save_steps=args.steps,
             per_device_train_batch_size=args.batch,
             per_device_eval_batch_size=args.batch,
@@ -123,7 +118,7 @@ def fine_tune(contender, args, training, held_out, pipe):
             disable_tqdm=True,
             report_to="none",
         )
-        meter = Meter(pipe)
+        meter = Meter()
         if contender.options is not None:
             adamite.patch(**contender.options)  # This line is all that your own script needs.
         data = {"train_dataset": training, "eval_dataset": held_out, "callbacks": [meter]}
@@ -132,39 +127,45 @@ def fine_tune(contender, args, training, held_out, pipe):
         before = trainer.evaluate()["eval_loss"]
         trainer.train()
         checkpoint_bytes = sum(file.stat().st_size for file in Path(folder).glob("checkpoint-*/*"))
-        after = trainer.evaluate()["eval_loss"]
+        if args.steps % arguments.eval_steps:
+            trainer.evaluate()
     step, iteration = (1000 * statistics.median(times) for times in (meter.steps, meter.iterations))
     sizes = (f"{size / 1e6:,.0f} MB" for size in (meter.peak_bytes, checkpoint_bytes))
-    pipe.send([f"{before:.4f} → {after:.4f}", f"{step:,.0f} ms", f"{iteration:,.0f} ms", *sizes])
+    losses = {0: before} | {x["step"]: x["eval_loss"] for x in trainer.state.log_history if "eval_loss" in x}
+    return [
+        f"{before:.4f} → {losses[args.steps]:.4f}",
+        f"{step:,.0f} ms",
+        f"{iteration:,.0f} ms",
+        *sizes,
+    ], losses
 
 
 def compare(names, args):
-    """Each contender's row of the table."""
-    context, rows, pipes, processes = multiprocessing.get_context("spawn"), load_rows(args), {}, []
-
-    def receive(name):
-        try:
-            return pipes[name].recv()
-        except EOFError:
-            sys.exit(f"The process of {name!r} has ended early. If memory ran out, name fewer with --only.")
-
-    for name in tqdm(names, "loading"):
-        pipes[name], far_end = context.Pipe()
-        process = context.Process(
-            target=fine_tune, args=(CONTENDERS[name], args, *rows, far_end), daemon=True
-        )
-        process.start()
-        processes.append(process)
-        far_end.close()
-        receive(name)
-    results = {}
-    for _ in tqdm(range(args.steps), "training"):
-        for name, pipe in pipes.items():
-            pipe.send(None)
-            results[name] = receive(name)
-    for process in processes:
-        process.join()
+    rows, results = load_rows(args), {}
+    for name in tqdm(names):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            results[name] = process.submit(fine_tune, CONTENDERS[name], args, *rows).result()
     return results
+
+
+def plot(curves, file):
+    import matplotlib.pyplot as plt
+
+    figure, axes = plt.subplots(figsize=(7, 3.5), layout="constrained")
+    # Several curves coincide, so each has its own marker.
+    for (name, losses), marker in zip(curves.items(), "osD^v+x1"):
+        style = "-" if CONTENDERS[name].dtype == torch.float32 else "--"
+        axes.plot(
+            losses.keys(),
+            losses.values(),
+            style,
+            marker=marker,
+            fillstyle="none",
+            label=CONTENDERS[name].label,
+        )
+    axes.set(xlabel="step", ylabel="held-out loss")
+    axes.legend(frameon=False)
+    figure.savefig(file, dpi=110)
 
 
 def positive(text):
@@ -185,13 +186,18 @@ def main():
     parser.add_argument(
         "--float32-matmul", action="store_true", help="for a processor without bfloat16 arithmetic"
     )
+    parser.add_argument("--plot", type=Path, help="an image file for the held-out loss; needs matplotlib")
     args = parser.parse_args()
+    if args.plot and not importlib.util.find_spec("matplotlib"):
+        parser.error("--plot needs matplotlib")
 
     results = compare(dict.fromkeys(args.only), args)
     print("| Optimizer | Held-out loss | Optimizer step | Whole iteration | Peak memory | Checkpoint |")
     print("|---|---|---|---|---|---|")
-    for name, cells in results.items():
+    for name, (cells, _) in results.items():
         print("|", " | ".join([CONTENDERS[name].label, *cells]), "|")
+    if args.plot:
+        plot({name: losses for name, (_, losses) in results.items()}, args.plot)
 
 
 if __name__ == "__main__":

@@ -122,10 +122,10 @@ def fine_tuned(*flags):
 
 
 def test_the_fine_tuning_example_follows_torch_and_saves_what_it_should():
-    names = "torch-fused", "adamite", "bfloat16"
+    names = "torch-fused", "adamite", "bfloat16-packed"
     theirs, ours, small = fine_tuned("--steps", 3, "--float32-matmul", "--only", *names).values()
     for before, after, step, iteration, _, _ in (theirs, ours, small):
         assert after < before and 0 < step < iteration
     assert ours[:2] == pytest.approx(theirs[:2], abs=2e-4)
-    # distilgpt2 has 82 million parameters, which take 12 bytes each in a checkpoint, or 6.
-    assert [row[-1] for row in (theirs, ours, small)] == pytest.approx([983, 983, 492], abs=2)
+    # distilgpt2 has 82 million parameters, which take 12 bytes each in a checkpoint, or 4.
+    assert [row[-1] for row in (theirs, ours, small)] == pytest.approx([983, 983, 328], abs=2)

@@ -9,6 +9,7 @@ import torch
 from helpers import FUSED, RECORDINGS, Path, assert_identical
 
 import adamite
+from adamite.kernels.tensor_ops import packed as packed_ops
 from adamite.maths import packing, rounding, storage
 from adamite.maths.elementwise import TENSOR_OPS
 
@@ -204,3 +205,17 @@ def test_the_second_moment_decays_at_a_rate_far_below_one_code():
     m, v = unpack(optimizer.state[param]["packed_moments"])
     assert v.mean().item() == pytest.approx(0.9999**2000, rel=0.01)
     assert not m.any()
+
+
+@pytest.mark.parametrize("is_on_a_cpu", [True, False])
+@pytest.mark.parametrize("largest", [0x7FFFFFFF, 0x4E000000])
+def test_the_tensor_op_paths_pack_any_floats_as_the_pure_function_does(monkeypatch, is_on_a_cpu, largest):
+    if not is_on_a_cpu:
+        monkeypatch.setattr(packed_ops, "_may_exceed", lambda x, limit: True)
+    m, v = torch.randint(largest, (2, 1 << 16), dtype=torch.int32).view(torch.float32)
+    m[::2], v[::5], m[::7] = -m[::2], 0, 0
+    m[1::3] = v[1::3].sqrt() * torch.randn(len(v[1::3]))
+    if largest == 0x7FFFFFFF:
+        v[::11], v[::13], m[::17], v[::19] = math.inf, -v[::13], math.inf, -0.0
+    bits = some_bits(1 << 16)
+    assert_identical(packed_ops.pack(m.clone(), v, bits.int()).short(), pack(m, v, bits))

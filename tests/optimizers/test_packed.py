@@ -450,3 +450,13 @@ def test_a_number_that_is_no_code_is_refused(value):
     saved["state"][1]["packed_moments"] = torch.full((33,), value)
     with pytest.raises(ValueError, match="packed_moments holds bits"):
         ours.load_state_dict(saved)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_a_joined_bucket_has_the_bits_of_its_tensors_taken_singly(dtype):
+    def trained(foreach):
+        params = parameters([(5, 7), (), (0,), (2, 3, 4, 5)], dtype)
+        params[3].data = params[3].data.contiguous(memory_format=torch.channels_last)
+        return train(adamite.AdEMAMix(params, state_dtype="packed", foreach=foreach), 4)
+
+    assert_same_bits(trained(True), trained(False))

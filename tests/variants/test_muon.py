@@ -22,6 +22,7 @@ from helpers import (
     train,
 )
 from torch import nn
+from torch.optim.lr_scheduler import CosineAnnealingLR, OneCycleLR
 
 import adamite
 
@@ -39,10 +40,11 @@ def whole(adamw=ADAMW, **options):
     return adamite.Muon(adamite.muon_groups(network(), adamw=adamw), lr=0.02, **options)
 
 
-def test_it_is_torchs_two_optimizers_under_one_norm_and_scheduler():
+@pytest.mark.parametrize("cycles", [False, True])
+def test_it_is_torchs_two_optimizers_under_one_norm_and_scheduler(cycles):
     ours, groups = whole(max_grad_norm=1.0), adamite.muon_groups(network())
     theirs = torch.optim.Muon(groups[0]["params"], lr=0.02), torch.optim.AdamW(groups[1]["params"], **ADAMW)
-    schedulers = [torch.optim.lr_scheduler.CosineAnnealingLR(x, 5) for x in (ours, *theirs)]
+    schedulers = [OneCycleLR(x, 0.01, 9) if cycles else CosineAnnealingLR(x, 5) for x in (ours, *theirs)]
     params = [*params_of(theirs[0]), *params_of(theirs[1])]
     for step in range(4):
         give_gradients(params_of(ours), step), give_gradients(params, step)
@@ -105,6 +107,8 @@ def test_a_group_of_the_other_kind_is_not_loaded():
         muon.load_state_dict(adamw.state_dict())
     with pytest.raises(ValueError, match="use_muon=False"):
         adamite.torch_state_dict(adamw)
+    with pytest.raises(ValueError, match="maximize=True"):
+        adamite.torch_state_dict(adamite.Muon(parameters([(3, 3)]), maximize=True))
 
 
 @pytest.mark.parametrize(
@@ -155,6 +159,11 @@ def test_the_head_is_found():
         OrderedDict(a=nn.Linear(4, 4), b=nn.Sequential(nn.Linear(4, 4), nn.ReLU()))
     )
     assert hidden(ends_in_a_block) == ["a.weight"]
+    assert hidden(Named("head", "fc", "v_head")) == ["fc.weight"]
+    odd = Named("head")
+    odd.membrane, odd.A_log = (nn.Parameter(torch.zeros(4, 4)) for _ in range(2))
+    odd.table = nn.utils.parametrizations.weight_norm(nn.Embedding(4, 4))
+    assert hidden(odd) == ["membrane"]
     tied = Named("decoder", "inner")
     tied.table = nn.Embedding(4, 4)
     tied.decoder.weight = tied.table.weight

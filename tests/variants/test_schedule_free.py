@@ -138,3 +138,31 @@ def test_a_capturable_group_counts_in_tensors_that_stay():
     assert optimizer.param_groups[0]["k"] is count and count == 5
     plain.load_state_dict(optimizer.state_dict())
     assert type(plain.param_groups[0]["k"]) is int
+
+
+def test_weights_that_are_loaded_after_init_state_are_what_is_trained():
+    optimizer = adamite.AdamWScheduleFree(
+        [torch.zeros(x, requires_grad=True) for x in ((50, 40), (7,))], lr=0.05
+    )
+    adamite.init_state(optimizer)
+    torch._foreach_copy_([param.detach() for param in params_of(optimizer)], parameters([(50, 40), (7,)]))
+    optimizer.train()
+    assert_same_bits(train(optimizer, 5), trained())
+
+
+def test_a_distributed_load_that_has_no_step_keeps_z():
+    optimizer = trained()
+    saved = through_a_file(optimizer.state_dict())
+    for state in saved["state"].values():
+        state["step"].zero_()
+    optimizer.load_state_dict(saved)
+    assert_same_bits(train(optimizer, 2, 5), trained(steps=7))
+
+
+def test_a_scheduler_may_change_beta1_in_eval_mode():
+    optimizer = trained()
+    before = copy.deepcopy(params_of(optimizer))
+    optimizer.eval()
+    optimizer.param_groups[0]["betas"] = 0.8, 0.999
+    optimizer.train()
+    assert_identical(params_of(optimizer), before)

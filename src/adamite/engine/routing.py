@@ -83,7 +83,10 @@ def _choose(
     addressable: bool,
 ) -> Route:
     if entry.grad.is_sparse and program.needs_whole_tensors and not options.rule.own_update:
-        cause = program.obstacle or "its rule needs a sum over the tensor, or its size"
+        cause = (
+            program.obstacle
+            or "its rule needs a sum over the tensor or its size, as caution and clipping_threshold do"
+        )
         raise ParameterError(entry.position, f"{program.name} cannot take a sparse gradient, because {cause}")
     if program.obstacle and (options.insists_on_fused or options.backend):
         wish = "backend='triton'" if options.backend else "fused=True"

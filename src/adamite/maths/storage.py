@@ -5,7 +5,7 @@ variables are the weight and the rule's own arrays as the rule sees them, by the
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -115,6 +115,11 @@ def formats_of(
     return Formats(*dtypes, state, tuple(stochastic), rowwise, pair, stirrer, is_measured)
 
 
+def _packing(xp: Elementwise) -> Any:
+    """A kernel may have a quicker way to the same bits."""
+    return getattr(xp, "packing", packing)
+
+
 def load_weight(xp: Elementwise, stored: Mapping[str, Value], compute: torch.dtype) -> Value:
     weight = stored[PARAM]
     if MASTER_REMAINDER.key in stored:
@@ -131,7 +136,7 @@ def load(xp: Elementwise, formats: Formats, stored: Mapping[str, Value]) -> dict
     """The variables."""
     variables = {PARAM: load_weight(xp, stored, formats.compute)}
     if PACKED_MOMENTS.key in stored:
-        variables.update(zip(formats.pair, packing.unpack(xp, stored[PACKED_MOMENTS.key])))
+        variables.update(zip(formats.pair, _packing(xp).unpack(xp, stored[PACKED_MOMENTS.key])))
     for key, _ in formats.state:
         if key not in SLOTS:
             variables[key] = xp.cast(stored[key], formats.compute)
@@ -143,7 +148,7 @@ def load_gradient(
 ) -> Value:
     wide = xp.cast(grad, formats.compute)
     is_packed = PACKED_MOMENTS.key in dict(formats.state)
-    return packing.limit_gradient(xp, scale, old[formats.pair[1]], wide) if is_packed else wide
+    return _packing(xp).limit_gradient(xp, scale, old[formats.pair[1]], wide) if is_packed else wide
 
 
 def stirred(
@@ -187,8 +192,8 @@ def store(
             values[key] = rounding.to_bfloat16(xp, value, rounding.TIES_AWAY)
         elif key in stored:
             values[key] = xp.cast(value, dtypes[key])
-    if PACKED_MOMENTS.key in stored:
-        values[PACKED_MOMENTS.key] = packing.pack(xp, new[formats.pair[0]], new[formats.pair[1]], bits)
+    if PACKED_MOMENTS.key in stored and PACKED_MOMENTS.key not in new:
+        values[PACKED_MOMENTS.key] = _packing(xp).pack(xp, new[formats.pair[0]], new[formats.pair[1]], bits)
     if MASTER_REMAINDER.key in stored:
         values[MASTER_REMAINDER.key] = rounding.remainder(xp, new[PARAM])
     if MASTER_COPY.key in stored:

@@ -1,5 +1,5 @@
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -56,8 +56,9 @@ class _MuonSchema(_OfEitherGroup):
 
     def __init__(self, name: str, rule: Rule, keys: tuple[str, ...], fixed: Group, unsaved: Group) -> None:
         super().__init__(name, rule, keys, fixed, unsaved)
-        keys, fixed = ("lr", "weight_decay", *_ADAMW_DEFAULTS), {"decoupled_weight_decay": True}
-        self._adamw = _AdamWSchema("AdamW", rule_of(AdamW), keys, fixed, unsaved)
+        self._adamw = _AdamWSchema(
+            "AdamW", rule_of(AdamW), ("lr", "weight_decay", *_ADAMW_DEFAULTS), {}, unsaved
+        )
 
     def of(self, group: Mapping[str, Any]) -> Any:
         return self if group.get(USE_MUON, True) else self._adamw
@@ -68,6 +69,13 @@ class _MuonSchema(_OfEitherGroup):
     def options_of_each(self, groups: Sequence[Group]) -> list[Options]:
         self.check_groups(groups)
         return [*map(self.options, groups)]
+
+    def complete_settings(self, groups: Iterable[Group]) -> None:
+        for group in groups:
+            # The schedulers that cycle the momentum write Muon's key into every group.
+            if "momentum" in group and self.of(group) is not self:
+                group["betas"] = group.pop("momentum"), group["betas"][1]
+            super().complete_settings([group])
 
     def set_unsaved(self, key: str, value: Any) -> None:
         super().set_unsaved(key, value)
@@ -149,7 +157,7 @@ class Muon(Optimizer, torch.optim.Muon):  # type: ignore[misc]
             USE_MUON, param_group.get(USE_MUON, True)
         )
         if is_adamw:
-            param_group |= _ADAMW_DEFAULTS | param_group | {"decoupled_weight_decay": True}
+            param_group |= _ADAMW_DEFAULTS | param_group
         Optimizer.add_param_group(self, param_group)
         for key in _MUONS_OWN if is_adamw else ():
             del param_group[key]

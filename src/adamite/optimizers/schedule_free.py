@@ -49,6 +49,13 @@ def _any_float(name: str, value: Any) -> float:
     return float(values.number(name, value, low=-math.inf))
 
 
+def _without_unloaded_step(state: Any) -> Any:
+    """A distributed load of `schedulefree`'s file leaves it at 0, which would discard z."""
+    v = state.get("exp_avg_sq") if isinstance(state, Mapping) else None
+    is_unloaded = isinstance(v, Tensor) and not v.is_meta and state.get("step") == 0 and v.any()
+    return {key: value for key, value in state.items() if key != "step"} if is_unloaded else state
+
+
 class _ScheduleFreeSchema(BuiltInSchema):
     optional = (modifiers.CLIPPING,)
     # A compiled graph would have each value of `k` as a constant.
@@ -64,11 +71,15 @@ class _ScheduleFreeSchema(BuiltInSchema):
     def saved_count(self, saved: Group) -> Any:
         return saved.get("k")
 
+    def translated(self, saved: Group, states: list[Any]) -> tuple[Group, list[Any]]:
+        return super().translated(saved, [*map(_without_unloaded_step, states)])
+
     def check_update(self, groups: Sequence[Group]) -> None:
         if not all(group["train_mode"] for group in groups):
             raise RuntimeError(
                 f"{self.name} is not in train mode: call optimizer.train() before training, and "
-                "optimizer.eval() before evaluating or saving the model"
+                "optimizer.eval() before evaluating or saving the model. To create its state for a "
+                "distributed checkpoint, call adamite.init_state(optimizer)"
             )
         self.place_progress(groups)
 
@@ -147,9 +158,9 @@ class AdamWScheduleFree(Optimizer):
         v = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + (1 - beta2) * g * g
         divisor = (1 - beta2**step) ** -0.5 * v.sqrt() + group["eps"]
         direction = modifiers.clipped(g / divisor, g, divisor, group) + group["weight_decay"] * p
-        y: Tensor = p.lerp(state["z"], share) - lr * (1 - beta1 * (1 - share)) * direction
-        state["z"] = state["z"] - lr * direction
-        return y
+        z = torch.where(state["step"] == 1, p, state["z"])  # Weights may have been loaded since `init_state`.
+        state["z"] = z - lr * direction
+        return torch.sub(p.lerp(z, share), lr * (1 - beta1 * (1 - share)) * direction)
 
     def train(self) -> None:
         """Give the parameters the weights that are trained. After `eval()` they have every bit back."""
@@ -168,7 +179,7 @@ class AdamWScheduleFree(Optimizer):
             param: (self.state[param], self._schema.options(group), group["betas"][0])
             for group in groups
             for param in group["params"]
-            if "z" in self.state.get(param, {})
+            if self.state.get(param, {}).get("step")
         }
         if members:
             (evaluation.leave if to_training else evaluation.enter)(members)

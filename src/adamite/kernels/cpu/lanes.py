@@ -6,12 +6,14 @@ what the optimiser can prove.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from operator import itemgetter
 from typing import Any
 
 import torch
 from llvmlite import ir
 
+from adamite.kernels.cpu.compiler import FEATURES
 from adamite.kernels.cpu.words import Word, intrinsic
 from adamite.maths import rounding
 from adamite.maths.elementwise import Limits, upper_half
@@ -56,6 +58,8 @@ class Lanes:
         self.factors: tuple[Lanes, Lanes] | None = None
         # The float32 of which this is the nearest bfloat16.
         self.rounded_from: Lanes | None = None
+        # The same 16-bit values in lanes of their own size, where `value` has wider ones.
+        self.narrow: Lanes | None = None
 
     _plus = _operator("fadd", "add")
     _times = _operator("fmul", "mul")
@@ -106,6 +110,9 @@ class Lanes:
 class VectorOps:
     """Emits instructions on `width` elements at a time."""
 
+    # How many float32 a register holds.
+    REGISTER = 16 if "+avx512bw" in FEATURES else 8
+
     def __init__(self, builder: Any, width: int) -> None:
         self.builder, self.width = builder, width
         # What a condition becomes as a number.
@@ -135,6 +142,11 @@ class VectorOps:
     def pick(self, x: Lanes, y: Lanes, lanes: Sequence[int]) -> Any:
         mask = ir.Constant(ir.VectorType(_LANE_INDEX, len(lanes)), list(lanes))
         return self.builder.shuffle_vector(x.value, y.value, mask)
+
+    def parts_of(self, x: Lanes) -> list[Lanes]:
+        """A wider vector, cut into this width."""
+        firsts = range(0, x.xp.width, self.width)
+        return [Lanes(self, self.pick(x, x, range(first, first + self.width)), x.dtype) for first in firsts]
 
     def pointer(self, address: Word, index: Word, dtype: torch.dtype) -> Any:
         return self.builder.bitcast(
@@ -195,7 +207,8 @@ class VectorOps:
     def shortcut(self, limits: Limits, quick: Callable[[], Any], general: Callable[[], Any]) -> Any:
         if self.assumed is None:
             return general()
-        self.assumed += limits
+        for x, limit in limits:
+            self.assume(x, limit)
         result = quick()
         # `general` gives no bare product to fuse into a later sum, and both ways must round alike.
         for x in result if isinstance(result, tuple) else [result]:
@@ -212,14 +225,25 @@ class VectorOps:
         tightest = {id(x): (x, limit) for x, limit in sorted(limits, key=itemgetter(1), reverse=True)}
         if not tightest:
             return result, None
-        # Positive floats are in the same order as their bits. So a sign bit gets set by any value that is
-        # negative, too large or NaN, which takes fewer instructions than comparing floats.
-        signs = self.constant([0] * self.width, torch.int32)
+        # Positive floats are in the order of their bits, and negative ones and NaN come after them all.
+        flags = []
         for x, limit in tightest.values():
-            bits = self.bitcast(x, torch.int32)
-            signs = signs | bits | (self.bitcast(self.like(x, limit), torch.int32) - bits)
-        mask = ir.IntType(self.width)
-        return result, self.builder.icmp_signed("==", self.builder.bitcast((signs < 0).value, mask), mask(0))
+            kind = torch.int32 if x.dtype.is_floating_point else x.dtype
+            bits, top = self.bitcast(x, kind), self.bitcast(self.like(x, limit), kind)
+            xp = VectorOps(self.builder, min(self.width, self.REGISTER * 4 // kind.itemsize))
+            largest = reduce(partial(xp.call, "umax"), xp.parts_of(bits))
+            exceeds = self.builder.icmp_unsigned(">", largest.value, xp.parts_of(top)[0].value)
+            # As words, so that the flags of both widths can be joined before they leave the vector unit.
+            words = ir.VectorType(_LANE_INDEX, xp.width * kind.itemsize // 4)
+            flags.append(self.builder.bitcast(self.builder.sext(exceeds, xp.vector_type(kind)), words))
+        joined = reduce(self.builder.or_, flags)
+        whole = ir.IntType(32 * joined.type.count)
+        return result, self.builder.icmp_signed("==", self.builder.bitcast(joined, whole), whole(0))
+
+    def assume(self, x: Lanes, limit: float) -> None:
+        """Within `assuming_shortcuts`: the result holds only if `x` is between zero and the limit."""
+        assert self.assumed is not None
+        self.assumed.append((x, limit))
 
     def gate(self, coefficient: Lanes, x: Lanes) -> Any:
         return self.where(coefficient != 0.0, x, 0.0)
@@ -250,62 +274,3 @@ class VectorOps:
         widen, narrow = ("fpext", "fptrunc") if dtype.is_floating_point else ("sext", "trunc")
         convert = getattr(self.builder, widen if dtype.itemsize > x.dtype.itemsize else narrow)
         return Lanes(self, convert(x.value, self.vector_type(dtype)), dtype)
-
-
-class PairedOps(VectorOps):
-    """For loops that touch only bfloat16 and int16, which would otherwise be busy converting.
-
-    The first half of the lanes takes the even elements and the second half the odd ones. Two
-    neighbours share a 32-bit word, so they widen and narrow by shifts and masks, with no shuffle.
-    A 16-bit value stays in the upper half of its lane throughout.
-    """
-
-    def offsets(self) -> Lanes:
-        return self.constant([*range(0, self.width, 2), *range(1, self.width, 2)], torch.int32)
-
-    def load(self, address: Word, index: Word, dtype: torch.dtype) -> Lanes:
-        half = VectorOps(self.builder, self.width // 2)
-        words = half.bitcast(super().load(address, index, dtype), torch.int32)
-        bits = Lanes(self, self.pick(words << 16, words & 0xFFFF0000, range(self.width)), torch.int32)
-        return (
-            self.bitcast(bits, torch.float32) if dtype.is_floating_point else Lanes(self, bits.value, dtype)
-        )
-
-    def store(self, address: Word, index: Word, x: Lanes) -> None:
-        half, middle = VectorOps(self.builder, self.width // 2), self.width // 2
-        whole = x if x.rounded_from is None else self.bitcast(x.rounded_from, torch.int32)
-        even, odd = (
-            Lanes(half, self.pick(whole, whole, range(first, first + middle)), torch.int32)
-            for first in (0, middle)
-        )
-        upper = self._in_order(even >> 16, odd)
-        if x.rounded_from is not None:
-            # Rounding here, in 16-bit lanes, takes a fifth fewer instructions than rounding each float.
-            # Taking 1 off the lower half makes a tie round down beside an even upper half.
-            lower = self.call("usub.sat", self._in_order(even, odd << 16), (upper ^ -1) & 1)
-            upper = upper + (lower >> 15)
-        super().store(address, index, upper)
-
-    def _in_order(self, even: Lanes, odd: Lanes) -> Lanes:
-        """The lower half of each word of `even`, in turn with the upper half of each word of `odd`."""
-        alternating = [lane + self.width * (lane % 2) for lane in range(self.width)]
-        halves = self.bitcast(even, torch.int16), self.bitcast(odd, torch.int16)
-        return Lanes(self, self.pick(*halves, alternating), torch.int16)
-
-    def cast(self, x: Lanes, dtype: torch.dtype) -> Lanes:
-        if (x.dtype, dtype) == (torch.float32, torch.bfloat16):
-            rounded = super().cast(x, dtype)
-            rounded.rounded_from = x
-            return rounded
-        if {x.dtype, dtype} != {torch.int16, torch.int32}:
-            return super().cast(x, dtype)
-        shift = self.builder.shl if dtype == torch.int16 else self.builder.ashr
-        return Lanes(self, shift(x.value, self.constant([16] * self.width, torch.int32).value), dtype)
-
-    def widened(self, x: Lanes) -> Lanes:
-        return self.bitcast(x & 0xFFFF0000, torch.float32)
-
-    def upper_half(self, bits: Lanes, x: Lanes) -> Lanes:
-        # Every NaN here comes from 16 bits, from the processor or from `engine.safeguards.judge`.
-        # So its lower half is zero, and rounding cannot carry out of it.
-        return bits

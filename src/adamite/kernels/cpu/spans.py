@@ -10,7 +10,8 @@ from llvmlite import ir
 from adamite.kernels import addresses
 from adamite.kernels.cpu.compiler import FEATURES, PROCESSOR
 from adamite.kernels.cpu.jobs import Variant
-from adamite.kernels.cpu.lanes import Lanes, PairedOps, VectorOps
+from adamite.kernels.cpu.lanes import Lanes, VectorOps
+from adamite.kernels.cpu.paired import PairedOps
 from adamite.kernels.cpu.words import DOUBLE, INDEX, Variable, Word, for_
 from adamite.maths import rounding, storage
 from adamite.maths.slots import GRAD, PACKED_MOMENTS
@@ -26,8 +27,6 @@ PACKED_WIDTH = 64 if "+avx512bw" in FEATURES else 32 if "+avx2" in FEATURES else
 # For the rare vector that has a value beyond the range of packed moments.
 RETRY_WIDTH = 8
 
-# Squares are summed in one register each, or the loops would spill.
-SQUARES_WIDTH = 16 if "+avx512bw" in FEATURES else 8
 
 CACHE_LINE = 64
 # How far ahead the loops over dense tensors prefetch. Hints that gain a tenth on one processor have lost a
@@ -79,12 +78,12 @@ def _across_lanes(builder: Any, sums: dict[int, Variable]) -> Any:
 
 
 class SumsOfSquares:
-    """Running sums of `Squares`. They are in the compute dtype, and so have to be stored every so often."""
+    """Running sums of `Squares`. Each is one register of the compute dtype, so store them every so often."""
 
     def __init__(self, builder: Any, dtype: torch.dtype) -> None:
         self._builder, self._dtype = builder, dtype
         self._zeros = {
-            x: VectorOps(builder, x).constant([0.0] * x, dtype) for x in (SQUARES_WIDTH, RETRY_WIDTH, 1)
+            x: VectorOps(builder, x).constant([0.0] * x, dtype) for x in (VectorOps.REGISTER, RETRY_WIDTH, 1)
         }
         self._sums = [
             {width: Variable(builder, zero.value) for width, zero in self._zeros.items()}
@@ -93,9 +92,8 @@ class SumsOfSquares:
 
     def add(self, values: Squares) -> None:
         for own, x in zip(self._sums, values):
-            xp = VectorOps(self._builder, min(x.xp.width, SQUARES_WIDTH))
-            for first in range(0, x.xp.width, xp.width):
-                part = Lanes(xp, xp.pick(x, x, range(first, first + xp.width)), self._dtype)
+            xp = VectorOps(self._builder, min(x.xp.width, VectorOps.REGISTER))
+            for part in xp.parts_of(x):
                 own[xp.width].set((part * part + Lanes(xp, own[xp.width].get(), self._dtype)).value)
 
     def store(self, partials: Word, number: Word) -> None:
@@ -174,11 +172,13 @@ class Update:
                 prefetch(xp, self.row[key], index, dtype, UPDATE_PREFETCH_BYTES)
             self._update(xp, index)
 
-        all_narrow = {self.formats.grad, *self.per_element.values()} <= {torch.bfloat16, torch.int16}
-        ops = PairedOps if all_narrow and sys.byteorder == "little" else VectorOps
+        dtypes = {self.formats.grad, *self.per_element.values()}
+        all_narrow = dtypes <= {torch.bfloat16, torch.int16}
         is_packed = PACKED_MOMENTS.key in self.per_element
         width = PACKED_WIDTH if is_packed else PAIRED_WIDTH if all_narrow else WIDTH
-        sweep(start, stop, visit, ops(self.builder, width))
+        is_paired = (all_narrow or dtypes == {torch.float32, torch.int16}) and sys.byteorder == "little"
+        xp = PairedOps(self.builder, width, not all_narrow) if is_paired else VectorOps(self.builder, width)
+        sweep(start, stop, visit, xp)
 
     def terms(self, formula: Formula, xp: VectorOps, index: Word, shared: Any = ()) -> Sequence[Lanes]:
         stored, grad = self._load(xp, index) | dict(shared), xp.load(self.grad, index, self.formats.grad)

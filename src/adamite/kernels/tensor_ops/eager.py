@@ -207,12 +207,12 @@ class Foreach(SingleTensor):
             run = partial(row.run, LISTS, formats.compute, operands)
             if self._is_wide:
                 run(*zip(*[(piece.param, *piece.arrays.values(), piece.grad) for piece in pieces]))
-            elif self._is_real and joined.applies(formats):
+            elif self._is_real and joined.applies(formats, not row.is_stacked):
                 k = storage.common_of(share_of(row.columns, slice(places[0], places[-1] + 1)))
                 all_at_once = (
                     None if row.is_stacked else partial(row.run, ONE_TENSOR, formats.compute, operands)
                 )
-                joined.update(run, all_at_once, formats, keys, pieces, k.step)
+                joined.update(run, all_at_once, formats, keys, pieces, k)
             else:
                 columns = [row.of(place)[0] for place in places]
                 loaded = [load_store.load(piece, formats, own[SCALE]) for piece, own in zip(pieces, columns)]

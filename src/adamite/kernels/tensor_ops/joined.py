@@ -1,4 +1,4 @@
-"""Widening a bucket of 16-bit tensors into one float32 tensor for each array.
+"""Widening a bucket of 16-bit or packed tensors into one float32 tensor for each array.
 
 They have to be copied to scratch memory anyway. Lying end to end there, they need one op for each step of the
 rounding, however many they are, and usually of the rule too.
@@ -14,14 +14,17 @@ from torch import Tensor
 from adamite import _torch
 from adamite.kernels import memory
 from adamite.kernels.batch import Entry
-from adamite.kernels.tensor_ops import stochastic
-from adamite.maths.coefficients import Scalar
-from adamite.maths.slots import GRAD
+from adamite.kernels.tensor_ops import packed, stochastic
+from adamite.maths import storage
+from adamite.maths.slots import GRAD, PACKED_MOMENTS, SLOTS
 from adamite.maths.storage import SIXTEEN_BIT, Formats
+from adamite.maths.tracing.program import Common
 
 
-def applies(formats: Formats) -> bool:
+def applies(formats: Formats, shares_scalars: bool) -> bool:
     """Whether only the rule's variables are stored, and some of them are narrower than float32."""
+    if PACKED_MOMENTS.key in formats.stored:
+        return shares_scalars and formats.stored.keys() & SLOTS.keys() == {PACKED_MOMENTS.key}
     dtypes = set(formats.stored.values())
     return formats.is_plain and dtypes != {torch.float32} and dtypes <= {torch.float32, *SIXTEEN_BIT}
 
@@ -32,11 +35,12 @@ def update(
     formats: Formats,
     keys: Sequence[str],
     pieces: Sequence[Entry],
-    step: Scalar,
+    k: Common,
 ) -> None:
-    """The two functions update the arrays of `keys`. If `step` is a tensor, it has a value for each piece."""
+    """The two functions update the arrays of `keys`. A tensor `k.step` has a value for each piece."""
     stored = dict(zip(formats.stored, zip(*[piece.stored().values() for piece in pieces])))
-    narrow = {key: stored[key] for key, dtype in formats.stored.items() if dtype in SIXTEEN_BIT}
+    codes = stored.pop(PACKED_MOMENTS.key, None)
+    narrow = {key: x for key, x in stored.items() if codes or formats.stored[key] in SIXTEEN_BIT}
     sources = narrow | {GRAD: tuple(piece.grad for piece in pieces)}
 
     *offsets, size = accumulate([piece.param.numel() for piece in pieces], initial=0)
@@ -46,12 +50,22 @@ def update(
     for key in sources:
         _torch.foreach.copy_(wide[key], sources[key])
 
+    grad = rows[GRAD]
+    if codes:
+        words = scratch.new_empty((1, size), dtype=torch.int16)
+        own_words = [_views(words, x.param, at)[0] for x, at in zip(pieces, offsets)]
+        _torch.foreach.copy_(own_words, codes)
+        rows.update(zip(formats.pair, packed.UNPACKING.packing.unpack(packed.UNPACKING, words[0])))
+        grad = storage.load_gradient(packed.UNPACKING, formats, k.scale, rows, grad)
     if len(narrow) == len(stored) and on_tensors is not None:
-        on_tensors(*map(rows.get, keys), rows[GRAD])
+        on_tensors(*map(rows.get, keys), grad)
     else:
         on_lists(*map((stored | wide).get, keys), wide[GRAD])
     if formats.stochastic:
-        stochastic.round_(pieces, formats, step, rows, rows[GRAD])
+        stochastic.round_(pieces, formats, k.step, rows, rows[GRAD])
+    if codes:
+        words[0].copy_(rows[PACKED_MOMENTS.key])
+        _torch.foreach.copy_(codes, own_words)
     for key in narrow:
         _torch.foreach.copy_(narrow[key], wide[key])
 

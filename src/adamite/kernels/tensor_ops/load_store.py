@@ -10,11 +10,11 @@ from torch import Tensor
 
 from adamite.kernels import memory
 from adamite.kernels.batch import Entry
-from adamite.kernels.tensor_ops import stochastic
+from adamite.kernels.tensor_ops import packed, stochastic
 from adamite.maths import rounding, storage
 from adamite.maths.coefficients import Scalar, widest_float
 from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.slots import PARAM, WEIGHT_EMA
+from adamite.maths.slots import PACKED_MOMENTS, PARAM, WEIGHT_EMA
 from adamite.maths.storage import Formats
 from adamite.maths.tracing.program import Common
 
@@ -99,11 +99,16 @@ def load(
 ) -> tuple[dict[str, Tensor], Tensor]:
     """The variables and the gradient, real and in the compute dtype. Without `copy`, they may be views."""
     stored = real_stored(entry)
-    old = storage.load(TENSOR_OPS, formats, stored)
+    xp = (
+        packed.UNPACKING
+        if PACKED_MOMENTS.key in stored and stochastic.applies(entry, formats)
+        else TENSOR_OPS
+    )
+    old = storage.load(xp, formats, stored)
     # An average that has yet to start needs the stored values as they were, and the rule may work in place.
     if copy or (WEIGHT_EMA.key in stored and TENSOR_OPS.may_hold_zero(stored[WEIGHT_EMA.key])):
         old = {key: x.clone() if key in stored and x is stored[key] else x for key, x in old.items()}
-    return old, storage.load_gradient(TENSOR_OPS, formats, scale, old, as_real(entry.grad))
+    return old, storage.load_gradient(xp, formats, scale, old, as_real(entry.grad))
 
 
 def sum_of(x: Tensor) -> Tensor:
@@ -154,7 +159,9 @@ def store(
 ) -> None:
     """`grad` is what `load` gave. It and the new `values` are used up."""
     if formats.stochastic and stochastic.applies(entry, formats):
-        scratch = grad.clone() if formats.grad == formats.compute else grad.resolve_neg()
+        # Beside packed moments, `grad` may have been limited.
+        is_scratch = formats.grad != formats.compute and PACKED_MOMENTS.key not in entry.arrays
+        scratch = (grad if is_scratch else entry.grad.to(formats.compute, copy=True)).resolve_neg()
         stochastic.round_([entry], formats, k.step, values, scratch)
         formats = formats._replace(stochastic=())
     if formats.stochastic or not formats.is_plain:  # Otherwise the copy does all the rounding that is left.

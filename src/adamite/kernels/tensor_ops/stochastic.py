@@ -6,7 +6,7 @@ changes nothing more. The result has the bits that the pure functions give.
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import chain
 
 import torch
@@ -15,6 +15,7 @@ from torch.compiler import is_compiling
 
 from adamite.kernels import devices, memory
 from adamite.kernels.batch import Entry
+from adamite.kernels.tensor_ops import packed
 from adamite.maths import rounding
 from adamite.maths.coefficients import Scalar
 from adamite.maths.elementwise import TENSOR_OPS
@@ -39,24 +40,31 @@ _MOMENT_FACTOR = _signed(rounding.STIR_FACTOR << rounding.MOMENT_SHIFT)
 
 def applies(entry: Entry, formats: Formats) -> bool:
     """Otherwise the pure functions round. A compiler fuses those, and they suit any tensor subclass."""
-    if is_compiling() or PACKED_MOMENTS.key in formats.stochastic or formats.compute != torch.float32:
+    if is_compiling() or formats.compute != torch.float32:
         return False
     return memory.PLAIN_TYPES.issuperset(map(type, entry.tensors().values()))
 
 
 def round_(
-    pieces: Sequence[Entry], formats: Formats, step: Scalar, values: Mapping[str, Tensor], grad: Tensor
+    pieces: Sequence[Entry], formats: Formats, step: Scalar, values: dict[str, Tensor], grad: Tensor
 ) -> None:
-    """Round those of the new float32 `values` that `formats` wants rounded.
+    """Round those of the new float32 `values` that `formats` wants rounded, and pack those it wants packed.
 
     They and the widened `grad` are shaped like a single piece, or else hold the pieces end to end in memory
     order. `grad` is used up. If `step` is a tensor, it has an element for each piece.
     """
-    nudges, dtypes = _nudges(pieces, formats, step, grad), formats.stored
+    bits, dtypes = _stirred_bits(pieces, formats, step, grad), formats.stored
+    if PACKED_MOMENTS.key in dtypes:
+        values[PACKED_MOMENTS.key] = packed.pack(
+            values.pop(formats.pair[0]), values.pop(formats.pair[1]), bits
+        )
+    if not (narrow := [key for key in formats.stochastic if key != PACKED_MOMENTS.key]):
+        return
+    nudges = bits.bitwise_right_shift_(_HALF).bitwise_and_(_LOWER_HALF)
     # A carry could turn a NaN into a zero. But a CPU hands on the NaNs that it is given, and those of
     # bfloat16 have nothing in their lower half.
     nans_are_safe = grad.is_cpu and {formats.grad, *dtypes.values()} == {torch.bfloat16}
-    for key in formats.stochastic:
+    for key in narrow:
         x = values[key]
         if dtypes[key] == torch.float16:
             _round_to_float16(x, nudges)
@@ -66,8 +74,8 @@ def round_(
         x.view(torch.int32).add_(nudges).bitwise_and_(_UPPER_HALF)
 
 
-def _nudges(pieces: Sequence[Entry], formats: Formats, step: Scalar, grad: Tensor) -> Tensor:
-    """The upper half of `storage.stirred`. Scratch memory of its own would cost a tenth of the step."""
+def _stirred_bits(pieces: Sequence[Entry], formats: Formats, step: Scalar, grad: Tensor) -> Tensor:
+    """`storage.stirred`. Scratch memory of its own would cost a tenth of the step."""
     bits = grad.view(torch.int32).mul_(_GRAD_FACTOR)
 
     def joined(runs: list[Tensor]) -> Tensor:
@@ -81,10 +89,13 @@ def _nudges(pieces: Sequence[Entry], formats: Formats, step: Scalar, grad: Tenso
         bits.add_(joined([run * seed for own, seed in zip(runs, seeds) for run in own]))
     else:
         bits.add_(joined([*chain(*runs)]), alpha=_signed(rounding.mix(TENSOR_OPS, int(step))))
-    if formats.stirrer is not None:
+    if PACKED_MOMENTS.key in formats.stochastic:
+        old = joined([memory.flat_like(piece.param, piece.arrays[PACKED_MOMENTS.key]) for piece in pieces])
+        bits.add_(old.int(), alpha=_signed(_MOMENT_FACTOR << 16))
+    elif formats.stirrer is not None:
         old = joined([memory.flat_like(piece.param, piece.arrays[formats.stirrer]) for piece in pieces])
         bits.add_(old.float().resolve_neg().view(torch.int32), alpha=_MOMENT_FACTOR)
-    return bits.bitwise_right_shift_(_HALF).bitwise_and_(_LOWER_HALF)
+    return bits
 
 
 def _round_to_float16(x: Tensor, nudges: Tensor) -> None:

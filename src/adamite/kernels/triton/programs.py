@@ -326,7 +326,7 @@ def measured_update(
         while start < end:
             offsets = start + tl.arange(0, SLICE)
             g, u, w = UPDATE_BLOCK(
-                row, grad, k, scale, offsets, offsets < end, (offsets < end) & goes_ahead, False
+                row, grad, k, scale, offsets, offsets < end, offsets < tl.where(goes_ahead, end, 0), False
             )
             grads, updates, weights, start = grads + g, updates + u, weights + w, start + SLICE
     tl.store(partials + block, as_word(grads))

@@ -17,7 +17,8 @@ from adamite.kernels.batch import Options, State
 from adamite.maths.coefficients import Scalar
 from adamite.optimizers.state import masters
 
-TRAINED = "y"
+# Keys of the state in eval mode. A scheduler may change β₁ before it ends.
+TRAINED, BETA = "y", "beta1_of_y"
 
 # Each parameter's state, options and β₁.
 Members: TypeAlias = Mapping[Tensor, tuple[State, Options, Scalar]]
@@ -31,15 +32,15 @@ def enter(members: Members) -> None:
     # All are copied before any is written, since parameters may share memory.
     copies = {param: _held(param, state, options).clone() for param, (state, options, _) in members.items()}
     for param, (state, options, beta1) in members.items():
-        state[TRAINED] = copies[param]
-        _assign(param, state, options, _towards_z(copies[param], state, 1 - 1 / beta1))
+        state[TRAINED], state[BETA] = copies[param], float(beta1)
+        _assign(param, state, options, _towards_z(copies[param], state, 1 - 1 / state[BETA]))
 
 
 @torch.no_grad()
 def leave(members: Members) -> None:
     _prepare(members)
     for param, (state, options, beta1) in members.items():
-        x = _held(param, state, options)
+        x, beta1 = _held(param, state, options), state.pop(BETA, beta1)
         y = _towards_z(x, state, 1 - beta1)
         if (kept := state.pop(TRAINED, None)) is not None and kept.shape == x.shape:
             # A weight that is no longer the average has been loaded or edited, and that must not be undone.

@@ -50,6 +50,9 @@ def from_torch(optimizer: Optimizer, **options: Any) -> Ours:
     elif type(theirs) not in NAMESAKES:
         defaults, *groups = counterparts.settings_of(theirs)
     settings = {key: value for key, value in defaults.items() if key in names}
+    if isinstance(settings.get("lr"), torch.Tensor):  # A scheduler may have written into it.
+        first = (x.get("initial_lr") for x in groups if x["lr"] is settings["lr"])
+        settings["lr"] = next((lr for lr in first if lr is not None), settings["lr"])
     given = [{key: _own(options.get(key, x)) for key, x in group.items()} for group in groups]
     ours: Ours = kind(list(map(notes.removed, given)), **settings | options)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from adamite.engine import shards
 from adamite.kernels.batch import Options, State
-from adamite.maths.modifiers import MODIFIERS
+from adamite.maths.modifiers import MODIFIERS, PEAK_LR
 from adamite.maths.slots import SLOTS, StateOptions
 from adamite.maths.tracing.groups import CHECKED_KEYS
 from adamite.optimizers import arguments
@@ -49,6 +49,8 @@ def torch_state_dict(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         raise ValueError(
             "torch_state_dict() cannot serve a group with use_muon=False, which torch's Muon lacks"
         )
+    if isinstance(ours, torch.optim.Muon) and any(group.get("maximize") for group in ours.param_groups):
+        raise ValueError("torch_state_dict() cannot serve maximize=True, which torch's Muon would ignore")
     saved = ours.state_dict()
     members = [(param, schema.options(group)) for group in ours.param_groups for param in group["params"]]
     keys = [key for group in saved["param_groups"] for key in group["params"]]
@@ -85,7 +87,7 @@ def _group(saved: Group, params: Sequence[Tensor]) -> Group:
     torch obeys the file's `fused` and `capturable`, so a choice that it cannot follow for these parameters is
     switched off.
     """
-    ours = *arguments.SAVED_WHILE_SET, *MODIFIERS, EMA_STEPS
+    ours = *arguments.SAVED_WHILE_SET, *MODIFIERS, PEAK_LR, EMA_STEPS
     group = {key: _copied(value) for key, value in saved.items() if key not in ours}
     if group.get("capturable") and any(param.is_cpu for param in params):
         group["capturable"] = False

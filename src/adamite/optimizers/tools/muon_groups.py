@@ -1,5 +1,6 @@
 """Sharing a model's parameters out between Muon and AdamW."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -13,8 +14,10 @@ from adamite.optimizers.tools.holdings import reshard
 Head: TypeAlias = str | nn.Module | Tensor
 
 _EMBEDDINGS = nn.Embedding, nn.EmbeddingBag
-# What the last layer of a model is called, if it is the head.
-_HEAD_NAMES = {"head", "heads", "lm_head", "classifier", "fc", "score", "output", "qa_outputs"}
+# What a head is called, and what it is also called if it is the last layer.
+_HEAD, _LAST_LAYER = re.compile(r"(.*_)?heads?|classifier|score|qa_outputs"), ("fc", "output")
+# A bare parameter that is a table, and no linear map, shows only by a word in its name.
+_TABLE = re.compile(r"(?<![a-z])(emb|pos|bias|log\b)")
 
 
 def muon_groups(
@@ -29,7 +32,7 @@ def muon_groups(
         model: The module that is trained.
         head: The module or parameter that gives the output, or its name, or a list of them, which may be
             empty. It is needed unless the model shows it: by `get_output_embeddings()` or `get_classifier()`,
-            by a weight that is tied to an embedding, or by a last layer that ends a `Sequential` or has a
+            by a weight that is tied to an embedding, by a last layer that ends a `Sequential`, or by a
             name such as `lm_head` or `classifier`.
         adamw: Settings for the second group, such as `{"lr": 3e-4}`.
 
@@ -47,13 +50,8 @@ def muon_groups(
     named = dict(model.named_parameters())
     if lazy := [name for name, param in named.items() if is_lazy(param)]:
         raise ValueError(f"parameter {lazy[0]!r} has no shape yet; run the model once first")
-    heads = _head_of(model) or _tied_heads(model) if head is None else head
-    if head is None and not heads:
-        raise ValueError(
-            f"muon_groups() cannot tell the output head of this {type(model).__name__}: name it, as in "
-            "head='decoder', or pass head=[] if it has none"
-        )
-    listed = [heads] if isinstance(heads, str | nn.Module | Tensor) else heads
+    head = _all_heads(model) if head is None else head
+    listed = [head] if isinstance(head, str | nn.Module | Tensor) else head
     outer = {*_embeddings(model), *(param for each in listed for param in _parameters_of(each, model))}
 
     hidden = {name: param for name, param in named.items() if _is_matrix(param) and param not in outer}
@@ -71,28 +69,47 @@ def _is_matrix(param: Tensor) -> bool:
 
 
 def _embeddings(model: nn.Module) -> Iterator[Tensor]:
-    """A table that is a bare parameter, as for positions or in PEFT's adapters, shows only by its name."""
     for prefix, module in model.named_modules():
+        if isinstance(module, _EMBEDDINGS):
+            yield from module.parameters()
         owner = prefix.rpartition(".")[2] if isinstance(module, nn.ParameterDict | nn.ParameterList) else ""
-        for name, param in module.named_parameters(recurse=False):
-            if isinstance(module, _EMBEDDINGS) or any(x in f"{owner} {name}" for x in ("emb", "pos", "bias")):
-                yield param
+        yield from (
+            x for name, x in module.named_parameters(recurse=False) if _TABLE.search(f"{owner} {name}")
+        )
 
 
-def _head_of(module: nn.Module) -> list[nn.Module]:
-    for getter in ("get_output_embeddings", "get_classifier"):  # Transformers' and timm's.
-        if isinstance(found := getattr(module, getter, lambda: None)(), nn.Module):
-            return [found]
+def _all_heads(model: nn.Module) -> list[nn.Module]:
+    if not (heads := _heads_of(model) + _tied_heads(model)):
+        raise ValueError(
+            f"muon_groups() cannot tell the output head of this {type(model).__name__}: name it, as in "
+            "head='decoder', or pass head=[] if it has none"
+        )
+    # A model inside this one may give an output too.
+    return heads + [head for module in model.modules() for head in _declared_heads(module)]
+
+
+def _heads_of(module: nn.Module) -> list[nn.Module]:
     if isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
         return [module]
-    layers = [x for x in module.named_children() if any(param.dim() > 1 for param in x[1].parameters())]
-    if not layers:
-        return []
-    name, last = layers[-1]
-    if name in _HEAD_NAMES:
-        return _head_of(last) or [last]
-    is_wrapper = len(layers) == 1 and all(param.dim() < 2 for param in module.parameters(recurse=False))
-    return _head_of(last) if is_wrapper or isinstance(module, nn.Sequential) else []
+    layers = {name: x for name, x in module.named_children() if any(p.dim() > 1 for p in x.parameters())}
+    found = _declared_heads(module)
+    found += [head for name, x in layers.items() if _HEAD.fullmatch(name) for head in _heads_of(x) or [x]]
+    if found or not layers:
+        return found
+    name, last = layers.popitem()
+    if name in _LAST_LAYER:
+        return _heads_of(last) or [last]
+    is_wrapper = not layers and all(param.dim() < 2 for param in module.parameters(recurse=False))
+    return _heads_of(last) if is_wrapper or isinstance(module, nn.Sequential) else []
+
+
+def _declared_heads(module: nn.Module) -> list[nn.Module]:
+    """Those that Transformers or timm know of."""
+    getters = (getattr(module, name, lambda: None) for name in ("get_output_embeddings", "get_classifier"))
+    found = [x for get in getters if isinstance(x := get(), nn.Module)]
+    if hasattr(type(module), "base_model_prefix") and module.base_model is not module:
+        found += [x for x in module.children() if x is not module.base_model and [*x.parameters()]]
+    return found
 
 
 def _tied_heads(model: nn.Module) -> list[nn.Module]:
