@@ -1,6 +1,7 @@
 """The precision options, clipping, the EMA and sparse rows, each against what torch offers for the job."""
 
 import argparse
+import gc
 from functools import partial
 
 import torch
@@ -19,33 +20,24 @@ def bytes_per_parameter(optimizer, params):
 
 
 def precision(budget):
-    workloads = {dtype: Workload(SHAPES["gpt2"], dtype) for dtype in (F32, BF16)}
-    # `label: (dtype, library, arguments, what it is compared with)`
+    """Each is timed beside its rival alone, or the states would not fit in memory together."""
+    # `label: (dtype, arguments, the dtype of torch's fused step that it is compared with)`
     settings = {
-        "torch fused, float32": (F32, torch.optim, {"fused": True}, "torch fused, float32"),
-        "torch fused, bfloat16": (BF16, torch.optim, {"fused": True}, "torch fused, bfloat16"),
-        "bfloat16": (BF16, adamite, {}, "torch fused, bfloat16"),
-        "bfloat16, stochastic_rounding=False": (BF16, adamite, NEAREST, "torch fused, bfloat16"),
-        "bfloat16, master_weights": (BF16, adamite, {"master_weights": True}, "torch fused, float32"),
-        "float32, state_dtype=bfloat16": (F32, adamite, {"state_dtype": BF16}, "torch fused, float32"),
-    }
-    for label, (dtype, arguments) in PACKED.items():
-        settings[label] = dtype, adamite, arguments, "torch fused, float32"
-    optimizers = {
-        label: library.AdamW(workloads[dtype].params, **arguments)
-        for label, (dtype, library, arguments, _) in settings.items()
-    }
-    times = medians({x: workloads[settings[x][0]].contender(optimizers[x].step) for x in settings}, budget)
-    rows = [
-        [
-            x,
-            bytes_per_parameter(optimizers[x], workloads[dtype].params),
-            versus(times[x], times[rival]),
-            rival,
-        ]
-        for x, (dtype, _, _, rival) in settings.items()
-    ]
-    print_table(["GPT-2, AdamW", "bytes a parameter", "ms", "against"], rows)
+        "bfloat16": (BF16, {}, BF16),
+        "bfloat16, stochastic_rounding=False": (BF16, NEAREST, BF16),
+        "bfloat16, master_weights": (BF16, {"master_weights": True}, F32),
+        "float32, state_dtype=bfloat16": (F32, {"state_dtype": BF16}, F32),
+    } | {label: (*setting, F32) for label, setting in PACKED.items()}
+    workloads, rows = {dtype: Workload(SHAPES["gpt2"], dtype) for dtype in (F32, BF16)}, []
+    for label, (dtype, arguments, rival) in settings.items():
+        gc.collect()
+        own, other = workloads[dtype], workloads[rival]
+        ours, theirs = adamite.AdamW(own.params, **arguments), torch.optim.AdamW(other.params, fused=True)
+        times = medians({0: own.contender(ours.step), 1: other.contender(theirs.step)}, budget / 2)
+        against = f"{str(rival).removeprefix('torch.')}, {milliseconds(times[1])} ms"
+        rows.append([label, bytes_per_parameter(ours, own.params), versus(*times.values()), against])
+        del ours, theirs
+    print_table(["GPT-2, AdamW", "bytes a parameter", "ms", "against torch's fused"], rows)
 
 
 def tensor_ops(budget):
@@ -99,7 +91,7 @@ def clipping(budget):
 
 def ema(budget):
     for model in ("gpt2", "resnet50", "lora"):
-        workload, narrow = Workload(SHAPES[model]), Workload(SHAPES[model], BF16)
+        workload, narrow = (Workload(SHAPES[model], dtype, gradient_sets=1) for dtype in (F32, BF16))
         theirs = followed_by_ema(torch.optim.AdamW(workload.params, fused=True).step, workload.params)
         ours = adamite.AdamW(workload.params, ema_decay=0.999)
         with_master = adamite.AdamW(narrow.params, ema_decay=0.999, master_weights=True)
@@ -138,6 +130,7 @@ def main():
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     for name in args.parts:
+        gc.collect()
         torch.manual_seed(0)
         parts[name](args.seconds)
         print()

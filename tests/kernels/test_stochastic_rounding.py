@@ -182,7 +182,7 @@ def test_the_in_place_ops_give_the_bits_of_the_pure_functions(dtype, foreach, mo
 
     quick = run()
     monkeypatch.setattr(stochastic, "applies", lambda entry, formats: False)
-    monkeypatch.setattr("adamite.kernels.tensor_ops.joined.applies", lambda formats: False)
+    monkeypatch.setattr("adamite.kernels.tensor_ops.joined.applies", lambda *_: False)
     assert_same_bits(quick, run())
 
 

@@ -41,7 +41,9 @@ class AdamRule:
 
     @classmethod
     def first_state(cls, p: Tensor, group: Mapping[str, Any]) -> dict[str, Tensor]:
-        state = {"mu_product": torch.ones(())} if cls._algorithm.momentum_schedule else {}
+        state = (
+            {"mu_product": torch.ones((), dtype=torch.float32)} if cls._algorithm.momentum_schedule else {}
+        )
         state |= {"exp_avg": torch.zeros_like(p), "exp_avg_sq": torch.zeros_like(p)}
         if _setting(cls, group, "amsgrad"):
             state["max_exp_avg_sq"] = torch.zeros_like(p)
