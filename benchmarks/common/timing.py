@@ -1,11 +1,13 @@
 """Interleaved timing. Machines drift, so only contenders timed in the same rounds are compared."""
 
+import multiprocessing
 import platform
 import random
 import re
 import statistics
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -43,6 +45,13 @@ def medians(contenders, budget=10.0, least_rounds=9, warm_up=2, cold=False, time
                 samples[name].append(elapsed)
         rounds += 1
     return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def in_own_process(call, *arguments):
+    """malloc keeps much of what earlier contenders have freed, so in one process their gigabytes add up."""
+    start = multiprocessing.get_context("spawn"), torch.set_num_threads, [torch.get_num_threads()]
+    with ProcessPoolExecutor(1, *start) as process:
+        return process.submit(call, *arguments).result()
 
 
 def processor():

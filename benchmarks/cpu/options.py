@@ -8,7 +8,7 @@ import torch
 
 import adamite
 from benchmarks.common.models import PACKED, SHAPES, Lookups, Workload, followed_by_ema
-from benchmarks.common.timing import medians, milliseconds, print_table, versus
+from benchmarks.common.timing import in_own_process, medians, milliseconds, print_table, versus
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 NEAREST = {"stochastic_rounding": False}
@@ -90,17 +90,21 @@ def clipping(budget):
 
 
 def ema(budget):
-    for model in ("gpt2", "resnet50", "lora"):
-        workload, narrow = (Workload(SHAPES[model], dtype, gradient_sets=1) for dtype in (F32, BF16))
-        theirs = followed_by_ema(torch.optim.AdamW(workload.params, fused=True).step, workload.params)
-        ours = adamite.AdamW(workload.params, ema_decay=0.999)
-        with_master = adamite.AdamW(narrow.params, ema_decay=0.999, master_weights=True)
-        contenders = {
-            "torch fused, then _foreach_lerp_": workload.contender(theirs),
-            "ema_decay": workload.contender(ours.step),
-            "ema_decay, bfloat16 with master_weights": narrow.contender(with_master.step),
-        }
-        compare(f"{model}, AdamW", contenders, budget)
+    """Against torch's fused float32 step and `_foreach_lerp_`, in pairs for the sake of memory."""
+
+    def against_torch(shapes, dtype, **arguments):
+        gc.collect()
+        workloads = {x: Workload(shapes, x, gradient_sets=1) for x in {F32, dtype}}
+        own, other = workloads[dtype], workloads[F32]
+        ours = adamite.AdamW(own.params, ema_decay=0.999, **arguments).step
+        theirs = followed_by_ema(torch.optim.AdamW(other.params, fused=True).step, other.params)
+        return versus(*medians({0: own.contender(ours), 1: other.contender(theirs)}, budget / 2).values())
+
+    rows = [
+        [model, against_torch(SHAPES[model], F32), against_torch(SHAPES[model], BF16, master_weights=True)]
+        for model in ("gpt2", "resnet50", "lora")
+    ]
+    print_table(["AdamW with ema_decay, ms", "float32", "bfloat16 with master_weights"], rows)
 
 
 def sparse(budget):
@@ -130,10 +134,8 @@ def main():
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     for name in args.parts:
-        gc.collect()
-        torch.manual_seed(0)
-        parts[name](args.seconds)
-        print()
+        in_own_process(parts[name], args.seconds)
+        print(flush=True)
 
 
 if __name__ == "__main__":

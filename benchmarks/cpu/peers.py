@@ -55,6 +55,6 @@ def main():
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as empty:
-        for cache in ("NUMBA_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR"):
+        for cache in ("TORCHINDUCTOR_CACHE_DIR", "TORCH_EXTENSIONS_DIR"):
             os.environ[cache] = empty
         main()

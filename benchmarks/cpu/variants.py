@@ -15,7 +15,7 @@ import adamite
 from benchmarks.common.examples import float32_matmul
 from benchmarks.common.models import SHAPES, Workload
 from benchmarks.common.oracles import PAIRS
-from benchmarks.common.timing import medians, milliseconds, print_table
+from benchmarks.common.timing import in_own_process, medians, milliseconds, print_table
 
 
 def eager_paths(optimizer):
@@ -35,15 +35,16 @@ def speed_up(workload, ours, others, args):
     return own, min(rest) / own
 
 
+def fused_row(label, args):
+    workload, pair = Workload(SHAPES["gpt2"], gradient_sets=1), PAIRS[label]
+    step = pair.ours(workload.params).step
+    own, ratio = speed_up(workload, step, [torch.optim.AdamW(workload.params, fused=True).step], args)
+    _, gain = speed_up(workload, step, eager_paths(pair.theirs(workload.params)), args)
+    return [label, milliseconds(own), f"{ratio:.2f}×", pair.package, f"{gain:.1f}×"]
+
+
 def fused(args):
-    rows = []
-    for label in args.only or PAIRS:
-        workload, pair = Workload(SHAPES["gpt2"], gradient_sets=1), PAIRS[label]
-        step = pair.ours(workload.params).step
-        own, ratio = speed_up(workload, step, [torch.optim.AdamW(workload.params, fused=True).step], args)
-        _, gain = speed_up(workload, step, eager_paths(pair.theirs(workload.params)), args)
-        rows.append([label, milliseconds(own), f"{ratio:.2f}×", pair.package, f"{gain:.1f}×"])
-        del workload, step
+    rows = [in_own_process(fused_row, label, args) for label in args.only or PAIRS]
     print_table(["", "ms", "torch's fused AdamW", "oracle", "its fastest eager path"], rows)
 
 
