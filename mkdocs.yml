@@ -1,5 +1,5 @@
 site_name: Adamite
-site_description: Adam, AdamW, NAdam and RAdam for PyTorch, with torch's results from a faster, safer step
+site_description: The Adam family for PyTorch, with torch's results from a faster, safer step
 theme:
   name: material
   font: false

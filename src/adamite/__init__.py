@@ -1,4 +1,4 @@
-"""Adam, AdamW, NAdam and RAdam for PyTorch: torch's results and checkpoints from a faster, safer step."""
+"""The Adam family for PyTorch: torch's results and checkpoints from a faster, safer step."""
 
 from adamite.integrations import affinity  # isort: skip  # noqa: F401  (It has to come before torch.)
 
@@ -25,7 +25,7 @@ from adamite.optimizers.tools.weights import load_master_state_dict, master_stat
 
 from adamite import optim  # isort: skip  (It re-exports the classes above.)
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AdEMAMix",

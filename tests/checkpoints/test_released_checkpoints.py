@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import RECORDINGS, assert_identical, params_of, train, train_rows
+from helpers import RECORDINGS, assert_identical, in_train_mode, params_of, train, train_rows
 
 import adamite
 from adamite.compat.caffe2 import AdamOptimizer
@@ -21,11 +21,14 @@ def cases(pattern, **arguments):
 @cases("*[0-9].pt", weights_only=True)
 def test_loads_whole_and_continues(case):
     kind = AdamOptimizer if case["class"] == "AdamOptimizer" else getattr(adamite, case["class"])
-    optimizer = kind([torch.nn.Parameter(param.clone()) for param in case["params"]])
+    params = [torch.nn.Parameter(param.clone()) for param in case["params"]]
+    if kind is adamite.Muon:
+        params = [{"params": params[:1]}, {"params": params[1:], "use_muon": False}]
+    optimizer = kind(params)
     optimizer.load_state_dict(case["state_dict"])
     assert_identical(optimizer.state_dict()["state"], case["state_dict"]["state"])
     assert optimizer.state_dict()["param_groups"] == case["state_dict"]["param_groups"]
-    (train_rows if case["sparse"] else train)(optimizer, 1, 3)
+    (train_rows if case["sparse"] else train)(in_train_mode(optimizer), 1, 3)
     torch.testing.assert_close(params_of(optimizer), case["next_params"])
 
 
@@ -35,6 +38,6 @@ def test_a_pickled_optimizer_loads_whole_and_continues(case):
     assert_identical(optimizer.state_dict()["state"], case["state_dict"]["state"])
     assert optimizer.state_dict()["param_groups"] == case["state_dict"]["param_groups"]
     assert (optimizer.grad_norm, optimizer.skipped_steps) == (case["grad_norm"], case["skipped_steps"])
-    (train_rows if case["sparse"] else train)(optimizer, 1, 3)
+    (train_rows if case["sparse"] else train)(in_train_mode(optimizer), 1, 3)
     torch.testing.assert_close(params_of(optimizer), case["next_params"])
     torch.testing.assert_close(optimizer.grad_norm, case["next_grad_norm"])

@@ -109,6 +109,12 @@ def has_gradient(param):
     return type(param.grad) is torch.Tensor
 
 
+def in_train_mode(optimizer):
+    if isinstance(optimizer, adamite.AdamWScheduleFree):
+        optimizer.train()
+    return optimizer
+
+
 def train(optimizer, steps, first=0, scale=1.0):
     for step in range(first, first + steps):
         give_gradients(params_of(optimizer), step, scale)
