@@ -29,25 +29,24 @@ def configurations(tensor_ops):
     return found
 
 
-def started(optimizer, workload, moments):
-    """Past RAdam's warm-up. On a large model a library's optimizers share their moments, to fit in memory."""
-    workload.fresh_gradients()
-    optimizer.step()
+def started(optimizer, workload, shared):
+    """Past RAdam's warm-up. On a large model all optimizers share their moments, to fit in memory."""
     is_large = sum(param.numel() for param in workload.params) > 10**7
     for param in workload.params:
-        state = optimizer.state[param]
-        state["step"].fill_(100)
-        if is_large:
-            state.update(moments.setdefault(param, {key: state[key] for key in ("exp_avg", "exp_avg_sq")}))
+        if not (is_large and param in shared):
+            shared[param] = {key: torch.zeros_like(param) for key in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[param] = {"step": torch.tensor(100.0), **shared[param]}
+        if isinstance(optimizer, torch.optim.NAdam):
+            optimizer.state[param]["mu_product"] = torch.tensor(1.0)
     return optimizer
 
 
 def measure(case, budget, tensor_ops, cold):
     name, dtype = case.split("/")
     workload = Workload(SHAPES[name], getattr(torch, dtype))
-    moments = {adamite: {}, torch.optim: {}}
+    moments = {}
     optimizers = {
-        label: started(getattr(library, algorithm)(workload.params, **arguments), workload, moments[library])
+        label: started(getattr(library, algorithm)(workload.params, **arguments), workload, moments)
         for label, (library, algorithm, arguments) in configurations(tensor_ops).items()
     }
     contenders = {label: workload.contender(optimizer.step) for label, optimizer in optimizers.items()}
