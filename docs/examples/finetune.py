@@ -151,7 +151,7 @@ def compare(names, args):
 def plot(curves, file):
     import matplotlib.pyplot as plt
 
-    figure, axes = plt.subplots(figsize=(7, 3.5), layout="constrained")
+    figure, axes = plt.subplots(figsize=(8, 3.2), layout="constrained")
     # Several curves coincide, so each has its own marker.
     for (name, losses), marker in zip(curves.items(), "osD^v+x1"):
         style = "-" if CONTENDERS[name].dtype == torch.float32 else "--"
@@ -164,7 +164,7 @@ def plot(curves, file):
             label=CONTENDERS[name].label,
         )
     axes.set(xlabel="step", ylabel="held-out loss")
-    axes.legend(frameon=False)
+    figure.legend(loc="outside right center", frameon=False)
     figure.savefig(file, dpi=110)
 
 
