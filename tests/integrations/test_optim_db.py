@@ -27,6 +27,8 @@ def configurations():
     for name, info in TABLE.items():
         for case in info.optim_inputs_func(device="cpu", dtype=torch.float32):
             paths = [{}, {"foreach": True}, {"foreach": False}, {"fused": True}, {"capturable": True}]
+            if name == "Muon":  # Its matrix products cannot be fused.
+                paths.remove({"fused": True})
             for path in paths[:1] if name == "SparseAdam" else paths:
                 yield pytest.param(name, case.kwargs, path, id=f"{name}-{case.desc}-{path}")
 
@@ -37,19 +39,23 @@ def error_inputs():
             yield pytest.param(name, case, id=f"{name}-{number}-{case.optimizer_error_input.desc}")
 
 
-def test_the_table_has_all_five():
-    assert TABLE.keys() == {"Adam", "AdamW", "NAdam", "RAdam", "SparseAdam"}
+def test_the_table_has_all_six():
+    assert TABLE.keys() == {"Adam", "AdamW", "NAdam", "RAdam", "SparseAdam", "Muon"}
 
 
 @pytest.mark.filterwarnings("ignore:loading changes the weight decay")
 @pytest.mark.parametrize(("name", "settings", "path"), list(configurations()))
 def test_configuration(name, settings, path):
-    run, shapes = train_rows if name == "SparseAdam" else train, [(ROWS, 3), (ROWS,)]
+    run = train_rows if name == "SparseAdam" else train
+    shapes = [(ROWS, 3), (3, ROWS) if name == "Muon" else (ROWS,)]
     theirs = run(getattr(torch.optim, name)(parameters(shapes), **copy.deepcopy(settings)), 8)
     ours = run(getattr(adamite, name)(parameters(shapes), **copy.deepcopy(settings) | path), 4)
     resumed = getattr(adamite, name)(params_of(ours), **path)
     resumed.load_state_dict(through_a_file(ours.state_dict()))
-    assert_agree(run(resumed, 4, 4), theirs)
+    run(resumed, 4, 4)
+    if name == "Muon":  # torch keeps no count.
+        assert [state.pop("step") for state in resumed.state.values()] == [8, 8]
+    assert_agree(resumed, theirs)
 
 
 @pytest.mark.parametrize(("name", "case"), list(error_inputs()))

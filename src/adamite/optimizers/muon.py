@@ -31,6 +31,13 @@ def _coefficients(name: str, value: Any) -> tuple[float, ...]:
     return tuple(float(values.number(name, x, low=-math.inf)) for x in values.items(name, value, 3))
 
 
+def _adjustment(name: str, value: Any) -> str | None:
+    try:
+        return values.choice(name, value, among=("original", "match_rms_adamw"))
+    except ValueError as error:  # Callers match torch's words.
+        raise ValueError(f"Adjust learning rate function {value} is not supported: {error}") from None
+
+
 class _OfEitherGroup(BuiltInSchema):
     # torch's Muon lacks the last three, and distributed checkpoints need the same keys on both sides.
     optional = (*modifiers.MODIFIERS, "maximize", "foreach", "capturable")
@@ -51,7 +58,7 @@ class _MuonSchema(_OfEitherGroup):
         "nesterov": values.flag,
         "ns_coefficients": _coefficients,
         "ns_steps": partial(values.whole_number, below=100),
-        "adjust_lr_fn": partial(values.choice, among=("original", "match_rms_adamw")),
+        "adjust_lr_fn": _adjustment,
     }
 
     def __init__(self, name: str, rule: Rule, keys: tuple[str, ...], fixed: Group, unsaved: Group) -> None:
@@ -166,10 +173,10 @@ class Muon(Optimizer, torch.optim.Muon):  # type: ignore[misc]
                 first = sum(len(group["params"]) for group in self.param_groups[:-1])
                 name = describe(self.param_groups, first + index)
                 self.param_groups.pop()
-                raise ValueError(
-                    f"{name}: Muon only supports 2D parameters that are real, not {param.dtype} of shape "
-                    f"{(*param.shape,)}. Give its group {USE_MUON!r}: False, as muon_groups(model) does"
-                )
+                advice = f"Give its group {USE_MUON!r}: False, as muon_groups(model) does"
+                if param.dim() == 2:
+                    raise RuntimeError(f"{name}: Muon does not support complex parameters. {advice}")
+                raise ValueError(f"{name}: Muon only supports 2D parameters, not {(*param.shape,)}. {advice}")
 
     @classmethod
     def first_state(cls, p: Tensor, group: Mapping[str, Any]) -> dict[str, Tensor]:

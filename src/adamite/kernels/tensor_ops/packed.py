@@ -92,9 +92,8 @@ def pack(m: Tensor, v: Tensor, bits: Tensor) -> Tensor:
         # See `packing.pack` for why a saturated v measures m against 4·v.
         measured_against = code.add(code > packing.V_TOP - V_BASE, alpha=2 << 3)
         code.clamp_max_(packing.V_TOP - V_BASE)
-    per_unit = torch.sub(
-        _int((packing.INVERSE_ROOT - V_BASE) << 19), measured_against, alpha=1 << 19, out=scratch
-    )
+    per_unit = torch.mul(measured_against, _int(-1 << 19), out=scratch)
+    per_unit.add_(_int((packing.INVERSE_ROOT - V_BASE) << 19))
     units = size.mul_(per_unit.bitwise_and_(_int(_EXPONENT)).view(torch.float32)).add_(KNEE).clamp_max_(M_TOP)
 
     word = torch.bitwise_right_shift(bits, _int(24 - M_DROPS), out=scratch).bitwise_and_(
