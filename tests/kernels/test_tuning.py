@@ -9,7 +9,12 @@ from helpers import assert_identical, parameters, train
 import adamite
 
 CONSTANTS = "PAIRED_WIDTH", "PACKED_WIDTH", "UPDATE_PREFETCH_BYTES", "NORM_PREFETCH_BYTES"
-TUNINGS = {"no AVX2": (16, 16, None, None), "Zen 3": (16, 32, 512, 1024), "Zen 4": (32, 64, 256, None)}
+# The float32 in a register, and those constants.
+TUNINGS = {
+    "no AVX2": (8, (16, 16, None, None)),
+    "Zen 3": (8, (16, 32, 512, 1024)),
+    "Zen 4": (16, (32, 64, 256, None)),
+}
 FORMATS = {
     "bfloat16": (torch.bfloat16, {}),
     "packed and clipped": (torch.float32, {"state_dtype": "packed", "max_grad_norm": 1.0}),
@@ -30,7 +35,9 @@ def test_another_processor_s_tuning_gives_the_same_bits(kind, tuning, monkeypatc
         return params, train(adamite.AdamW(params, **options), 3).state_dict()["state"]
 
     expected = run()
-    for name, value in zip(CONSTANTS, TUNINGS[tuning], strict=True):
+    register, values = TUNINGS[tuning]
+    monkeypatch.setattr(spans.VectorOps, "REGISTER", register)
+    for name, value in zip(CONSTANTS, values, strict=True):
         monkeypatch.setattr(spans, name, value)
     # The cache has to miss, or this processor's own loop would run again.
     monkeypatch.setattr(loader, "address", functools.cache(loader.address.__wrapped__))

@@ -112,11 +112,16 @@ def test_a_group_of_the_other_kind_is_not_loaded():
 
 
 @pytest.mark.parametrize(
-    "param", [torch.zeros(3), torch.zeros(2, 2, 2), torch.zeros(2, 2, dtype=torch.cfloat)]
+    ("param", "error", "torch_s_words"),
+    [
+        (torch.zeros(3), ValueError, "only supports 2D parameters"),
+        (torch.zeros(2, 2, 2), ValueError, "only supports 2D parameters"),
+        (torch.zeros(2, 2, dtype=torch.cfloat), RuntimeError, "does not support complex parameters"),
+    ],
 )
-def test_what_is_no_real_matrix_is_refused(param):
+def test_what_is_no_real_matrix_is_refused(param, error, torch_s_words):
     optimizer = adamite.Muon([("good", torch.zeros(2, 2))])
-    with pytest.raises(ValueError, match=r"'bad' of group 1: Muon only supports 2D parameters.*use_muon"):
+    with pytest.raises(error, match=f"'bad' of group 1: Muon {torch_s_words}.*use_muon"):
         optimizer.add_param_group({"params": [("bad", param)]})
     assert len(optimizer.param_groups) == 1
 
