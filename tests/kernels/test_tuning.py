@@ -14,6 +14,7 @@ TUNINGS = {
     "no AVX2": (8, (16, 16, None, None)),
     "Zen 3": (8, (16, 32, 512, 1024)),
     "Zen 4": (16, (32, 64, 256, None)),
+    "Zen 5": (16, (32, 64, 2048, None)),
 }
 FORMATS = {
     "bfloat16": (torch.bfloat16, {}),

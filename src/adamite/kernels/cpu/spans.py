@@ -31,8 +31,8 @@ RETRY_WIDTH = 8
 CACHE_LINE = 64
 # How far ahead the loops over dense tensors prefetch. Hints that gain a tenth on one processor have lost a
 # fifth on another, so a processor is listed only once they have been measured to help on it.
-# These gain 3% to 10%. On a Zen 4, 1,024 bytes lose up to 15% in either loop.
-UPDATE_PREFETCH_BYTES = {"znver3": 512, "znver4": 256}.get(PROCESSOR)
+# These gain 3% to 10%, and on a Zen 5 up to a fifth. On a Zen 4, 1,024 bytes lose up to 15% in either loop.
+UPDATE_PREFETCH_BYTES = {"znver3": 512, "znver4": 256, "znver5": 2048}.get(PROCESSOR)
 NORM_PREFETCH_BYTES = {"znver3": 1024}.get(PROCESSOR)
 # How much of a sparse row is asked for in advance. That gains about a fifth.
 ROW_PREFETCH_BYTES = 1024
