@@ -20,6 +20,7 @@ from helpers import (
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import adamite
+from adamite.compat import timm
 
 SHAPES = [(5, 7), (33,)]
 pytestmark = pytest.mark.filterwarnings("error:Dynamo")  # It has strayed into the eager step.
@@ -36,6 +37,34 @@ def train_compiled(optimizer, step, steps, first=0, scale=1.0):
         give_gradients(params_of(optimizer), number, scale)
         step()
     return optimizer
+
+
+@pytest.mark.parametrize(
+    ("kind", "first_group", "edit"),
+    [
+        (adamite.AdamW, {}, {"corrected_weight_decay": True}),
+        (adamite.Muon, {"use_muon": False}, {"momentum": 0.7}),
+        (timm.Nadam, {}, {"schedule_decay": 0.7}),
+    ],
+)
+def test_a_key_that_the_step_turns_into_another_is_written_into_every_group(kind, first_group, edit):
+    def run(wrap):
+        first, second = parameters([(5, 7), (3, 2)])
+        optimizer = kind([{"params": [first], **first_group}, {"params": [second]}], weight_decay=0.3)
+        step = wrap(optimizer.step)
+        for number in (0, 2):
+            train_compiled(optimizer, step, 1, number)
+            for group in optimizer.param_groups:
+                group.update(edit, lr=0.1)
+            train_compiled(optimizer, step, 1, number + 1)
+        return optimizer
+
+    compiled, eager = run(torch.compile(backend="eager")), run(lambda step: step)
+    assert_same_bits(compiled, eager)
+    for own, other in zip(compiled.param_groups, eager.param_groups):
+        # Before torch 2.16, Dynamo leaves a group that it has edited capturable, in torch's optimizers too.
+        ignored = dict.fromkeys(["params", "capturable"])
+        assert own | ignored == other | ignored
 
 
 @both_ways

@@ -16,6 +16,7 @@ from adamite.engine import NO_SAFEGUARDS, Safeguards, measuring
 from adamite.kernels import devices, offload
 from adamite.kernels.batch import Batch, ParameterError, State
 from adamite.maths import slots
+from adamite.optimizers.arguments import Group
 from adamite.optimizers.checkpoints.partial_loads import Handout
 from adamite.optimizers.report import Report, SkipWatch
 from adamite.optimizers.schema import Schema, describe
@@ -30,11 +31,16 @@ def whole_batch(optimizer: Optimizer, schema: Schema) -> Batch:
     for number, group in enumerate(optimizer.param_groups):
         params += group["params"]
         numbers += [number] * len(group["params"])
-    return batch_of(optimizer, schema, params, range(len(params)), numbers)
+    return batch_of(optimizer, schema, optimizer.param_groups, params, range(len(params)), numbers)
 
 
 def batch_of(
-    optimizer: Optimizer, schema: Schema, params: list[Tensor], positions: Sequence[int], numbers: list[int]
+    optimizer: Optimizer,
+    schema: Schema,
+    groups: Sequence[Group],
+    params: list[Tensor],
+    positions: Sequence[int],
+    numbers: list[int],
 ) -> Batch:
     """Those of `params` that have a gradient. `numbers` says which group each is in."""
     grads: list[Any] = [param.grad for param in params]
@@ -44,7 +50,6 @@ def batch_of(
         params, grads = list(compress(params, has_grad)), list(compress(grads, has_grad))
         states, numbers = list(compress(states, has_grad)), list(compress(numbers, has_grad))
         positions = list(compress(positions, has_grad))
-    groups = optimizer.param_groups
     return Batch(params, grads, states, positions, numbers, schema.options_of_each(groups), groups)
 
 

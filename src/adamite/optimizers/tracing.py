@@ -21,6 +21,12 @@ from adamite.optimizers.state import idle
 from adamite.optimizers.stepping import Stepper
 
 
+def _completed(schema: Schema, groups: Sequence[Group]) -> list[Group]:
+    """Copies, since Dynamo's guards must find the real groups as they were. It completes those by itself."""
+    schema.complete_settings(copies := [*map(dict, groups)])
+    return copies
+
+
 class _Guard:
     """Has Dynamo trace again when a parameter, its gradient or its rule has changed.
 
@@ -29,9 +35,14 @@ class _Guard:
     """
 
     def __init__(
-        self, optimizer: Optimizer, number: int, params: Sequence[Tensor], programs: Collection[Program]
+        self,
+        optimizer: Optimizer,
+        schema: Schema,
+        number: int,
+        params: Sequence[Tensor],
+        programs: Collection[Program],
     ) -> None:
-        self._optimizer, self._number = weakref.ref(optimizer), number
+        self._optimizer, self._schema, self._number = weakref.ref(optimizer), schema, number
         self._params, self._programs = list(params), programs
         self._layouts = self._layouts_now()
         self.key = (number, *map(id, params), *programs, self._layouts)
@@ -39,7 +50,8 @@ class _Guard:
     @property
     def holds(self) -> bool:
         try:
-            group = self._optimizer().param_groups[self._number]  # type: ignore[union-attr]
+            live = self._optimizer().param_groups[self._number]  # type: ignore[union-attr]
+            (group,) = _completed(self._schema, [live])
             return self._layouts_now() == self._layouts and all(x.fits(group) for x in self._programs)
         except (AttributeError, IndexError, ValueError):  # The next trace raises what there is to raise.
             return False
@@ -53,12 +65,12 @@ def list_for_tracing(
     stepper: Stepper, optimizer: Optimizer, schema: Schema, group: Group, *lists: list[Any]
 ) -> None:
     """Check one group and create its state as an eager step would, then fill `traced_step`'s lists."""
-    groups, count = optimizer.param_groups, len(group["params"])
-    number = next(number for number, other in enumerate(groups) if other is group)
+    number = next(number for number, other in enumerate(optimizer.param_groups) if other is group)
+    groups = _completed(schema, optimizer.param_groups)
+    group, count = groups[number], len(group["params"])
     first = sum(len(earlier["params"]) for earlier in groups[:number])
-    schema.complete_settings([group])  # What Dynamo has traced of this has not reached the real group yet.
     batch = stepping.batch_of(
-        optimizer, schema, list(group["params"]), range(first, first + count), [number] * count
+        optimizer, schema, groups, list(group["params"]), range(first, first + count), [number] * count
     )
     try:
         engine.check(batch, stepper.cache, stepper.keeper(optimizer))
@@ -79,7 +91,7 @@ def list_for_tracing(
         keys.append(tuple(slot.key for slot in schema.settings(group).slots(param)))
         tensors += [optimizer.state[param][key] for key in keys[-1]]
     idle.list_for_tracing(optimizer, schema, group, first, *of_idle)
-    guard = _Guard(optimizer, number, [*params, *of_idle[0]], programs)
+    guard = _Guard(optimizer, schema, number, [*params, *of_idle[0]], programs)
     _torch.guard_trace(stepper.trace_guards.setdefault(guard.key, guard), "holds")
 
 
