@@ -126,6 +126,18 @@ def test_what_is_no_real_matrix_is_refused(param, error, torch_s_words):
     assert len(optimizer.param_groups) == 1
 
 
+@pytest.mark.parametrize(("shape", "ratio"), [((2, 8), 0.5), ((8, 2), 1)])
+def test_the_unclamped_adjustment_shortens_the_steps_of_wide_matrices(shape, ratio, monkeypatch):
+    ours = train(adamite.Muon(parameters([shape]), 0.02, 0, adjust_lr_fn="spectral_unclamped"), 3)
+    assert_identical(
+        params_of(ours), params_of(train(torch.optim.Muon(parameters([shape]), 0.02 * ratio, 0), 3))
+    )
+    # That release would load the name, and then adjust nothing.
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.13.0"))
+    with pytest.raises(ValueError, match=r"needs torch 2\.14 for adjust_lr_fn"):
+        adamite.torch_state_dict(ours)
+
+
 def test_the_patch_the_namespace_and_the_export_cover_it():
     with adamite.patch(ema_decay=0.5):
         patched = torch.optim.Muon(parameters([(3, 4)]), 0.02, nesterov=False)

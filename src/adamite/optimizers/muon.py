@@ -33,7 +33,7 @@ def _coefficients(name: str, value: Any) -> tuple[float, ...]:
 
 def _adjustment(name: str, value: Any) -> str | None:
     try:
-        return values.choice(name, value, among=("original", "match_rms_adamw"))
+        return values.choice(name, value, among=("original", "match_rms_adamw", "spectral_unclamped"))
     except ValueError as error:  # Callers match torch's words.
         raise ValueError(f"Adjust learning rate function {value} is not supported: {error}") from None
 
@@ -131,8 +131,9 @@ class Muon(Optimizer, torch.optim.Muon):  # type: ignore[misc]
         ns_coefficients: Those of the polynomial in the Newton-Schulz iteration.
         eps: The least norm that the iteration divides its input by.
         ns_steps: How many iterations there are, below 100.
-        adjust_lr_fn: How s follows from the shape: √max(1, rows / columns) for None and `"original"`, and
-            0.2·√max(rows, columns) for `"match_rms_adamw"`, which suits the rates of AdamW.
+        adjust_lr_fn: How s follows from the shape: √max(1, rows / columns) for None and `"original"`,
+            √(rows / columns) for `"spectral_unclamped"`, and 0.2·√max(rows, columns) for `"match_rms_adamw"`,
+            which suits the rates of AdamW.
         **options: As for [`Adam`][adamite.Adam]. `clipping_threshold`, packed moments and `fused=True` are
             for the groups of AdamW alone.
     """
@@ -191,7 +192,8 @@ class Muon(Optimizer, torch.optim.Muon):  # type: ignore[misc]
         if group["adjust_lr_fn"] == "match_rms_adamw":
             length = lr * (0.2 * max(rows, columns) ** 0.5)
         else:
-            length = lr * max(1, rows / max(columns, 1)) ** 0.5
+            least = 0 if group["adjust_lr_fn"] == "spectral_unclamped" else 1
+            length = lr * max(least, rows / max(columns, 1)) ** 0.5
         p.mul_(modifiers.kept_by_decay(p, direction, lr, group["weight_decay"], group))
         direction = modifiers.cautioned(direction, g, group)
         # A tensor cannot be an `alpha` without being read back.

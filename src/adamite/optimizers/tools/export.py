@@ -49,8 +49,11 @@ def torch_state_dict(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         raise ValueError(
             "torch_state_dict() cannot serve a group with use_muon=False, which torch's Muon lacks"
         )
-    if isinstance(ours, torch.optim.Muon) and any(group.get("maximize") for group in ours.param_groups):
-        raise ValueError("torch_state_dict() cannot serve maximize=True, which torch's Muon would ignore")
+    for group in ours.param_groups if isinstance(ours, torch.optim.Muon) else []:
+        if group.get("maximize"):
+            raise ValueError("torch_state_dict() cannot serve maximize=True, which torch's Muon would ignore")
+        if group["adjust_lr_fn"] == "spectral_unclamped" and torch.__version__ < "2.14":
+            raise ValueError("torch_state_dict() needs torch 2.14 for adjust_lr_fn='spectral_unclamped'")
     saved = ours.state_dict()
     members = [(param, schema.options(group)) for group in ours.param_groups for param in group["params"]]
     keys = [key for group in saved["param_groups"] for key in group["params"]]
