@@ -49,11 +49,8 @@ def torch_state_dict(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         raise ValueError(
             "torch_state_dict() cannot serve a group with use_muon=False, which torch's Muon lacks"
         )
-    for group in ours.param_groups if isinstance(ours, torch.optim.Muon) else []:
-        if group.get("maximize"):
-            raise ValueError("torch_state_dict() cannot serve maximize=True, which torch's Muon would ignore")
-        if group["adjust_lr_fn"] == "spectral_unclamped" and torch.__version__ < "2.14":
-            raise ValueError("torch_state_dict() needs torch 2.14 for adjust_lr_fn='spectral_unclamped'")
+    if isinstance(ours, torch.optim.Muon):
+        _refuse_what_torchs_muon_ignores(ours.param_groups)
     saved = ours.state_dict()
     members = [(param, schema.options(group)) for group in ours.param_groups for param in group["params"]]
     keys = [key for group in saved["param_groups"] for key in group["params"]]
@@ -82,6 +79,14 @@ def _state(param: Tensor, state: State, options: Options) -> State:
 
 def _copied(value: Any) -> Any:
     return saved_state.copied(value, None if shards.is_distributed(value) else torch.device("cpu"))
+
+
+def _refuse_what_torchs_muon_ignores(groups: Sequence[Group]) -> None:
+    for group in groups:
+        if group.get("maximize"):
+            raise ValueError("torch_state_dict() cannot serve maximize=True, which torch's Muon would ignore")
+        if group["adjust_lr_fn"] == "spectral_unclamped" and torch.__version__ < "2.14":
+            raise ValueError("torch_state_dict() needs torch 2.14 for adjust_lr_fn='spectral_unclamped'")
 
 
 def _group(saved: Group, params: Sequence[Tensor]) -> Group:
