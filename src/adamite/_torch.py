@@ -9,6 +9,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import _disable_current_modes
 
 Caller = TypeVar("Caller")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -235,6 +237,11 @@ def version(tensor: Tensor) -> int:
 def is_virtual(tensor: Tensor) -> bool:
     """Whether a tensor with a null address is sound, because it never had memory of its own."""
     return tensor._is_zerotensor() or torch._is_functional_tensor(tensor)
+
+
+def without_dispatch_modes() -> AbstractContextManager[object]:
+    """For work on scratch tensors that needs their values, and that no user's mode should see."""
+    return _disable_current_modes()
 
 
 def dispatch_mode_is_active() -> bool:

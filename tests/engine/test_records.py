@@ -70,7 +70,9 @@ def batch():
 def sight(request, batch):
     """Neighbours are compared in another way once they have been used."""
     are_together, uses = request.param
-    records = [Record(batch, index, batch.settings_of(0).slots(batch.params[index])) for index in range(3)]
+    records = [
+        Record(batch, index, batch.settings_of(0).slots(batch.params[index], {})) for index in range(3)
+    ]
     neighbours = neighbours_in(records) if are_together else [Neighbours(slice(0, 3), records)]
 
     def sight():

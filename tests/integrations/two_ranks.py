@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from helpers import NEAREST, assert_identical, draw, paths_taken, through_a_file
-from rules import Factored, InPlace, Sums
+from rules import Factored, InPlace, Sums, rule
 from torch import nn
 from torch.distributed._composable import replicate
 from torch.distributed.checkpoint.state_dict import (
@@ -343,6 +343,44 @@ def a_rules_sums_take_one_collective_for_each_stage(folder):
     with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gathered:
         optimizer.step()
     assert gathered.call_count == 3
+
+
+@scenario
+def an_unfused_rule_gathers_alike_after_one_rank_has_stepped_alone(folder):
+    for kind in (adamite.Muon, Factored):
+
+        def trained(model, kind=kind, **arguments):
+            return fit(model, kind([p for p in model.parameters() if p.dim() == 2]), range(2), **arguments)
+
+        if dist.get_rank() == 0:
+            trained(network(), ranks=(0, 1))
+        torch.testing.assert_close(trained(sharded()), trained(network(), ranks=(0, 1)), rtol=0, atol=1e-4)
+
+
+@scenario
+def a_sharded_parameter_has_its_attributes_and_its_whole_first_state(folder):
+    def trained(model, **arguments):
+        model[0].weight.is_frozen = True
+        kind = rule(
+            lambda p, g, state, _: p if hasattr(p, "is_frozen") else p - 0.1 * g * state["scale"],
+            lambda p, _: {"scale": torch.full_like(p, p.abs().max().item())},
+        )
+        return fit(model, kind(model.parameters()), range(2), **arguments)
+
+    torch.testing.assert_close(result := trained(sharded()), trained(network(), ranks=(0, 1)))
+    torch.testing.assert_close(result[0], network()[0].weight)
+
+
+@scenario
+def a_rule_that_only_one_rank_can_fuse_is_refused_on_all(folder):
+    rank, log, model = dist.get_rank(), [], sharded()
+    kind = rule(lambda p, g, *_: (rank == 0 and log.append(g), p - g)[1])
+    with pytest.raises(RuntimeError, match="can be fused on some ranks only"):
+        fit(model, optimizer := kind(model.parameters()))
+    assert not optimizer.state and not log
+    kind = rule(lambda p, g, *_: (dist.get_rank() == 0 and log.append(g), p - g)[1])
+    fit(model, kind(model.parameters()), range(1))
+    assert bool(log) == (rank == 0)
 
 
 @scenario

@@ -1,6 +1,8 @@
 """Seeded random rules: each path against the rule called on float64 tensors."""
 
+import math
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,14 +21,22 @@ ARRAYS = """
     x.where(~(y < 0.2) | (k > 0.3), z); torch.where(k > 0.3, x, y); torch.where(k > 0.3, x, 0.25)
     ((x >= k + 0.01) ^ (y > c + 0.02)) * z; torch.zeros_like(x) + k; x.masked_fill(y > 0.3, 0.0)
     x.clone().mul_(k).add_(y).sub_(x, alpha=0.25); x
+    x if t == 1 else y; x + y if t % 2 == 0 else x - k * z; x * k if k > 0.3 else y.abs().sqrt()
+    x - 0.5 * y if group["pair"][0] > 0.2 else x; y / (1 + y * y) if OUTSIDE.flag else x; OUTSIDE.scale * x
+    (torch.maximum(x > 0.1, y > 0.2) + (z > 0.3)) * x; ((x > 0.1) * (k > 0.3) + (y < 0.2)).to(x.dtype)
+    x.masked_fill(torch.zeros_like(x) != y.masked_fill(t != 2, 0.0), 0.5); x.masked_fill(t > 1, 0.25)
+    torch.where(torch.where(x > 0.1, y > 0.2, t > 1), y, z); x * (1 + (y > 0.1) + (t == 2))
 """
 SCALARS = """
     k + c; k - c; k * c; k / (1 + c * c); torch.exp(-k.abs()); torch.log(1 + k * k); k.abs() ** 0.3
     0.9 ** k.abs(); torch.where(k > c + 0.01, k, c); k.clamp(max=0.5); k.abs().sqrt(); k * group["lr"]
     k + group["pair"][1]; (t % 2) * k; x.mean(); x.norm() / p.numel(); x.abs().sum() / (1 + y.abs().sum())
-    (x > 0.05).to(x.dtype).mean()
+    (x > 0.05).to(x.dtype).mean(); min(k, c + 0.01); k * max(group["lr"], 0.042); k * math.sqrt(t)
+    k * math.sqrt(t - 2.5) if t > 2 else c; k + t // 0.1 % 3; c * TABLE["rate"]
+    k * (1 if OUTSIDE.flag else -1)
 """
 SHAPES = [(5, 7), (1030,), (1,)]
+OUTSIDE, TABLE = SimpleNamespace(), {}
 
 
 def forms(text):
@@ -54,7 +64,7 @@ def generated(seed):
     lines.append(f"{', '.join(f'state[{key!r}]' for key in [*keys, 'scalar'])} = {', '.join(results)}")
     source, scope = (
         "def update_rule(p, g, state, group):\n" + "".join(f"    {x}\n" for x in [*lines, "return new"]),
-        {"torch": torch},
+        {"torch": torch, "math": math, "OUTSIDE": OUTSIDE, "TABLE": TABLE},
     )
     exec(source, scope)
 
@@ -65,13 +75,20 @@ def generated(seed):
     return rule(scope["update_rule"], first_state, pair=(0.11, 0.2)), source
 
 
+def change_everything(params, step):
+    """The values outside the rule change on every step, and the second parameter is a step behind."""
+    OUTSIDE.scale, OUTSIDE.flag, TABLE["rate"] = 0.5 + step / 8, step != 1, step % 2
+    give_gradients(params, step)
+    params[1].grad = params[1].grad if step else None
+
+
 def check(path, seed):
     kind, source = generated(seed)
     print(source)
     dtype, tolerance = (torch.float64, 1e-9) if seed % 2 else (torch.float32, 2e-4)
     first, *rest = path.params(SHAPES, dtype)
     optimizer = kind([{"params": [first], "pair": (0.4, -0.3)}, {"params": rest}], **path.arguments)
-    follow(optimizer, 3, give_gradients, rtol=tolerance, atol=tolerance)
+    follow(optimizer, 4, change_everything, rtol=tolerance, atol=tolerance)
     return paths_taken(optimizer)
 
 

@@ -36,9 +36,12 @@ UNFUSABLE = {
     "calls `cumsum`": lambda p, g, state, group: p - 0.1 * g.cumsum(0),
     "calls `sum` in a way": lambda p, g, state, group: p - 0.1 * g.sum(-1, keepdim=True),
     "calls `exp`": lambda p, g, state, group: p - (-g.abs()).exp(),
-    "Python `if`": lambda p, g, state, group: p - g if state["step"] > 2 else p + g,
-    "Python `if`, `min`": lambda p, g, state, group: p - min(group["lr"], 0.04) * g,
-    "Python float": lambda p, g, state, group: p - g / math.sqrt(state["step"]),
+    "takes a whole tensor for one number": lambda p, g, state, group: p - g if g.numel() > 1 or g > 0 else p,
+    "calls `flip`": lambda p, g, state, group: p - g.flip(0) if state["step"] == 3 else p - g,
+    "as a Python float": lambda p, g, state, group: p - g * math.cos(state["step"]),
+    "takes the `max` of a whole tensor": lambda p, g, state, group: p - g / g.abs().max(),
+    "takes the `min` of a whole tensor": lambda p, g, state, group: p - g * torch.min(g),
+    "calls `clamp` on a mask": lambda p, g, state, group: p - g * (g > 0).clamp(max=p > 0),
     "tensor from outside": lambda p, g, state, group: p - OUTSIDE * g,
     "uses a tensor": lambda p, g, state, group: p - OUTSIDE.item() * g,
     "calls `randn_like`": lambda p, g, state, group: p - torch.randn_like(g.float(), dtype=torch.float32),
@@ -48,7 +51,7 @@ UNFUSABLE = {
     "uses a Random from": lambda p, g, state, group: p - g * draw(),
     "calls `linalg_norm`": lambda p, g, state, group: p - g / torch.linalg.norm(g, 2 if g.ndim < 3 else None),
     "in a set or a dict": lambda p, g, state, group: p - g * (state["step"].item() in {2, 3}),
-    "asks for a type": lambda p, g, state, group: p - g * (1 if torch.is_tensor(group["lr"]) else 2),
+    "calls `is_tensor`": lambda p, g, state, group: p - g * (1 if torch.is_tensor(group["lr"]) else 2),
     "bits of a number": lambda p, g, state, group: p - g * (group["bits"] & 2),
     "uses a ScriptFunction": lambda p, g, state, group: (SCRIPTED(g), p - g)[1],
     "uses a Hardtanh": lambda p, g, state, group: p - MODULE(g),
@@ -311,11 +314,36 @@ def test_a_branch_that_divides_by_zero_and_is_not_taken(path):
     follow(kind(path.params([(3,)] * 14), **path.arguments), 3, give_gradients)
 
 
+MASKS = [
+    lambda p, g: torch.maximum(g > 0, p > 0) + (p > 1),
+    lambda p, g: torch.minimum(g > 0, p > 0) + True,
+    lambda p, g: (g > 0).masked_fill(p > 0, 0.5) + (p > 1),
+    lambda p, g: (g > 0).copy_(p) + (g > 1),
+    lambda p, g: torch.where(p > 0, g > 0, g < 1) + (p > 1),
+    lambda p, g: (g > 0) + 1 + (p > 0),
+]
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_a_mask_is_bool_for_as_long_as_in_torch(path, mask):
+    kind = rule(lambda p, g, state, group: p - 0.1 * mask(p, g))
+    optimizer = follow(kind(path.params(), **path.arguments), 2, give_gradients)
+    assert "whole tensors" not in paths_taken(optimizer)
+
+
+def test_a_mask_that_becomes_one_value_in_some_steps(path):
+    def update_rule(p, g, state, group):
+        zeros = torch.zeros_like(p).masked_fill(state["step"] > 0, 0.0)
+        return p.masked_fill(zeros != g.masked_fill(state["step"] != 2, 0.0), group["lr"]) - g
+
+    follow(rule(update_rule)(path.params(), **path.arguments), 3, give_gradients)
+
+
 def test_arithmetic_that_python_refuses_is_refused():
     optimizer = train(rule(lambda p, g, _, group: p - g * (1 / group["lr"] + 1))(parameters()), 1)
     optimizer.param_groups[0]["lr"] = 0.0
     before = snapshot(optimizer)
-    with pytest.raises(ValueError, match="Own cannot take step 2 with lr=0: float division by zero"):
+    with pytest.raises(ValueError, match=r"Own cannot take step 2 with lr=0: .*division by zero"):
         optimizer.step()
     assert_unchanged(optimizer, before)
 
@@ -349,6 +377,10 @@ def edits_its_group(p, g, state, group):
     return p
 
 
+def defaults_a_setting(p, g, state, group):
+    return p - group.setdefault("count", 0)
+
+
 def misspells_a_setting(p, g, state, group):
     return p - group["rate"] * g
 
@@ -370,15 +402,23 @@ MISTAKES = {
     ),
     fails_on_the_last_shape: (ValueError, r"of shape \(3, 2\), not one of shape \(2, 3\)"),
     counts_for_itself: (ValueError, "already counts this update"),
-    edits_its_group: (TypeError, "does not support item assignment"),
+    edits_its_group: (TypeError, r"writes to group\['lr'\], .* does not support item assignment"),
+    defaults_a_setting: (TypeError, r"writes to group\['count'\], .* Keep a value that changes in the state"),
     misspells_a_setting: (KeyError, "rate"),
     returns_nothing: (ValueError, "must return the new weight, of shape .*, not None"),
     returns_a_number: (ValueError, "must return the new weight"),
 }
 
 
-@pytest.mark.parametrize("arguments", [{}, {"fused": True}, {"foreach": True}], ids=str)
-@pytest.mark.parametrize("mistake", MISTAKES)
+# With `fused=True`, a transpose is refused before the rule is ever called.
+EVERY_MISTAKE = [
+    (mistake, arguments)
+    for mistake in MISTAKES
+    for arguments in ({}, {"fused": mistake is not fails_on_the_last_shape}, {"foreach": True})
+]
+
+
+@pytest.mark.parametrize(("mistake", "arguments"), EVERY_MISTAKE)
 def test_a_mistake_is_raised_at_the_users_line_and_nothing_is_written(mistake, arguments):
     shapes, (error, message) = [(4,), (3, 2)], MISTAKES[mistake]
     optimizer = rule(mistake, zeros("exp_avg"))(parameters(shapes), **arguments)

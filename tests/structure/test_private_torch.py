@@ -206,6 +206,11 @@ def test_a_freed_tensor_is_not_virtual():
     assert _torch.is_virtual(torch._to_functional_tensor(torch.ones(2)))
 
 
+def test_dispatch_modes_can_be_set_aside():
+    with PassThrough(), _torch.without_dispatch_modes():
+        assert not _torch.dispatch_mode_is_active()
+
+
 def test_a_dispatch_mode_is_seen():
     assert not _torch.dispatch_mode_is_active()
     with PassThrough():

@@ -36,6 +36,11 @@ class StateKeeper(Protocol):
     def keep(self, mended: Mapping[Tensor, State]) -> None:
         """Called with the mended states once the whole step has passed its checks."""
 
+    def has_made(self, position: int) -> bool:
+        """Whether the parameter had no state before this step."""
+
+    def discard_new_states(self) -> None: ...
+
     def name_of(self, position: int) -> str: ...
 
 
@@ -46,6 +51,10 @@ class Cache:
         self.range_watch = RangeWatch()
         # What updates have measured, until the caller takes it.
         self.measured: list[Measured] = []
+        # The cases on which a user's unfused rule has run without raising. See `undo`.
+        self.proven: set[Hashable] = set()
+        # The sharded parameters for which all ranks have been found to fuse the rule, or all not to.
+        self.agreed: set[int] = set()
         self.clear()
 
     def clear(self) -> None:
@@ -136,7 +145,7 @@ class Cache:
         if model and fits and model.resembles(batch, index):
             record = Record(batch, index, model, is_new)
         else:
-            record = self._models[kind] = Record(batch, index, settings.slots(param))
+            record = self._models[kind] = Record(batch, index, settings.slots(param, state))
         self._remember(key, record, batch.states[index])
         return record
 

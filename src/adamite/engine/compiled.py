@@ -7,6 +7,7 @@ since Dynamo may not be able to trace it.
 """
 
 from collections.abc import Iterator
+from enum import Enum
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ from adamite.maths.rule import Rule
 from adamite.maths.slots import STEP, unflatten
 
 OPERATOR = "adamite::step"
+# Marks a setting that is a tensor in an outline, where no other value is of this type.
+_A_TENSOR = b"tensor"
 
 torch.library.define(
     OPERATOR,
@@ -50,7 +53,7 @@ def with_tensor_numbers(batch: Batch) -> Batch:
 
 
 def _as_tensors(one: Tensor, name: str, value: Any) -> Any:
-    if value is None or isinstance(value, (bool, str, torch.dtype)):  # Dynamo cannot trace a union of types.
+    if value is None or isinstance(value, (bool, str, Enum, torch.dtype)):  # Dynamo cannot trace a union.
         return value
     if isinstance(value, (tuple, list)) or (isinstance(value, Tensor) and value.numel() > 1):
         return tuple([_as_tensors(one, name, item) for item in value])
@@ -82,11 +85,14 @@ def _without_rule(options: Options) -> tuple[Any, ...]:
 def call_operator(batch: Batch, safeguards: Safeguards) -> Tensor | None:
     from adamite.engine import outlines
 
+    written, batch = batch.settings, with_tensor_numbers(batch)
     numbers: list[Tensor] = []
     groups, device = [], batch.params[0].device
     for number in dict.fromkeys(batch.groups):
         options, group = batch.options[number], batch.settings[number]
-        entries = tuple([(key, _outlined(value, numbers)) for key, value in group.items()])
+        # Floats are quicker to read, but a user's rule may call a method of a setting that is a tensor.
+        given = {} if options.rule.is_adam else written[number]
+        entries = tuple([(key, _outlined(x, given.get(key), numbers)) for key, x in group.items()])
         groups.append((number, options.rule.token, _without_rule(options), entries))
     numbers = [x.to(device) for x in numbers] or [torch.zeros((), dtype=widest_float(device), device=device)]
     keys = tuple([tuple(state.keys()) for state in batch.states])
@@ -106,17 +112,25 @@ def call_operator(batch: Batch, safeguards: Safeguards) -> Tensor | None:
     return norm if safeguards.need_norm() else None
 
 
-def _outlined(value: Any, numbers: list[Tensor]) -> Any:
+def _outlined(value: Any, given: Any, numbers: list[Tensor]) -> Any:
+    """`given` is the value before its numbers became tensors, or None if they may all come back as floats."""
     if isinstance(value, Tensor):
         numbers.append(value)
-        return ...
-    return tuple([_outlined(item, numbers) for item in value]) if isinstance(value, tuple) else value
+        return _A_TENSOR if isinstance(given, Tensor) else ...
+    if not isinstance(value, tuple):
+        return value
+    return tuple([_outlined(x, None if given is None else given[i], numbers) for i, x in enumerate(value)])
 
 
 def _filled(outline: Any, numbers: Iterator[Any]) -> Any:
     if isinstance(outline, tuple):
         return tuple([_filled(item, numbers) for item in outline])
-    return next(numbers) if outline is ... else outline
+    if outline is ...:
+        return next(numbers)
+    if type(outline) is not bytes:
+        return outline
+    number = next(numbers)
+    return number if isinstance(number, Tensor) else torch.tensor(number, dtype=torch.float64, device="cpu")
 
 
 def unpack(

@@ -47,6 +47,7 @@ class Launch:
         overlapping: The indices of the parameters that share memory. The last jobs are theirs, one each.
         packed: The indices of those that have packed moments.
         is_measured: Whether any has `track_norms`.
+        may_raise: Whether a user's rule will be called as it is written.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class Launch:
                 raise ParameterError(batch.positions[index], offload_problem(OVERLAPPING))
         self._kernels = [self._kernel(indices, batch) for indices in self._share_out(batch)]
         self.is_measured = any([kernel.formats.is_measured for kernel, _, _ in self._kernels])  # noqa: C419
+        self.may_raise = any([x.program.obstacle and x.program.is_users for x, _, _ in self._kernels])  # noqa: C419
         self.packed = [*compress(range(len(records)), map(attrgetter("is_packed"), records))]
 
     def _find_overlaps(self, grad_addresses: Sequence[int]) -> set[int]:
@@ -95,7 +97,7 @@ class Launch:
         for index, each in enumerate(cohorts):
             if index not in self.overlapping:
                 members[each].append(index)
-        # A rule that is called as it is written may still raise, and had better do so before any write.
+        # A rule that is called as it is written may raise, which leaves less to undo if it is first.
         shared = sorted(members.values(), key=lambda own: self.records[own[0]].route.path is not Path.WHOLE)
         return [*shared, *([index] for index in sorted(self.overlapping))]
 
@@ -122,7 +124,7 @@ class Launch:
         for kernel, indices, averaged_tables in self._kernels if only is None else self._kernels[only]:
             part, program = batch.select(indices), kernel.program
             numbers: list[Any] = [*map(program.reader.read, map(batch.settings.__getitem__, kernel.groups))]
-            if None in numbers or not program.outside.is_unchanged():
+            if None in numbers or not program.captured.are_unchanged():
                 return None
             table = kernel.table(part, numbers)
             run = kernel.prepare(part, table)

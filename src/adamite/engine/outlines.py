@@ -17,7 +17,7 @@ class Outline(NamedTuple):
     # The keys of each parameter's state.
     keys: tuple[tuple[str, ...], ...]
     # For each group: its number, its rule's token, its other options, and its entries. A number among those
-    # is `...`, and a sequence is a tuple.
+    # is `...` or the mark of a tensor, and a sequence is a tuple.
     settings: tuple[tuple[int, str, tuple[Any, ...], tuple[tuple[str, Any], ...]], ...]
 
 
@@ -28,9 +28,11 @@ FILED: list[Outline] = []
 def file(*fields: Any) -> int:
     """Returns the outline's place in `FILED`."""
     outline = Outline(*fields)
-    if outline not in FILED:
-        FILED.append(outline)
-    return FILED.index(outline)
+    for number, other in enumerate(FILED):
+        if other == outline and repr(other) == repr(outline):  # A member of an enum may equal a string.
+            return number
+    FILED.append(outline)
+    return len(FILED) - 1
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

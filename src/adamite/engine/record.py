@@ -61,12 +61,12 @@ class Record:
             entry, counters, slots, settings, batch.whole_shape(index)
         )
         if (
-            self.program.obstacle
+            self.program.has_raised
             and not entry.grad.is_sparse
             and (self.options.insists_on_fused or self.options.backend)
         ):
             # A mistake in the rule is to be raised as itself, and not as a reason why it cannot be fused.
-            whole.rehearse(batch, index, self.formats, (*counter_keys[1:], *self.others), set())
+            whole.raise_mistake(batch, index, self.formats, (*counter_keys[1:], *self.others))
         addressable = all(spans.values()) and (bool(grad_span) or entry.grad.is_sparse)
         self.route = routing.choose(entry, counters, self.program, self.formats, self.options, addressable)
         path, step = self.route.path, counters[counter_keys[0]]

@@ -39,7 +39,8 @@ def localize(batch: Batch) -> Batch:
             except ParameterError:
                 # An empty state makes the engine repair the real one, or report what is wrong with it.
                 states[index] = {}
-    return Batch(params, grads, states, batch.positions, batch.groups, batch.options, batch.settings, shards)
+    unchanged = batch.positions, batch.groups, batch.options, batch.settings
+    return Batch(params, grads, states, *unchanged, shards, originals=batch.params)
 
 
 def _local_grad(param: Any, grad: Any, position: int) -> Tensor:
@@ -51,14 +52,14 @@ def _local_grad(param: Any, grad: Any, position: int) -> Tensor:
 
 
 def local_state(param: Any, state: State, settings: Settings, position: int) -> State:
-    if not is_distributed(param):
+    if not (is_distributed(param) and state):
         return state
     # Under Dynamo the state has only what the step uses, and no rule can be asked for its slots.
     if torch.compiler.is_compiling():
         return {key: local(value) for key, value in state.items()}
     found = {}
     with torch.set_grad_enabled(settings.options.differentiable):
-        for key, shape, *_ in settings.slots(param):
+        for key, shape, *_ in settings.slots(param, state):
             if key in state:
                 is_whole = shape in (Shape.SCALAR, Shape.OTHER)
                 found[key] = state[key] if is_whole else _local_array(key, state[key], param, position)

@@ -9,12 +9,12 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from adamite import _torch
-from adamite.engine import compiled, measuring, shards, sums
+from adamite.engine import compiled, measuring, shards, sums, undo
 from adamite.engine.cache import Cache, SharedCache, StateKeeper
 from adamite.engine.launch import Job, Launch
 from adamite.engine.safeguards import GO_AHEAD, NO_SAFEGUARDS, judge
 from adamite.kernels import cpu
-from adamite.kernels.batch import Batch, Safeguards, State, Verdict
+from adamite.kernels.batch import Batch, ParameterError, Safeguards, State, Verdict
 
 _SHARED_CACHE = SharedCache()
 
@@ -40,10 +40,9 @@ def update(
         ParameterError: If a parameter's tensors cannot be updated.
     """
     if is_dynamo_compiling():
-        batch = compiled.with_tensor_numbers(batch)
         if compiled.is_one_operator(batch):
             return compiled.call_operator(batch, safeguards)
-        batch = shards.localize(batch)
+        batch = shards.localize(compiled.with_tensor_numbers(batch))
         verdict, norm = judge(batch, [(None, batch)], safeguards)
         compiled.trace_rule(batch, verdict)
         return norm
@@ -61,7 +60,10 @@ def _update_eagerly(
     launch, batch, jobs, written = _prepare(batch, cache, keeper)
     # A write through a raw pointer or a local shard would otherwise be hidden from autograd.
     increment_version(written)
-    if safeguards is NO_SAFEGUARDS and not launch.overlapping:
+    if launch.may_raise:
+        with undo.on_error(jobs, cache, keeper):
+            norm = _judge_and_write(launch, batch, jobs, safeguards)
+    elif safeguards is NO_SAFEGUARDS and not launch.overlapping:
         norm = None
         _write(jobs, GO_AHEAD)
     else:
@@ -119,7 +121,10 @@ def _prepare(
 ) -> tuple[Launch, Batch, list[Job], list[Tensor]]:
     mended: dict[Tensor, State] = {}
     try:
-        prepared = cache.prepare(batch, keeper, mended)
+        prepared = launch, local, _, _ = cache.prepare(batch, keeper, mended)
+        if local.shards and not cache.agreed.issuperset(local.positions):
+            _check_that_ranks_agree(launch, local)
+            cache.agreed.update(local.positions)
         if mended and keeper is not None:
             keeper.keep(mended)
     except cpu.CompileError:
@@ -130,6 +135,21 @@ def _prepare(
             cache.clear()
         raise
     return prepared
+
+
+def _check_that_ranks_agree(launch: Launch, batch: Batch) -> None:
+    """An unfused rule gathers each tensor and a fused one does not, so mixed ranks would wait for ever."""
+    own = [index for index, record in enumerate(launch.records) if record.program.is_users]
+    obstacles, part = [launch.records[index].program.obstacle for index in own], batch.select(own)
+    votes = torch.tensor([[not x, bool(x)] for x in obstacles], dtype=torch.int32, device="cpu")
+    sums.complete_across_ranks([(part.positions, part.shards, votes)])
+    for position, obstacle, counts in zip(part.positions, obstacles, votes.tolist()):
+        if all(counts):
+            raise ParameterError(
+                position,
+                f"the rule can be fused on some ranks only (here {obstacle or 'it can'}). To do something on "
+                "one rank, call torch.distributed.get_rank() inside the rule",
+            )
 
 
 def _run_operator(*arguments: Any) -> Tensor:

@@ -144,7 +144,7 @@ def _elements_and_state_bytes(optimizer: Ours) -> tuple[int, int]:
         settings = internals(optimizer).schema.settings(group)
         for param in group["params"]:
             if param.requires_grad and not is_lazy(param):
-                arrays = [slot for slot in settings.slots(param) if not slot.is_counter]
+                arrays = [slot for slot in settings.slots(param, {}) if not slot.is_counter]
                 elements = shards.local(param).numel()
                 count += elements
                 size += elements * sum(

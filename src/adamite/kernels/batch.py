@@ -86,8 +86,10 @@ class Settings(NamedTuple):
     options: Options
     group: Group
 
-    def slots(self, param: Tensor) -> list[Slot]:
-        return self.options.rule.slots(param, self.options.state, self.group)
+    def slots(self, param: Tensor, state: Mapping[str, Any]) -> list[Slot]:
+        """All that the parameter's state should hold under these settings."""
+        rule = self.options.rule
+        return rule.slots(param, self.options.state, rule.own_slots(param, self.group, state))
 
 
 class Safeguards(NamedTuple):
@@ -128,9 +130,11 @@ class Batch:
     # By number, each group's options and the group itself. They may have more groups than the batch uses.
     options: Sequence[Options] | Mapping[int, Options]
     settings: Sequence[Group] | Mapping[int, Group]
-    # The engine fills in these two. `shards` stays empty if no parameter is distributed.
+    # The engine fills in the rest. If no parameter is distributed, `shards` and `originals` stay empty.
     shards: Sequence[Shard] = ()
     grad_addresses: Any = ()
+    # The parameters as the optimizer has them, where `params` has this rank's parts.
+    originals: Sequence[Tensor] = ()
 
     def entry(self, index: int, keys: Iterable[str]) -> Entry:
         state = self.states[index]
@@ -163,6 +167,7 @@ class Batch:
             self.settings,
             pick(self.shards),
             pick(self.grad_addresses),
+            pick(self.originals),
         )
 
 

@@ -112,7 +112,7 @@ class HostTable(Table):
             # With `functional` or `step_in_backward`, one parameter after another asks for the same row.
             given, values, known = program.last_table
             if given != (numbers, shared):
-                values = _evaluated(program, numbers, shared, program.is_strict)
+                values = _evaluated(program, numbers, shared)
                 known = _known(program, values)
                 if len(numbers) == 1:
                     program.last_table = (numbers, shared), values, known
@@ -122,7 +122,7 @@ class HostTable(Table):
             distinct: dict[tuple[Any, ...], int] = {}
             self.rows = array("q", [distinct.setdefault(key, len(distinct)) for key in zip(ranks, *counts)])
             inputs = [(*numbers[rank], *own, 0.0) for rank, *own in distinct]
-        self.values = _evaluated(program, inputs, (), program.is_strict)
+        self.values = _evaluated(program, inputs, (), lacks_sums=program.stages > 0)
         self.known = _known(program, self.values)
 
     def _with_sums(self) -> list[Numbers]:
@@ -130,7 +130,7 @@ class HostTable(Table):
 
     def add_sums(self, stage: int, sums: Tensor) -> None:
         self._sums[:, self.program.body.sums_in(stage)] = sums.cpu().numpy()
-        self.values = _evaluated(self.program, self._with_sums(), (), False)
+        self.values = _evaluated(self.program, self._with_sums(), (), stage + 1 < self.program.stages)
 
     def row_of(self, index: int) -> list[Any]:
         body = self.program.body
@@ -166,8 +166,10 @@ def _known(program: Program, values: "array[float]") -> tuple[bool | None, ...]:
     return tuple([True if all(column) else None if any(column) else False for column in columns])
 
 
-def _evaluated(program: Program, inputs: list[Numbers], shared: Numbers, is_strict: bool) -> "array[float]":
-    """Each row has its own `inputs`, and then the `shared` ones."""
+def _evaluated(
+    program: Program, inputs: list[Numbers], shared: Numbers, lacks_sums: bool = False
+) -> "array[float]":
+    """Each row has its own `inputs`, and then the `shared` ones. With `lacks_sums`, some are still 1."""
     if len(inputs) >= _MANY_ROWS:
         # An input that all rows share stays a float, so that most of the work is done once.
         own = np.fromiter(chain.from_iterable(inputs), np.float64).reshape(len(inputs), -1).T
@@ -183,17 +185,20 @@ def _evaluated(program: Program, inputs: list[Numbers], shared: Numbers, is_stri
         try:
             values.extend(program.scalars.call(FLOATS, row + shared))
         except (ArithmeticError, ValueError) as error:
-            values.extend(_after_fault(program, row + shared, error, is_strict))
+            values.extend(_after_fault(program, row + shared, error, lacks_sums))
     return values
 
 
-def _after_fault(program: Program, inputs: Numbers, error: Exception, is_strict: bool) -> Iterator[float]:
-    """In a plain call the counters and sums are tensors, which give infinity or NaN where a float raises."""
+def _after_fault(program: Program, inputs: Numbers, error: Exception, lacks_sums: bool) -> Iterator[float]:
+    """A float has raised. The plain call may not: it may have a tensor there, or take another branch."""
     names = program.reader.numbers
     numbers, rest = inputs[: len(names)], inputs[len(names) :]
-    if not is_strict:
+    # Adam's own numbers do not depend on its sums, and are judged before those are known.
+    if not (program.is_strict and (lacks_sums or not program.stages)):
         with suppress(ArithmeticError, ValueError), np.errstate(all="ignore"):
-            return map(float, program.scalars.call(ARRAYS, [*numbers, *map(np.float64, rest)]))
+            wide = [*map(np.float64, inputs)]
+            if lacks_sums or not program.raises.call(ARRAYS, wide)[0]:
+                return map(float, program.scalars.call(ARRAYS, wide))
     listed = program.reader.described(numbers)
     cause = "root of a negative number" if isinstance(error, ValueError) else error
     raise ValueError(f"{program.name} cannot take step {rest[0] + 1:g} with {listed}: {cause}") from None
@@ -224,6 +229,8 @@ class DeviceTable(Table):
         for numbers, members, old in zip(self.numbers, self._members, self._old):
             device, dtype = old[0].device, widest_float(old[0].device)
             inputs: list[Scalar] = [scalar_for(device, _scalar(x), dtype) for x in numbers]
+            if self._roster.program.has_branches:  # A float could raise in a branch that is not taken.
+                inputs = [x if isinstance(x, Tensor) else old[0].new_full((), x, dtype=dtype) for x in inputs]
             inputs += [counter.to(dtype) for counter in old]
             # Filled on the device, since a graph could not capture an upload.
             sizes = [

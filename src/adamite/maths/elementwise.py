@@ -88,6 +88,8 @@ class TensorOps:
     number = _for_floats_too(lambda x: x.to(widest_float(x.device)), float)
 
     def where(self, condition: Value, if_true: Value, if_false: Value) -> Value:
+        if isinstance(condition, Tensor) and isinstance(if_true, bool):  # `select` would give floats.
+            if_true = torch.full_like(condition, if_true)
         chosen = select(condition, if_true, if_false)
         if isinstance(chosen, Tensor):
             return chosen
@@ -106,6 +108,9 @@ class TensorOps:
 
     def power(self, x: Value, y: Value) -> Value:
         return x**y if isinstance(x, Tensor) or isinstance(y, Tensor) else FLOATS.power(x, y)
+
+    def remainder(self, x: Value, y: Value) -> Value:
+        return x % y
 
     def maximum(self, x: Value, y: Value) -> Value:
         return self.where((x > y) | (x != x), x, y)

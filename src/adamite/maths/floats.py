@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import operator
 from itertools import repeat
 from types import SimpleNamespace
 from typing import Any
@@ -25,7 +26,8 @@ FLOATS = SimpleNamespace(
     reciprocal=_reciprocal,
     exp=math.exp,
     log=math.log,
-    floor=lambda x: x // 1.0,
+    floor=lambda x: x // 1.0 if math.isfinite(x) else x,
+    remainder=operator.mod,
     single=lambda x: ctypes.c_float(x).value,
 )
 
@@ -52,5 +54,6 @@ ARRAYS = SimpleNamespace(
     exp=np.exp,
     log=np.log,
     floor=np.floor,
+    remainder=np.remainder,
     single=lambda x: np.float64(np.float32(x)),
 )

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import count
 from typing import Any, ClassVar
 
@@ -12,11 +12,14 @@ from torch import Tensor
 from adamite.maths.slots import ADDED, SLOTS, STEP, Slot, StateOptions, is_packed, moment_dtype
 from adamite.maths.storage import compute_dtype
 from adamite.maths.tracing import first_state
-from adamite.maths.tracing.groups import Form, Group
-from adamite.maths.tracing.program import Layout, Program, trace
+from adamite.maths.tracing.groups import Group
+from adamite.maths.tracing.program import Layout, Program
+from adamite.maths.tracing.trace import trace
 
 # A group's constants may be on a schedule, and so have no end.
 _MOST_REMEMBERED = 64
+# How often one optimizer may have a rule traced again because a condition has come out differently.
+_MOST_GUARDED_TRACES = 16
 _tracing = threading.RLock()
 
 
@@ -47,37 +50,69 @@ class Rule:
         self.adams_pair = self.pair if self.is_adam else ()
         self.name: str = cls._algorithm.name if self.is_adam else cls.__name__
         self.own_update: Callable[..., None] | None = getattr(cls, "_own_update", None)
-        self._slots: dict[Any, list[tuple[Group, list[Slot]]]] = {}
+        self._predictions: dict[Hashable, list[first_state.Prediction]] = {}
+        # The slots of a `first_state` that cannot be predicted, by what a state that has them looks like.
+        self._seen_slots: dict[Hashable, list[Slot]] = {}
         self._programs: dict[tuple[Layout, Any], list[Program]] = {}
         self._distinct: list[Program] = []
+        # The places outside the rule where a number has been seen to change.
+        self._varying: set[Hashable] = set()
+        self._guarded_traces = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return rule_of, (self.owner,)
 
-    def slots(self, param: Tensor, options: StateOptions, group: Group) -> list[Slot]:
-        """All that a parameter's state holds under these options."""
-        dtype, own = param.dtype, self._own_slots(param, group)
+    def slots(self, param: Tensor, options: StateOptions, own: Sequence[Slot]) -> list[Slot]:
+        """All that a parameter's state holds under these options, given the rule's `own_slots`."""
+        dtype = param.dtype
         if is_packed(dtype, options):
             if not {x.key for x in own if x.dtype is moment_dtype and not x.is_counter}.issuperset(self.pair):
                 raise ValueError(f"{self.name}.packed_pair must name two entries that start as zeros_like(p)")
             own = [slot for slot in own if slot.key not in self.pair]
         return [STEP, *own, *[slot for slot in ADDED if slot.is_present(dtype, options)]]
 
-    def _own_slots(self, param: Tensor, group: Group) -> list[Slot]:
-        known = self._slots.setdefault((self.owner.first_state, param.shape, param.dtype), [])
-        for read, slots in known:
-            if all([_is_same(group.get(key, Form.ABSENT), value) for key, value in read.items()]):  # noqa: C419
-                return slots
+    def predicted_slots(self, param: Tensor, group: Group) -> list[Slot] | None:
+        """The slots that `first_state` will make, or None if only its real call can tell."""
+        known = self._predictions.setdefault((param.shape, param.dtype, param.device), [])
+        for prediction in known:
+            if prediction.holds_for(group):
+                return prediction.slots
         shape = real_shape(param.shape, param.dtype)
-        slots, read = first_state.probe(self.owner, shape, compute_dtype(param.dtype), param.device, group)
-        slots = [self._as_declared(slot) for slot in slots]
-        known[:] = [(read, slots), *known[:_MOST_REMEMBERED]]
+        new = first_state.predict(self.owner, shape, compute_dtype(param.dtype), param.device, group)
+        new = new._replace(slots=new.slots and [*map(self._as_declared, new.slots)])
+        known[:] = [new, *known[:_MOST_REMEMBERED]]
+        return new.slots
+
+    def own_slots(self, param: Tensor, group: Group, state: Mapping[str, Any]) -> list[Slot]:
+        """The slots that `first_state` has made for this state, which may come from a file."""
+        slots = self.predicted_slots(param, group)
+        slots = self._seen_slots.get(_outline(param, state)) if slots is None else slots
+        if slots is None:
+            with first_state.same_random_numbers(param.device):
+                _, slots = self.observe_first_state(param, param.detach(), group)
+            self.remember(param, state, slots)
         return slots
 
-    def forget_slots(self) -> None:
-        """For a new optimizer. A user's `first_state` may depend on values that have changed since."""
-        if not self.is_adam:
-            self._slots.clear()
+    def first_state(self, param: Tensor, weight: Tensor, group: Group) -> dict[str, Tensor]:
+        """The real call. `weight` may be sharded, and is not written."""
+        return first_state.call(self.owner, param, _whole_copy(weight), group)
+
+    def observe_first_state(
+        self, param: Tensor, weight: Tensor, group: Group
+    ) -> tuple[dict[str, Tensor], list[Slot]]:
+        """The same, with the slots of its entries."""
+        entries, slots = first_state.observe(self.owner, param, _whole_copy(weight), group)
+        return entries, [*map(self._as_declared, slots)]
+
+    def remember(self, param: Tensor, state: Mapping[str, Any], slots: list[Slot]) -> None:
+        """Note the slots of a state, so that `own_slots` need not call `first_state` for one like it."""
+        self._seen_slots[_outline(param, state)] = slots
+
+    def start_afresh(self) -> None:
+        """For a new optimizer. What kept a user's rule from being fused for an earlier one may have gone."""
+        self._guarded_traces = 0
+        for known in self._programs.values():
+            known[:] = [program for program in known if not (program.obstacle and program.is_users)]
 
     def _as_declared(self, slot: Slot) -> Slot:
         declared = self._declared.get(slot.key, slot)
@@ -85,14 +120,23 @@ class Rule:
 
     def program(self, layout: Layout, shape: Sequence[int], group: Group) -> Program:
         """Parameters that would get programs that do the same get the very same, and so share a kernel."""
-        for key in ((layout, None), (layout, shape)):
-            for program in self._programs.get(key, ()):
-                if program.fits(group):
-                    return program
+        earlier: list[Program] = [
+            *self._programs.get((layout, None), ()),
+            *self._programs.get((layout, shape), ()),
+        ]
+        for program in earlier:
+            if program.fits(group):
+                return program
+        self._varying.update(*(x.captured.changed_numbers() for x in earlier))
+        given = self.owner, self.name, layout, shape, group, self._guarded_traces < _MOST_GUARDED_TRACES
+        self._guarded_traces += any(x.fits_but_for_guards(group) for x in earlier)
         with _tracing:
-            new, is_for_shape = trace(self.owner, self.name, layout, shape, group)
-        new.is_strict = self.is_adam
-        same = (x for x in self._distinct if x.does_the_same_as(new) and x.outside.is_unchanged())
+            new, is_for_shape = trace(*given, self._varying)
+            # The rule may need such a number as a constant, as `range` does.
+            if new.obstacle and new.reader.reads_outside and not (other := trace(*given, ()))[0].obstacle:
+                new, is_for_shape = other
+        new.is_strict = self.is_adam and not new.has_branches
+        same = (x for x in self._distinct if x.does_the_same_as(new) and x.captured.are_unchanged())
         if (program := next(same, new)) is new:
             self._distinct[:] = [new, *self._distinct[:_MOST_REMEMBERED]]
         known = self._programs.setdefault((layout, shape if is_for_shape else None), [])
@@ -124,8 +168,16 @@ def real_shape(shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
     return (*shape, 2) if dtype.is_complex else (*shape,)
 
 
-def _is_same(now: Any, then: Any) -> bool:
-    return now is then or (type(now) is type(then) and isinstance(now, float | int | str) and now == then)
+def _whole_copy(weight: Any) -> Tensor:
+    whole: Tensor = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
+    whole = torch.view_as_real(whole.resolve_conj()) if whole.is_complex() else whole
+    return whole.to(compute_dtype(whole.dtype), copy=True)
+
+
+def _outline(param: Tensor, state: Mapping[str, Any]) -> Hashable:
+    """The type is part of it, so that ranks which share a parameter all gather it or all do not."""
+    own = ((key, x.shape, x.dtype) for key, x in state.items() if key not in SLOTS and isinstance(x, Tensor))
+    return hasattr(param, "full_tensor"), param.shape, param.dtype, frozenset(own)
 
 
 def _definer(classes: Sequence[type], name: str) -> type:

@@ -129,7 +129,7 @@ class Optimizer(Safeguarded):
         defaults = {key: given.get(key) for key in (*self._group_keys, *self._schema.saved_while_set)}
         arguments.drop_unused_options(defaults, self._schema.saved_while_set)
 
-        self._schema.rule.forget_slots()
+        self._schema.rule.start_afresh()
         self._adopted: set[tuple[int, str]] = set()
         self._stepper = stepping.Stepper()
         self._ensure_report()
@@ -276,7 +276,7 @@ class Optimizer(Safeguarded):
         for group in self.param_groups:
             if (settings := self._schema.settings(group)).options.capturable:
                 for param in {(p.device, p.dtype): p for p in group["params"] if self.state.get(p)}.values():
-                    forecast(param, settings)
+                    forecast(param, self.state[param], settings)
 
     def _wait_for_offloaded_state(self) -> None:
         held = (self.state.get(param, {}) for group in self.param_groups for param in group["params"])

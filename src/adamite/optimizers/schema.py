@@ -99,7 +99,7 @@ class Schema:
         settings = Settings(self.options(live), live | saved)
         for param, state in zip(live["params"], states):
             if isinstance(state, Mapping) and not is_lazy(param):
-                own = {*SLOTS, *self.rule.pair, *(slot.key for slot in settings.slots(param))}
+                own = {*SLOTS, *self.rule.pair, *(slot.key for slot in settings.slots(param, state))}
                 if extra := [key for key, x in state.items() if key not in own and isinstance(x, Tensor)]:
                     raise ValueError(
                         f"it has {foreign[0]!r} and the state {extra[0]!r}, so {self.name} did not save it"

@@ -79,7 +79,9 @@ def list_for_tracing(
 
     obstacles, settings_read, params, grads, positions, keys, tensors, *of_idle = lists
     programs = dict.fromkeys(map(stepper.cache.program_of, batch.positions))
-    obstacles += [True for program in programs if program.obstacle or program.reader.fixed]
+    # A graph keeps the group's numbers on the device, where no guard could read them.
+    is_on_host = all(param.is_cpu for param in batch.params)
+    obstacles += [True for x in programs if x.obstacle or (x.reader.has_guards and not is_on_host)]
     obstacles += (
         [] if schema.of(group).rule.is_adam or compiled.can_be_one_operator([*batch.params]) else [True]
     )
@@ -88,7 +90,7 @@ def list_for_tracing(
     grads += batch.grads
     positions += batch.positions
     for param in batch.params:
-        keys.append(tuple(slot.key for slot in schema.settings(group).slots(param)))
+        keys.append(tuple(slot.key for slot in schema.settings(group).slots(param, optimizer.state[param])))
         tensors += [optimizer.state[param][key] for key in keys[-1]]
     idle.list_for_tracing(optimizer, schema, group, first, *of_idle)
     guard = _Guard(optimizer, schema, number, [*params, *of_idle[0]], programs)

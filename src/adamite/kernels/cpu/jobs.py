@@ -34,11 +34,19 @@ class Variant(NamedTuple):
     known: tuple[tuple[int, bool], ...] = ()
 
 
+# For each formats and body, the known conditions that have a loop of their own.
+_specialized: dict[tuple[Formats, Body], set[Any]] = {}
+_MOST_SPECIALIZED = 8
+
+
 def variant_of(formats: Formats, table: HostTable) -> Variant:
+    """Only the first few combinations get a loop. The one that knows no condition gives the same bits."""
     program = table.program
-    return Variant(
-        formats, program.body, tuple((i, x) for i, x in zip(program.settled, table.known) if x is not None)
-    )
+    known = tuple((i, x) for i, x in zip(program.settled, table.known) if x is not None)
+    compiled = _specialized.setdefault((formats, program.body), set())
+    if len(compiled) < _MOST_SPECIALIZED:
+        compiled.add(known)
+    return Variant(formats, program.body, known if known in compiled else ())
 
 
 class DenseJob(NamedTuple):

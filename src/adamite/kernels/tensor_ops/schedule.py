@@ -57,6 +57,10 @@ class _Step(NamedTuple):
 
 
 def _where(dtype: torch.dtype, condition: Any, if_true: Any, if_false: Any) -> Any:
+    if not isinstance(condition, Tensor):  # Dropping a branch has made a scalar of it.
+        condition = (if_true if isinstance(if_true, Tensor) else if_false).new_full(
+            (), condition, dtype=torch.bool
+        )
     if not isinstance(if_true, Tensor) and not isinstance(if_false, Tensor):
         if_true = torch.full_like(
             condition, if_true, dtype=torch.bool if isinstance(if_true, bool) else dtype
@@ -89,7 +93,7 @@ def schedule(source: Formula, kinds: tuple[Kind, ...], is_update: bool) -> Sched
     new = dict(zip(source.inputs, (*known, *arrays, grad)))
     for node in needed(source.outputs, new.__contains__):
         if node not in new:
-            new[node] = g(node.op, *[new[x] for x in _operands(node)])
+            new[node] = g(node.op, *[new[x] for x in node.arguments])
     outputs = [g.spread(new[node], grad) for node in source.outputs]
 
     steps = _Lowering(g, outputs, dict(zip(columns, kinds))).steps()
@@ -99,11 +103,6 @@ def schedule(source: Formula, kinds: tuple[Kind, ...], is_update: bool) -> Sched
     return Schedule(formula(columns, operands), is_whole, run)
 
 
-def _operands(node: Node) -> tuple[Node, ...]:
-    """torch's `lerp` works out the last two itself."""
-    return node.operands[:3] if node.op == "lerp" else node.operands
-
-
 class _Lowering:
     """Chooses the operators."""
 
@@ -111,7 +110,7 @@ class _Lowering:
         self._g, self._outputs, self._kinds, self._one = g, outputs, kinds, g.constant(1.0)
         self._uses, waiting = Counter(outputs), list(set(outputs))
         while waiting:
-            for operand in _operands(waiting.pop()):
+            for operand in waiting.pop().arguments:
                 waiting += [] if self._uses[operand] or operand.is_scalar else [operand]
                 self._uses[operand] += 1
         self._steps: dict[Hashable, _Step] = {}
@@ -133,7 +132,7 @@ class _Lowering:
         return result
 
     def _lower(self, node: Node) -> None:
-        op, (x, *rest), g = node.op, _operands(node), self._g
+        op, (x, *rest), g = node.op, node.arguments, self._g
         y = rest[0] if rest else x
         if op in ("add", "mul", "maximum", "minimum") and x.is_scalar:
             x, y, rest = y, x, [x]

@@ -1,17 +1,13 @@
 """Calling a rule as it is written, on whole tensors: if it cannot be fused, for autograd and for Dynamo."""
 
-import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from types import MappingProxyType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from adamite import _torch
 from adamite.kernels import memory
 from adamite.kernels.batch import WHOLE, Batch, Entry, Shard, Verdict
 from adamite.kernels.devices import scalar_for
@@ -20,11 +16,12 @@ from adamite.kernels.scalars import Table
 from adamite.kernels.tensor_ops import load_store, sparse_rows
 from adamite.maths.coefficients import widest_float
 from adamite.maths.modifiers import CAUTION, CLIPPING, is_on
+from adamite.maths.plain_call import CheckedState, Weight, read_only
 from adamite.maths.slots import PARAM, STEP
 from adamite.maths.storage import Formats
-from adamite.maths.tracing.first_state import same_random_numbers
 from adamite.maths.tracing.groups import CHECKED_KEYS, Form, Numbers, checked_number, form_of, numbers_in
 from adamite.maths.tracing.program import Common, common
+from adamite.maths.tracing.purity import is_built_in
 
 _NO_VERDICT = Verdict()
 
@@ -33,6 +30,8 @@ class Whole(Kernel):
     def __init__(self, members: Sequence[Member], batch: Batch) -> None:
         super().__init__(members, batch)
         self.stages = 0
+        # A skipped step does not call the rule.
+        self.has_called_rule = False
         self._extras = *self.program.counters[1:], *members[0].others
 
     def table(self, batch: Batch, numbers: list[Numbers]) -> Table:
@@ -46,8 +45,6 @@ class Whole(Kernel):
                         checked_number(name, value)
         for index in range(len(batch.params)):
             sparse_rows.check_indices(self.entry(batch, index), self.formats)
-            if self.program.obstacle:
-                rehearse(batch, index, self.formats, self._extras, self.program.rehearsed)
         return partial(self._run, batch, table)
 
     def _run(self, batch: Batch, table: Table, verdict: Verdict) -> None:
@@ -56,23 +53,16 @@ class Whole(Kernel):
             squares: list[Any] = [
                 update(batch, i, self.formats, self._extras, verdict) for i in range(len(batch.params))
             ]
+            self.has_called_rule = True
             if self.formats.is_measured:
                 table.squares = torch.stack(squares)
 
 
-def rehearse(batch: Batch, index: int, formats: Formats, extras: Sequence[str], rehearsed: set[Any]) -> None:
-    """Call the rule once for each shape and drop the result, so that a mistake is raised before any write."""
-    settings, shape = batch.settings_of(index), batch.whole_shape(index)
-    if (shape, batch.groups[index]) in rehearsed or settings.options.rule.own_update:
-        return
-    generators = random.getstate(), np.random.get_state()
-    try:
-        with same_random_numbers(batch.params[index].device), torch.no_grad():
+def raise_mistake(batch: Batch, index: int, formats: Formats, extras: Sequence[str]) -> None:
+    """Call a rule whose trace has raised, on copies, so that the error comes from the user's own line."""
+    if not (batch.shards and batch.shards[index].spread):  # Another rank may not be gathering.
+        with torch.no_grad():
             _called(batch, index, formats, extras, _NO_VERDICT, on_copies=True)
-    finally:
-        random.setstate(generators[0])
-        np.random.set_state(generators[1])
-    rehearsed.add((shape, batch.groups[index]))
 
 
 def update(
@@ -130,9 +120,10 @@ def _called(
     if is_compiling():
         new = {PARAM: update_rule(weight, scaled, given, group), **given}
     else:
-        checked = _State(given, update_rule)
-        own = {key: x.clone() if isinstance(x, Tensor) else x for key, x in group.items()}
-        new = checked.with_weight(weight.shape, update_rule(weight, scaled, checked, MappingProxyType(own)))
+        checked = CheckedState(given, update_rule)
+        if not is_built_in(update_rule):
+            weight = Weight.of((batch.originals or batch.params)[index], weight, scaled)
+        new = checked.with_weight(weight.shape, update_rule(weight, scaled, checked, read_only(group)))
     del new[STEP.key]
     new = {key: _own_part(x, shard) if key in old else x for key, x in new.items()}
     return entry, k, step, new if on_copies else _safe_to_write(new, old), grad
@@ -173,60 +164,3 @@ def _own_part(whole: Tensor, shard: Shard) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(whole, shard.mesh, shard.placements, src_data_rank=None).to_local()
-
-
-class _State(dict[str, Any]):
-    """The state as a rule gets it. A wrong key or value is raised from the rule's own line."""
-
-    def __init__(self, given: Mapping[str, Tensor], update_rule: Any) -> None:
-        super().__init__(given)
-        self._shapes, self._update_rule = {key: x.shape for key, x in given.items()}, update_rule
-        self._integers = {key for key, x in given.items() if not (x.is_floating_point() or x.is_complex())}
-        self._step = (
-            given[STEP.key],
-            _torch.version(given[STEP.key]) if not given[STEP.key].is_inference() else None,
-        )
-
-    def __missing__(self, key: str) -> Any:
-        raise KeyError(
-            f"{key!r} is not in the state. first_state has to make it; the state has {[*self._shapes]}"
-        )
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        if key == STEP.key:
-            raise ValueError("state['step'] is supplied, and already counts this update: do not assign it")
-        super().__setitem__(key, self._checked(key, value))
-
-    def _checked(self, key: str, value: Any) -> Tensor:
-        shape = self._shapes[key] if key in self._shapes else self.__missing__(key)
-        if isinstance(value, float | int) and not shape:
-            value = torch.tensor(
-                value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu"
-            )
-        if not isinstance(value, Tensor) or value.shape != shape:
-            raise ValueError(f"state[{key!r}] must be a tensor of shape {(*shape,)}, not {_described(value)}")
-        if value.is_floating_point() and key in self._integers:
-            raise ValueError(f"state[{key!r}] cannot hold {value.dtype}: first_state has made it of integers")
-        return value
-
-    def with_weight(self, shape: torch.Size, weight: Any) -> dict[str, Tensor]:
-        """Also notices what has gone round `__setitem__`."""
-        where, (step, writes) = partial(_torch.place_of, self._update_rule), self._step
-        if not isinstance(weight, Tensor) or weight.shape != shape:
-            raise ValueError(
-                f"{where()} must return the new weight, of shape {(*shape,)}, not {_described(weight)}"
-            )
-        if missing := self._shapes.keys() - self.keys():
-            raise ValueError(f"{where()} has removed {min(missing)!r} from the state")
-        if self[STEP.key] is not step or (writes is not None and _torch.version(step) != writes):
-            raise ValueError(
-                f"{where()} changes state['step'], which is supplied and already counts this update"
-            )
-        try:
-            return {PARAM: weight, **{key: self._checked(key, value) for key, value in self.items()}}
-        except (KeyError, ValueError) as error:
-            raise type(error)(f"{where()}: {error.args[0]}") from None
-
-
-def _described(value: Any) -> str:
-    return f"one of shape {(*value.shape,)}" if isinstance(value, Tensor) else repr(value)

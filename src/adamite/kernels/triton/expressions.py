@@ -129,7 +129,7 @@ class SourceOps:
         x = self.variable(x)
         return self.where(x != x, x, self.where(x < y, x, y))
 
-    # The next five are for scalars, which are float64.
+    # The next six are for scalars, which are float64.
 
     def exp(self, x: Any) -> Expression:
         return self.assign(f"tl.exp({self.variable(x)})", torch.float64)
@@ -139,6 +139,13 @@ class SourceOps:
 
     def floor(self, x: Any) -> Expression:
         return self.assign(f"tl.floor({self.variable(x)})", torch.float64)
+
+    def remainder(self, x: Any, y: Any) -> Any:
+        """Python's `%`. The rounded quotient may be one too large, which the exact residual then shows."""
+        x, y = self.variable(x), self.variable(y)
+        quotient = self.floor(x / y)
+        residual: Any = self.where(quotient == 0.0, x, self.assign(f"tl.fma({-quotient}, {y}, {x})", x.dtype))
+        return self.where((residual != 0.0) & ((residual < 0.0) ^ (y < 0.0)), residual + y, residual)
 
     def reciprocal(self, x: Any) -> Expression:
         return self.divide(1.0, self.variable(x))

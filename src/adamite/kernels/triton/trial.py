@@ -20,10 +20,9 @@ from adamite.kernels.triton.kernel import Triton
 from adamite.kernels.triton.layout import BLOCK
 from adamite.maths import rounding, storage
 from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.floats import ARRAYS
 from adamite.maths.slots import GRAD, PACKED_MOMENTS, PARAM
 from adamite.maths.storage import Formats
-from adamite.maths.tracing.program import FIRST_COUNTER, SCALE, Common, Program
+from adamite.maths.tracing.program import FIRST_COUNTER, Common, Program
 
 
 class Variant(NamedTuple):
@@ -190,16 +189,8 @@ def _by_formulas(variant: Variant, numbers: list[Any], before: dict[str, Tensor]
             before[GRAD][case.elements],
         )
         given = [*numbers[index], *(before[key][index].item() for key in program.counters), len(grad)]
-        sums = [1.0] * body.sum_count
-        for stage in range(len(body.stages) + 1):
-            with np.errstate(all="ignore"):
-                columns = program.scalars.call(ARRAYS, [*map(np.float64, given + sums)])
-            row: list[Any] = [bool(x) if i in body.conditions else float(x) for i, x in enumerate(columns)]
-            row[SCALE] *= scale
-            for formula in body.stages[stage : stage + 1]:
-                terms = formula.call(TENSOR_OPS, storage.inputs(TENSOR_OPS, formats, body, row, stored, grad))
-                for place, term in zip(body.sums_in(stage), terms):
-                    sums[place] = term.double().sum().item()
+        inputs = partial(storage.inputs, TENSOR_OPS, formats, body, stored=stored, grad=grad)
+        row = program.row(given, inputs, scale)
         bits = rounding.random_bits(
             TENSOR_OPS, int(row[FIRST_COUNTER]), torch.arange(len(grad), device="cpu")
         )

@@ -7,6 +7,10 @@ from operator import attrgetter
 from typing import Any
 
 
+class Unfusable(Exception):
+    """The rule does something that no graph can hold. Its text completes "the rule ..."."""
+
+
 class Level(IntEnum):
     """How often a value has to be computed. A node has the highest level of its operands."""
 
@@ -47,6 +51,7 @@ OPERATIONS = {
     "exp": "xp.exp({})",
     "log": "xp.log({})",
     "floor": "xp.floor({})",
+    "remainder": "xp.remainder({}, {})",
     "single": "xp.single({})",
     # A node of its own for a value that something else may share.
     "copy": "{}",
@@ -71,6 +76,11 @@ class Node:
     @property
     def is_scalar(self) -> bool:
         return self.level < Level.ELEMENT
+
+    @property
+    def arguments(self) -> tuple["Node", ...]:
+        """The operands that it was made from. A `lerp` works out two more."""
+        return self.operands[:3] if self.op == "lerp" else self.operands
 
 
 Operand = Node | float | bool

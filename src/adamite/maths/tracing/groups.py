@@ -1,19 +1,24 @@
 """What a rule reads from a group. Numbers are inputs of its graph, and all else is a constant."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from enum import Enum, auto
+from functools import partial
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from adamite.maths.coefficients import Scalar, as_scalar
-from adamite.maths.tracing.graph import Level, Node, function
-from adamite.maths.tracing.tracer import Tracer
+from adamite.maths.floats import FLOATS
+from adamite.maths.plain_call import refuse_write
+from adamite.maths.tracing.captured import is_same, number_from, place_of
+from adamite.maths.tracing.graph import Formula, Level, Node, Unfusable, formula, function
+from adamite.maths.tracing.purity import is_constant
+from adamite.maths.tracing.tracer import Traced, Tracer
 
 Group: TypeAlias = dict[str, Any]
 Numbers: TypeAlias = tuple[Scalar, ...]
@@ -35,14 +40,17 @@ class Form(Enum):
     OTHER = auto()
 
 
-_INPUTS = Form.NUMBER, Form.HOST_TENSOR, Form.DEVICE_TENSOR
+def _is_input(form: Any) -> bool:
+    return form in (Form.NUMBER, Form.HOST_TENSOR, Form.DEVICE_TENSOR)
 
 
 def form_of(value: Any) -> Any:
     if isinstance(value, bool | np.bool_):
         return bool(value)
-    if value is None or isinstance(value, str | Form | torch.dtype):
+    if value is None or type(value) in (str, np.str_, Form, torch.dtype):
         return value
+    if isinstance(value, Enum | str):
+        return value if is_constant(value) else Form.OTHER
     if isinstance(value, Real | Decimal) or (isinstance(value, np.ndarray) and value.size == 1):
         return Form.NUMBER
     if isinstance(value, Tensor) and value.numel() == 1:
@@ -72,15 +80,24 @@ def numbers_in(name: str, value: Any, form: Any) -> Iterator[tuple[str, Any, For
     if isinstance(form, tuple):
         for index, (item, own) in enumerate(zip(value, form)):
             yield from numbers_in(f"{name}[{index}]", item, own)
-    elif form in _INPUTS:
+    elif _is_input(form):
         yield name, value, form
+
+
+class _Items(tuple[Any, ...]):
+    """A group's sequence in a trace. It may be a tuple, a list or an array, which differ in these."""
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise Unfusable("computes with a whole sequence of the group")
+
+    __eq__ = __ne__ = __hash__ = __add__ = __radd__ = __mul__ = __rmul__ = _refuse
 
 
 class TracedGroup(Mapping[str, Any]):
     """A group as a rule sees it in a trace. It notes what is read."""
 
-    def __init__(self, group: Group, tracer: Tracer) -> None:
-        self._tracer = tracer
+    def __init__(self, group: Group, tracer: Tracer, may_guard: bool) -> None:
+        self._tracer, self._may_guard = tracer, may_guard
         # Tensors are looked at now, since within the trace that would count as using them.
         self._all_forms = {key: Form.OTHER if key == "params" else form_of(x) for key, x in group.items()}
         self._group = {
@@ -88,40 +105,61 @@ class TracedGroup(Mapping[str, Any]):
         }
         self._forms: dict[str, Any] = {}
         self._inputs: dict[str, Node] = {}
+        self._integers: set[str] = set()
+        self._outside: dict[Hashable, tuple[partial[Any], Node]] = {}
+        # What the rule has been given, since it may change a tensor in place and then read it again.
+        self._given: dict[str, Any] = {}
+
+    def start_again(self) -> None:
+        self._given.clear()
 
     def __getitem__(self, key: str) -> Any:
         form = self._forms[key] = self._all_forms.get(key, Form.ABSENT)
         if form is Form.ABSENT:
             raise KeyError(key)
-        return self._traced(str(key), self._group[key], form)
+        if key not in self._given:
+            self._given[key] = self._traced(str(key), self._group[key], form)
+        return self._given[key]
+
+    def __setitem__(self, key: str, value: Any) -> NoReturn:
+        refuse_write(key)
 
     def _traced(self, name: str, value: Any, form: Any) -> Any:
-        tracer = self._tracer
         if form is Form.OTHER:
-            tracer.refuse(f"reads the group's {name}, which is a {type(value).__name__}")
+            raise Unfusable(f"reads the group's {name}, which is a {type(value).__name__}")
         if isinstance(form, tuple):
-            return tuple(self._traced(f"{name}[{i}]", *pair) for i, pair in enumerate(zip(value, form)))
-        if form not in _INPUTS:
+            return _Items(self._traced(f"{name}[{i}]", *pair) for i, pair in enumerate(zip(value, form)))
+        if not _is_input(form):
             return form
-        node = self._inputs.setdefault(name, tracer.graph.input(("group", name), Level.STEP))
+        node = self._inputs.setdefault(name, self._tracer.graph.input(("group", name), Level.STEP))
         if type(value) is int:
-            tracer.integers[node] = value
-        return tracer.traced(node, float if form is Form.NUMBER else torch.float64)
+            self._integers.add(name)
+        return self._number(node, value) if form is Form.NUMBER else self._tracer.traced(node, torch.float64)
+
+    def outside_number(self, read: partial[Any]) -> Traced:
+        """A number from outside the rule that each step reads, as it does the group's."""
+        node = self._tracer.graph.input(("outside", len(self._outside)), Level.STEP)
+        return self._number(self._outside.setdefault(place_of(read), (read, node))[1], read())
+
+    def _number(self, node: Node, value: Any) -> Traced:
+        if self._may_guard:
+            self._tracer.branches.values[node] = float(as_scalar("a setting", value))
+        return self._tracer.traced(node, float)
 
     def __iter__(self) -> Iterator[str]:
-        self._tracer.refuse("goes through all of the group's entries")
+        raise Unfusable("goes through all of the group's entries")
 
     def __len__(self) -> int:
         return len([*iter(self)])
 
     def finish(self) -> tuple["Reader", list[Node]]:
         """The reader for this trace, and the input that each of its numbers is."""
-        fixed = {
-            name: self._tracer.integers[x] for name, x in self._inputs.items() if x in self._tracer.fixed
-        }
         forms = {name: form for key in self._forms for name, _, form in self._numbers_in(key)}
-        whole = {name for name, x in self._inputs.items() if x in self._tracer.integers}
-        return Reader(self._forms, forms, fixed, whole), [self._inputs[name] for name in forms]
+        inputs = [*(self._inputs[name] for name in forms), *(node for _, node in self._outside.values())]
+        g, outcomes = self._tracer.graph, self._tracer.branches.guards
+        guards = [condition if outcome else g("not", condition) for condition, outcome in outcomes.items()]
+        outside = [read for read, _ in self._outside.values()]
+        return Reader(self._forms, forms, self._integers, outside, formula(inputs, guards)), inputs
 
     def _numbers_in(self, key: str) -> Iterator[tuple[str, Any, Form]]:
         found = numbers_in(str(key), self._group.get(key), self._forms[key])
@@ -131,22 +169,46 @@ class TracedGroup(Mapping[str, Any]):
 class Reader:
     """Takes a group's numbers for a trace, and tells whether the trace still holds for that group.
 
+    Args:
+        forms: The form of each entry that the rule has read.
+        numbers: The name and the form of each number in those.
+        integers: The numbers that are ints now, and so are likely to stay ints.
+        outside: How to read each number from outside the rule. These come after the group's.
+        guards: The conditions on all those numbers that the trace has assumed.
+
     Attributes:
-        forms: Of each entry that the rule has read.
-        numbers: The name and the form of each number.
-        fixed: The numbers that the rule has used as flags.
-        read: Gives a group's numbers, or None if the group needs another trace.
+        read: Gives the numbers, or None if the group needs another trace.
+        read_group: The same for the group's own numbers, whatever the guards say.
+        essence: It is equal for readers that do the same.
     """
 
     def __init__(
-        self, forms: dict[str, Any], numbers: dict[str, Form], fixed: dict[str, int], integers: set[str]
+        self,
+        forms: dict[str, Any],
+        numbers: dict[str, Form],
+        integers: set[str],
+        outside: list[partial[Any]],
+        guards: Formula,
     ) -> None:
-        """`integers` names the numbers that are ints now, and so are likely to stay ints."""
-        self.forms, self.numbers, self.fixed = forms, numbers, fixed
+        self.forms, self._names, self._outside, self._guards = forms, [*numbers], outside, guards
+        self.numbers = numbers | {f"outside number {index}": Form.NUMBER for index in range(len(outside))}
         self.has_tensors = not set(numbers.values()) <= {Form.NUMBER}
-        self.read: Callable[[Group], Numbers | None] = self._read_anything
-        if not (fixed or self.has_tensors) and all(map(_is_flat, forms.values())):
-            self.read = self._reader_of_plain_numbers(integers)
+        self.has_guards, self.reads_outside = bool(guards.outputs), bool(outside)
+        self.essence = repr(forms), [*forms.values()], [*map(place_of, outside)], guards
+        self.read_group: Callable[[Group], Numbers | None] = self._read_anything
+        if not self.has_tensors and all(map(_is_flat, forms.values())):
+            self.read_group = self._reader_of_plain_numbers(integers)
+        self.read = self._read_and_test if self.has_guards or outside else self.read_group
+
+    def _read_and_test(self, group: Group) -> Numbers | None:
+        own, outside = self.read_group(group), [*map(number_from, self._outside)]
+        if own is None or None in outside:
+            return None
+        numbers: Any = (*own, *outside)
+        try:
+            return numbers if all(self._guards.call(FLOATS, numbers)) else None
+        except (ArithmeticError, ValueError):
+            return None
 
     def described(self, numbers: Numbers) -> str:
         by_key = defaultdict(list)
@@ -160,12 +222,10 @@ class Reader:
         found: dict[str, Any] = {}
         for key, form in self.forms.items():
             value = group.get(key, Form.ABSENT)
-            if key != "params" and form_of(value) != form:
+            if key != "params" and not is_same(form_of(value), form):
                 return None
             found |= {name: number for name, number, _ in numbers_in(str(key), value, form)}
-        if any(bool(found[name]) != bool(value) for name, value in self.fixed.items()):
-            return None
-        return tuple([checked_number(name, found[name]) for name in self.numbers])
+        return tuple([checked_number(name, found[name]) for name in self._names])
 
     def _reader_of_plain_numbers(self, integers: set[str]) -> Any:
         """Straight-line code for the usual case. A step reads every group, and there may be thousands."""

@@ -1,21 +1,19 @@
 """A traced rule, cut into the part that is computed once and the part that a kernel runs on each element."""
 
-import os
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from adamite import _torch
 from adamite.maths import averaging
 from adamite.maths.coefficients import Scalar
-from adamite.maths.slots import GRAD, PARAM, STEP
+from adamite.maths.elementwise import TENSOR_OPS
+from adamite.maths.floats import ARRAYS
+from adamite.maths.tracing.captured import CapturedValues
 from adamite.maths.tracing.graph import Formula, Graph, Level, Node, formula, needed
-from adamite.maths.tracing.groups import Form, Group, Reader, TracedGroup
-from adamite.maths.tracing.outside import Outside
-from adamite.maths.tracing.tracer import Traced, Tracer, Unfusable, is_array
+from adamite.maths.tracing.groups import Form, Group, Reader
 
 
 class Common(NamedTuple):
@@ -88,27 +86,36 @@ class Program:
 
     name: str
     reader: Reader
-    outside: Outside
+    captured: CapturedValues
     counters: tuple[str, ...]
+    # Whether the rule has any code that Adamite does not ship.
+    is_users: bool
     obstacle: str | None = None
+    # Whether the obstacle is an exception, and so probably a mistake in the rule.
+    has_raised: bool = False
     # Gives a row of columns, from the group's numbers, the counters, the tensor's size and its sums.
     scalars: Formula = field(init=False)
+    # From the same inputs: whether the plain call would raise, as Python's `1 / 0` and `math.sqrt(-1)` do.
+    raises: Formula = field(init=False)
     body: Body = field(init=False)
+    # Whether several ways through the rule were merged, so that its scalars include those of ways not taken.
+    has_branches: bool = False
     # The conditions that are known before any sum, so that a kernel can be compiled for their values.
     settled: tuple[int, ...] = ()
     # How many passes its sums take.
     stages: int = 0
     # Whether each tensor needs a row of its own.
     is_per_tensor: bool = False
-    # Whether a division by zero among the scalars is refused, rather than left to give infinity.
+    # Whether any division by zero among the scalars is refused, even where a tensor would give infinity.
     is_strict: bool = False
     # The inputs of the last table that the host has made, its values and its known conditions.
     last_table: Any = None, None, None
-    # What a rule with an obstacle has been called on without raising.
-    rehearsed: set[Any] = field(default_factory=set)
 
     def fits(self, group: Group) -> bool:
-        return self.outside.is_unchanged() and self.reader.read(group) is not None
+        return self.captured.are_unchanged() and self.reader.read(group) is not None
+
+    def fits_but_for_guards(self, group: Group) -> bool:
+        return self.captured.are_unchanged() and self.reader.read_group(group) is not None
 
     @property
     def needs_whole_tensors(self) -> bool:
@@ -121,113 +128,63 @@ class Program:
 
     def does_the_same_as(self, other: "Program") -> bool:
         def essence(x: Program) -> object:
-            work = x.obstacle or (x.scalars, x.body)
-            return [*x.reader.forms.items()], x.reader.fixed, x.counters, x.is_per_tensor, x.settled, work
+            work = x.obstacle or (x.scalars, x.raises, x.body)
+            return x.reader.essence, x.captured.places, x.counters, x.is_per_tensor, x.settled, work
 
         return essence(self) == essence(other)
 
+    def cut(self, given: list[Node], arrays: dict[str, Node], grad: Node, outputs: list[Node]) -> None:
+        """Make the formulas from a graph whose scalar inputs are `given`.
 
-def trace(owner: Any, name: str, layout: Layout, shape: Sequence[int], group: Group) -> tuple[Program, bool]:
-    """The program of a class's rule, and whether it is only good for this shape.
+        The outputs are the node for `raises`, the first columns of a row, and the new value of each array.
+        """
+        (raises, *first), new = outputs[: -len(arrays)], outputs[-len(arrays) :]
+        everything = needed(outputs)
+        stage_of: dict[Node, int] = {}
+        for node in everything:
+            stage_of[node] = max((stage_of[x] for x in node.operands), default=0) + (node.op == "sum")
+        sums = sorted((node for node in everything if node.op == "sum"), key=stage_of.__getitem__)
+        stages = [
+            [node.operands[0] for node in sums if stage_of[node] == stage + 1]
+            for stage in range(max(stage_of.values()))
+        ]
+        operands = [x for node in everything if not node.is_scalar for x in node.operands if x.is_scalar]
+        columns = [*first, *(x for x in dict.fromkeys(operands) if x not in first)]
+        row_mean = next((node for node in everything if node.op == "row_mean"), None)
+        inputs = [*columns, *arrays.values(), grad, row_mean or Graph().input("unused", Level.ELEMENT)]
 
-    A mistake in the rule is an obstacle like any other. It is raised when the rule meets real tensors.
-    """
-    tracer, outside = Tracer(layout.dtype, layout.device, (*shape,)), Outside(owner)
-    seen, counters = TracedGroup(group, tracer), tuple(key for key, _ in layout.counters)
-    inputs = {key: tracer.graph.input(key, Level.STEP) for key in counters}
-    inputs |= {key: tracer.graph.input(key, Level.ELEMENT) for key in (PARAM, *layout.arrays, GRAD)}
-    obstacle, new, modules = outside.obstacle, None, len(sys.modules)
-    if hasattr(owner, "_own_update"):
-        obstacle = "has an update of its own"
-    elif layout.others:
-        obstacle = f"keeps {layout.others[0]!r}, which is neither like the parameter nor a single float"
-    try:
-        with torch.no_grad(), tracer:
-            new = None if obstacle else _run(owner, tracer, layout, inputs, seen)
-        if tracer.obstacle:
-            raise tracer.obstacle
-    except Exception as error:
-        obstacle = _described(tracer.obstacle or error)
-    # Importing a module is a change too, after which there is more to watch.
-    if not obstacle and not outside.is_unchanged():
-        if len(sys.modules) > modules:
-            return trace(owner, name, layout, shape, group)
-        obstacle = "changes a value outside it"
+        self.scalars, self.raises = formula([*given, *sums], columns), formula([*given, *sums], [raises])
+        self.is_per_tensor = any(node.level is Level.TENSOR for node in everything)
+        self.settled = tuple(
+            i for i, node in enumerate(columns) if node.is_bool and node.level < Level.TENSOR
+        )
+        self.stages = len(stages)
+        self.body = Body(
+            keys=tuple(arrays),
+            width=len(columns),
+            conditions=tuple(index for index, node in enumerate(columns) if node.is_bool),
+            update=formula(inputs, new),
+            stages=tuple(formula(inputs, terms) for terms in stages),
+            row_term=formula(inputs, row_mean.operands) if row_mean else None,
+        )
 
-    reader, numbers = seen.finish()
-    if new is None or obstacle:
-        program = Program(name, reader, Outside(owner, False), counters, f"its rule {obstacle}")
-    else:
-        program = Program(name, reader, outside, counters)
-        given = [*numbers, *(inputs[key] for key in counters), tracer.size]
-        _cut(program, given, [inputs[key] for key in (PARAM, *layout.arrays, GRAD)], *new)
-    return program, tracer.has_read_shape
+    def row(
+        self, given: Sequence[float], inputs: Callable[[list[Any]], list[Any]], scale: float = 1.0
+    ) -> list[Any]:
+        """One tensor's row of columns, computed in the plainest way, for checks to compare with.
 
-
-def _run(
-    owner: Any, tracer: Tracer, layout: Layout, inputs: dict[str, Node], group: TracedGroup
-) -> tuple[list[Node], dict[str, Node]]:
-    """The first columns of a row, and the new value of each array."""
-    g = tracer.graph
-    step = g("add", inputs[STEP.key], 1.0)
-    state: dict[str, Any] = {STEP.key: tracer.traced(step, torch.float64)}
-    state |= {key: tracer.traced(inputs[key], dtype) for key, dtype in layout.counters[1:]}
-    state |= {key: tracer.traced(inputs[key]) for key in layout.arrays}
-    for key in layout.per_row:
-        state[key].is_per_row = True
-    keys, weight = [*state], tracer.traced(inputs[PARAM])
-
-    k = common(group, state[STEP.key], getattr(owner, "_may_flush", lambda _: 0.0)(group))
-    scale, *rest = [g.number(x.node if type(x) is Traced else float(x)) for x in k]
-    scale = g("copy", scale)
-    weight = owner.update_rule(weight, tracer.traced(g("mul", scale, inputs[GRAD])), state, group)
-
-    if state.keys() != set(keys) or getattr(state[STEP.key], "node", None) is not step:
-        raise Unfusable("changes which entries the state has, or its step")
-    new = {}
-    for key, value in {PARAM: weight, **state}.items():
-        if type(value) is not Traced and inputs[key].is_scalar and isinstance(value, float | int):
-            value = tracer.traced(g.constant(value))
-        if type(value) is not Traced or is_array(value) == inputs[key].is_scalar:
-            raise Unfusable(f"gives {key!r} a value of another shape or kind")
-        new[key] = g.spread(g.number(value.node), inputs[GRAD]) if is_array(value) else g.number(value.node)
-    first = [scale, *rest, *(new[key] for key, _ in layout.counters[1:])]
-    return first, {key: new[key] for key in (PARAM, *layout.arrays)}
-
-
-def _cut(
-    program: Program, given: list[Node], arrays: list[Node], first: list[Node], new: dict[str, Node]
-) -> None:
-    """Give the program its formulas. `given` are the scalar inputs, and `arrays` end with the gradient."""
-    everything = needed([*first, *new.values()])
-    stage_of: dict[Node, int] = {}
-    for node in everything:
-        stage_of[node] = max((stage_of[x] for x in node.operands), default=0) + (node.op == "sum")
-    sums = sorted((node for node in everything if node.op == "sum"), key=stage_of.__getitem__)
-    stages = [
-        [node.operands[0] for node in sums if stage_of[node] == stage + 1]
-        for stage in range(max(stage_of.values()))
-    ]
-    operands = [x for node in everything if not node.is_scalar for x in node.operands if x.is_scalar]
-    columns = [*first, *(x for x in dict.fromkeys(operands) if x not in first)]
-    row_mean = next((node for node in everything if node.op == "row_mean"), None)
-    inputs = [*columns, *arrays, row_mean or Graph().input("unused", Level.ELEMENT)]
-
-    program.scalars = formula([*given, *sums], columns)
-    program.is_per_tensor = any(node.level is Level.TENSOR for node in everything)
-    program.settled = tuple(i for i, node in enumerate(columns) if node.is_bool and node.level < Level.TENSOR)
-    program.stages = len(stages)
-    program.body = Body(
-        keys=tuple(new),
-        width=len(columns),
-        conditions=tuple(index for index, node in enumerate(columns) if node.is_bool),
-        update=formula(inputs, [*new.values()]),
-        stages=tuple(formula(inputs, terms) for terms in stages),
-        row_term=formula(inputs, row_mean.operands) if row_mean else None,
-    )
-
-
-def _described(error: Exception) -> str:
-    what = str(error) if isinstance(error, Unfusable) else f"raises {type(error).__name__}: {error}"
-    place = _torch.innermost_user_line(error)
-    return what if place is None else f"{what}, at {os.path.basename(place[0])}:{place[1]}"
+        Args:
+            given: The group's numbers, the counters and the tensor's size.
+            inputs: Gives all that the body's formulas take, from a row.
+            scale: What clipping and unscaling multiply the gradient by.
+        """
+        body, sums = self.body, [1.0] * self.body.sum_count
+        for stage in range(len(body.stages) + 1):
+            with np.errstate(all="ignore"):
+                columns = self.scalars.call(ARRAYS, [*map(np.float64, [*given, *sums])])
+            row: list[Any] = [bool(x) if i in body.conditions else float(x) for i, x in enumerate(columns)]
+            row[SCALE] *= scale
+            for terms in body.stages[stage : stage + 1]:
+                for place, term in zip(body.sums_in(stage), terms.call(TENSOR_OPS, inputs(row))):
+                    sums[place] = term.double().sum().item()
+        return row

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from numbers import Real
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,14 +12,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from adamite.maths.coefficients import Symbol
-from adamite.maths.tracing.graph import Graph, Level, Node, Operand
+from adamite.maths.tracing.branches import Branches
+from adamite.maths.tracing.graph import Graph, Level, Node, Operand, Unfusable
 
 # A 0-d tensor passes for a number wherever torch takes one.
 _NO_VALUE = torch.full((), math.nan, device="cpu")
-
-
-class Unfusable(Exception):
-    """Its text completes "the rule ..."."""
 
 
 class Traced(Tensor, Symbol):
@@ -39,7 +36,7 @@ class Traced(Tensor, Symbol):
     is_per_row = False
 
     def __hash__(self) -> int:
-        self.tracer.refuse("looks a number up in a set or a dict")
+        raise Unfusable("looks a value up in a set or a dict")
 
     def choose(self, if_true: Any, if_false: Any) -> Any:
         return self.tracer.elementwise("where", (self, if_true, if_false), {})
@@ -66,13 +63,19 @@ _DIRECT = {
     "where": 3,
     "lerp": 3,
 }
-_ON_SCALARS = "exp", "log", "floor"
+_ON_SCALARS = "exp", "log", "floor", "floor_divide", "remainder"
 _OPERATORS = {"add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor"}
 _CASTS = {"float": torch.float32, "double": torch.float64, "bool": torch.bool}
-_NEEDS_A_VALUE = {
-    "__bool__": "has a Python `if`, `min` or `max` on a number (torch.where can be fused)",
-    "__float__": "needs a number as a Python float, as math.sqrt does (`** 0.5` can be fused)",
-}
+# The operations that keep masks bool, and the logic that they then are. The rest are refused for masks alone.
+_ON_MASKS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
+_COMPARISONS = "gt", "ge", "lt", "le", "eq", "ne"
+_TAKE_MASKS = {*_COMPARISONS, "and", "or", "xor", "not", "where", "masked_fill", "clone"}
+# The last bit of an operand can make these jump, so they round float32 numbers as the plain call does.
+_JUMPS = {*_COMPARISONS, "floor", "floor_divide", "remainder"}
+# On Python's numbers these raise, where tensors would give infinity or NaN.
+_MAY_RAISE = {"div", "pow", "floor_divide", "remainder", "sqrt", "log", "exp"}
+# No trace can take these, but they are known to do no more than make a tensor.
+_FACTORIES = {"zeros", "ones", "full", "empty", "empty_like", "eye", "arange"}
 
 
 def _composite(g: Graph) -> dict[str, Callable[..., Node]]:
@@ -98,7 +101,7 @@ def _composite(g: Graph) -> dict[str, Callable[..., Node]]:
         "rsqrt": lambda x: g("pow", x, -0.5),
         "reciprocal": lambda x: g("div", 1.0, x),
         "clamp": clamp,
-        "masked_fill": lambda x, mask, value: g("where", mask, value, x),
+        "masked_fill": lambda x, mask, value: g("where", mask, g.truth(value) if x.is_bool else value, x),
         "isnan": lambda x: g("ne", x, x),
         "isfinite": lambda x: g("gt", math.inf, g("abs", x)),
         "clone": lambda x: x,
@@ -109,19 +112,18 @@ class Tracer(TorchFunctionMode):
     """Within it, every torch call either adds to the graph or shows that the rule cannot be fused.
 
     Attributes:
-        obstacle: The first such call. It is kept here because a rule may catch the exception.
         has_read_shape: Whether the graph is only good for parameters of this shape.
-        fixed: Python integers whose truth the graph depends on, as the nodes of those inputs.
+        weight: The stand-in for the weight, which the caller sets.
+        raises: Whether Python's own arithmetic would have raised so far.
     """
 
     def __init__(self, dtype: torch.dtype, device: torch.device, shape: tuple[int, ...]) -> None:
         super().__init__()
         self.graph, self._dtype, self._device, self._shape = Graph(), dtype, device, torch.Size(shape)
         self.size = self.graph.input(("size",), Level.TENSOR)  # Only the state's inputs have strings.
-        self.obstacle: Unfusable | None = None
-        self.has_read_shape = False
-        self.integers: dict[Node, int] = {}
-        self.fixed: set[Node] = set()
+        self.branches, self.has_read_shape = Branches(self.graph), False
+        self.weight: Traced | None = None
+        self.raises = self.graph.constant(False)
         self._composite = _composite(self.graph)
 
     def traced(self, node: Node, kind: Any = None, is_spread: bool = False) -> Traced:
@@ -134,30 +136,25 @@ class Tracer(TorchFunctionMode):
         x.tracer, x.node, x.kind, x.is_spread = self, node, kind, is_spread and node.is_scalar
         return x
 
-    def refuse(self, reason: str) -> NoReturn:
-        error = Unfusable(reason)
-        self.obstacle = self.obstacle or error
-        raise error
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        name = name_of(func)
         if func is Tensor.where:  # The method takes its operands in another order than the function.
             args = args[1:2] + args[:1] + args[2:]
         if name.endswith("set_grad_enabled") or (name == "as_subclass" and args[0] is _NO_VALUE):
             return func(*args)
-        if name in _NEEDS_A_VALUE and type(args[0]) is Traced:
-            return self._as_flag(name, args[0].node)
+        if name in ("__bool__", "__float__", "__int__", "__index__"):
+            return self._truth(name, args[0])
         try:
             return self._call(name, args, {**(kwargs or {})})
         except (TypeError, KeyError, ValueError):
-            self.refuse(f"calls `{name.strip('_')}` in a way that is not elementwise")
+            raise Unfusable(f"calls `{name.strip('_')}` in a way that is not elementwise") from None
 
-    def _as_flag(self, name: str, node: Node) -> bool:
-        """Configuration files have 0 and 1 for flags."""
-        if name != "__bool__" or node not in self.integers:
-            self.refuse(_NEEDS_A_VALUE[name])
-        self.fixed.add(node)
-        return bool(self.integers[node])
+    def _truth(self, name: str, x: Traced) -> bool:
+        if is_array(self._detach_of(x)):
+            raise Unfusable("takes a whole tensor for one number, as `if` does (torch.where can be fused)")
+        if name != "__bool__":
+            raise Unfusable(f"needs a number as a Python {'float' if name == '__float__' else 'int'}")
+        return self.branches.decide(self.graph.truth(x.node))
 
     def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         op, is_in_place = name.strip("_"), name.endswith("_") and not name.endswith("__")
@@ -166,8 +163,11 @@ class Tracer(TorchFunctionMode):
         target = kwargs.pop("out", None)
         target = args[0] if is_in_place else target
         is_bitwise = op.removeprefix("bitwise_") in ("and", "or", "xor", "not", "invert")
-        if is_bitwise and not all(self._node(x).is_bool for x in args):
-            self.refuse("works on the bits of a number")
+        is_python_invert = op == "invert" and args[0].kind is float  # Python's `~True` is −2.
+        if is_python_invert or (is_bitwise and not all(self._node(x).is_bool for x in args)):
+            raise Unfusable("works on the bits of a number")
+        if op in ("max", "min", "amax", "amin") and len(args) == 1 and not kwargs:
+            raise Unfusable(f"takes the `{op}` of a whole tensor (`sum`, `mean` and `norm` can be fused)")
         op = _ALIASES.get(op, op)
         if (handler := getattr(self, f"_{op}_of", None)) is not None:
             result = handler(*args, **kwargs)
@@ -180,43 +180,55 @@ class Tracer(TorchFunctionMode):
             return result
         self._node(target)
         if is_array(result) and not is_array(target):
-            self.refuse("writes an array into a single number")
+            raise Unfusable("writes an array into a single number")
         target.is_spread = is_array(target) and result.node.is_scalar
-        target.node = result.node if target.kind == torch.bool else self.graph.number(result.node)
+        target.node = (self.graph.truth if target.kind == torch.bool else self.graph.number)(result.node)
         return target
 
     def elementwise(self, op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
         g, given = self.graph, [x for x in (*args, *kwargs.values()) if type(x) is Traced]
         is_scalar = not any(map(is_array, given))
         kinds = [x.kind for x in given if not isinstance(x.kind, type)]
-        if op in ("add", "mul") and kinds == [torch.bool] * 2:
-            op = "or" if op == "add" else "and"
+        nodes, named = [*map(self._node, args)], {key: self._node(x) for key, x in kwargs.items()}
+        if op in _JUMPS and is_scalar and set(kinds) == {torch.float32}:
+            nodes = [g("single", node) for node in nodes]
+        operands = [node for node in (*nodes, *named.values()) if node is not None]
+        if kinds and all(node.is_bool for node in operands) and op not in _TAKE_MASKS:
+            if op not in _ON_MASKS:
+                raise Unfusable(f"calls `{op}` on a mask")
+            op = _ON_MASKS[op]
+
         if op in self._composite:
-            build = self._composite[op]
-        elif _DIRECT.get(op) == len(args) + len(kwargs) and kwargs.keys() <= {"other", "weight", "exponent"}:
-            build, args, kwargs = partial(g, op), (*args, *kwargs.values()), {}
-        elif op in _ON_SCALARS and is_scalar:
-            build = partial(g, op)
-        elif op in ("floor_divide", "remainder") and is_scalar:
-            build = partial(self._division, op)
+            node = self._composite[op](*nodes, **named)
+        elif _DIRECT.get(op) == len(operands) and named.keys() <= {"other", "weight", "exponent"}:
+            node = g(op, *operands)
+        elif op in _ON_SCALARS and is_scalar and not named:
+            node = self._floor_divide(*nodes) if op == "floor_divide" else g(op, *nodes)
         else:
-            self.refuse(f"calls `{op}`")
-        node = build(*map(self._node, args), **{key: self._node(x) for key, x in kwargs.items()})
-        kind = torch.float64 if torch.float64 in kinds else kinds[0] if kinds else float
+            raise Unfusable(f"calls `{op}`")
+        if op in _MAY_RAISE and not kinds:
+            self._note_if_not_finite(node, operands)
+        kind = next((x for x in (torch.float64, torch.float32, torch.bool) if x in kinds), float)
         return self.traced(node, kind, not is_scalar)
 
-    def _division(self, op: str, x: Operand, y: Operand) -> Node:
+    def _floor_divide(self, x: Node, y: Node) -> Node:
+        """The rounded quotient may be a whole number that the true one falls short of, as in 1 // 0.1."""
         g = self.graph
-        quotient = g("floor", g("div", x, y))
-        return (
-            quotient if op == "floor_divide" else g("where", quotient, g("sub", x, g("mul", quotient, y)), x)
-        )
+        quotient = g("div", g("sub", x, g("remainder", x, y)), y)
+        return g("where", y, g("floor", g("add", quotient, 0.5)), g("div", x, y))
+
+    def _note_if_not_finite(self, result: Node, operands: list[Node]) -> None:
+        g, is_finite = self.graph, self._composite["isfinite"]
+        raises = g("not", is_finite(result))
+        for operand in operands:
+            raises = g("and", raises, is_finite(operand))
+        self.raises = g("or", self.raises, raises)
 
     def _node(self, x: Any) -> Any:
         if type(x) is Traced:
             return x.node
         if isinstance(x, Tensor):
-            self.refuse("uses a tensor from outside")
+            raise Unfusable("uses a tensor from outside")
         if x is None:
             return None
         if not isinstance(x, Real | np.bool_):
@@ -264,7 +276,7 @@ class Tracer(TorchFunctionMode):
             return self.traced(self.graph.truth(node), dtype, x.is_spread)
         # A mask is exact in any float.
         if dtype not in (torch.float32, torch.float64) or (is_array(x) and not node.is_bool):
-            self.refuse(f"converts to {dtype}")
+            raise Unfusable(f"converts to {dtype}")
         if dtype == torch.float32 and not is_array(x):
             node = self.graph("single", node)
         return self.traced(self.graph.number(node), dtype, x.is_spread)
@@ -316,6 +328,9 @@ class Tracer(TorchFunctionMode):
         self.has_read_shape |= is_array(self._detach_of(x))
         return self._shape if is_array(x) else torch.Size()
 
+    def _len_of(self, x: Traced) -> int:
+        return self._shape_of(x)[0]
+
     def _size_of(self, x: Traced, dim: int | None = None) -> torch.Size | int:
         return self._shape_of(x) if dim is None else self._shape_of(x)[dim]
 
@@ -331,8 +346,31 @@ class Tracer(TorchFunctionMode):
         return self._device
 
     def _requires_grad_of(self, x: Traced) -> bool:
+        if x is self.weight:
+            raise Unfusable("asks for the attribute 'requires_grad'")
         return False
 
 
 def is_array(x: Traced) -> bool:
     return x.is_spread or not x.node.is_scalar
+
+
+def name_of(func: Any) -> str:
+    """The name of a torch function, or of the attribute that it reads or writes."""
+    return str(func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__)
+
+
+def intercepts(value: Any) -> bool:
+    """Whether this is a function of torch's that a `TorchFunctionMode` sees, and that has no other effect."""
+    return id(value) in _intercepted()
+
+
+@cache
+def _intercepted() -> dict[int, Any]:
+    handled = (name[1:-3] for name in vars(Tracer) if name.endswith("_of"))
+    names = {*_ALIASES, *_DIRECT, *_ON_SCALARS, *_composite(Graph()), *handled, *_FACTORIES}
+    found = [
+        getattr(holder, name + end, None) for holder in (torch, Tensor) for name in names for end in ("", "_")
+    ]
+    found += torch.linalg.norm, torch.linalg.vector_norm
+    return {id(x): x for x in found if callable(x) and not isinstance(x, type)}

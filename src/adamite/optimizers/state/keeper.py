@@ -1,7 +1,7 @@
 """Allocating a parameter's state, and bringing it in line with the parameter. The slots say what it holds."""
 
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -15,8 +15,6 @@ from adamite.kernels.tensor_ops import load_store
 from adamite.maths import averaging, slots
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.slots import PACKED_MOMENTS, SLOTS, STEP, WEIGHT_EMA, Shape, Slot
-from adamite.maths.storage import compute_dtype
-from adamite.maths.tracing import first_state
 from adamite.optimizers.schema import describe
 from adamite.optimizers.state import arrays, masters, moments
 
@@ -43,41 +41,65 @@ class Keeper:
         self._widened: dict[Tensor, Options] = {}
         # New states that a parameter of the same kind can copy, which is quicker than making its own.
         self._templates: dict[Any, State] = {}
+        # By position, the parameters that had no state.
+        self._new: dict[int, Tensor] = {}
 
     def mended(self, param: Tensor, state: State, settings: Settings, position: int) -> State:
         if param.layout != torch.strided:
             raise ParameterError(position, f"it has layout {param.layout}, but must be dense")
+        if not state:
+            self._new[position] = param
         # A keeper serves one step, in which many layers are alike.
         kind = param.shape, param.dtype, param.device, id(settings.group), param.is_contiguous()
         if not state and (template := self._templates.get(kind)) and type(param) in memory.PLAIN_TYPES:
             return {key: x.clone() for key, x in template.items()}
-        options, wanted = (
-            with_preserved_dtype(settings.options, param, self._preserved),
-            settings.slots(param),
+
+        rule, group, made = settings.options.rule, settings.group, None
+        own = predicted = rule.predicted_slots(param, group)
+        if own is None and STEP.key in state:
+            own = rule.own_slots(param, group, state)
+        elif own is None:
+            made, own = rule.observe_first_state(param, masters.read(param, state, settings.options), group)
+        wanted = rule.slots(param, settings.options.state, own)
+        home = routing.home_of_counters(param, settings, wanted)
+        options = with_preserved_dtype(settings.options, param, self._preserved)
+        first_entries = partial(
+            _first_entries, param, state, Settings(options, group), home, self._has_stepped, made
         )
-        home, settings = routing.home_of_counters(param, settings, wanted), Settings(options, settings.group)
         try:
-            if not state:
-                new = _first_entries(wanted, param, state, settings, home, self._has_stepped)
-                is_special = (
-                    options.offload_state or options.state.sparse or options.state.ema or self._preserved
-                )
-                is_ordinary = (
-                    type(param) in memory.PLAIN_TYPES
-                    and param.is_contiguous()
-                    and not memory.can_use_huge_pages(param)
-                )
-                if is_ordinary and not is_special and None not in [slot.fill for slot in wanted]:
-                    self._templates[kind] = new
-                return new
-            if not masters.is_narrow(param) and masters.slot_of(param, state, options):
-                self._widened[param] = options
-            with torch.set_grad_enabled(options.differentiable):
-                return _conformed(
-                    wanted, param, moments.converted(param, state, options), settings, home, self._has_stepped
-                )
+            if state:
+                if not masters.is_narrow(param) and masters.slot_of(param, state, options):
+                    self._widened[param] = options
+                with torch.set_grad_enabled(options.differentiable):
+                    converted = moments.converted(param, state, options)
+                    new = _conformed(wanted, param, converted, options, home, first_entries)
+            else:
+                new = first_entries(wanted)
         except ValueError as error:
             raise ParameterError(position, str(error)) from None
+
+        if predicted is None:
+            rule.remember(param, new, own)
+        elif not state and self._can_be_copied(param, options, wanted):
+            self._templates[kind] = new
+        return new
+
+    def _can_be_copied(self, param: Tensor, options: Options, wanted: Sequence[Slot]) -> bool:
+        """Whether the parameter's new state would do for any other of its kind."""
+        is_special = options.offload_state or options.state.sparse or options.state.ema or self._preserved
+        is_ordinary = (
+            type(param) in memory.PLAIN_TYPES
+            and param.is_contiguous()
+            and not memory.can_use_huge_pages(param)
+        )
+        return is_ordinary and not is_special and None not in [slot.fill for slot in wanted]
+
+    def has_made(self, position: int) -> bool:
+        return position in self._new
+
+    def discard_new_states(self) -> None:
+        for param in self._new.values():
+            self._states.pop(param, None)
 
     def name_of(self, position: int) -> str:
         return describe(self._groups, position)
@@ -102,21 +124,18 @@ def _conformed(
     wanted: Sequence[Slot],
     param: Tensor,
     state: State,
-    settings: Settings,
+    options: Options,
     home: torch.device,
-    has_stepped: bool,
+    first_entries: Callable[[Sequence[Slot]], State],
 ) -> State:
     """The state as the next update needs it.
 
     Tensors that fit are kept. So are those beyond repair, so that the engine can report what is wrong with
     them.
     """
-    options = settings.options
     new = {key: value for key, value in state.items() if _is_kept(SLOTS.get(key), value, param, options)}
     if all(slot.is_disposable or slot.key not in new for slot in wanted):
-        new |= _first_entries(
-            [slot for slot in wanted if slot.key not in new], param, state, settings, home, has_stepped
-        )
+        new |= first_entries([slot for slot in wanted if slot.key not in new])
     for slot in wanted:
         if slot.key not in new:
             if not (slot.is_disposable or slot.late_copy_of):
@@ -146,18 +165,23 @@ def _is_by_rows(slot: Slot, param: Tensor, options: Options) -> bool:
 
 
 def _first_entries(
-    wanted: Sequence[Slot],
     param: Tensor,
     state: State,
     settings: Settings,
     home: torch.device,
     has_stepped: bool,
+    made: State | None,
+    wanted: Sequence[Slot],
 ) -> State:
-    """`first_state` is called only for what is no mere fill, which spares a float32 copy of the rest."""
+    """`made` is what `first_state` has returned, if it has been called.
+
+    Otherwise it is called only for what is no mere fill, which spares a float32 copy of the rest.
+    """
     options, new = settings.options, {}
-    made = _first_state(param, state, settings) if None in [slot.fill for slot in wanted] else {}
+    if made is None and None in [slot.fill for slot in wanted]:
+        made = options.rule.first_state(param, masters.read(param, state, options), settings.group)
     for slot in wanted:
-        key, value = slot.key, made[slot.key] if slot.fill is None else slot.fill
+        key, value = slot.key, (made or {})[slot.key] if slot.fill is None else slot.fill
         if slot.shape is Shape.SCALAR:
             new[key] = counter(value, param, options, home, slot)
         elif slot.shape is Shape.OTHER:
@@ -173,15 +197,6 @@ def _first_entries(
             by_rows = _is_by_rows(slot, param, options)
             new[key] = arrays.filled(param, value, slot.dtype(param.dtype, options.state), options, by_rows)
     return new
-
-
-@torch.no_grad()
-def _first_state(param: Tensor, state: State, settings: Settings) -> State:
-    weight: Any = masters.read(param, state, settings.options)
-    weight = load_store.as_real(weight.full_tensor() if shards.is_distributed(weight) else weight)
-    owner, weight = settings.options.rule.owner, weight.to(compute_dtype(weight.dtype), copy=True)
-    with torch.device(weight.device):
-        return first_state.checked(owner, owner.first_state(weight, MappingProxyType(settings.group)))
 
 
 def _late_entry(slot: Slot, param: Tensor, state: State, options: Options) -> Tensor:
@@ -219,7 +234,7 @@ def add_what_torch_expects(param: Tensor, state: State, settings: Settings) -> N
         slots.has_both_forms(state, options.rule.pair) or not slots.is_packed(param.dtype, options.state)
     ):
         replace_contents(state, moments.converted(param, state, options))
-    for slot in settings.slots(param):
+    for slot in settings.slots(param, state):
         if slot.key not in state:
             if not slot.late_copy_of:
                 return

@@ -73,7 +73,7 @@ def _rows(optimizer: Optimizer) -> Iterator[tuple[tuple[str, ...], _Row]]:
             if state and (route := stepper.cache.last_route(position, settings)):
                 path, reason = route.path.value, route.reason
             else:
-                path, reason = forecast(param, settings)
+                path, reason = forecast(param, state, settings)
             size = sum(shards.local(x).nbytes for x in state.values() if isinstance(x, Tensor))
             elements = 0 if is_lazy(param) else local.numel()
             key = (str(number), path, reason, str(param.dtype).removeprefix("torch."), str(local.device))

@@ -6,13 +6,13 @@ from torch.nn.parameter import is_lazy
 
 from adamite.engine import programs, routing, shards
 from adamite.kernels import memory, offload
-from adamite.kernels.batch import Entry, ParameterError, Settings
+from adamite.kernels.batch import Entry, ParameterError, Settings, State
 from adamite.maths.rule import real_shape
 from adamite.maths.slots import Shape
 from adamite.optimizers.state import keeper as states
 
 
-def forecast(param: Tensor, settings: Settings) -> tuple[str, str]:
+def forecast(param: Tensor, state: State, settings: Settings) -> tuple[str, str]:
     """The path and the reason. The Triton kernel is named only after it has passed its trial."""
     options = settings.options
     if is_lazy(param):
@@ -21,9 +21,11 @@ def forecast(param: Tensor, settings: Settings) -> tuple[str, str]:
         return "none", "does not require a gradient"
     if offload.applies(param, options) and (obstacle := offload.obstacle(param)):
         return "none", obstacle
+    if not state and options.rule.predicted_slots(param, settings.group) is None:
+        return "none", "not known until first_state has been called"
     weight = shards.local(param.detach())
     grad = weight if param.grad is None else shards.local(param.grad)
-    arrays, counters, slots = {}, {}, settings.slots(param)
+    arrays, counters, slots = {}, {}, settings.slots(param, state)
     for slot in slots:
         if slot.is_counter:
             counters[slot.key] = states.counter(

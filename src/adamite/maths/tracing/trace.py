@@ -1,0 +1,118 @@
+"""Making a program from a rule: run it on stand-ins in a sandbox, cut up the graph, and check the result."""
+
+import os
+from collections.abc import Collection, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from adamite import _torch
+from adamite.maths.plain_call import IdentityError
+from adamite.maths.slots import GRAD, PARAM, STEP
+from adamite.maths.tracing import check
+from adamite.maths.tracing.captured import CapturedValues, is_number, place_of
+from adamite.maths.tracing.graph import Level, Node, Unfusable
+from adamite.maths.tracing.groups import Group, TracedGroup
+from adamite.maths.tracing.program import Layout, Program, common
+from adamite.maths.tracing.sandbox import Sandbox
+from adamite.maths.tracing.tracer import Traced, Tracer, is_array
+
+
+def trace(
+    owner: Any,
+    name: str,
+    layout: Layout,
+    shape: Sequence[int],
+    group: Group,
+    may_guard: bool,
+    varying: Collection[Hashable],
+) -> tuple[Program, bool]:
+    """The program of a class's rule, and whether it is only good for this shape.
+
+    A mistake in the rule is an obstacle like any other. It is raised when the rule meets real tensors.
+
+    Args:
+        may_guard: If not, a condition on the group's numbers is treated like one on `step`.
+        varying: The places outside the rule whose number is to be an input, because it has changed before.
+    """
+    tracer = Tracer(layout.dtype, layout.device, (*shape,))
+    seen, counters = TracedGroup(group, tracer, may_guard), tuple(key for key, _ in layout.counters)
+    inputs = {key: tracer.graph.input(key, Level.STEP) for key in counters}
+    inputs |= {key: tracer.graph.input(key, Level.ELEMENT) for key in (PARAM, *layout.arrays, GRAD)}
+
+    def as_input(read: partial[Any], value: Any) -> Traced | None:
+        return seen.outside_number(read) if is_number(value) and place_of(read) in varying else None
+
+    sandbox, outputs, obstacle, has_raised = Sandbox(as_input), [], None, False
+    try:
+        if hasattr(owner, "_own_update"):
+            raise Unfusable("has an update of its own")
+        with torch.no_grad(), tracer:
+            outputs = tracer.branches.merged(partial(_run, owner, sandbox, tracer, layout, inputs, seen))
+    except IdentityError:
+        raise
+    except Exception as error:
+        obstacle, has_raised = _described(error), not isinstance(error, Unfusable)
+    if layout.others:
+        obstacle = f"keeps {layout.others[0]!r}, which is neither like the parameter nor a single float"
+        has_raised = False
+
+    reader, numbers = seen.finish()
+    program = Program(name, reader, sandbox.captured, counters, sandbox.has_users_code)
+    if not obstacle:
+        program.has_branches = tracer.branches.paths > 1
+        given = [*numbers, *(inputs[key] for key in counters), tracer.size]
+        program.cut(given, {key: inputs[key] for key in (PARAM, *layout.arrays)}, inputs[GRAD], outputs)
+        if program.is_users:
+            read_shape = (*shape,) if tracer.has_read_shape else None
+            obstacle = check.disagreement(program, owner.update_rule, layout, read_shape, group)
+            has_raised = "raises" in (obstacle or "")
+    if obstacle:
+        # An unfused rule reads the outside for itself, and may change it on every call.
+        program.captured = CapturedValues()
+        program.captured.add(partial(getattr, owner, "update_rule"), owner.update_rule)
+        program.obstacle, program.has_raised = f"its rule {obstacle}", has_raised
+    return program, tracer.has_read_shape
+
+
+def _run(
+    owner: Any, sandbox: Sandbox, tracer: Tracer, layout: Layout, inputs: dict[str, Node], group: TracedGroup
+) -> list[Node]:
+    """Run one way through the rule, and give the outputs that `Program.cut` takes."""
+    g = tracer.graph
+    step = g("add", inputs[STEP.key], 1.0)
+    state: dict[str, Any] = {STEP.key: tracer.traced(step, torch.float64)}
+    state |= {key: tracer.traced(inputs[key], dtype) for key, dtype in layout.counters[1:]}
+    state |= {key: tracer.traced(inputs[key]) for key in layout.arrays}
+    for key in layout.per_row:
+        state[key].is_per_row = True
+    keys, weight = [*state], tracer.traced(inputs[PARAM])
+    sandbox.weight = tracer.weight = weight
+    tracer.raises = g.constant(False)
+    group.start_again()
+
+    k = common(group, state[STEP.key], getattr(owner, "_may_flush", lambda _: 0.0)(group))
+    scale, *rest = [g.number(x.node if type(x) is Traced else float(x)) for x in k]
+    scale = g("copy", scale)
+    weight = sandbox.view(owner).update_rule(
+        weight, tracer.traced(g("mul", scale, inputs[GRAD])), state, group
+    )
+
+    if state.keys() != set(keys) or getattr(state[STEP.key], "node", None) is not step:
+        raise ValueError("it changes which entries the state has, or its step")
+    new = {}
+    for key, value in {PARAM: weight, **state}.items():
+        if type(value) is not Traced and inputs[key].is_scalar and isinstance(value, float | int):
+            value = tracer.traced(g.constant(value))
+        if type(value) is not Traced or is_array(value) == inputs[key].is_scalar:
+            raise ValueError(f"it gives {key!r} a value of another shape or kind")
+        new[key] = g.spread(g.number(value.node), inputs[GRAD]) if is_array(value) else g.number(value.node)
+    counters = [new[key] for key, _ in layout.counters[1:]]
+    return [tracer.raises, scale, *rest, *counters, *(new[key] for key in (PARAM, *layout.arrays))]
+
+
+def _described(error: Exception) -> str:
+    what = str(error) if isinstance(error, Unfusable) else f"raises {type(error).__name__}: {error}"
+    place = _torch.innermost_user_line(error)
+    return what if place is None else f"{what}, at {os.path.basename(place[0])}:{place[1]}"
