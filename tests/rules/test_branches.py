@@ -22,6 +22,7 @@ from rules import Plain, follow, rule, zeros
 import adamite
 from adamite.kernels.cpu import compiler, jobs
 from adamite.maths import rule as rules
+from adamite.maths.coefficients import Algorithm, StepSize
 
 
 def sgd(p, g, state, group):
@@ -103,6 +104,28 @@ def test_a_compiled_step_has_them_in_its_graph(kind):
     assert_same_bits(compiled, eager)
 
 
+def warmed_up_step_size(clock, h):
+    lr = h.lr * clock.step / 3 if clock.step < 3 else h.lr / math.sqrt(clock.step - 2)
+    return StepSize(lr / (1 - h.beta1**clock.step), 1 / math.sqrt(1 - h.beta2**clock.step), h.eps)
+
+
+class WarmedUp(adamite.AdamW):
+    _algorithm = Algorithm("WarmedUp", warmed_up_step_size)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_algorithm_of_the_family_may_have_them_too(path, compiled):
+    torch.compiler.reset()
+    optimizer, expected = WarmedUp(path.params(), lr=0.1, **path.arguments), adamite.AdamW(parameters())
+    step = torch.compile(optimizer.step, backend="eager", disable=not compiled)
+    for number, lr in enumerate([0.1 / 3, 0.2 / 3, 0.1, 0.1 / 2**0.5]):
+        give_gradients(params_of(optimizer), number)
+        expected.param_groups[0].update(lr=lr, weight_decay=0.01 * 0.1 / lr)
+        step(), train(expected, 1, number)
+    assert_agree(optimizer, expected)
+    assert "whole tensors" not in paths_taken(optimizer)
+
+
 def test_a_compiled_rule_gets_a_tensor_setting_as_a_tensor():
     torch.compiler.reset()
     kind = rule(lambda p, g, state, group: p - group["lr"].sqrt() * g)
@@ -115,9 +138,7 @@ def test_a_compiled_rule_gets_a_tensor_setting_as_a_tensor():
 
 @natural
 def test_a_captured_step_takes_the_branch_of_each_replay(gpu, kind):
-    lr = torch.tensor(0.05, device=gpu.device)
-    if kind is Sgd:  # Its `assert` would need the rate on the host.
-        lr = 0.05
+    lr = 0.05 if kind is Sgd else torch.tensor(0.05, device=gpu.device)  # An `assert` needs it on the host.
     optimizer = train(kind(parameters(device=gpu.device), lr=lr, capturable=True), 1)
     grads = [p.grad for p in params_of(optimizer)]
 

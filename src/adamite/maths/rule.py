@@ -73,7 +73,8 @@ class Rule:
 
     def predicted_slots(self, param: Tensor, group: Group) -> list[Slot] | None:
         """The slots that `first_state` will make, or None if only its real call can tell."""
-        known = self._predictions.setdefault((param.shape, param.dtype, param.device), [])
+        kind = param.shape, param.dtype, param.device, torch.get_default_dtype()
+        known = self._predictions.setdefault(kind, [])
         for prediction in known:
             if prediction.holds_for(group):
                 return prediction.slots

@@ -12,6 +12,7 @@ from adamite import _torch, engine
 from adamite.engine import compiled
 from adamite.kernels.batch import Batch, ParameterError
 from adamite.maths import slots
+from adamite.maths.rule import Rule
 from adamite.maths.tracing.program import Program
 from adamite.optimizers import stepping
 from adamite.optimizers.arguments import Group
@@ -61,6 +62,16 @@ class _Guard:
         return tuple([(x.dtype, x.device, x.shape, x.is_sparse or x.stride()) for x in tensors])
 
 
+def _can_be_in_a_graph(program: Program, rule: Rule, params: list[Tensor]) -> bool:
+    if program.obstacle:
+        return False
+    if rule.is_adam:  # Dynamo may be given the rule itself.
+        return not program.reads_values
+    # A graph keeps the group's numbers on the parameters' device, where no guard could read them.
+    has_unreadable_guards = program.reader.has_guards and not all(param.is_cpu for param in params)
+    return compiled.can_be_one_operator(params) and not has_unreadable_guards
+
+
 def list_for_tracing(
     stepper: Stepper, optimizer: Optimizer, schema: Schema, group: Group, *lists: list[Any]
 ) -> None:
@@ -79,12 +90,7 @@ def list_for_tracing(
 
     obstacles, settings_read, params, grads, positions, keys, tensors, *of_idle = lists
     programs = dict.fromkeys(map(stepper.cache.program_of, batch.positions))
-    # A graph keeps the group's numbers on the device, where no guard could read them.
-    is_on_host = all(param.is_cpu for param in batch.params)
-    obstacles += [True for x in programs if x.obstacle or (x.reader.has_guards and not is_on_host)]
-    obstacles += (
-        [] if schema.of(group).rule.is_adam or compiled.can_be_one_operator([*batch.params]) else [True]
-    )
+    obstacles += [True for x in programs if not _can_be_in_a_graph(x, schema.of(group).rule, [*batch.params])]
     settings_read += [key for key in group if any(key in program.reader.forms for program in programs)]
     params += batch.params
     grads += batch.grads

@@ -100,6 +100,8 @@ class Program:
     body: Body = field(init=False)
     # Whether several ways through the rule were merged, so that its scalars include those of ways not taken.
     has_branches: bool = False
+    # Whether the rule has an `if` on a number, or the like. Dynamo could not trace such a rule itself.
+    reads_values: bool = False
     # The conditions that are known before any sum, so that a kernel can be compiled for their values.
     settled: tuple[int, ...] = ()
     # How many passes its sums take.

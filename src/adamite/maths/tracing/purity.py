@@ -12,7 +12,7 @@ from abc import ABC
 from collections.abc import Iterator
 from enum import Enum, EnumMeta
 from itertools import pairwise
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Generic
 
 import numpy as np
@@ -71,7 +71,7 @@ def is_pure_function(value: Any) -> bool:
 
 def is_built_in(function: Any) -> bool:
     """Whether the function is part of a rule that Adamite ships, and so needs no sandbox."""
-    function = getattr(function, "__func__", function)
+    function = function.__func__ if type(function) is MethodType else function
     module = function.__globals__.get("__name__") or "" if type(function) is FunctionType else ""
     return module.startswith(("adamite.maths.", "adamite.compat.")) or (
         module.startswith("adamite.") and function.__name__ in ("first_state", "update_rule")

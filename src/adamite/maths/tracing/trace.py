@@ -61,7 +61,7 @@ def trace(
     reader, numbers = seen.finish()
     program = Program(name, reader, sandbox.captured, counters, sandbox.has_users_code)
     if not obstacle:
-        program.has_branches = tracer.branches.paths > 1
+        program.has_branches, program.reads_values = tracer.branches.paths > 1, tracer.has_read_values
         given = [*numbers, *(inputs[key] for key in counters), tracer.size]
         program.cut(given, {key: inputs[key] for key in (PARAM, *layout.arrays)}, inputs[GRAD], outputs)
         if program.is_users:

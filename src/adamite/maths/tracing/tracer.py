@@ -113,6 +113,7 @@ class Tracer(TorchFunctionMode):
 
     Attributes:
         has_read_shape: Whether the graph is only good for parameters of this shape.
+        has_read_values: Whether the rule has turned a number into a Python one, as `if` and `item` do.
         weight: The stand-in for the weight, which the caller sets.
         raises: Whether Python's own arithmetic would have raised so far.
     """
@@ -121,7 +122,8 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.graph, self._dtype, self._device, self._shape = Graph(), dtype, device, torch.Size(shape)
         self.size = self.graph.input(("size",), Level.TENSOR)  # Only the state's inputs have strings.
-        self.branches, self.has_read_shape = Branches(self.graph), False
+        self.branches = Branches(self.graph)
+        self.has_read_shape = self.has_read_values = False
         self.weight: Traced | None = None
         self.raises = self.graph.constant(False)
         self._composite = _composite(self.graph)
@@ -154,6 +156,7 @@ class Tracer(TorchFunctionMode):
             raise Unfusable("takes a whole tensor for one number, as `if` does (torch.where can be fused)")
         if name != "__bool__":
             raise Unfusable(f"needs a number as a Python {'float' if name == '__float__' else 'int'}")
+        self.has_read_values = True
         return self.branches.decide(self.graph.truth(x.node))
 
     def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -319,6 +322,7 @@ class Tracer(TorchFunctionMode):
     def _item_of(self, x: Traced) -> Traced:
         if is_array(self._detach_of(x)):
             raise TypeError
+        self.has_read_values = True
         return self.traced(x.node, float)
 
     def _numel_of(self, x: Traced) -> Traced | int:
