@@ -276,3 +276,47 @@ def test_a_float32_entry_is_compared_as_float32():
         lambda p, group: {"level": torch.tensor(group["lr"])},
     )
     assert paths_taken(follow(kind(parameters()), 1, give_gradients)) == {"fused"}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_tensor_setting_is_compared_in_its_own_dtype(compiled):
+    torch.compiler.reset()
+    kind = rule(lambda p, g, state, group: p - g if group["lr"] > 0.1 else p + g)
+    optimizer = kind(parameters(), lr=torch.tensor(0.05))
+    plain, step = Plain(optimizer), torch.compile(optimizer.step, backend="eager", disable=not compiled)
+    for number, lr in enumerate([torch.tensor(0.05), torch.tensor(0.1), torch.tensor(0.1).double()]):
+        optimizer.param_groups[0]["lr"] = lr
+        give_gradients(params_of(optimizer), number)
+        step(), plain.step()
+    plain.check()
+    assert paths_taken(optimizer) == {"fused"}
+
+
+def rprop(p, g, state, group):
+    if g.is_sparse or torch.is_complex(p):
+        raise RuntimeError("not supported")
+    sign = (g * state["previous"]).sign()
+    sign[sign > 0], sign[sign < 0] = 1.2, 0.5
+    sign[sign == 0] = 1
+    state["size"] = (
+        torch.ones_like(g, dtype=g.dtype) * group["lr"] if state["step"] == 1 else state["size"] * sign
+    )
+    state["previous"] = g.clone(memory_format=torch.preserve_format)
+    return p - state["size"] * g.sign() * (1 - torch.tensor(0.99999) ** state["step"]) * 1e5
+
+
+def test_a_rule_in_the_manner_of_torchs_own_is_fused(path):
+    optimizer = rule(rprop, zeros("previous", "size"))(path.params(), **path.arguments)
+    assert "whole tensors" not in paths_taken(follow(optimizer, 3, give_gradients))
+
+
+def test_a_mistake_in_a_later_branch_writes_nothing():
+    def update_rule(p, g, state, group):
+        p.sub_(state["m"].add_(g))
+        return p.lerp_(state["slwo"], 0.5) if state["step"] % 3 == 0 else p
+
+    optimizer = train(rule(update_rule, zeros("m"))(parameters()), 2)
+    before = snapshot(optimizer)
+    with pytest.raises(KeyError, match="'slwo' is not in the state"):
+        optimizer.step()
+    assert_unchanged(optimizer, before)

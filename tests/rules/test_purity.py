@@ -9,7 +9,7 @@ import operator
 import pickle
 import random
 from argparse import Namespace
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
@@ -71,6 +71,7 @@ def scaled(g, scale=None, *, config=CONFIG):
 
 
 RATES, SLOTTED, PAIR, NESTED = Rates(), Slotted(CONFIG), Pair(CONFIG, 2.0), {"a": [Namespace(b=CONFIG)]}
+ORDERED = OrderedDict(config=CONFIG)
 BOUND, PARTIAL = RATES.__call__, functools.partial(scaled, config=CONFIG)
 
 # Each reads `CONFIG.scale` by another way.
@@ -86,6 +87,8 @@ FUSED_READS = {
     "containers": lambda g: sum(x.b.scale for x in NESTED.get("a", ())) * g,
     "getattr": lambda g: getattr(CONFIG, "sca" + "le", 1.0) * g,
     "reduce": lambda g: functools.reduce(operator.mul, [CONFIG.scale, np.sqrt(2), math.pi], g),
+    "ordered dict": lambda g: ORDERED["config"].scale * g,
+    "numpy": lambda g: np.sqrt(CONFIG.scale) * g,
     "condition": lambda g: g if CONFIG.scale > 2.5 else -g,
     "range": lambda g: sum(g for _ in range(int(CONFIG.scale))),
 }
@@ -116,13 +119,19 @@ def test_a_rule_follows_a_value_however_it_reads_it(way, monkeypatch):
 
 
 def test_a_number_from_outside_that_keeps_changing_is_traced_twice(path, monkeypatch):
-    table = {"epoch": 0}
-    kind = rule(lambda p, g, *_: p - CONFIG.scale / math.sqrt(1 + table["epoch"]) * g)
+    table, listed = {"epoch": 0, "pair": (0.0, 1.0)}, [0.0, 0.0]
+
+    def update_rule(p, g, state, group):
+        first, second = listed
+        return p - (CONFIG.scale / math.sqrt(1 + table["epoch"]) + first * second + table["pair"][0]) * g
+
+    kind = rule(update_rule)
     optimizer = kind(path.params(), **path.arguments)
     plain = Plain(optimizer)
     with mock.patch.object(rules, "trace", wraps=rules.trace) as traced:
         for step in range(6):
-            monkeypatch.setattr(CONFIG, "scale", 0.9**step), table.update(epoch=step)
+            monkeypatch.setattr(CONFIG, "scale", 0.9**step), table.update(epoch=step, pair=(step / 8, 1))
+            listed[:] = np.float32(step), 0.125
             train(optimizer, 1, step), plain.step()
     plain.check()
     assert traced.call_count == 2 and "whole tensors" not in paths_taken(optimizer)
@@ -310,6 +319,7 @@ class Tagged(torch.nn.Parameter):
 ASKS_FOR_AN_ATTRIBUTE = [
     lambda p: getattr(p, "is_exempt", False),
     lambda p: hasattr(p, "is_exempt"),
+    lambda p: isinstance(p, Tagged) or "is_exempt" in vars(p),
     lambda p: getattr(p, "kind", None) == "bias",
     lambda p: p.grad is not None and p.requires_grad and hasattr(p, "kind"),
 ]
@@ -333,6 +343,34 @@ def is_listed(weight, listed):
     return id(weight) in listed
 
 
+def wrapped(function):
+    @functools.wraps(function)
+    def wrapper(*args):
+        with torch.autocast("cpu", enabled=False):
+            return function(*args)
+
+    return wrapper
+
+
+def in_a_loop(p, g, state, group):
+    for other in group["params"]:
+        if other is p:
+            return p
+    return p - g
+
+
+def widens(p, g, state, group):
+    wide = p.float()
+    wide.add_(g, alpha=-0.1)
+    if wide is not p and p is not None and p.dtype is g.dtype:
+        p.copy_(wide)
+    return p
+
+
+def test_is_on_a_rules_own_values_is_fused():
+    assert paths_taken(follow(rule(widens)(parameters()), 1, give_gradients)) == {"fused"}
+
+
 def test_asking_which_parameter_it_is_is_refused():
     params = parameters()
     exempt, ids, rates, config = {params[0]}, {id(params[0])}, {params[0]: 0.5}, Namespace(bias=params[0])
@@ -341,6 +379,9 @@ def test_asking_which_parameter_it_is_is_refused():
         lambda p, g, *_: p - g.cumsum(0) * rates.get(p, 1.0),
         lambda p, g, *_: p - g.cumsum(0) * (id(p) in ids),
         lambda p, g, *_: p - g * is_listed(p, ids),
+        lambda p, g, *_: p - g.cumsum(0) * is_listed(p, ids),
+        wrapped(lambda p, g, *_: p - g * (id(p) in ids)),
+        in_a_loop,
         lambda p, g, *_: p - g * any(p is q for q in exempt),
         lambda p, g, *_: p - g * (p is not config.bias),
         lambda p, g, *_: p - g * (params[0] is p),
@@ -356,7 +397,6 @@ def test_asking_which_parameter_it_is_is_refused():
                 train(optimizer := kind(params), 1)
             assert not optimizer.state
             assert_identical(params, parameters())
-    follow(rule(lambda p, g, *_: p - g * (p is not None and p.dtype is g.dtype))(params), 1, give_gradients)
 
 
 def test_an_unfused_rule_can_hand_its_weight_to_compiled_code():
@@ -430,6 +470,53 @@ def test_the_first_state_is_that_of_the_real_weight(make):
     torch.manual_seed(5)
     adamite.explain(optimizer := kind(params, state_dtype=torch.bfloat16))
     assert_identical([x["a"] for x in train(optimizer, 2).state.values()], expected)
+
+
+def with_momentum(p, g, state, group):
+    return p - (state["m"].mul_(0.9).add_(g) if "m" in state else g)
+
+
+def momentum_if_asked(p, group):
+    return {"m": torch.full_like(p, group["start"])} if group.get("momentum") else {}
+
+
+WithMomentum = type("WithMomentum", (rule(with_momentum, momentum_if_asked, momentum=True, start=0.5),), {})
+
+
+def test_a_compiled_step_knows_what_first_state_has_read():
+    torch.compiler.reset()
+    optimizer = WithMomentum(parameters())
+    step = torch.compile(optimizer.step, backend="aot_eager", fullgraph=True)
+    for number in range(3):
+        give_gradients(params_of(optimizer), number)
+        step()
+    assert_same_bits(optimizer, train(WithMomentum(parameters()), 3))
+
+
+def test_an_entry_stays_when_the_setting_that_made_it_changes():
+    whole = train(WithMomentum(parameters()), 1)
+    whole.param_groups[0]["momentum"] = False
+    saved, pickled = through_a_file(whole.state_dict()), pickle.dumps(whole)
+    resumed = WithMomentum([torch.nn.Parameter(p.detach().clone()) for p in params_of(whole)])
+    train(whole, 2, 1)
+    for restore in (lambda: resumed.load_state_dict(saved) or resumed, lambda: pickle.loads(pickled)):
+        rules.rule_of(WithMomentum)._predictions.clear()  # As in a new process.
+        assert_same_bits(train(restore(), 2, 1), whole)
+    assert_identical(params_of(whole), params_of(train(WithMomentum(parameters()), 3)))
+
+
+def test_first_state_is_told_that_it_has_no_gradient():
+    kind = rule(with_momentum, lambda p, group: {} if p.grad is None else {"m": p.grad.clone()})
+    with pytest.raises(TypeError, match=r"first_state cannot read p\.grad"):
+        train(kind(parameters()), 1)
+
+
+def test_a_refusal_to_fuse_does_not_call_the_rule():
+    calls = []
+    kind = rule(lambda p, g, _, group: (round(group["lr"]), calls.append(1), p - g)[-1])
+    with pytest.raises(RuntimeError, match="cannot be fused: its rule cannot be traced"):
+        train(kind(parameters(), fused=True), 1)
+    assert not calls
 
 
 def test_each_group_has_its_own_first_state():

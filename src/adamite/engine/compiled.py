@@ -24,8 +24,8 @@ from adamite.maths.rule import Rule
 from adamite.maths.slots import STEP, unflatten
 
 OPERATOR = "adamite::step"
-# Marks a setting that is a tensor in an outline, where no other value is of this type.
-_A_TENSOR = b"tensor"
+# These mark a setting that is a tensor in an outline, where no other value is of their type.
+_A_FLOAT32, _A_FLOAT64 = b"float32", b"float64"
 
 torch.library.define(
     OPERATOR,
@@ -116,7 +116,9 @@ def _outlined(value: Any, given: Any, numbers: list[Tensor]) -> Any:
     """`given` is the value before its numbers became tensors, or None if they may all come back as floats."""
     if isinstance(value, Tensor):
         numbers.append(value)
-        return _A_TENSOR if isinstance(given, Tensor) else ...
+        if not isinstance(given, Tensor):
+            return ...
+        return _A_FLOAT32 if given.dtype == torch.float32 else _A_FLOAT64
     if not isinstance(value, tuple):
         return value
     return tuple([_outlined(x, None if given is None else given[i], numbers) for i, x in enumerate(value)])
@@ -129,8 +131,8 @@ def _filled(outline: Any, numbers: Iterator[Any]) -> Any:
         return next(numbers)
     if type(outline) is not bytes:
         return outline
-    number = next(numbers)
-    return number if isinstance(number, Tensor) else torch.tensor(number, dtype=torch.float64, device="cpu")
+    number, dtype = next(numbers), torch.float32 if outline == _A_FLOAT32 else torch.float64
+    return number.to(dtype) if isinstance(number, Tensor) else torch.tensor(number, dtype=dtype, device="cpu")
 
 
 def unpack(

@@ -61,7 +61,7 @@ class Record:
             entry, counters, slots, settings, batch.whole_shape(index)
         )
         if (
-            self.program.has_raised
+            self.program.has_mistake
             and not entry.grad.is_sparse
             and (self.options.insists_on_fused or self.options.backend)
         ):

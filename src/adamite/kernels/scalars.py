@@ -199,9 +199,9 @@ def _after_fault(program: Program, inputs: Numbers, error: Exception, lacks_sums
             wide = [*map(np.float64, inputs)]
             if lacks_sums or not program.raises.call(ARRAYS, wide)[0]:
                 return map(float, program.scalars.call(ARRAYS, wide))
-    listed = program.reader.described(numbers)
+    listed = f" with {program.reader.described(numbers)}" if numbers else ""
     cause = "root of a negative number" if isinstance(error, ValueError) else error
-    raise ValueError(f"{program.name} cannot take step {rest[0] + 1:g} with {listed}: {cause}") from None
+    raise ValueError(f"{program.name} cannot take step {rest[0] + 1:g}{listed}: {cause}") from None
 
 
 class DeviceTable(Table):

@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 
 from adamite import _torch
+from adamite.maths.identity import IdentityError
 from adamite.maths.slots import PARAM, STEP
 
 
-class IdentityError(TypeError):
-    """A rule has asked which parameter its weight is."""
-
+class GroupWriteError(TypeError):
     def __str__(self) -> str:
         return (
-            f"a rule's weight is not the parameter object itself, but {self.args[0]}. To treat some "
-            "parameters differently, put them in a group of their own, or give them an attribute"
+            f"the rule writes to group[{self.args[0]!r}], but a rule's group does not support item "
+            "assignment. Keep a value that changes in the state, where it can be a 0-d tensor"
         )
 
 
@@ -38,13 +37,23 @@ class Weight(torch.nn.Parameter):
         return weight
 
     def __getattr__(self, name: str) -> Any:
-        # The methods of a DTensor would not fit the whole tensor that this is.
-        if name in Weight.__slots__ or type(self._param).__module__.startswith("torch."):
+        if name in Weight.__slots__ or self.__class__ is Weight:
             raise AttributeError(f"the parameter has no attribute {name!r}")
         return getattr(self._param, name)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance`. torch's classes are left out, as a DTensor's methods would not fit here."""
+        kind = type(self._param)
+        return Weight if kind.__module__.startswith("torch") else kind
+
     @property
-    def grad(self) -> Tensor | None:  # type: ignore[override]
+    def grad(self) -> Tensor:  # type: ignore[override]
+        if self._gradient is None:
+            raise TypeError(
+                "first_state cannot read p.grad, because it may be called before there is one. Start the "
+                "entry in update_rule, under `if state['step'] == 1`"
+            )
         return self._gradient
 
     @property
@@ -60,21 +69,18 @@ class Weight(torch.nn.Parameter):
 
 class ReadOnlyGroup(dict[str, Any]):
     def __setitem__(self, key: str, value: Any = None) -> NoReturn:
-        refuse_write(key)
+        raise GroupWriteError(key)
 
     __delitem__ = pop = setdefault = __setitem__
 
     def update(self, *others: Any, **entries: Any) -> NoReturn:
-        refuse_write(next(iter(dict(*others, **entries)), None))
+        raise GroupWriteError(next(iter(dict(*others, **entries)), None))
 
     __ior__ = clear = popitem = update
 
-
-def refuse_write(key: Any) -> NoReturn:
-    raise TypeError(
-        f"the rule writes to group[{key!r}], but a rule's group does not support item assignment. Keep a "
-        "value that changes in the state, where it can be a 0-d tensor"
-    )
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is the rule's own to change."""
+        return dict, (dict(self),)
 
 
 def read_only(group: Mapping[str, Any]) -> ReadOnlyGroup:

@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from itertools import count
 from typing import Any, ClassVar
 
@@ -71,27 +72,34 @@ class Rule:
             own = [slot for slot in own if slot.key not in self.pair]
         return [STEP, *own, *[slot for slot in ADDED if slot.is_present(dtype, options)]]
 
-    def predicted_slots(self, param: Tensor, group: Group) -> list[Slot] | None:
-        """The slots that `first_state` will make, or None if only its real call can tell."""
-        kind = param.shape, param.dtype, param.device, torch.get_default_dtype()
-        known = self._predictions.setdefault(kind, [])
+    def prediction(self, param: Tensor, group: Group) -> first_state.Prediction:
+        """What `first_state` will make for this parameter, if that can be told without its real call."""
+        known = self._predictions_for(param)
         for prediction in known:
             if prediction.holds_for(group):
-                return prediction.slots
+                return prediction
         shape = real_shape(param.shape, param.dtype)
         new = first_state.predict(self.owner, shape, compute_dtype(param.dtype), param.device, group)
         new = new._replace(slots=new.slots and [*map(self._as_declared, new.slots)])
         known[:] = [new, *known[:_MOST_REMEMBERED]]
-        return new.slots
+        return new
+
+    def _predictions_for(self, param: Tensor) -> list[first_state.Prediction]:
+        kind = param.shape, param.dtype, param.device, torch.get_default_dtype()
+        return self._predictions.setdefault(kind, [])
 
     def own_slots(self, param: Tensor, group: Group, state: Mapping[str, Any]) -> list[Slot]:
         """The slots that `first_state` has made for this state, which may come from a file."""
-        slots = self.predicted_slots(param, group)
-        slots = self._seen_slots.get(_outline(param, state)) if slots is None else slots
-        if slots is None:
+        if state and self._seen_slots and (slots := self._seen_slots.get(_outline(param, state))) is not None:
+            return slots
+        if (slots := self.prediction(param, group).slots) is None:
             with first_state.same_random_numbers(param.device):
                 _, slots = self.observe_first_state(param, param.detach(), group)
             self.remember(param, state, slots)
+        elif not self.is_adam and (unclaimed := state.keys() - self.known.keys() - {x.key for x in slots}):
+            # An entry stays the rule's own although the settings under which it was made have changed.
+            earlier = {x.key: x for other in self._predictions_for(param) for x in other.slots or ()}
+            slots = [*slots, *(earlier[key] for key in state if key in unclaimed and key in earlier)]
         return slots
 
     def first_state(self, param: Tensor, weight: Tensor, group: Group) -> dict[str, Tensor]:
@@ -107,7 +115,8 @@ class Rule:
 
     def remember(self, param: Tensor, state: Mapping[str, Any], slots: list[Slot]) -> None:
         """Note the slots of a state, so that `own_slots` need not call `first_state` for one like it."""
-        self._seen_slots[_outline(param, state)] = slots
+        if state:
+            self._seen_slots[_outline(param, state)] = slots
 
     def start_afresh(self) -> None:
         """For a new optimizer. What kept a user's rule from being fused for an earlier one may have gone."""
@@ -129,13 +138,14 @@ class Rule:
             if program.fits(group):
                 return program
         self._varying.update(*(x.captured.changed_numbers() for x in earlier))
-        given = self.owner, self.name, layout, shape, group, self._guarded_traces < _MOST_GUARDED_TRACES
+        may_guard = self._guarded_traces < _MOST_GUARDED_TRACES
         self._guarded_traces += any(x.fits_but_for_guards(group) for x in earlier)
+        traced = partial(trace, self.owner, self.name, layout, shape, group, may_guard=may_guard)
         with _tracing:
-            new, is_for_shape = trace(*given, self._varying)
-            # The rule may need such a number as a constant, as `range` does.
-            if new.obstacle and new.reader.reads_outside and not (other := trace(*given, ()))[0].obstacle:
-                new, is_for_shape = other
+            new, is_for_shape = traced(varying=self._varying)
+            if new.obstacle and new.reader.reads_outside:
+                # The rule may need such a number as a constant, as `range` does.
+                new, is_for_shape = traced(varying=())
         new.is_strict = self.is_adam and not new.has_branches
         same = (x for x in self._distinct if x.does_the_same_as(new) and x.captured.are_unchanged())
         if (program := next(same, new)) is new:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
+from itertools import filterfalse
 from types import FunctionType
 from typing import Any, ClassVar, NamedTuple, overload
 
@@ -17,6 +18,7 @@ from adamite.engine import packed_range
 from adamite.kernels import offload
 from adamite.maths.rule import Rule, rule_of
 from adamite.maths.slots import PACKED
+from adamite.maths.tracing.purity import is_built_in
 from adamite.optimizers import arguments, stepping
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.checkpoints import loading, migration, notes
@@ -251,6 +253,7 @@ class Optimizer(Safeguarded):
             adapted = pre_hook(self, state_dict)
             state_dict = state_dict if adapted is None else adapted
 
+        self._learn_entries(self.param_groups)
         loaded = loading.read(state_dict, self, self._schema, self._adopted, self._stepper)
         for message in loaded.warnings:
             # The level skips the two frames of `outside_dynamo`, to point at the user's call.
@@ -320,7 +323,15 @@ class Optimizer(Safeguarded):
             for param in filter(self.state.get, group["params"]):
                 migrated = migration.migrate_state(self.state[param], param, options)
                 self.state[param] = self._schema.finish_state(migrated, param)
+        self._learn_entries([self.defaults | {"params": group["params"]} for group in self.param_groups])
         self._announce_amp_support()
+
+    def _learn_entries(self, groups: list[Group]) -> None:
+        """Tell a user's rule of the entries that a run began with. Its saved groups may not ask for them."""
+        if not is_built_in(self.first_state):
+            for group in groups:
+                for param in filterfalse(is_lazy, group["params"]):
+                    self._schema.of(group).rule.prediction(param, group)
 
 
 def _check_methods(kind: type[Optimizer]) -> None:

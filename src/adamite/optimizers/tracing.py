@@ -13,6 +13,7 @@ from adamite.engine import compiled
 from adamite.kernels.batch import Batch, ParameterError
 from adamite.maths import slots
 from adamite.maths.rule import Rule
+from adamite.maths.tracing.groups import Form, form_of
 from adamite.maths.tracing.program import Program
 from adamite.optimizers import stepping
 from adamite.optimizers.arguments import Group
@@ -89,9 +90,13 @@ def list_for_tracing(
         raise stepping.named(optimizer, error) from None
 
     obstacles, settings_read, params, grads, positions, keys, tensors, *of_idle = lists
-    programs = dict.fromkeys(map(stepper.cache.program_of, batch.positions))
-    obstacles += [True for x in programs if not _can_be_in_a_graph(x, schema.of(group).rule, [*batch.params])]
-    settings_read += [key for key in group if any(key in program.reader.forms for program in programs)]
+    rule, programs = schema.of(group).rule, dict.fromkeys(map(stepper.cache.program_of, batch.positions))
+    obstacles += [True for x in programs if not _can_be_in_a_graph(x, rule, [*batch.params])]
+    read = {key for program in programs for key in program.reader.forms}
+    if not rule.is_adam:  # The operator finds the slots again.
+        entries = (rule.prediction(param, group).entries for param in batch.params)
+        read.update(key for each in entries for key, x in each.items() if form_of(x) is not Form.OTHER)
+    settings_read += [key for key in group if key in read]
     params += batch.params
     grads += batch.grads
     positions += batch.positions

@@ -19,6 +19,7 @@ from adamite.maths.modifiers import CAUTION, CLIPPING, is_on
 from adamite.maths.plain_call import CheckedState, Weight, read_only
 from adamite.maths.slots import PARAM, STEP
 from adamite.maths.storage import Formats
+from adamite.maths.tracing.first_state import same_random_numbers
 from adamite.maths.tracing.groups import CHECKED_KEYS, Form, Numbers, checked_number, form_of, numbers_in
 from adamite.maths.tracing.program import Common, common
 from adamite.maths.tracing.purity import is_built_in
@@ -51,7 +52,8 @@ class Whole(Kernel):
         if self._on_device or not verdict.skip:
             verdict = verdict if self._on_device else verdict._replace(skip=False)
             squares: list[Any] = [
-                update(batch, i, self.formats, self._extras, verdict) for i in range(len(batch.params))
+                update(batch, index, self.formats, self._extras, verdict, self.program.has_mistake)
+                for index in range(len(batch.params))
             ]
             self.has_called_rule = True
             if self.formats.is_measured:
@@ -61,15 +63,21 @@ class Whole(Kernel):
 def raise_mistake(batch: Batch, index: int, formats: Formats, extras: Sequence[str]) -> None:
     """Call a rule whose trace has raised, on copies, so that the error comes from the user's own line."""
     if not (batch.shards and batch.shards[index].spread):  # Another rank may not be gathering.
-        with torch.no_grad():
+        with same_random_numbers(batch.params[index].device), torch.no_grad():
             _called(batch, index, formats, extras, _NO_VERDICT, on_copies=True)
 
 
 def update(
-    batch: Batch, index: int, formats: Formats, extras: Sequence[str], verdict: Verdict
+    batch: Batch,
+    index: int,
+    formats: Formats,
+    extras: Sequence[str],
+    verdict: Verdict,
+    may_raise: bool = False,
 ) -> Tensor | None:
     """`extras` are the keys of the rule's entries that are not arrays. A tensor in `verdict` is not read.
 
+    A rule that `may_raise` is given copies, so that it leaves nothing half written.
     If the formats are measured, this gives the parameter's `storage.Squares`.
     """
     (options, group), state = batch.settings_of(index), batch.states[index]
@@ -80,7 +88,7 @@ def update(
             options.rule.own_update(batch.entry(index, dict(formats.state)), formats, k, group)
             state[STEP.key].fill_(k.step)
             return None
-        on_copies = is_compiling() or options.differentiable or verdict.skip is not False
+        on_copies = may_raise or is_compiling() or options.differentiable or verdict.skip is not False
         on_copies = on_copies or not (load_store.is_wide(formats) and memory.span(batch.params[index]))
         entry, k, step, new, grad = _called(batch, index, formats, extras, verdict, on_copies)
         for key, value in [(STEP.key, step), *[(key, new.pop(key)) for key in extras]]:

@@ -1,6 +1,7 @@
 """The values that a trace has read from outside the rule's arguments: globals, closures and attributes."""
 
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
 from types import BuiltinFunctionType, MethodType
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 # Each read gives a new object of these types, so they are compared by value.
 _COMPARED_BY_VALUE = float, int, str, np.generic, MethodType, BuiltinFunctionType
-_NUMBER_TYPES = {float, int, np.float64}
+_NUMBER_TYPES = {float, int, np.float64, np.float32, np.int64}
 
 
 class CapturedValues:
@@ -35,12 +36,26 @@ class CapturedValues:
         return True
 
     def changed_numbers(self) -> set[Hashable]:
-        """The places that held a number, and now hold another."""
-        return {
-            place
-            for place, (read, value) in self._reads.items()
-            if is_number(value) and number_from(read) not in (value, None)
-        }
+        """The places that held a number or a tuple of them, and now hold something else."""
+        found = set()
+        for place, (read, value) in self._reads.items():
+            with suppress(Exception):
+                if all(map(is_number, value if type(value) is tuple else [value])) and not is_same(
+                    read(), value
+                ):
+                    found.add(place)
+        return found
+
+
+def item_readers(read: partial[Any], length: int) -> list[partial[Any]]:
+    """For a place that holds a tuple: a read of each item, which fails if the length changes."""
+    holder, *keys = read.args
+    return [partial(_item, holder, read.func, keys, index, length) for index in range(length)]
+
+
+def _item(holder: Any, function: Callable[..., Any], keys: list[Any], index: int, length: int) -> Any:
+    items = function(holder, *keys)
+    return items[index] if type(items) is tuple and len(items) == length else None
 
 
 def place_of(read: partial[Any]) -> Hashable:

@@ -14,6 +14,7 @@ from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.plain_call import CheckedState, read_only
 from adamite.maths.slots import GRAD, PARAM, STEP
 from adamite.maths.tracing.disguise import Disguise
+from adamite.maths.tracing.graph import Unfusable
 from adamite.maths.tracing.groups import Group
 from adamite.maths.tracing.program import FIRST_COUNTER, SCALE, Layout, Program
 
@@ -23,10 +24,13 @@ _SHAPE = 2, 4
 _SOME_NUMBER = 0.375
 
 
-def disagreement(
+def compare(
     program: Program, update_rule: Callable[..., Any], layout: Layout, shape: Any, group: Group
-) -> str | None:
-    """How the two differ, to complete "the rule ...". `shape` is the real one if the rule has read it."""
+) -> None:
+    """Raise `Unfusable` if the two differ, and pass on what the plain call raises.
+
+    `shape` is the parameter's if the rule has read it, and otherwise None.
+    """
     with _torch.without_dispatch_modes(), torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
         # A warm-up starts at a rate of 0, which would hide every mistake in the update.
         if type(group.get("lr")) is float and not group["lr"] and program.fits({**group, "lr": 0.01}):
@@ -46,13 +50,10 @@ def disagreement(
                 plain = state.with_weight(weight.shape, new)
             except (ArithmeticError, ValueError):  # These numbers are outside its domain.
                 continue
-            except Exception as error:
-                return f"can be traced, but on plain tensors it raises {type(error).__name__}: {error}"
             for key, value in traced.items():
                 if not _agree(value, plain[key], old[key]):
                     what = "weight" if key == PARAM else repr(key)
-                    return f"gives another {what} when it is traced than on plain tensors"
-    return None
+                    raise Unfusable(f"gives another {what} when it is traced than on plain tensors")
 
 
 def _on_host(value: Any) -> Any:

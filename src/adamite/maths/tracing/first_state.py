@@ -16,7 +16,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from adamite import _torch
-from adamite.maths.plain_call import IdentityError, Weight, read_only
+from adamite.maths import identity
+from adamite.maths.identity import IdentityError
+from adamite.maths.plain_call import Weight, read_only
 from adamite.maths.slots import GRAD, PARAM, SLOTS, Shape, Slot, moment_dtype, weight_dtype
 from adamite.maths.tracing.captured import CapturedValues, is_same
 from adamite.maths.tracing.disguise import Disguise
@@ -83,9 +85,9 @@ class _WatchedGroup(Mapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         value = self._group.get(key, Form.ABSENT)
+        self.entries[key] = [*value] if type(value) is list else value
         if not is_constant(tuple(value) if type(value) is list else value):
             raise Unfusable(f"reads the group's {key}")
-        self.entries[key] = [*value] if type(value) is list else value
         return [*value] if type(value) is list else self._group[key]
 
     def __iter__(self) -> Iterator[str]:
@@ -103,13 +105,14 @@ def predict(
         sandbox.weight = weight = torch.empty(shape, dtype=dtype)
         try:
             with _WithoutValues("meta", device), _Makers() as makers:
-                state = sandbox.view(owner).first_state(weight, watched)
+                state = sandbox.proxy(owner).first_state(weight, watched)
             return Prediction(
                 _slots(_checked(owner, state), weight, makers), watched.entries, sandbox.captured
             )
         except IdentityError:
             raise
         except Exception:  # It is not pure, or it needs values, or the real call will raise its mistake.
+            identity.check_unfused(owner, "first_state")
             return Prediction(None, watched.entries, sandbox.captured)
 
 

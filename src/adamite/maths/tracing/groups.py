@@ -14,7 +14,7 @@ from torch import Tensor
 
 from adamite.maths.coefficients import Scalar, as_scalar
 from adamite.maths.floats import FLOATS
-from adamite.maths.plain_call import refuse_write
+from adamite.maths.plain_call import GroupWriteError
 from adamite.maths.tracing.captured import is_same, number_from, place_of
 from adamite.maths.tracing.graph import Formula, Level, Node, Unfusable, formula, function
 from adamite.maths.tracing.purity import is_constant
@@ -103,6 +103,12 @@ class TracedGroup(Mapping[str, Any]):
         self._group = {
             key: [*x] if isinstance(self._all_forms[key], tuple) else x for key, x in group.items()
         }
+        self._singles = {
+            name
+            for key, form in self._all_forms.items()
+            for name, number, _ in numbers_in(str(key), self._group[key], form)
+            if _is_single(number)
+        }
         self._forms: dict[str, Any] = {}
         self._inputs: dict[str, Node] = {}
         self._integers: set[str] = set()
@@ -121,8 +127,10 @@ class TracedGroup(Mapping[str, Any]):
             self._given[key] = self._traced(str(key), self._group[key], form)
         return self._given[key]
 
-    def __setitem__(self, key: str, value: Any) -> NoReturn:
-        refuse_write(key)
+    def __setitem__(self, key: str, value: Any = None) -> NoReturn:
+        raise GroupWriteError(key)
+
+    pop = setdefault = __setitem__
 
     def _traced(self, name: str, value: Any, form: Any) -> Any:
         if form is Form.OTHER:
@@ -134,7 +142,9 @@ class TracedGroup(Mapping[str, Any]):
         node = self._inputs.setdefault(name, self._tracer.graph.input(("group", name), Level.STEP))
         if type(value) is int:
             self._integers.add(name)
-        return self._number(node, value) if form is Form.NUMBER else self._tracer.traced(node, torch.float64)
+        if form is Form.NUMBER:
+            return self._number(node, value)
+        return self._tracer.traced(node, torch.float32 if name in self._singles else torch.float64)
 
     def outside_number(self, read: partial[Any]) -> Traced:
         """A number from outside the rule that each step reads, as it does the group's."""
@@ -159,7 +169,8 @@ class TracedGroup(Mapping[str, Any]):
         g, outcomes = self._tracer.graph, self._tracer.branches.guards
         guards = [condition if outcome else g("not", condition) for condition, outcome in outcomes.items()]
         outside = [read for read, _ in self._outside.values()]
-        return Reader(self._forms, forms, self._integers, outside, formula(inputs, guards)), inputs
+        singles = self._singles & forms.keys()
+        return Reader(self._forms, forms, self._integers, singles, outside, formula(inputs, guards)), inputs
 
     def _numbers_in(self, key: str) -> Iterator[tuple[str, Any, Form]]:
         found = numbers_in(str(key), self._group.get(key), self._forms[key])
@@ -173,13 +184,14 @@ class Reader:
         forms: The form of each entry that the rule has read.
         numbers: The name and the form of each number in those.
         integers: The numbers that are ints now, and so are likely to stay ints.
+        singles: The numbers that are float32 tensors, and so are compared in float32.
         outside: How to read each number from outside the rule. These come after the group's.
         guards: The conditions on all those numbers that the trace has assumed.
 
     Attributes:
         read: Gives the numbers, or None if the group needs another trace.
         read_group: The same for the group's own numbers, whatever the guards say.
-        essence: It is equal for readers that do the same.
+        signature: It is equal for readers that do the same.
     """
 
     def __init__(
@@ -187,14 +199,16 @@ class Reader:
         forms: dict[str, Any],
         numbers: dict[str, Form],
         integers: set[str],
+        singles: set[str],
         outside: list[partial[Any]],
         guards: Formula,
     ) -> None:
         self.forms, self._names, self._outside, self._guards = forms, [*numbers], outside, guards
         self.numbers = numbers | {f"outside number {index}": Form.NUMBER for index in range(len(outside))}
+        self._singles = singles
         self.has_tensors = not set(numbers.values()) <= {Form.NUMBER}
         self.has_guards, self.reads_outside = bool(guards.outputs), bool(outside)
-        self.essence = repr(forms), [*forms.values()], [*map(place_of, outside)], guards
+        self.signature = repr(forms), [*forms.values()], singles, [*map(place_of, outside)], guards
         self.read_group: Callable[[Group], Numbers | None] = self._read_anything
         if not self.has_tensors and all(map(_is_flat, forms.values())):
             self.read_group = self._reader_of_plain_numbers(integers)
@@ -225,6 +239,8 @@ class Reader:
             if key != "params" and not is_same(form_of(value), form):
                 return None
             found |= {name: number for name, number, _ in numbers_in(str(key), value, form)}
+        if self.has_tensors and {name for name in self._names if _is_single(found[name])} != self._singles:
+            return None
         return tuple([checked_number(name, found[name]) for name in self._names])
 
     def _reader_of_plain_numbers(self, integers: set[str]) -> Any:
@@ -250,6 +266,10 @@ class Reader:
         lines = ["try:", *(f"    {line}" for line in lines), "except Exception: pass"]
         lines.append("return read_anything(group)")
         return function("group", lines, absent=Form.ABSENT, read_anything=self._read_anything, **scope)
+
+
+def _is_single(number: Any) -> bool:
+    return isinstance(number, Tensor) and number.dtype == torch.float32
 
 
 def _is_flat(form: Any) -> bool:

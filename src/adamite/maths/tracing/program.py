@@ -91,8 +91,8 @@ class Program:
     # Whether the rule has any code that Adamite does not ship.
     is_users: bool
     obstacle: str | None = None
-    # Whether the obstacle is an exception, and so probably a mistake in the rule.
-    has_raised: bool = False
+    # Whether the obstacle is an exception that the plain call would raise too, on some way through the rule.
+    has_mistake: bool = False
     # Gives a row of columns, from the group's numbers, the counters, the tensor's size and its sums.
     scalars: Formula = field(init=False)
     # From the same inputs: whether the plain call would raise, as Python's `1 / 0` and `math.sqrt(-1)` do.
@@ -129,13 +129,15 @@ class Program:
         return not self.obstacle and (self.stages > 0 or Form.DEVICE_TENSOR in self.reader.numbers.values())
 
     def does_the_same_as(self, other: "Program") -> bool:
-        def essence(x: Program) -> object:
+        def signature(x: Program) -> object:
             work = x.obstacle or (x.scalars, x.raises, x.body)
-            return x.reader.essence, x.captured.places, x.counters, x.is_per_tensor, x.settled, work
+            return x.reader.signature, x.captured.places, x.counters, x.is_per_tensor, x.settled, work
 
-        return essence(self) == essence(other)
+        return signature(self) == signature(other)
 
-    def cut(self, given: list[Node], arrays: dict[str, Node], grad: Node, outputs: list[Node]) -> None:
+    def make_formulas(
+        self, given: list[Node], arrays: dict[str, Node], grad: Node, outputs: list[Node]
+    ) -> None:
         """Make the formulas from a graph whose scalar inputs are `given`.
 
         The outputs are the node for `raises`, the first columns of a row, and the new value of each array.

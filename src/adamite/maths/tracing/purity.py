@@ -2,14 +2,12 @@
 
 import argparse
 import builtins
-import dis
 import functools
 import math
 import operator
-import re
 import sys
 from abc import ABC
-from collections.abc import Iterator
+from collections import OrderedDict
 from enum import Enum, EnumMeta
 from itertools import pairwise
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -19,10 +17,11 @@ import numpy as np
 import torch
 
 from adamite.maths import coefficients
+from adamite.maths.identity import instructions
 
 _CONSTANT_TYPES = {
     *(type(None), bool, int, float, str, bytes, range, slice),
-    *(torch.dtype, torch.device, torch.finfo, torch.Size),
+    *(torch.dtype, torch.device, torch.finfo, torch.Size, torch.memory_format),
 }
 _BUILTINS = """
     abs all any bool dict divmod enumerate filter frozenset len list map max min pow range reversed round
@@ -42,7 +41,7 @@ _READABLE_MODULES = {"builtins", "functools", "math", "operator", "torch", "torc
 # An instance of these has nothing but its attributes and its items.
 _PLAIN_BASES = {
     *(*argparse.Namespace.__mro__, SimpleNamespace, ABC, Generic),
-    *(dict, list, set, frozenset, tuple, np.ndarray, FunctionType),
+    *(dict, OrderedDict, list, set, frozenset, tuple, np.ndarray, FunctionType),
 }
 
 
@@ -54,13 +53,15 @@ def is_constant(value: Any) -> bool:
         return is_constant(type(value))
     if isinstance(value, EnumMeta):
         members: list[Enum] = [*value.__members__.values()]
-        own = (x for kind in value.__mro__ if not is_library(kind) for x in vars(kind).values())
-        has_code = any(hasattr(type(x), "__get__") and _is_users_code(x) for x in own)
+        own = [vars(kind) for kind in value.__mro__ if not is_library(kind)]
+        has_code = any(_is_users_code(x[name]) for x in own for name in x.keys() - {"__str__", "__repr__"})
         return not has_code and all(is_constant(member.value) for member in members)
     return type(value) in _CONSTANT_TYPES or isinstance(value, np.number | np.bool_)
 
 
 def _is_users_code(attribute: Any) -> bool:
+    if not hasattr(type(attribute), "__get__"):
+        return False
     function = getattr(attribute, "fget", None) or getattr(attribute, "__func__", attribute)
     return isinstance(function, FunctionType) and not is_library(function)
 
@@ -105,8 +106,8 @@ def is_plain(holder: Any) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def impure_statement(code: CodeType) -> str | None:
-    """What a function does that no view of the outside could notice. The text completes "the rule ..."."""
-    for this, following in pairwise(_instructions(code)):
+    """What a function does that no proxy of the outside could notice. The text completes "the rule ..."."""
+    for this, following in pairwise(instructions(code)):
         verb, _, place = this.opname.partition("_")
         is_outer = place == "DEREF" and this.argval in code.co_freevars
         if verb in ("STORE", "DELETE") and (place in ("ATTR", "GLOBAL") or is_outer):
@@ -124,30 +125,4 @@ def impure_statement(code: CodeType) -> str | None:
 
 @functools.lru_cache(maxsize=256)
 def global_names(code: CodeType) -> tuple[str, ...]:
-    return (*dict.fromkeys(x.argval for x in _instructions(code) if x.opname == "LOAD_GLOBAL"),)
-
-
-@functools.lru_cache(maxsize=256)
-def asks_for_identity(code: CodeType, name: str) -> bool:
-    """Whether the function has `id(name)`, or `is` between that variable and another object.
-
-    No object can notice either of those by itself. The code is spelled with a letter for each operand.
-    """
-
-    def spelled(x: dis.Instruction) -> str:
-        if "LOAD_FAST" in x.opname or x.opname in ("LOAD_DEREF", "LOAD_GLOBAL"):
-            names = x.argval if isinstance(x.argval, tuple) else (x.argval,)
-            return "".join({name: "p", "id": "i"}.get(each, "v") for each in names)
-        letters = {"LOAD_ATTR": "a", "LOAD_CONST": "c", "LOAD_SMALL_INT": "c", "BINARY_SUBSCR": "s"}
-        letters |= {"IS_OP": "=", "CALL": "(", "CALL_FUNCTION": "(", "PRECALL": "", "PUSH_NULL": ""}
-        return "s" if x.argrepr == "[]" else letters.get(x.opname, " ")
-
-    return re.search(r"ip\(|[vas]p=|pv(a|[cv]s)*=", "".join(map(spelled, _instructions(code)))) is not None
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """The instructions of a function, and of those that are defined inside it."""
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+    return (*dict.fromkeys(x.argval for x in instructions(code) if x.opname == "LOAD_GLOBAL"),)

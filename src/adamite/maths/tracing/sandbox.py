@@ -1,7 +1,7 @@
 """Running a user's function so that it can read the world outside it, and can do nothing else to it.
 
-A copy of the function is run, whose globals, closure and defaults are views. A view passes on constants and
-pure functions, notes each read, and raises `Unfusable` at any other use. So nothing that the function is
+A copy of the function is run, whose globals, closure and defaults are proxies. A proxy passes on constants
+and pure functions, notes each read, and raises `Unfusable` at any other use. So nothing that the function is
 given can end up in a user's variable.
 """
 
@@ -22,12 +22,10 @@ from types import (
 )
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
-from adamite import _torch
+from adamite.maths import identity
 from adamite.maths.coefficients import Clock
-from adamite.maths.plain_call import IdentityError
 from adamite.maths.tracing import purity, tracer
 from adamite.maths.tracing.captured import CapturedValues, is_same
 from adamite.maths.tracing.graph import Unfusable
@@ -47,7 +45,7 @@ _PLAIN_DESCRIPTORS = FunctionType, staticmethod, classmethod, MemberDescriptorTy
 
 
 class Sandbox:
-    """Makes the views for one trace.
+    """Makes the proxies for one trace.
 
     Args:
         as_input: Given how to read a value and the value, a stand-in for it, or None to keep it a constant.
@@ -62,23 +60,21 @@ class Sandbox:
         self._as_input = as_input
         self.weight: object = _ABSENT
         self.captured, self.has_users_code = CapturedValues(), False
-        # By `id`, so that `is` gives the true answer. The view keeps its object alive.
-        self._views: dict[int, View] = {}
+        # By `id`, so that `is` gives the true answer. The proxy keeps its object alive.
+        self._proxies: dict[int, Proxy] = {}
         # For `super()`: the class and the first argument of each running function.
         self._running: list[tuple[Any, ...]] = []
         self._twins: dict[int, Any] = {id(getattr): self._getattr, id(hasattr): self._hasattr}
         self._twins |= {id(super): self._super, **{id(x): twin for x, twin in TWINS.items()}}
 
-    def view(self, value: Any) -> Any:
+    def proxy(self, value: Any) -> Any:
         if id(value) in self._twins:
             return self._twins[id(value)]
         if purity.is_constant(value) or purity.is_pure_function(value) or tracer.intercepts(value):
             return value
         if type(value) is tuple:
-            return (*map(self.view, value),)
-        if isinstance(value, torch.nn.Parameter):  # The rule may want to know whether it is the weight.
-            self.refuse(value)
-        return self._views.setdefault(id(value), View(self, value))
+            return (*map(self.proxy, value),)
+        return self._proxies.setdefault(id(value), Proxy(self, value))
 
     def refuse(self, value: Any) -> NoReturn:
         self.has_users_code = True
@@ -89,24 +85,24 @@ class Sandbox:
         )
 
     def _read(self, function: Callable[..., Any], holder: Any, *keys: Any) -> Any:
-        """A view of `function(holder, *keys)`, which each step will check."""
+        """A proxy of `function(holder, *keys)`, which each step will check."""
         value = (read := partial(function, holder, *keys))()
         if not is_same(read(), value):  # As a row of an array is a new object each time.
             self.refuse(value)
         if (stand_in := self._as_input(read, value)) is not None:
             return stand_in
         self.captured.add(read, value)
-        return value if value is _ABSENT else self.view(value)
+        return value if value is _ABSENT else self.proxy(value)
 
     def attribute(self, holder: Any, name: str) -> Any:
         if purity.is_readable_library(holder):
-            return self.view(getattr(holder, name))
+            return self.proxy(getattr(holder, name))
         if not purity.is_plain(holder):
             self.refuse(holder)
         found = _class_attribute(holder if isinstance(holder, type) else type(holder), name)
         if type(found) is property and not isinstance(holder, type):
             self.captured.add(partial(getattr, type(holder), name), found)
-            return self.call(found.fget, self.view(holder))
+            return self.call(found.fget, self.proxy(holder))
         if not isinstance(holder, type) and _own_attribute(holder, name) is not _ABSENT:
             found = found if hasattr(type(found), "__set__") else None  # The instance's own comes first.
         if isinstance(found, _C_METHODS) and not isinstance(holder, type):
@@ -131,10 +127,10 @@ class Sandbox:
         if not purity.is_plain(holder) or (method is _ABSENT and name != "__bool__"):
             self.refuse(holder)
         if method is _ABSENT:
-            return _class_attribute(type(holder), "__len__") is _ABSENT or len(self.view(holder)) > 0
+            return _class_attribute(type(holder), "__len__") is _ABSENT or len(self.proxy(holder)) > 0
         if isinstance(method, _C_METHODS):
             return self._call_method(method, holder, *args)
-        return self._read(_class_attribute, type(holder), name)(self.view(holder), *args, **kwargs)
+        return self._read(_class_attribute, type(holder), name)(self.proxy(holder), *args, **kwargs)
 
     def _call_method(self, method: Any, holder: Any, *args: Any) -> Any:
         """For a method of one of Python's containers."""
@@ -153,10 +149,10 @@ class Sandbox:
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(function) is MethodType:
-            return self.call(function.__func__, self.view(function.__self__), *args, **kwargs)
+            return self.call(function.__func__, self.proxy(function.__self__), *args, **kwargs)
         if type(function) is partial:
-            given = {key: self.view(value) for key, value in function.keywords.items()}
-            return self.view(function.func)(*self.view(function.args), *args, **given | kwargs)
+            given = {key: self.proxy(value) for key, value in function.keywords.items()}
+            return self.proxy(function.func)(*self.proxy(function.args), *args, **given | kwargs)
         if purity.is_built_in(function):
             return function(*args, **kwargs)
         self.has_users_code = True
@@ -173,8 +169,8 @@ class Sandbox:
     def _call_copy(self, function: FunctionType, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         code = function.__code__
         for name, value in (*zip(code.co_varnames[: code.co_argcount], args), *kwargs.items()):
-            if value is self.weight and purity.asks_for_identity(code, name):
-                raise IdentityError(f"{_torch.place_of(function)} tests it with `id` or `is`")
+            if value is self.weight:
+                identity.check_argument(function, name)
         if statement := purity.impure_statement(code):
             raise Unfusable(f"{statement}, in {function.__name__}")
         self.captured.add(partial(getattr, function, "__code__"), code)
@@ -204,7 +200,7 @@ class Sandbox:
         return self._read(_global, sys.modules, name if names else name.partition(".")[0])
 
     def _super(self, *args: Any) -> Any:
-        kind, first = (_viewed(x)[1] for x in args or self._running[-1])
+        kind, first = (_unpacked(x)[1] for x in args or self._running[-1])
         return _Super(partial(self._inherited, kind, first))
 
     def _getattr(self, holder: Any, name: str, *default: Any) -> Any:
@@ -225,37 +221,37 @@ class Sandbox:
         return self._read(_super_attribute, first, kind, name)
 
 
-class View:
+class Proxy:
     """What a sandboxed function has in place of an object from outside."""
 
     def __init__(self, sandbox: Sandbox, value: Any) -> None:
-        object.__setattr__(self, "viewed", (sandbox, value))
+        object.__setattr__(self, "target", (sandbox, value))
 
     def __getattribute__(self, name: str) -> Any:
         if name.startswith("__"):  # Only Python and torch ask for these.
             return object.__getattribute__(self, name)
-        sandbox, value = _viewed(self)
+        sandbox, value = _unpacked(self)
         return sandbox.attribute(value, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        sandbox, value = _viewed(self)
+        sandbox, value = _unpacked(self)
         return sandbox.call(value, *args, **kwargs)
 
 
-def _viewed(view: View) -> tuple[Sandbox, Any]:
-    pair: tuple[Sandbox, Any] = object.__getattribute__(view, "viewed")
+def _unpacked(proxy: Proxy) -> tuple[Sandbox, Any]:
+    pair: tuple[Sandbox, Any] = object.__getattribute__(proxy, "target")
     return pair
 
 
 def _forward(name: str) -> None:
-    def method(view: View, *args: Any) -> Any:
-        sandbox, value = _viewed(view)
+    def method(proxy: Proxy, *args: Any) -> Any:
+        sandbox, value = _unpacked(proxy)
         return sandbox.special(value, name, *args)
 
-    setattr(View, name, method)
+    setattr(Proxy, name, method)
 
 
-# Without these, a view would answer for itself as any object does, or raise an error that names no cause.
+# Without these, a proxy would answer for itself as any object does, or raise an error that names no cause.
 _SPECIAL_METHODS = "getitem setitem contains len iter bool float index eq ne hash repr str format lt le gt ge"
 _OPERATORS = "add", "sub", "mul", "truediv", "pow"
 for _name in (*_SPECIAL_METHODS.split(), *_OPERATORS, *(f"r{name}" for name in _OPERATORS)):

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from adamite import _torch
-from adamite.maths.plain_call import IdentityError
+from adamite.maths import identity
+from adamite.maths.identity import IdentityError
+from adamite.maths.plain_call import GroupWriteError
 from adamite.maths.slots import GRAD, PARAM, STEP
 from adamite.maths.tracing import check
-from adamite.maths.tracing.captured import CapturedValues, is_number, place_of
+from adamite.maths.tracing.captured import CapturedValues, is_number, item_readers, place_of
 from adamite.maths.tracing.graph import Level, Node, Unfusable
 from adamite.maths.tracing.groups import Group, TracedGroup
 from adamite.maths.tracing.program import Layout, Program, common
@@ -25,6 +27,7 @@ def trace(
     layout: Layout,
     shape: Sequence[int],
     group: Group,
+    *,
     may_guard: bool,
     varying: Collection[Hashable],
 ) -> tuple[Program, bool]:
@@ -41,10 +44,14 @@ def trace(
     inputs = {key: tracer.graph.input(key, Level.STEP) for key in counters}
     inputs |= {key: tracer.graph.input(key, Level.ELEMENT) for key in (PARAM, *layout.arrays, GRAD)}
 
-    def as_input(read: partial[Any], value: Any) -> Traced | None:
-        return seen.outside_number(read) if is_number(value) and place_of(read) in varying else None
+    def as_input(read: partial[Any], value: Any) -> Any:
+        if place_of(read) not in varying:
+            return None
+        if type(value) is tuple and value and all(map(is_number, value)):
+            return (*map(seen.outside_number, item_readers(read, len(value))),)
+        return seen.outside_number(read) if is_number(value) else None
 
-    sandbox, outputs, obstacle, has_raised = Sandbox(as_input), [], None, False
+    sandbox, outputs, obstacle, has_mistake = Sandbox(as_input), [], None, False
     try:
         if hasattr(owner, "_own_update"):
             raise Unfusable("has an update of its own")
@@ -53,33 +60,44 @@ def trace(
     except IdentityError:
         raise
     except Exception as error:
-        obstacle, has_raised = _described(error), not isinstance(error, Unfusable)
+        # Correct code can give these two as well, by meeting a stand-in or a proxy that it cannot use.
+        is_of_tracing = isinstance(error, Unfusable | TypeError | AttributeError)
+        has_mistake = isinstance(error, GroupWriteError) or not is_of_tracing
+        obstacle = _described(error, has_mistake)
     if layout.others:
         obstacle = f"keeps {layout.others[0]!r}, which is neither like the parameter nor a single float"
-        has_raised = False
+        has_mistake = False
 
     reader, numbers = seen.finish()
     program = Program(name, reader, sandbox.captured, counters, sandbox.has_users_code)
     if not obstacle:
         program.has_branches, program.reads_values = tracer.branches.paths > 1, tracer.has_read_values
         given = [*numbers, *(inputs[key] for key in counters), tracer.size]
-        program.cut(given, {key: inputs[key] for key in (PARAM, *layout.arrays)}, inputs[GRAD], outputs)
+        program.make_formulas(
+            given, {key: inputs[key] for key in (PARAM, *layout.arrays)}, inputs[GRAD], outputs
+        )
         if program.is_users:
+            reader.read(group)  # A setting that no step could take is no fault of the rule's.
             read_shape = (*shape,) if tracer.has_read_shape else None
-            obstacle = check.disagreement(program, owner.update_rule, layout, read_shape, group)
-            has_raised = "raises" in (obstacle or "")
+            try:
+                check.compare(program, owner.update_rule, layout, read_shape, group)
+            except Exception as error:
+                has_mistake = not isinstance(error, Unfusable)
+                obstacle = _described(error, has_mistake)
     if obstacle:
+        if program.is_users:
+            identity.check_unfused(owner, "update_rule")
         # An unfused rule reads the outside for itself, and may change it on every call.
         program.captured = CapturedValues()
         program.captured.add(partial(getattr, owner, "update_rule"), owner.update_rule)
-        program.obstacle, program.has_raised = f"its rule {obstacle}", has_raised
+        program.obstacle, program.has_mistake = f"its rule {obstacle}", has_mistake
     return program, tracer.has_read_shape
 
 
 def _run(
     owner: Any, sandbox: Sandbox, tracer: Tracer, layout: Layout, inputs: dict[str, Node], group: TracedGroup
 ) -> list[Node]:
-    """Run one way through the rule, and give the outputs that `Program.cut` takes."""
+    """Run one way through the rule, and give the outputs that `Program.make_formulas` takes."""
     g = tracer.graph
     step = g("add", inputs[STEP.key], 1.0)
     state: dict[str, Any] = {STEP.key: tracer.traced(step, torch.float64)}
@@ -95,7 +113,7 @@ def _run(
     k = common(group, state[STEP.key], getattr(owner, "_may_flush", lambda _: 0.0)(group))
     scale, *rest = [g.number(x.node if type(x) is Traced else float(x)) for x in k]
     scale = g("copy", scale)
-    weight = sandbox.view(owner).update_rule(
+    weight = sandbox.proxy(owner).update_rule(
         weight, tracer.traced(g("mul", scale, inputs[GRAD])), state, group
     )
 
@@ -112,7 +130,10 @@ def _run(
     return [tracer.raises, scale, *rest, *counters, *(new[key] for key in (PARAM, *layout.arrays))]
 
 
-def _described(error: Exception) -> str:
-    what = str(error) if isinstance(error, Unfusable) else f"raises {type(error).__name__}: {error}"
+def _described(error: Exception, is_mistake: bool) -> str:
+    if isinstance(error, Unfusable):
+        what = str(error)
+    else:
+        what = f"{'raises' if is_mistake else 'cannot be traced, because of'} {type(error).__name__}: {error}"
     place = _torch.innermost_user_line(error)
     return what if place is None else f"{what}, at {os.path.basename(place[0])}:{place[1]}"

@@ -155,7 +155,8 @@ class Tracer(TorchFunctionMode):
         if is_array(self._detach_of(x)):
             raise Unfusable("takes a whole tensor for one number, as `if` does (torch.where can be fused)")
         if name != "__bool__":
-            raise Unfusable(f"needs a number as a Python {'float' if name == '__float__' else 'int'}")
+            kind = "float, as math.cos does" if name == "__float__" else "int, as range does"
+            raise Unfusable(f"needs a number as a Python {kind}")
         self.has_read_values = True
         return self.branches.decide(self.graph.truth(x.node))
 
@@ -163,6 +164,13 @@ class Tracer(TorchFunctionMode):
         op, is_in_place = name.strip("_"), name.endswith("_") and not name.endswith("__")
         if name.startswith(("__r", "__i")) and op[1:] in _OPERATORS:
             op, is_in_place, args = op[1:], op[0] == "i", args[::-1] if op[0] == "r" else args
+        if (
+            name == "__setitem__"
+            and getattr(args[1], "kind", None) == torch.bool
+            and not (type(args[2]) is Traced and is_array(args[2]))
+        ):
+            op, is_in_place = "masked_fill", True
+        kwargs.pop("memory_format", None)  # No value depends on it.
         target = kwargs.pop("out", None)
         target = args[0] if is_in_place else target
         is_bitwise = op.removeprefix("bitwise_") in ("and", "or", "xor", "not", "invert")
@@ -287,28 +295,35 @@ class Tracer(TorchFunctionMode):
     _type_as_of = _to_of
 
     def _tensor_of(self, x: Any, dtype: torch.dtype | None = None, device: Any = None) -> Traced:
-        kind = x.kind if type(x) is Traced and not isinstance(x.kind, type) else torch.float64
-        return self._to_of(self.traced(self._node(x), kind, type(x) is Traced and x.is_spread), dtype, device)
+        node = self._node(x)
+        if type(x) is Traced and x.kind is not float:
+            return self._to_of(self.traced(node, x.kind, x.is_spread), dtype, device)
+        dtype = dtype or (None if node.is_bool else torch.get_default_dtype())
+        return self._to_of(self.traced(node, torch.float64), dtype, device)
 
     def _as_tensor_of(self, x: Any, dtype: torch.dtype | None = None, device: Any = None) -> Traced:
         is_tensor = type(x) is Traced and not isinstance(x.kind, type)
         return self._to_of(x, dtype, device) if is_tensor else self._tensor_of(x, dtype, device)
 
-    def _full_like_of(self, model: Traced, fill_value: Any) -> Traced:
-        self._node(model)
+    def _full_like_of(self, model: Traced, fill_value: Any, **options: Any) -> Traced:
+        if (
+            self._to_of(self.traced(self._node(model), model.kind, model.is_spread), **options).kind
+            != model.kind
+        ):
+            raise TypeError
         value = self._node(fill_value)
         value = self.graph.truth(value) if model.kind == torch.bool else self.graph.number(value)
         return self.traced(value, model.kind, is_array(model))
 
     _fill_of = _full_like_of
 
-    def _zeros_like_of(self, model: Traced) -> Traced:
-        return self._full_like_of(model, 0.0)
+    def _zeros_like_of(self, model: Traced, **options: Any) -> Traced:
+        return self._full_like_of(model, 0.0, **options)
 
     _zero_of = _zeros_like_of
 
-    def _ones_like_of(self, model: Traced) -> Traced:
-        return self._full_like_of(model, 1.0)
+    def _ones_like_of(self, model: Traced, **options: Any) -> Traced:
+        return self._full_like_of(model, 1.0, **options)
 
     def _copy_of(self, target: Traced, source: Traced) -> Traced:
         return self.traced(self._node(source), target.kind, is_array(target))
@@ -348,6 +363,12 @@ class Tracer(TorchFunctionMode):
 
     def _device_of(self, x: Traced) -> torch.device:
         return self._device
+
+    def _is_sparse_of(self, x: Traced) -> bool:
+        """A rule gets dense tensors of real numbers."""
+        return False
+
+    _is_complex_of = _is_sparse_of
 
     def _requires_grad_of(self, x: Traced) -> bool:
         if x is self.weight:

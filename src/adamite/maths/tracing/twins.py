@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from adamite.maths.tracing.tracer import Traced
 
 
@@ -23,6 +25,7 @@ _ON_STAND_INS: dict[Any, Callable[..., Any]] = {
     math.floor: lambda x: x.floor(),
     math.ceil: lambda x: -(-x).floor(),
     math.sqrt: lambda x: x.sqrt(),
+    np.sqrt: lambda x: x.sqrt(),
     math.exp: lambda x: x.exp(),
     math.log: _log,
     math.pow: lambda x, y: x**y,

@@ -42,7 +42,7 @@ def read(schema: Schema, param: Tensor, saved: Any, owned: State, settings: Sett
         }
         shape = getattr(slots.first_array_in(found), "shape", ())
         param = torch.empty(shape, dtype=param.dtype, device=param.device)
-        if options.rule.predicted_slots(param, settings.group) is None:
+        if options.rule.prediction(param, settings.group).slots is None:
             raise ValueError("first_state needs the parameter's values; run the model once first")
     wanted, state = {slot.key: slot for slot in settings.slots(param, saved)}, {}
     known = {key: Slot(key) for key in options.rule.pair} | options.rule.known | wanted

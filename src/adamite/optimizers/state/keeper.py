@@ -55,8 +55,8 @@ class Keeper:
             return {key: x.clone() for key, x in template.items()}
 
         rule, group, made = settings.options.rule, settings.group, None
-        own = predicted = rule.predicted_slots(param, group)
-        if own is None and STEP.key in state:
+        own = predicted = rule.prediction(param, group).slots
+        if STEP.key in state:
             own = rule.own_slots(param, group, state)
         elif own is None:
             made, own = rule.observe_first_state(param, masters.read(param, state, settings.options), group)

@@ -21,7 +21,7 @@ def forecast(param: Tensor, state: State, settings: Settings) -> tuple[str, str]
         return "none", "does not require a gradient"
     if offload.applies(param, options) and (obstacle := offload.obstacle(param)):
         return "none", obstacle
-    if not state and options.rule.predicted_slots(param, settings.group) is None:
+    if not state and options.rule.prediction(param, settings.group).slots is None:
         return "none", "not known until first_state has been called"
     weight = shards.local(param.detach())
     grad = weight if param.grad is None else shards.local(param.grad)
