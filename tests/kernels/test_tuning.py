@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from helpers import assert_identical, parameters, train
+from helpers import assert_identical, parameters, run_code, train
 
 import adamite
 
@@ -44,3 +44,29 @@ def test_another_processor_s_tuning_gives_the_same_bits(kind, tuning, monkeypatc
     monkeypatch.setattr(loader, "address", functools.cache(loader.address.__wrapped__))
     assert_identical(run(), expected)
     assert loader.address.cache_info().misses
+
+
+def test_an_arm_core_gets_no_sve_which_may_be_switched_off():
+    """A step's loop is compiled as on a Neoverse V2, and read instead of run."""
+    code = r"""
+        import re, sys
+        from llvmlite import binding
+
+        binding.initialize_all_targets(), binding.initialize_all_asmprinters()
+        binding.get_process_triple = lambda: "aarch64-unknown-linux-gnu"
+        binding.get_host_cpu_name = lambda: "neoverse-v2"
+
+        def count_registers(module, machine):
+            assembly = machine.emit_assembly(module)
+            print(*(len(re.findall(rf"\b{kind}\d+\.[bhsd4]", assembly)) for kind in "vz"))
+            sys.exit()
+
+        binding.create_mcjit_compiler = count_registers
+
+        import adamite
+        from helpers import parameters, train
+
+        train(adamite.AdamW(parameters()), 1)
+    """
+    neon, sve = map(int, run_code(code).split())
+    assert neon > 0 and sve == 0

@@ -13,10 +13,11 @@ binding.initialize_native_asmprinter()
 binding.check_jit_execution()  # SELinux may forbid running new code.
 
 TRIPLE, PROCESSOR = binding.get_process_triple(), binding.get_host_cpu_name()
-IS_X86 = TRIPLE.startswith("x86_64")
-# Elsewhere the processor's name says enough, and LLVM cannot always list its features.
-FEATURES = binding.get_host_cpu_features().flatten() if IS_X86 else ""
-CONVERTS_FLOAT16 = "+f16c" in FEATURES if IS_X86 else TRIPLE.startswith(("aarch64", "arm64"))
+IS_X86, IS_ARM = TRIPLE.startswith("x86_64"), TRIPLE.startswith(("aarch64", "arm64"))
+# LLVM cannot always list the features of other processors than x86, so there they follow from the name. An
+# Arm core's name may imply SVE although the kernel or the vendor has switched it off, so we keep to NEON.
+FEATURES = binding.get_host_cpu_features().flatten() if IS_X86 else "-sve" if IS_ARM else ""
+CONVERTS_FLOAT16 = "+f16c" in FEATURES or IS_ARM
 
 _lock = threading.Lock()
 # Each owns the machine code of a loop.
