@@ -3,7 +3,7 @@
 import bitsandbytes as bnb
 import pytest
 import torch
-from helpers import assert_are_nearest, parameters, params_of, train
+from helpers import assert_are_nearest, assert_identical, draw, parameters, params_of, through_a_file, train
 
 import adamite
 
@@ -51,3 +51,51 @@ def test_a_setting_for_one_parameter_is_refused_unless_it_only_chooses_the_bits(
     manager.register_module_override(layer, "bias", {"lr": 0.5})
     with pytest.raises(ValueError, match=r"lr=0\.5 for parameter 1 of group 0"):
         adamite.from_torch(bnb.optim.AdamW8bit(layer.parameters()))
+
+
+@pytest.mark.parametrize("way", ["file", "from_torch"])
+@pytest.mark.parametrize("layout", ["CPU", "GPU, slow scale last", "GPU, fast scale last"])
+@pytest.mark.parametrize(
+    ("size", "used"),
+    [
+        *[(5050, range(end)) for end in (5050, 4864, 700, 9, 0)],
+        *[(size, range(size)) for size in (4097, 100)],
+        (5050, range(300, 5050)),
+        (5120, range(700)),
+    ],
+    ids=str,
+)
+def test_ademamix_is_read_as_the_device_that_wrote_it_would(size, used, layout, way):
+    """Only the `used` elements have had a gradient. On a GPU, two blocks race to write one scale."""
+    (param,) = parameters([(size,)])
+    theirs, index = bnb.optim.AdEMAMix8bit([param], min_8bit_size=1), torch.arange(size)
+    for step in range(3):
+        param.grad = draw((size,), torch.float32, step) * 1.5 ** (index // 256 % 7)
+        param.grad[: used.start] = param.grad[used.stop :] = 0
+        theirs.step()
+    state = theirs.state[param]
+    scales, (fast, slow) = state["absmax1"].view(-1), state["absmax1"].clone()
+    start = len(fast) if layout == "CPU" else size // 256
+    scales.zero_()[start : start + len(slow)] = slow
+    if layout != "GPU, slow scale last" or start == len(fast):
+        scales[: len(fast)] = fast
+    else:
+        scales[:start] = fast[:-1]
+    places = torch.stack([index // 256, start + index // 256])
+    expected = state["qmap1"][state["state1"].long()] * scales[places] * (state["absmax2"] != 0)[index // 256]
+
+    if way == "file":
+        ours = adamite.AdEMAMix([param])
+        ours.load_state_dict(through_a_file(theirs.state_dict()))
+    else:
+        ours = adamite.from_torch(theirs)
+    assert_identical([ours.state[param][key] for key in ("exp_avg", "exp_avg_slow")], [*expected])
+
+
+@pytest.mark.parametrize("bits", [8, 32])
+def test_ademamix_on_a_channels_last_weight_is_refused(bits):
+    param = torch.nn.Parameter(torch.ones(4, 3, 2, 2).to(memory_format=torch.channels_last))
+    theirs = bnb.optim.AdEMAMix([param], optim_bits=bits, min_8bit_size=1)
+    theirs.init_state(theirs.param_groups[0], param, 0, 0)
+    with pytest.raises(ValueError, match="channels_last"):
+        adamite.from_torch(theirs)

@@ -6,7 +6,7 @@ whose entries are scaled by one `absmax` for each block.
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,6 +31,13 @@ _OTHER_UPDATES = {
     "max1": "block_wise=False",
 }
 _NEUTRAL_SETTINGS = {"max_unorm": 0, "skip_zeros": False, "percentile_clipping": 100}
+
+
+class _Codes(NamedTuple):
+    codes: Tensor
+    table: Tensor
+    scales: Tensor
+    block: int
 
 
 def is_its_state(state: Any) -> bool:
@@ -63,16 +70,52 @@ def as_ademamix_state(saved: Any) -> Any:
     both, second = state.get("state1"), state.get("state2")
     if not (isinstance(both, Tensor) and isinstance(second, Tensor) and both.shape == (2, *second.shape)):
         raise ValueError("it was saved by another of bitsandbytes' optimizers than AdEMAMix")
+    _refuse_unknown_order("state2", second)
     found = [*both, second]
     if "qmap1" in state:
         halves = [
             state | {"state1": x, "absmax1": scales}
             for x, scales in zip(both, state.get("absmax1", (None, None)))
         ]
-        sources = [*(_checked_codes(half, 1) for half in halves), _checked_codes(state, 2)]
-        found = [_decoded_piece(*x, slice(0, second.numel() + x[3])).view(second.shape) for x in sources]
+        sources = _with_scales_in_place(
+            *(_checked_codes(half, 1) for half in halves), _checked_codes(state, 2)
+        )
+        found = [_decoded_piece(*x, slice(0, second.numel() + x.block)).view(second.shape) for x in sources]
     rest = {key: value for key, value in state.items() if key not in _TENSORS}
     return rest | dict(zip((EXP_AVG.key, "exp_avg_slow", EXP_AVG_SQ.key), found))
+
+
+def _with_scales_in_place(fast: _Codes, slow: _Codes, second: _Codes) -> list[_Codes]:
+    """Give each average its scales, whichever device wrote the two rows of `absmax1`.
+
+    The CPU code has a row for each. The GPU kernels start the slow one's at the flat index n // block, which
+    is one place earlier unless the blocks are whole. A file may have been moved, so its device says nothing.
+    """
+    if slow.codes.numel() % slow.block == 0:
+        return [fast, slow, second]
+    # Only on a GPU do the second row's scales end before the last block that has had a gradient. A block that
+    # has had none is filled with one code, and has no second moment.
+    used = slow.scales.nonzero()
+    end = int(used[-1]) + 1 if len(used) else 0
+    codes = slow.codes[end * slow.block :][: slow.block]
+    if not (second.scales[end : end + 1].any() or (codes != codes[:1]).any()):
+        return [fast, slow, second]
+    # Two blocks share one scale there, and the kernel's next step would use it for both. In a block that has
+    # had no gradient, it would turn the filling into an average that is divided by ε alone.
+    first, last = (fast.scales[-1:] * (second.scales[index] != 0) for index in (0, -1))
+    return [
+        fast._replace(scales=torch.cat([fast.scales[:-1], last])),
+        slow._replace(scales=torch.cat([first, slow.scales[:-1]])),
+        second,
+    ]
+
+
+def _refuse_unknown_order(key: str, moment: Tensor) -> None:
+    if not moment.is_contiguous():
+        raise ValueError(
+            f"{key} is not contiguous, as for a channels_last weight. bitsandbytes then orders its "
+            "elements in one way on a GPU and in another on a CPU, and the file does not say which"
+        )
 
 
 def split(saved: Mapping[str, Any], param: Tensor, options: Options) -> tuple[State, State]:
@@ -87,11 +130,7 @@ def split(saved: Mapping[str, Any], param: Tensor, options: Options) -> tuple[St
     for key in ("state1", "state2"):
         if problem := arrays.problem(EXP_AVG._replace(key=key), state.get(key), param, options):
             raise ValueError(problem)
-        if not state[key].is_contiguous():
-            raise ValueError(
-                f"{key} is not contiguous, as for a channels_last weight. bitsandbytes then orders its "
-                "elements in one way on a GPU and in another on a CPU, and the file does not say which"
-            )
+        _refuse_unknown_order(key, state[key])
     rest = {key: value for key, value in state.items() if key not in _TENSORS}
     if "qmap1" not in state and state["state1"].is_floating_point() and state["state2"].is_floating_point():
         return rest | {EXP_AVG.key: state["state1"], EXP_AVG_SQ.key: state["state2"]}, {}
@@ -120,14 +159,14 @@ def _decoded_piece(codes: Tensor, table: Tensor, scales: Tensor, block: int, pie
     return table[part].mul_(scales[: len(part)])
 
 
-def _checked_codes(state: State, number: int) -> tuple[Tensor, Tensor, Tensor, int]:
+def _checked_codes(state: State, number: int) -> _Codes:
     codes, table, scales = (state.get(f"{name}{number}") for name in ("state", "qmap", "absmax"))
     assert codes is not None
     if codes.dtype != torch.uint8 or not isinstance(table, Tensor) or table.shape != (256,):
         raise ValueError(f"state{number} must be uint8 with 256 values in qmap{number}, or float32 with none")
     for block in _BLOCK_SIZES:
         if isinstance(scales, Tensor) and scales.shape == (math.ceil(codes.numel() / block),):
-            return codes.view(-1), table.to(scales.device, torch.float32), scales.float(), block
+            return _Codes(codes.view(-1), table.to(scales.device, torch.float32), scales.float(), block)
     raise ValueError(f"absmax{number} must have one value for each 256 or 2048 elements of state{number}")
 
 
