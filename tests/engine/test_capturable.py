@@ -41,6 +41,19 @@ def test_no_scalar_is_read_back(algorithm, foreach, options):
     assert optimizer.state[params[0]]["step"] == 2
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_the_peak_rate_is_raised_in_place_without_being_read(device):
+    lr, params = torch.tensor(0.25), parameters(device=device)
+    optimizer = adamite.AdamW(params, lr, capturable=True, corrected_weight_decay=True)
+    lr = optimizer.param_groups[0]["lr"] = lr.to(device)
+    peak = train(optimizer, 1).param_groups[0]["max_lr_snapshot"]
+    with NoReadBack():
+        for rate in (0.5, 0.125):
+            lr.fill_(rate), optimizer.step()
+    assert optimizer.param_groups[0]["max_lr_snapshot"] is peak and peak.device == lr.device
+    assert peak.is_meta or peak == 0.5
+
+
 @pytest.mark.parametrize("lr", [0.0, torch.tensor(0.0)])
 def test_a_rate_of_zero_changes_no_weight(path, algorithm, lr):
     params = path.params()

@@ -24,6 +24,7 @@ from helpers import (
     train_rows,
 )
 from oracle import Oracle, as_array
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import adamite
 
@@ -249,6 +250,115 @@ def test_what_cannot_be_honoured_is_refused_whenever_it_is_written(name, setting
 def test_corrected_decay_needs_a_rate_above_zero():
     with pytest.raises(ValueError, match="build the optimizer with that as its lr"):
         adamite.AdamW(parameters(), lr=0, corrected_weight_decay=True)
+
+
+RATES = [0.0, 0.0005, 0.02, 0.06, 0.1, 0.08, 0.05, 0.01, 0.2, 0.1]
+CORRECTED = {"lr": 0.001, "weight_decay": 0.5, "corrected_weight_decay": True}
+
+
+def decayed(optimizer, rates, step=None):
+    """The share of a weight of 1 that is left after steps without any gradient to follow."""
+    for rate in rates:
+        group = optimizer.param_groups[0]
+        group["lr"] = group["lr"].fill_(rate) if torch.is_tensor(group["lr"]) else rate
+        optimizer.zero_grad()
+        (0 * group["params"][0]).sum().backward()
+        (step or optimizer.step)()
+    return params_of(optimizer)[0].detach().mean().item()
+
+
+def left_by(rates):
+    peaks = np.maximum.accumulate(np.maximum(rates, CORRECTED["lr"]))
+    return pytest.approx(np.prod(1 - CORRECTED["weight_decay"] * np.square(rates) / peaks), rel=1e-6)
+
+
+def ones(device="cpu"):
+    return [torch.ones(3, 3, device=device, requires_grad=True)]
+
+
+def with_rate(as_lr):
+    return CORRECTED | {"lr": as_lr(CORRECTED["lr"])}
+
+
+@pytest.mark.parametrize("as_lr", [float, torch.tensor])
+@pytest.mark.parametrize("name", ["AdamW", "Lion", "AdEMAMix"])
+def test_a_rate_above_the_peak_raises_it(path, name, as_lr):
+    optimizer = path.optimizer(name, ones(path.params()[0].device), **with_rate(as_lr))
+    assert decayed(optimizer, RATES) == left_by(RATES)
+
+
+@pytest.mark.parametrize("as_lr", [float, torch.tensor])
+@pytest.mark.parametrize("way", ["Muon", "Muon's AdamW", "patch", "from_torch", "backward"])
+def test_the_peak_is_raised_however_the_step_is_made(way, as_lr):
+    settings, option = {"lr": as_lr(0.001), "weight_decay": 0.5}, {"corrected_weight_decay": True}
+    if way == "patch":
+        with adamite.patch(**option):
+            optimizer = torch.optim.AdamW(ones(), **settings)
+    elif way == "backward":
+        adamite.step_in_backward(optimizer := adamite.AdamW(ones(), **settings, **option))
+    elif way == "from_torch":
+        optimizer = adamite.from_torch(torch.optim.AdamW(ones(), **settings), **option)
+    else:
+        optimizer = adamite.Muon([{"params": ones(), "use_muon": way == "Muon"}], **settings, **option)
+    assert decayed(optimizer, RATES) == left_by(RATES)
+
+
+def test_a_groups_own_rate_decays_as_usual_and_a_rate_that_is_never_used_is_no_peak():
+    groups = [{"params": ones(), "lr": 0.1}, {"params": ones(), "lr": 0.7, "max_lr_snapshot": 0.05}]
+    optimizer = adamite.AdamW(groups, **CORRECTED)
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.param_groups[1]["lr"] = 0.01
+    assert decayed(optimizer, [0.1] * 5) == pytest.approx(0.95**5)
+    assert [group["max_lr_snapshot"] for group in optimizer.param_groups] == [0.1, 0.05]
+
+
+@pytest.mark.parametrize(("as_lr", "graphs"), [(float, 2), (torch.tensor, 1)])
+@pytest.mark.parametrize(("name", "foreach"), [("AdamW", None), ("AdamW", True), ("Lion", None)])
+def test_a_rising_peak_is_not_compiled_again_and_again(name, foreach, as_lr, graphs):
+    torch.compiler.reset()
+    optimizer = getattr(adamite, name)(ones(), **with_rate(as_lr), foreach=foreach)
+    counter = CompileCounterWithBackend("aot_eager")
+    step, rates = torch.compile(optimizer.step, fullgraph=True, backend=counter), RATES[2:]
+    decayed(optimizer, rates[:3], step), decayed(optimizer, rates[3:5])
+    assert decayed(optimizer, rates[5:], step) == left_by(rates)
+    assert counter.frame_count <= graphs and not optimizer.param_groups[0]["capturable"]
+    assert type(optimizer.state_dict()["param_groups"][0]["max_lr_snapshot"]) is float
+
+
+@pytest.mark.parametrize("as_lr", [float, torch.tensor])
+def test_the_peak_of_one_cycle_is_saved(as_lr):
+    first, rates = adamite.AdamW(ones(), **with_rate(as_lr)), []
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(first, 0.1, total_steps=20)
+    for _ in range(12):
+        rates.append(float(first.param_groups[0]["lr"]))
+        decayed(first, rates[-1:]), scheduler.step()
+    resumed = adamite.AdamW(copy.deepcopy(params_of(first)), **with_rate(as_lr))
+    peak = resumed.param_groups[0]["max_lr_snapshot"]
+    resumed.load_state_dict(through_a_file(first.state_dict()))
+    assert resumed.param_groups[0]["max_lr_snapshot"] == max(rates) == pytest.approx(0.1)
+    # A captured graph holds on to the tensor.
+    assert (resumed.param_groups[0]["max_lr_snapshot"] is peak) == (as_lr is torch.tensor)
+    for optimizer in (resumed, pickle.loads(pickle.dumps(first))):
+        assert decayed(optimizer, [0.03]) == left_by([*rates, 0.03])
+
+
+@pytest.mark.parametrize("arguments", [{"foreach": False}, {"differentiable": True}], ids=str)
+def test_the_peak_of_a_tensor_rate_suits_a_parameter_without_dimensions(arguments):
+    param = torch.ones((), requires_grad=True).clone() if "differentiable" in arguments else torch.ones(())
+    optimizer = adamite.AdamW([{"params": [param], **arguments}], **with_rate(torch.tensor), **arguments)
+    for rate in RATES:
+        param.grad = torch.zeros(())
+        optimizer.param_groups[0]["lr"] = torch.tensor(rate, requires_grad="differentiable" in arguments)
+        optimizer.step()
+    assert param.item() == left_by(RATES)
+
+
+def test_a_file_whose_rate_is_above_its_peak_goes_on_with_ordinary_decay():
+    """Release 0.3.0 never raised the peak."""
+    saved = adamite.AdamW(ones(), **CORRECTED).state_dict()
+    saved["param_groups"][0]["lr"] = 0.1
+    (optimizer := adamite.AdamW(ones())).load_state_dict(saved)
+    assert decayed(optimizer, [0.1, 0.05]) == left_by([0.1, 0.05])
 
 
 def test_a_rule_of_ones_own_keeps_the_names_for_itself():

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from adamite.maths.coefficients import Scalar, select
+from adamite.maths.coefficients import Scalar, Symbol, select
 
 CAUTIOUS_DECAY, CORRECTED_DECAY = "cautious_weight_decay", "corrected_weight_decay"
 CAUTION, CLIPPING = "caution", "clipping_threshold"
@@ -29,7 +29,11 @@ def kept_by_decay(
     """What decoupled decay multiplies a weight by, that is about to move against `direction`."""
     rate = lr * weight_decay
     if is_on(group, CORRECTED_DECAY):
-        rate = rate * lr / group[PEAK_LR]
+        peak = group[PEAK_LR]
+        if not isinstance(peak, Symbol) and isinstance(peak, Tensor):
+            peak = peak.reshape(())
+        # A rate above the peak is the new peak. The group is told after the step.
+        rate = rate * lr / select(lr > peak, lr, peak)
     if is_on(group, CAUTIOUS_DECAY):
         rate = rate * (direction * p.sign() >= 0).to(p.dtype)
     return 1 - rate

@@ -129,8 +129,8 @@ class UpdateOptions(OwnOptions, total=False):
 
     Attributes:
         cautious_weight_decay: Decay only the weights that the update does not move away from zero.
-        corrected_weight_decay: Decay by `lr² / max_lr_snapshot` in place of `lr` (AdamC). That group key is
-            the constructor's `lr` unless you set it.
+        corrected_weight_decay: Decay by `lr² / max_lr_snapshot` in place of `lr` (AdamC). That group key
+            starts as the constructor's `lr` unless you set it, and a step at a higher rate raises it.
         caution: Update only where the momentum agrees with the gradient, and lengthen those steps.
         clipping_threshold: Shorten a tensor's step when the root mean square of g / (√v̂ + ε) exceeds this.
     """

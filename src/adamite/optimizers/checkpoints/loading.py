@@ -247,6 +247,6 @@ def _keep_live_tensors(live_groups: list[Group], schema: Schema, loaded: Loaded)
         return live if value == float(saved) else torch.full_like(live, float(saved))
 
     for live, group in zip(live_groups, loaded.groups):
-        for key in live.keys() & group.keys() & {*schema.of(live).group_keys, "ema_decay"}:
+        for key in live.keys() & group.keys() & {*schema.of(live).group_keys, "ema_decay", PEAK_LR}:
             group[key] = kept(live[key], group[key])
     loaded.refills.extend(refills.values())

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from adamite.kernels import memory
+from adamite.maths.modifiers import PEAK_LR
 from adamite.maths.slots import STEP, WEIGHT_EMA
 from adamite.optimizers.arguments import Group
 
@@ -29,6 +30,9 @@ def of_averages(states: Iterable[Any]) -> str | None:
 def write(saved: Group, of_averages: str | None) -> None:
     if saved.get(_ROUNDING) is False:
         saved[_ROUNDING] = {}
+    # A distributed load needs the same type on both sides, and a new optimizer may have a float.
+    if isinstance(peak := saved.get(PEAK_LR), Tensor) and _has_value(peak):
+        saved[PEAK_LR] = float(peak)
     if of_averages and "ema_decay" in saved:
         saved[EMA_STEPS] = {of_averages: {}}
 
