@@ -1,6 +1,7 @@
 """`init_state`, and distributed checkpoints in one process."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -209,6 +210,77 @@ def test_ordinary_loads_are_never_taken_for_partial_ones():
         for _ in range(3):
             optimizer.load_state_dict(through_a_file(saved))
             assert_identical([*optimizer.state.values()], [*first.state.values()])
+
+
+def load_a_file(saver, loader, folder):
+    loader["optimizer"].load_state_dict(through_a_file(saver["optimizer"].state_dict()))
+
+
+def load_a_pickle_whose_counts_are_edited(saver, loader, folder):
+    saved = pickle.loads(pickle.dumps(saver["optimizer"].state_dict()))
+    for state in saved["state"].values():
+        state["step"].add_(0)
+    loader["optimizer"].load_state_dict(saved)
+
+
+def load_from_memory(saver, loader, folder):
+    (group,) = saver["optimizer"].param_groups
+    group.update({key: x / 2 for key, x in group.items() if type(x) is float})
+    loader["optimizer"].load_state_dict(saver["optimizer"].state_dict())
+
+
+def load_into_a_copy(saver, loader, folder):
+    dcp.save(saver["optimizer"].state_dict(), checkpoint_id=folder)
+    dcp.load(saved := copy.deepcopy(loader["optimizer"].state_dict()), checkpoint_id=folder)
+    loader["optimizer"].load_state_dict(saved)
+
+
+def load_a_full_state_dict(saver, loader, folder):
+    saved = through_a_file(get_optimizer_state_dict(*saver.values()))
+    set_optimizer_state_dict(*loader.values(), saved, options=StateDictOptions(full_state_dict=True))
+
+
+every_whole_load = pytest.mark.parametrize(
+    "load",
+    [
+        load_a_file,
+        load_a_pickle_whose_counts_are_edited,
+        load_from_memory,
+        load_into_a_copy,
+        load_a_full_state_dict,
+    ],
+)
+
+
+@every_whole_load
+@pytest.mark.parametrize(
+    ("options", "reset"),
+    [
+        ({}, ["exp_avg"]),
+        ({}, ["exp_avg", "exp_avg_sq"]),
+        ({"state_dtype": "packed"}, ["packed_moments"]),
+        ({"kind": adamite.Lion}, ["exp_avg"]),
+    ],
+    ids=str,
+)
+def test_moments_that_were_reset_are_not_taken_for_a_partial_load(tmp_path, load, options, reset):
+    saver, loader = with_optimizer(**options), with_optimizer(**options)
+    for state in train(saver["optimizer"], 5).state.values():
+        state.update({key: torch.zeros_like(state[key]) for key in reset})
+    initialized(loader["optimizer"]).state_dict()
+    load(saver, loader, tmp_path)
+    assert_identical(*[x["optimizer"].state_dict()["state"] for x in (loader, saver)])
+
+
+@every_whole_load
+def test_an_average_that_equals_the_new_optimizers_is_kept(tmp_path, load):
+    """The model holds the averaged weights, as for evaluation, when torch primes its optimizer."""
+    saver, loader = with_optimizer(ema_decay=0.9), with_optimizer(ema_decay=0.9)
+    train(saver["optimizer"], 5)
+    loader["model"].load_state_dict(adamite.ema_state_dict(**saver))
+    get_optimizer_state_dict(*loader.values())
+    load(saver, loader, tmp_path)
+    assert_identical(*[x["optimizer"].state_dict()["state"] for x in (loader, saver)])
 
 
 def test_a_trained_average_may_be_put_into_torchs_file():

@@ -71,6 +71,7 @@ def read(
     # JSON turns the keys of `state` into strings, but not the lists that refer to them.
     unclaimed = {str(key): (key, value) for key, value in state_dict["state"].items()}
 
+    saved_states: dict[Tensor, Any] = {}
     position, matches = 0, matching.match(optimizer.param_groups, state_dict["param_groups"])
     for index, (live, (saved, keys)) in enumerate(zip(optimizer.param_groups, matches)):
         found = [unclaimed.pop(str(key), (None, None))[1] for key in keys]
@@ -84,8 +85,9 @@ def read(
             raise ValueError(f"cannot load parameter group {index}: {error}") from None
         loaded.groups.append(group)
         _read_states(optimizer, own, stepper, position, saved, found, loaded)
+        saved_states |= zip(live["params"], found)
         position += len(live["params"])
-    _check_as_a_whole(optimizer, stepper, [saved for saved, _ in matches], loaded)
+    _check_as_a_whole(optimizer, stepper, [saved for saved, _ in matches], saved_states, loaded)
 
     for key, value in unclaimed.values():
         if isinstance(value, Mapping) and value.keys() & {
@@ -151,13 +153,18 @@ def _without_stray_moments(state: Any, pair: tuple[str, ...], handout: Handout, 
     return {key: value for key, value in state.items() if key not in pair}
 
 
-def _check_as_a_whole(optimizer: Optimizer, stepper: Stepper, saved: list[Group], loaded: Loaded) -> None:
+def _check_as_a_whole(
+    optimizer: Optimizer, stepper: Stepper, saved: list[Group], states: dict[Tensor, Any], loaded: Loaded
+) -> None:
     """Refuse moments that were never loaded, and restart averages that were not or are stale."""
     is_from_a_file = any(map(partial_loads.is_from_a_file, saved, optimizer.param_groups))
     if is_from_a_file and not stepper.is_trained:
-        pairs = [(live, loaded.state[p]) for p, live in optimizer.state.items() if live and p in loaded.state]
-        if partial_loads.check_copies(pairs):
+        pairs = [(live, states[p]) for p, live in optimizer.state.items() if live and p in states]
+        left_out = partial_loads.left_out_of_copies(pairs)
+        if left_out - {WEIGHT_EMA.key}:
             raise ValueError(f"cannot load the state of any parameter: {partial_loads.MOMENTS_LEFT_OUT}")
+        for param in states if left_out else ():
+            loaded.state.get(param, {}).pop(WEIGHT_EMA.key, None)
 
     note = next(filter(None, map(notes.in_group, saved)), None)
     # A distributed load hands the optimizer's own note back, beside the file's step counts.

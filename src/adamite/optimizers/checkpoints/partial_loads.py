@@ -1,9 +1,11 @@
 """Noticing what `torch.distributed.checkpoint` has left unloaded.
 
 It takes a state dict from the optimizer, fills in what the file has, and hands it back. Under
-`allow_partial_load` or `full_state_dict`, the rest stays as it was, and nothing says so.
+`allow_partial_load` or `full_state_dict`, the rest stays as it was, and nothing says so. Values cannot
+tell, since a valid file may hold any. What tells is that a tensor has not been written.
 """
 
+import copy
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -79,27 +81,52 @@ def is_from_a_file(saved: Group, live: Group) -> bool:
     return saved.get(key) is not live.get(key)
 
 
-def check_copies(pairs: Sequence[tuple[State, State]]) -> bool:
-    """For a load into a copy of a new optimizer's state dict, where only the values show what was left out.
+def left_out_of_copies(pairs: Sequence[tuple[State, Any]]) -> set[str]:
+    """Which of the first moment and the average were not loaded into a copy of a new state dict.
 
-    `pairs` has the live and the loaded state of each parameter. Averages that were left out are dropped.
-    Returns whether the moments were.
+    `pairs` has the live and the saved state of each parameter. All are judged together.
     """
     if notes.highest_count(live for live, _ in pairs) > 1:
-        return False
+        return set()
     moved = [(live, new) for live, new in pairs if notes.highest_count([new]) > notes.highest_count([live])]
-    averaged = [(live, new) for live, new in moved if WEIGHT_EMA.key in new]
-    if _are_copies([(live.get(WEIGHT_EMA.key), new[WEIGHT_EMA.key]) for live, new in averaged]):
-        for _, new in averaged:
-            del new[WEIGHT_EMA.key]
-    return _are_copies([(first_array_in(live), first_array_in(new)) for live, new in moved])
+    # A copy has the very strings of the original as its keys. Whatever was read from a file has others.
+    if not all({*map(id, live)} <= {*map(id, new)} for live, new in moved):
+        return set()
+
+    def is_left_out(key: str) -> bool:
+        holders = [(live, new) for live, new in moved if key in live]
+        # A new average is +0, which no step writes, so nothing is lost with it.
+        is_blank = key == WEIGHT_EMA.key and notes.highest_count(live for live, _ in holders) == 0
+        is_unwritten = is_blank or all(_is_unwritten(live[key], new[key], new) for live, new in holders)
+        return is_unwritten and _are_copies([(live[key], new[key]) for live, new in holders])
+
+    firsts = {key for live, _ in moved for key in live if live[key] is first_array_in(live)}
+    return {*filter(is_left_out, firsts - {STEP.key} | {WEIGHT_EMA.key})}
+
+
+def _is_unwritten(live: Tensor, array: Any, saved: State) -> bool:
+    """Whether `array` is as it was when it was copied, although something has been loaded beside it."""
+    if shards.is_distributed(array) and array.device != live.device:  # `cpu_offload` has copied it.
+        return _writes(array) == 0
+    fresh = _writes(copy.deepcopy(torch.empty(1, device="cpu")))
+    return fresh is not None and (_writes(array), _writes(saved.get(STEP.key))) == (fresh, fresh + 1)
+
+
+def _writes(value: Any) -> int | None:
+    trace = _trace_of(value)
+    return None if trace is None else max(trace[2])
 
 
 def _are_copies(pairs: Sequence[tuple[Any, Any]]) -> bool:
     """Whether each second tensor is another with the bits of the first, and they are not all empty."""
     size = 0
     for live, new in pairs:
-        if live is None or live is new or (live.dtype, live.shape) != (new.dtype, new.shape) or new.is_meta:
+        if (
+            live is new
+            or not isinstance(new, Tensor)
+            or (live.dtype, live.shape) != (new.dtype, new.shape)
+            or new.is_meta
+        ):
             return False
         first, second = (load_store.as_real(shards.local(x).to(new.device)) for x in (live, new))
         if not (first.equal(second) and first.signbit().equal(second.signbit())):
