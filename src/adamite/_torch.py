@@ -8,8 +8,8 @@ import importlib
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
-from types import SimpleNamespace
+from collections.abc import Callable, Container, Iterable, Sequence
+from types import CodeType, SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -118,7 +118,12 @@ class Optimizer(torch.optim.Optimizer):
         """Fill the empty `lists` from the real group. See `list_while_tracing`."""
         raise NotImplementedError
 
-    def _init_group(self, group: dict[str, Any], *lists: list[Any]) -> Any:
+    def _init_group(self, group: dict[str, Any], *lists: list[Any], for_tracing: bool = False) -> Any:
+        if not for_tracing:
+            raise TypeError(
+                f"torch's step was called by name on Adamite's {type(self).__name__}, whose state it cannot "
+                "update: call optimizer.step(), or super().step() in a subclass"
+            )
         self._opt_called = True
         self._list_for_tracing(group, *lists)
 
@@ -148,7 +153,7 @@ def wraps_for_every_probe(original: Callable[..., Any], wrapper: Function) -> Fu
 
 def list_while_tracing(optimizer: Optimizer, group: dict[str, Any], *lists: list[Any]) -> None:
     """Have Dynamo run `_list_for_tracing` for real, once, and trace on with what it put in `lists`."""
-    optimizer._init_group(group, *lists)
+    optimizer._init_group(group, *lists, for_tracing=True)
 
 
 def guard_trace(watched: object, attribute: str) -> None:
@@ -181,10 +186,28 @@ def load_post_hooks(optimizer: Optimizer) -> Iterable[Callable[..., Any]]:
     return optimizer._optimizer_load_state_dict_post_hooks.values()
 
 
-def copy_hooks(source: torch.optim.Optimizer, target: torch.optim.Optimizer) -> None:
-    for method in ("step", "state_dict", "load_state_dict"):
-        for name in (f"_optimizer_{method}_pre_hooks", f"_optimizer_{method}_post_hooks"):
-            getattr(target, name).update(getattr(source, name))
+HOOKS = [
+    name
+    for method in ("step", "state_dict", "load_state_dict")
+    for name in (f"_optimizer_{method}_pre_hooks", f"_optimizer_{method}_post_hooks")
+]
+
+
+def share_hooks(source: torch.optim.Optimizer, target: torch.optim.Optimizer) -> None:
+    """`target` gets the very tables, from which the hooks' handles remove them."""
+    vars(target).update({name: getattr(source, name) for name in HOOKS})
+
+
+def step_without_global_hooks(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For a step within another optimizer's, which calls those."""
+    mark_as_stepped(optimizer)
+    args = optimizer, *args
+    for hook in optimizer._optimizer_step_pre_hooks.values():
+        args, kwargs = hook(optimizer, args, kwargs) or (args, kwargs)
+    loss = type(optimizer).step.__wrapped__(*args, **kwargs)
+    for hook in optimizer._optimizer_step_post_hooks.values():
+        hook(optimizer, args, kwargs)
+    return loss
 
 
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
@@ -192,7 +215,7 @@ def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
     vars(optimizer)["_opt_called"] = True
 
 
-def set_unscales_in_step(optimizer: Optimizer, unscales: bool) -> None:
+def set_unscales_in_step(optimizer: torch.optim.Optimizer, unscales: bool) -> None:
     """If so, GradScaler leaves the gradients alone and gives the optimizer `grad_scale` and `found_inf`."""
     if unscales:
         vars(optimizer)["_step_supports_amp_scaling"] = True
@@ -293,6 +316,16 @@ def calling(kind: type[Caller]) -> Caller:
 def is_running(function: Callable[..., Any]) -> bool:
     code = inspect.unwrap(function).__code__
     return any(frame.f_code is code for frame, _ in traceback.walk_stack(None))
+
+
+def is_in_method(owner: object, codes: Container[CodeType]) -> bool:
+    """Whether one of these functions is running, with `owner` among its variables."""
+    frame = inspect.currentframe()  # `walk_stack` would skip the innermost frames.
+    while frame is not None:
+        if frame.f_code in codes and any(x is owner for x in frame.f_locals.values()):
+            return True
+        frame = frame.f_back
+    return False
 
 
 # Pointing at a user's code

@@ -37,6 +37,18 @@ def test_it_takes_options_and_keeps_the_scheduler():
     assert packed.param_groups[0]["lr"] == 0.5
 
 
+def test_its_bound_step_steps_the_result_and_its_bound_loader_is_refused():
+    theirs = train(bnb.optim.AdamW8bit(parameters(SHAPES)), 2)
+    step, load, saved = theirs.step, theirs.load_state_dict, theirs.state_dict()
+    ours = adamite.from_torch(theirs)
+    step()
+    with pytest.raises(RuntimeError, match="call the result's load_state_dict"):
+        load(saved)
+    assert [state["step"] for state in ours.state.values()] == [3, 3]
+    theirs.load_state_dict(saved)
+    assert [state["step"] for state in ours.state.values()] == [2, 2]
+
+
 @pytest.mark.parametrize("name", ["Lion8bit", "LAMB"])
 def test_its_other_algorithms_are_refused(name):
     with pytest.raises(TypeError, match=f"not a bitsandbytes.*{name}"):

@@ -1,7 +1,9 @@
 """Frameworks that are handed one of Adamite's optimizers, or whose own is converted."""
 
+import copy
 import importlib.util
 import re
+import types
 
 import accelerate
 import lightning
@@ -144,6 +146,39 @@ def test_every_function_takes_a_wrapped_optimizer(wrap):
     adamite.step_in_backward(wrapped)
     model.head.bias.sum().backward()
     assert optimizer.state[model.head.bias]["step"] == 4
+
+
+def by_accelerate_with_a_scaler(optimizer):
+    """It keeps the original's bound `step`, and assigns it back on every step."""
+    accelerate.Accelerator(cpu=True)
+    scaler = torch.amp.GradScaler("cpu", init_scale=1.0)
+    scaler.scale(torch.ones(()))
+    return accelerate.optimizer.AcceleratedOptimizer(optimizer, scaler=scaler)
+
+
+def by_lightning(optimizer):
+    wrapped = LightningOptimizer(optimizer)
+    wrapped._strategy = types.SimpleNamespace(
+        optimizer_step=lambda inner, closure: inner.step(closure=closure)
+    )
+    return wrapped
+
+
+@pytest.mark.parametrize("is_earlier", [True, False], ids=["wrapped first", "converted first"])
+@pytest.mark.parametrize("wrap", [by_accelerate, by_accelerate_with_a_scaler, by_lightning, by_fabric])
+def test_a_wrapper_of_the_original_steps_saves_and_loads_the_result(wrap, is_earlier):
+    models, options = [tied_model(torch.bfloat16) for _ in "ab"], {"master_weights": True, "ema_decay": 0.5}
+    theirs = torch.optim.AdamW(models[0].parameters())
+    wrapped = wrap(theirs) if is_earlier else None
+    adamite.from_torch(theirs, **options)
+    wrapped, expected = wrapped or wrap(theirs), adamite.AdamW(models[1].parameters(), **options)
+    for optimizer in (wrapped, expected):
+        saved = copy.deepcopy(train(optimizer, 2).state_dict())
+        train(optimizer, 2, 2).load_state_dict(saved)
+        train(optimizer, 1, 4).zero_grad()
+    assert_identical(wrapped.state_dict()["state"], expected.state_dict()["state"])
+    assert_identical(*map(adamite.ema_state_dict, models, (wrapped, expected)))
+    assert all(param.grad is None for param in models[0].parameters())
 
 
 def test_the_limit_can_be_set_through_lightnings_wrapper():

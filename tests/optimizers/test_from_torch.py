@@ -1,8 +1,11 @@
 """`from_torch`. The frameworks that need it are in `integrations/test_recipes.py`."""
 
+import contextlib
 import copy
+import functools
 import gc
 import pickle
+import types
 import weakref
 
 import pytest
@@ -13,13 +16,16 @@ from helpers import (
     assert_are_nearest,
     assert_same_bits,
     assert_unchanged,
+    give_gradients,
     parameters,
     params_of,
     paths_taken,
     snapshot,
+    through_a_file,
     train,
     train_rows,
 )
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import adamite
 
@@ -44,12 +50,11 @@ def test_it_has_the_same_groups_and_continues_alike(algorithm, steps):
     assert ours.defaults == theirs.defaults
     assert ours.state_dict()["param_groups"] == before["param_groups"]
     assert list(map(id, params_of(ours))) == list(map(id, params_of(theirs)))
-    assert_same_bits(ours, theirs)
+    assert_same_bits(ours, twin)
 
     assert_agree(train(ours, 3, steps), train(twin, 3, steps))
     assert paths_taken(ours) == {"fused"}
-    ours.param_groups[1]["params"].pop(), ours.param_groups[1]["param_names"].pop()
-    assert_unchanged(theirs, before | {"params": params_of(theirs)})
+    assert_unchanged(theirs, snapshot(ours))
 
 
 @pytest.mark.parametrize(
@@ -94,9 +99,10 @@ def test_the_path_is_kept_unless_it_is_replaced(settings, options, path):
 def test_options_shape_the_state_and_hold_for_every_group():
     theirs = train(in_groups("AdamW"), 3)
     theirs.param_groups[0]["ema_decay"] = 0.5
+    state = theirs.state
     ours = adamite.from_torch(theirs, state_dtype="packed", ema_decay=0.9, max_grad_norm=1.0)
     for param in params_of(ours):
-        assert_are_nearest(ours.state[param], theirs.state[param])
+        assert_are_nearest(ours.state[param], state[param])
     assert [group.get("ema_decay") for group in ours.param_groups] == [0.9, 0.9]
     assert train(ours, 1).grad_norm > 1
 
@@ -151,13 +157,131 @@ def test_it_also_drives_a_group_that_is_added_later_and_every_conversion():
     assert "state_dtype" not in second.param_groups[0]
 
 
-def test_the_original_can_still_be_copied_and_does_not_keep_the_result_alive():
+OPTIONS = {"state_dtype": "packed", "ema_decay": 0.5, "max_grad_norm": 0.5}
+
+
+def expected_after(steps):
+    return train(adamite.from_torch(in_groups("AdamW"), **OPTIONS), steps)
+
+
+def test_the_original_keeps_the_result_alive_and_is_copied_as_the_result():
     theirs = train(in_groups("AdamW"), 1)
-    ours = weakref.ref(adamite.from_torch(theirs))
+    moment = weakref.ref(theirs.state[params_of(theirs)[0]]["exp_avg"])
+    ours = weakref.ref(adamite.from_torch(theirs, **OPTIONS))
     gc.collect()
     twin = pickle.loads(pickle.dumps(theirs))
-    assert ours() is None and (type(twin.param_groups), type(twin.param_groups[0])) == (list, dict)
-    assert_same_bits(train(twin, 1, 1), train(theirs, 1, 1))
+    assert moment() is None and type(twin) is adamite.AdamW and isinstance(theirs, torch.optim.AdamW)
+    assert (type(twin.param_groups), type(twin.param_groups[0])) == (list, dict)
+    train(theirs, 1, 1)
+    assert_same_bits(train(twin, 1, 1), ours())
+    del theirs
+    gc.collect()
+    assert ours() is None
+
+
+def step_of_a_scheduled(theirs):
+    torch.optim.lr_scheduler.StepLR(theirs, 100)
+    return lambda *args, **kwargs: theirs.step(*args, **kwargs)
+
+
+STEPS = {
+    "looked up": lambda theirs: lambda *args, **kwargs: theirs.step(*args, **kwargs),
+    "bound": lambda theirs: theirs.step,
+    "by name": lambda theirs: functools.partial(torch.optim.AdamW.step, theirs),
+    "scheduled": step_of_a_scheduled,
+}
+
+
+@pytest.mark.parametrize("way", STEPS)
+def test_a_step_of_the_original_is_one_step_of_the_result(way, request):
+    theirs, calls = in_groups("AdamW"), []
+    step, early = STEPS[way](theirs), theirs.register_step_pre_hook(lambda *_: calls.append("early"))
+    ours = adamite.from_torch(theirs, **OPTIONS)
+    theirs.register_step_post_hook(lambda optimizer, *_: calls.append(optimizer))
+    everywhere = register_optimizer_step_post_hook(lambda *_: calls.append("global"))
+    request.addfinalizer(everywhere.remove)
+
+    def closure(number):
+        calls.append(torch.is_grad_enabled())
+        give_gradients(params_of(ours), number)
+        return number + 0.5
+
+    assert step(lambda: closure(0)) == 0.5
+    early.remove()
+    assert step(closure=lambda: closure(1)) == 1.5
+    assert calls == ["early", True, ours, "global", True, ours, "global"]
+    assert_same_bits(ours, expected_after(2))
+
+
+@pytest.mark.parametrize("is_patched", [False, True])
+@pytest.mark.parametrize("is_bound", [False, True], ids=["looked up", "bound"])
+def test_the_original_saves_loads_and_edits_the_result(is_bound, is_patched):
+    with adamite.patch() if is_patched else contextlib.nullcontext():
+        theirs = in_groups("AdamW")
+    names = "step", "zero_grad", "state_dict", "load_state_dict", "add_param_group"
+    held = types.SimpleNamespace(**{name: getattr(theirs, name) for name in names}) if is_bound else theirs
+    ours = train(adamite.from_torch(theirs, **OPTIONS), 2)
+    saved, weights = through_a_file(held.state_dict()), snapshot(ours)["params"]
+    assert saved["param_groups"] == ours.state_dict()["param_groups"]
+
+    train(ours, 2, 7), held.load_state_dict(saved)
+    for param, weight in zip(params_of(ours), weights):
+        param.data.copy_(weight)
+    give_gradients(params_of(ours), 2), held.step()
+    assert_same_bits(ours, expected_after(3))
+    assert theirs.state is ours.state and theirs.grad_norm is ours.grad_norm
+
+    held.add_param_group({"params": [("d", *parameters([(2,)]))]})
+    give_gradients(params_of(ours), 3), held.step(), held.zero_grad()
+    assert [(int(ours.state[p]["step"]), p.grad) for p in params_of(ours)] == [(4, None)] * 3 + [(1, None)]
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, None), (True, True), (True, None), (None, True)])
+def test_a_scaler_that_steps_the_original_unscales_once_and_skips(before, after):
+    theirs = in_groups("AdamW", fused=before)
+    torch.optim.lr_scheduler.StepLR(theirs, 100)
+    ours, expected = (adamite.from_torch(x, fused=after, **OPTIONS) for x in (theirs, in_groups("AdamW")))
+    for optimizer in (theirs, expected):
+        scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+        for number, factor in enumerate([1.0, torch.inf, 1.0]):
+            give_gradients(params_of(optimizer), number, factor * scaler.scale(torch.ones(())).item())
+            scaler.step(optimizer), scaler.update()
+    assert_same_bits(ours, expected)
+    assert ours.grad_norm == expected.grad_norm and [x["step"] for x in ours.state.values()] == [2] * 3
+    assert not hasattr(ours, "found_inf")
+
+
+@pytest.mark.parametrize("way", ["looked up", "scheduled"])
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_function_that_steps_the_original_steps_the_result(way):
+    torch.compiler.reset()
+    step = torch.compile(STEPS[way](theirs := in_groups("AdamW")), backend="eager")
+    ours = adamite.from_torch(theirs, **OPTIONS)
+    for number in range(3):
+        give_gradients(params_of(ours), number), step()
+    assert_same_bits(ours, expected_after(3))
+
+
+def test_a_second_conversion_goes_on_from_the_first_and_takes_its_place():
+    theirs, twin, calls = in_groups("AdamW"), in_groups("AdamW"), []
+    step, _ = theirs.step, theirs.register_step_pre_hook(lambda optimizer, *_: calls.append(optimizer))
+    first = train(adamite.from_torch(theirs, ema_decay=0.5), 2)
+    first.param_groups[0]["lr"] = train(twin, 2).param_groups[0]["lr"] = 0.3
+    second = adamite.from_torch(theirs)
+    give_gradients(params_of(second), 2), step()
+    assert_agree(second, train(twin, 1, 2))
+    assert calls == [first, first, second]
+    dropped = weakref.ref(first)
+    del first, calls[:]
+    gc.collect()
+    assert dropped() is None
+
+
+def test_a_result_that_steps_in_backward_is_not_replaced():
+    theirs = in_groups("AdamW")
+    adamite.step_in_backward(adamite.from_torch(theirs))
+    with pytest.raises(ValueError, match="steps in backward"):
+        adamite.from_torch(theirs)
 
 
 def test_an_option_of_one_conversion_does_not_reach_the_next():
@@ -205,4 +329,4 @@ def test_amsgrad_can_be_turned_on_only_before_the_first_step():
     theirs = torch.optim.Adam(parameters())
     assert adamite.from_torch(theirs, amsgrad=True).param_groups[0]["amsgrad"]
     with pytest.raises(ValueError, match="cannot turn on amsgrad"):
-        adamite.from_torch(train(theirs, 1), amsgrad=True)
+        adamite.from_torch(train(torch.optim.Adam(parameters()), 1), amsgrad=True)

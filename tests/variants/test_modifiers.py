@@ -422,7 +422,7 @@ def test_the_patch_and_from_torch_pass_them_on():
 
 
 def test_from_torch_finds_the_peak_rate_that_a_warm_up_has_overwritten():
-    theirs = torch.optim.AdamW(parameters(), lr=torch.tensor(0.5))
+    theirs = torch.optim.AdamW(parameters(), lr=(lr := torch.tensor(0.5)))
     torch.optim.lr_scheduler.LinearLR(theirs, 0.01)
     (group,) = adamite.from_torch(theirs, corrected_weight_decay=True).param_groups
-    assert group["max_lr_snapshot"] == 0.5 and group["lr"] is theirs.defaults["lr"]
+    assert group["max_lr_snapshot"] == 0.5 and group["lr"] is lr

@@ -16,7 +16,8 @@ import adamite
 
 F64 = torch.float64
 MATRICES = [(16, 9), (4, 11), (6, 6)]
-DECAY = {"lr": 0.02, "weight_decay": 0.3}
+# No rate of `run` is above this one. There, timm's corrected decay would exceed ordinary decay.
+DECAY = {"lr": 0.04, "weight_decay": 0.3}
 ALL_THREE = {"caution": True, "corrected_weight_decay": True, "clipping_threshold": 0.7}
 SLOW = {"betas": (0.9, 0.99, 0.999), "alpha": 3.0}
 
@@ -129,6 +130,18 @@ def test_a_run_of_the_oracles_goes_on_by_the_same_maths(case, way):
         assert type(ours) is kind
     assert_level(run(ours, range(5, 12)), run(theirs, range(5, 12)))
     assert ("whole tensors" if kind is adamite.Muon else "default on cpu") in adamite.explain(ours)
+
+
+@every_case
+def test_a_step_that_was_bound_before_the_conversion_steps_the_result(case):
+    _, _, oracle, settings = CASES[case]
+    original, other = (run(build(oracle, parameters(MATRICES, F64), **settings), range(2)) for _ in range(2))
+    step, results = original.step, [adamite.from_torch(x, ema_decay=0.5) for x in (original, other)]
+    for result, make_step in zip(results, (step, results[1].step)):
+        for param in params_of(result):
+            param.grad = draw(param.shape, F64, 2)
+        assert make_step(lambda: 1.5) == 1.5
+    assert_identical(*[[params_of(x), x.state_dict()["state"]] for x in results])
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "AdEMAMix" not in case])

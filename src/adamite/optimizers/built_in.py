@@ -35,7 +35,7 @@ class BuiltInSchema(Schema):
 
     def complete_settings(self, groups: Iterable[Group]) -> None:
         for group in groups:
-            if CORRECTED_DECAY in group and group[CORRECTED_DECAY]:
+            if group.get(CORRECTED_DECAY):
                 if PEAK_LR not in group:
                     group[PEAK_LR] = self.peak_lr(group)
                 if isinstance(lr := group["lr"], Tensor) and _must_move(group[PEAK_LR], lr):
@@ -44,7 +44,7 @@ class BuiltInSchema(Schema):
     def after_step(self, groups: Sequence[Group], was_skipped: Callable[[], bool | Tensor]) -> None:
         """Raise the peak rates. Only a step does, since a scheduler may replace a rate before it is used."""
         for group in groups:
-            if CORRECTED_DECAY in group and group[CORRECTED_DECAY]:
+            if group.get(CORRECTED_DECAY):
                 lr, peak = group["lr"], group[PEAK_LR]
                 if is_dynamo_compiling() and not isinstance(peak, Tensor):
                     # A graph would be compiled again for each float that it writes into a group.

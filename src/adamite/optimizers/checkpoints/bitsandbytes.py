@@ -77,9 +77,8 @@ def as_ademamix_state(saved: Any) -> Any:
             state | {"state1": x, "absmax1": scales}
             for x, scales in zip(both, state.get("absmax1", (None, None)))
         ]
-        sources = _with_scales_in_place(
-            *(_checked_codes(half, 1) for half in halves), _checked_codes(state, 2)
-        )
+        fast, slow = (_checked_codes(half, 1) for half in halves)
+        sources = _with_scales_in_place(fast, slow, _checked_codes(state, 2))
         found = [_decoded_piece(*x, slice(0, second.numel() + x.block)).view(second.shape) for x in sources]
     rest = {key: value for key, value in state.items() if key not in _TENSORS}
     return rest | dict(zip((EXP_AVG.key, "exp_avg_slow", EXP_AVG_SQ.key), found))

@@ -2,7 +2,8 @@
 
 import warnings
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from itertools import chain, repeat
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 from adamite import _torch
 from adamite.maths.modifiers import MODIFIERS
 from adamite.optimizers import arguments
+from adamite.optimizers.arguments import Group
 from adamite.optimizers.base import Optimizer as Ours
 from adamite.optimizers.base import innermost, internals
 from adamite.optimizers.checkpoints import notes
@@ -20,9 +22,9 @@ from adamite.optimizers.tools.counterparts import NAMESAKES
 def from_torch(optimizer: Optimizer, **options: Any) -> Ours:
     """Adamite's counterpart of a torch optimizer, with the same groups, settings, hooks and state.
 
-    The state is copied, and a tensor `lr` is shared. A scheduler of the original drives the result too.
-    Convert before a framework wraps the optimizer, since the wrapper would go on stepping the original. If
-    you are too late, this warns.
+    From then on the original stands for the result, so a scheduler or a wrapper that holds it drives, steps,
+    saves and loads the result. Converting it again goes on from the result's state, with the new options in
+    place of the old.
 
     Args:
         optimizer: torch's `Adam`, `AdamW`, `NAdam`, `RAdam`, `SparseAdam` or `Muon`, or
@@ -39,23 +41,16 @@ def from_torch(optimizer: Optimizer, **options: Any) -> Ours:
         >>> from_torch(theirs, ema_decay=0.999).param_groups[0]["eps"]
         1e-05
     """
-    theirs = innermost(optimizer)
-    kind = _namesake(theirs)
-    defaults, groups = theirs.defaults, theirs.param_groups
-    names = {*_torch.constructor_arguments(kind), *MODIFIERS, "maximize", "capturable"}
-    if isinstance(theirs, Ours):
-        hints = dict.fromkeys(defaults.keys() & {"foreach", "fused"})
-        defaults, groups = internals(theirs).schema.unsaved | defaults | hints, [x | hints for x in groups]
-        names |= arguments.OwnOptions.__optional_keys__
-    elif type(theirs) not in NAMESAKES:
-        defaults, *groups = counterparts.settings_of(theirs)
-    settings = {key: value for key, value in defaults.items() if key in names}
-    if isinstance(settings.get("lr"), torch.Tensor):  # A scheduler may have written into it.
-        first = (x.get("initial_lr") for x in groups if x["lr"] is settings["lr"])
-        settings["lr"] = next((lr for lr in first if lr is not None), settings["lr"])
+    theirs = _original_in(optimizer)
+    link = relay.link_of(theirs)
+    kind, settings, groups, _ = source = _resumed(link.notes, theirs) if link else _source(theirs)
     given = [{key: _own(options.get(key, x)) for key, x in group.items()} for group in groups]
     ours: Ours = kind(list(map(notes.removed, given)), **settings | options)
 
+    if isinstance(live := innermost(theirs), Ours) and internals(live).stepper.before_step is not None:
+        raise ValueError(
+            "from_torch() cannot convert an optimizer that steps in backward; remove() that first"
+        )
     if options.get("amsgrad") and any(
         theirs.state.get(param) and "max_exp_avg_sq" not in theirs.state[param]
         for group in theirs.param_groups
@@ -82,15 +77,57 @@ def from_torch(optimizer: Optimizer, **options: Any) -> Ours:
     }
     with _keeping_dtypes(theirs):
         ours.load_state_dict(saved)
-    _torch.copy_hooks(theirs, ours)
-    relay.link(theirs, ours)
+    relay.link(theirs, ours, source._replace(groups=[*map(dict, groups)], options=(*options,)))
     if theirs is not optimizer:
         warnings.warn(
             f"from_torch() returns a bare optimizer, without the {type(optimizer).__name__} that sees to "
-            "gradient accumulation and scaling: have your framework wrap the result again",
+            "gradient accumulation and scaling: go on stepping that wrapper, or wrap the result again",
             stacklevel=2,
         )
     return ours
+
+
+class _Source(NamedTuple):
+    """What a conversion builds its result from, and the names of the options that it puts over that."""
+
+    kind: Any
+    settings: Group
+    groups: list[Group]
+    options: tuple[str, ...] = ()
+
+
+def _original_in(optimizer: Any) -> Any:
+    """Like `innermost`, but it does not go on from a converted optimizer to the result."""
+    while not relay.link_of(optimizer) and innermost(optimizer) is not optimizer:
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def _source(theirs: Optimizer) -> _Source:
+    kind = _namesake(theirs)
+    defaults, groups = theirs.defaults, theirs.param_groups
+    names = {*_torch.constructor_arguments(kind), *MODIFIERS, "maximize", "capturable"}
+    if isinstance(theirs, Ours):
+        hints = dict.fromkeys(defaults.keys() & {"foreach", "fused"})
+        defaults, groups = internals(theirs).schema.unsaved | defaults | hints, [x | hints for x in groups]
+        names |= arguments.OwnOptions.__optional_keys__
+    elif type(theirs) not in NAMESAKES:
+        defaults, *groups = counterparts.settings_of(theirs)
+    settings = {key: value for key, value in defaults.items() if key in names}
+    if isinstance(settings.get("lr"), torch.Tensor):  # A scheduler may have written into it.
+        first = (x.get("initial_lr") for x in groups if x["lr"] is settings["lr"])
+        settings["lr"] = next((lr for lr in first if lr is not None), settings["lr"])
+    return _Source(kind, settings, groups)
+
+
+def _resumed(last: _Source, theirs: Optimizer) -> _Source:
+    """The groups as the last result has them now, with what its options had replaced put back."""
+    groups = [
+        {key: x for key, x in now.items() if key not in last.options}
+        | {key: x for key, x in then.items() if key in last.options}
+        for now, then in zip(innermost(theirs).param_groups, chain(last.groups, repeat({})))
+    ]
+    return _Source(last.kind, last.settings, groups)
 
 
 def _namesake(optimizer: object) -> Any:
