@@ -4,6 +4,8 @@ import copy
 import functools
 import inspect
 import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import torch
 from helpers import (
     assert_agree,
     assert_same_bits,
+    give_gradients,
     parameters,
     params_of,
     paths_taken,
@@ -57,6 +60,107 @@ class Counting(torch.optim.Optimizer):
 
 class WithLateMixin(torch.optim.Adam, Counting):
     pass
+
+
+class PassesItsClass(torch.optim.AdamW):
+    def zero_grad(self):
+        super(self.__class__, self).zero_grad()
+
+
+class PassesItsType(torch.optim.Adam):
+    def state_dict(self):
+        return super(type(self), self).state_dict()
+
+
+class StepsByName(torch.optim.AdamW):
+    def step_and_clear(self):
+        torch.optim.AdamW.step(self)
+
+
+class StepsByItsParent(WithDefaults):
+    def step_and_clear(self):
+        WithDefaults.step(self)
+
+
+class SavesByAlias(ImportedEarly):
+    @torch.no_grad()
+    def state_dict(self):
+        return ImportedEarly.state_dict(self)
+
+
+class GetsItsState(torch.optim.AdamW):
+    def __getstate__(self):
+        return {key: getattr(self, key) for key in ("defaults", "state", "param_groups")}
+
+
+class SetsItsState(torch.optim.AdamW):
+    def __setstate__(self, state):
+        vars(self).update(state)
+
+
+class Registering(torch.optim.AdamW):
+    def __init_subclass__(cls, *, name):
+        cls.name = name
+
+
+class Registered(Registering, name="mine"):
+    pass
+
+
+class WithMetaclass(torch.optim.AdamW, metaclass=type("Registry", (type,), {})):
+    pass
+
+
+class Reports(torch.optim.AdamW):
+    def __init__(self, params):
+        super().__init__(params)
+        self._report = []
+
+
+class HasARule(torch.optim.AdamW):
+    update_rule = "decoupled"
+
+
+class OldButSound(torch.optim.AdamW):
+    """It comes close to each of the things for which a class is left alone."""
+
+    def __init__(self, params):
+        super(self.__class__, self).__init__(params)
+        self.scheduler, self.is_trained = torch.optim.lr_scheduler.StepLR(self, 100), type(self).__name__
+
+    def advance(self):
+        self.step(), self.scheduler.step()
+
+    def zero_grad(self):
+        torch.optim.AdamW.zero_grad(self)
+
+    def __getstate__(self):
+        return super(OldButSound, self).__getstate__() | {"is_trained": self.is_trained}  # noqa: UP008
+
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        self.restored = type(self).__name__
+
+
+class Logged(torch.optim.AdamW):
+    """It keeps numbers for a training loop that may or may not clip."""
+
+    def __init__(self, params, config, is_early=False):
+        if is_early:
+            self.configure(config)
+        super().__init__(params)
+        if not is_early:
+            self.configure(config)
+
+    def configure(self, config):
+        for key, value in config.items():
+            setattr(self, key, value)
+
+    def count(self):
+        self.skipped_steps = getattr(self, "skipped_steps", 0.5) + 1
+
+    def last_norm(self):
+        return self.grad_norm
 
 
 def test_each_class_builds_ours_with_the_scripts_settings(algorithm):
@@ -180,7 +284,22 @@ def test_a_subclass_that_inherits_the_step_gets_ours():
 
 @pytest.mark.parametrize(
     ("kind", "cause"),
-    [(Damped, "its own step"), (LoadsByName, "super()"), (WithLateMixin, "Counting comes after")],
+    [
+        (Damped, "its own step"),
+        (LoadsByName, "super()"),
+        (WithLateMixin, "Counting comes after"),
+        (PassesItsClass, "zero_grad passes the object's own class"),
+        (PassesItsType, "state_dict passes the object's own class"),
+        (StepsByName, "step_and_clear calls torch's step by name"),
+        (StepsByItsParent, "torch's step by name"),
+        (SavesByAlias, "torch's state_dict by name"),
+        (GetsItsState, "__getstate__ does not call super()"),
+        (SetsItsState, "__setstate__ does not call super()"),
+        (Registered, "__init_subclass__"),
+        (WithMetaclass, "metaclass Registry"),
+        (Reports, "its own _report"),
+        (HasARule, "its own update_rule"),
+    ],
 )
 def test_a_subclass_that_may_compute_something_else_is_left_and_named_once(kind, cause, capsys):
     expected = train(kind(parameters()), 3)
@@ -190,6 +309,86 @@ def test_a_subclass_that_may_compute_something_else_is_left_and_named_once(kind,
     assert type(optimizer) is kind and optimizer.param_groups[0].keys() == expected.param_groups[0].keys()
     (line,) = capsys.readouterr().err.splitlines()
     assert kind.__name__ in line and cause in line
+
+
+def test_a_subclass_that_defers_to_its_base_gets_ours():
+    expected = train(adamite.AdamW(parameters(), state_dtype="packed", max_grad_norm=0.5), 3)
+    with adamite.patch(state_dtype="packed", max_grad_norm=0.5):
+        optimizer = train(OldButSound(parameters()), 1)
+    give_gradients(params_of(optimizer), 1)
+    optimizer.advance(), optimizer.zero_grad()
+    twin = pickle.loads(pickle.dumps(optimizer))
+    twin.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert (twin.is_trained, twin.restored, twin.max_grad_norm) == ("OldButSound", "OldButSound", 0.5)
+    assert_same_bits(train(twin, 1, 2), expected)
+
+
+def test_torchs_step_called_by_name_from_outside_is_refused(algorithm):
+    with adamite.patch():
+        optimizer = train(getattr(torch.optim, algorithm)(parameters()), 1)
+    with pytest.raises(TypeError, match=r"called by name.*call optimizer\.step\(\)"):
+        getattr(torch.optim, algorithm).step(optimizer)
+    assert_same_bits(optimizer, train(getattr(adamite, algorithm)(parameters()), 1))
+
+
+def test_every_attribute_of_our_class_is_known_to_the_patch(algorithm):
+    kinds = getattr(adamite, algorithm), getattr(torch.optim, algorithm)
+    ours, theirs = ({*dir(train(kind(parameters()), 1))} for kind in kinds)
+    shared = {"max_grad_norm", "skip_nonfinite", "grad_norm", "skipped_steps"}
+    shared |= {"_opt_called", "_step_supports_amp_scaling"}  # torch sets these too, with the same meaning.
+    names = {name for name in ours - theirs - shared if not name.startswith("__")}
+    with adamite.patch():
+        built = {name: type("Own", kinds[1:], {name: None})(parameters()) for name in names}
+    assert len(names) > 10 and [name for name, x in built.items() if isinstance(x, adamite.Optimizer)] == []
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 2.0}], ids=str)
+def test_what_a_subclass_sets_for_its_own_loop_stays_its_own(options, is_early):
+    config = {"max_grad_norm": 0.1, "skip_nonfinite": "warn", "grad_norm": [], "skipped_steps": 0.25}
+    with adamite.patch(state_dtype="packed", **options):
+        optimizer = train(Logged(parameters(), config, is_early), 2)
+    assert {key: getattr(optimizer, key) for key in config} == config
+    optimizer.max_grad_norm = -1
+    expected = train(adamite.AdamW(parameters(), state_dtype="packed", **options), 3)
+    assert_same_bits(train(optimizer, 1, 2), expected)
+
+
+def test_what_a_subclass_has_not_set_is_ours():
+    with adamite.patch():
+        optimizer = Logged(parameters(), {})
+    optimizer.count()
+    assert optimizer.skipped_steps == 1.5 and optimizer.max_grad_norm is None
+    optimizer.max_grad_norm = 0.5
+    expected = train(adamite.AdamW(parameters(), max_grad_norm=0.5), 2)
+    assert_same_bits(train(optimizer, 2), expected)
+    assert optimizer.grad_norm == optimizer.last_norm() == expected.grad_norm
+
+
+def test_threads_enter_and_leave_at_once_and_each_gets_its_own_options(request):
+    def attributes():
+        return [
+            vars(getattr(torch.optim, name)).get(key)
+            for name in (*NAMES, "Optimizer")
+            for key in ("__init__", "__subclasses__")
+        ]
+
+    def build(decay):
+        found = set()
+        for _ in range(150):
+            with adamite.patch(ema_decay=decay):
+                found.add(torch.optim.AdamW([weight]).defaults.get("ema_decay"))
+            assert type(torch.optim.AdamW([weight])) in (torch.optim.AdamW, adamite.AdamW)
+        return found
+
+    before, (weight,), decays = attributes(), parameters([(2,)]), [0.1, 0.2, 0.3]
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-6)
+    with ThreadPoolExecutor(len(decays)) as pool:
+        assert [*pool.map(build, decays)] == [{decay} for decay in decays]
+        assert attributes() == before
+        with adamite.patch():
+            assert type(pool.submit(torch.optim.AdamW, [weight]).result()) is adamite.AdamW
 
 
 def test_torchs_class_is_left_if_a_script_has_wrapped_its_step(monkeypatch, capsys):

@@ -7,6 +7,7 @@ new object. So it does not matter what was imported first, and no pickle or tabl
 import json
 import os
 import sys
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from typing import Any
@@ -31,7 +32,8 @@ from adamite.optimizers.tools.counterparts import NAMESAKES
 # What `adamite run` tells the processes of its command. `startup/sitecustomize.py` has these names too.
 OPTIONS_VARIABLE, NOTICES_VARIABLE = "ADAMITE_RUN_OPTIONS", "ADAMITE_RUN_NOTICES"
 
-# The last one counts.
+# Held while `_patches`, and with it torch's classes, are read or changed.
+_lock = threading.RLock()
 _patches: list["_Patch"] = []
 _original_inits: dict[type[Optimizer], Callable[..., None]] = {}
 
@@ -40,7 +42,8 @@ def patch(**options: Unpack[UpdateOptions]) -> AbstractContextManager[None]:
     """From now on, torch.optim's `Adam`, `AdamW`, `NAdam`, `RAdam`, `SparseAdam` and `Muon` build Adamite's.
 
     Every setting that a script passes is kept, but its `foreach` and `fused` do not hold the step back. A
-    subclass that has its own `step` is left as it is. The first optimizer is announced on stderr.
+    subclass that could go wrong, as with its own `step`, is left as it is. The first optimizer is announced
+    on stderr.
 
     Args:
         **options: [Adamite's options][adamite.optimizers.arguments.UpdateOptions], for every class but
@@ -57,12 +60,13 @@ def patch(**options: Unpack[UpdateOptions]) -> AbstractContextManager[None]:
         (True, 'packed')
     """
     new = _Patch(checked(launched_options() | dict(options)))
-    if not _patches:
-        for theirs in NAMESAKES:
-            _original_inits[theirs] = vars(theirs)["__init__"]
-            theirs.__init__ = _replacing_init(theirs)  # type: ignore[misc]
-        Optimizer.__subclasses__ = classmethod(subclasses.without_namesakes)  # type: ignore[assignment, method-assign]
-    _patches.append(new)
+    with _lock:
+        if not _patches:
+            for theirs in NAMESAKES:
+                _original_inits[theirs] = vars(theirs)["__init__"]
+                theirs.__init__ = _replacing_init(theirs)  # type: ignore[misc]
+            Optimizer.__subclasses__ = classmethod(subclasses.without_namesakes)  # type: ignore[assignment, method-assign]
+        _patches.append(new)
     return new
 
 
@@ -86,17 +90,36 @@ class _Patch(AbstractContextManager[None]):
         self.options = options
         self.has_replaced = False
         self.left: set[type] = set()
+        self.thread, self.is_entered = threading.current_thread(), False
 
     def __enter__(self) -> None:
-        if self not in _patches:
-            raise RuntimeError("this patch has been undone; call adamite.patch() again")
+        with _lock:
+            if self not in _patches:
+                raise RuntimeError("this patch has been undone; call adamite.patch() again")
+            self.thread, self.is_entered = threading.current_thread(), True
 
     def __exit__(self, *exception: object) -> None:
-        _patches.remove(self)
-        if not _patches:
-            for theirs, original in _original_inits.items():
-                theirs.__init__ = original  # type: ignore[method-assign]
-            del Optimizer.__subclasses__
+        with _lock:
+            _patches.remove(self)
+            if not _patches:
+                for theirs, original in _original_inits.items():
+                    theirs.__init__ = original  # type: ignore[method-assign]
+                del Optimizer.__subclasses__
+
+
+def _patch_for(kind: type[Optimizer], theirs: type[Optimizer]) -> _Patch | None:
+    """The last patch counts. Inside a `with` block, it is the last of that thread's own."""
+    with _lock:
+        own = [x for x in _patches if x.thread is threading.current_thread()]
+        patches = own if any(x.is_entered for x in own) else _patches
+        if not patches:
+            return None
+        if not (obstacle := subclasses.obstacle(kind, theirs)):
+            return patches[-1]
+        if kind not in patches[-1].left:
+            patches[-1].left.add(kind)
+            _say(f"left {_path(kind)} as it is, without any options, because {obstacle}")
+        return None
 
 
 def _replacing_init(theirs: type[Optimizer]) -> Callable[..., None]:
@@ -104,20 +127,17 @@ def _replacing_init(theirs: type[Optimizer]) -> Callable[..., None]:
 
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         kind: Any = type(self)
-        if not _patches or isinstance(self, Ours):
-            return original(self, *args, **kwargs)
-        active = _patches[-1]
-        if obstacle := subclasses.obstacle(kind, theirs):
-            if kind not in active.left:
-                active.left.add(kind)
-                _say(f"left {_path(kind)} as it is, without any options, because {obstacle}")
+        # AdamW's own `__init__` calls Adam's, perhaps just after another thread has applied the patch.
+        is_outermost = theirs is next((base for base in kind.__mro__ if base in NAMESAKES), None)
+        if isinstance(self, Ours) or not is_outermost or not (active := _patch_for(kind, theirs)):
             return original(self, *args, **kwargs)
 
         options = {} if ours is SparseAdam else active.options
         turn_into(ours if kind is theirs else subclasses.combined(kind, ours), self)
         ours.__init__(self, *args, **options | kwargs)
-        if not active.has_replaced:
-            active.has_replaced = True
+        with _lock:
+            is_first, active.has_replaced = not active.has_replaced, True
+        if is_first:
             _announce(kind, self, {key: kwargs.get(key, value) for key, value in options.items()})
         return None
 
