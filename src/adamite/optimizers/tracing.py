@@ -138,6 +138,7 @@ def traced_step(stepper: Stepper, optimizer: _torch.Optimizer, schema: Schema, r
                 batch.settings[number] = {key: group[key] for key in read}
         safeguards = stepping.safeguards_of(optimizer, schema, report, batch)
         norm = engine.update(batch, safeguards)
+        schema.after_step(optimizer.param_groups, lambda: engine.was_skipped(safeguards, norm))
         if waiting:
             idle.advance_traced(waiting, engine.was_skipped(safeguards, norm))
         stepper.has_stepped = stepper.is_trained = True
