@@ -284,3 +284,11 @@ def test_a_differentiable_step_refuses_a_leaf_before_it_writes():
     with pytest.raises(RuntimeError, match=r"parameter 0 of group 0: .* leaf Variable"):
         optimizer.step()
     assert_unchanged(optimizer, before)
+
+
+def test_a_differentiable_step_takes_settings_of_one_element_for_a_0_d_parameter():
+    settings = {"lr": torch.tensor([0.1]), "betas": (torch.tensor([0.9]), torch.tensor([0.99]))}
+    weight = torch.ones((), requires_grad=True).clone()
+    weight.grad = torch.ones(())
+    adamite.AdamW([weight], differentiable=True, **settings).step()
+    assert weight.item() == pytest.approx(1 - 0.1 * 0.01 - 0.1)

@@ -20,7 +20,7 @@ from helpers import (
 from rules import Plain, follow, rule, zeros
 
 import adamite
-from adamite.kernels.cpu import compiler, jobs
+from adamite.kernels.cpu import jobs, loader
 from adamite.maths import rule as rules
 from adamite.maths.coefficients import Algorithm, StepSize
 
@@ -184,12 +184,10 @@ def python_if(condition, if_true, if_false):
 @pytest.mark.parametrize(("count", "choose"), [(8, torch.where), (6, python_if)])
 def test_many_conditions_take_one_trace_and_few_kernels(count, choose):
     kind = periodic((2, 3, 5, 7, 11, 13, 17, 19)[:count], choose)
-    with (
-        mock.patch.object(compiler, "compiled", wraps=compiler.compiled) as compiled,
-        mock.patch.object(rules, "trace", wraps=rules.trace) as traced,
-    ):
+    compiled_before = loader.address.cache_info().misses
+    with mock.patch.object(rules, "trace", wraps=rules.trace) as traced:
         optimizer = follow(kind(parameters([(9,)]), fused=True), 300, give_gradients)
-    assert traced.call_count == 1 and 0 < compiled.call_count <= 9
+    assert traced.call_count == 1 and 0 < loader.address.cache_info().misses - compiled_before <= 9
     # Branches that each add a term are merged into a graph of that size, and not into one for each way.
     program = optimizer._stepper.cache.program_of(0)
     assert len(program.body.update.source.splitlines()) < 5 * count

@@ -96,6 +96,12 @@ class _MuonSchema(_OfEitherGroup):
                 "state_dtype=torch.bfloat16"
             )
 
+    def check_update(self, groups: Sequence[Group]) -> None:
+        """The rule writes the momentum in place before it reads these, which a user may have edited."""
+        for group in groups:
+            for key in ("ns_coefficients", "ns_steps", "adjust_lr_fn") if self.of(group) is self else ():
+                group[key] = self.own_checks[key](key, group[key])
+
     def check_option(self, key: str, group: Group) -> None:
         if key == modifiers.CLIPPING:
             raise ValueError(

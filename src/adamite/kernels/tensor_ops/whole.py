@@ -128,6 +128,8 @@ def _called(
     if is_compiling():
         new = {PARAM: update_rule(weight, scaled, given, group), **given}
     else:
+        if weight.dim() == 0:  # A setting of shape (1,) would give the result that shape.
+            group = {key: x if key == "params" else _without_dimensions(x) for key, x in group.items()}
         checked = CheckedState(given, update_rule)
         if not is_built_in(update_rule):
             weight = Weight.of((batch.originals or batch.params)[index], weight, scaled)
@@ -135,6 +137,12 @@ def _called(
     del new[STEP.key]
     new = {key: _own_part(x, shard) if key in old else x for key, x in new.items()}
     return entry, k, step, new if on_copies else _safe_to_write(new, old), grad
+
+
+def _without_dimensions(setting: Any) -> Any:
+    if type(setting) in (tuple, list):
+        return type(setting)(map(_without_dimensions, setting))
+    return setting.reshape(()) if isinstance(setting, Tensor) and setting.numel() == 1 else setting
 
 
 def _safe_to_write(new: dict[str, Tensor], old: dict[str, Tensor]) -> dict[str, Tensor]:
