@@ -1,13 +1,14 @@
-"""Rules of one's own: AdamW written down, against Adamite's, and the manual's examples, against timm's."""
+"""Rules of one's own: AdamW and RAdam written down, against Adamite's, and the manual's, against timm's."""
 
 import argparse
 import re
+from functools import partial
 
 import adamite
 from benchmarks import ROOT
 from benchmarks.common.models import SHAPES, Workload
 from benchmarks.common.oracles import timms
-from benchmarks.common.own_rule import AdamW
+from benchmarks.common.own_rule import AdamW, RAdam
 from benchmarks.common.timing import medians, print_table, versus
 
 
@@ -16,6 +17,7 @@ def pairs():
     text, examples = (ROOT / "docs" / "own-optimizer.md").read_text(encoding="utf-8"), {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), examples)
     found = {"AdamW, against Adamite's": (AdamW, adamite.AdamW)}
+    found["RAdam with `if`, against Adamite's"] = RAdam, partial(adamite.RAdam, weight_decay=0.01)
     return found | {f"{x}, against timm's": (examples[x], timms(x)) for x in ("Lion", "Adopt", "Lamb")}
 
 

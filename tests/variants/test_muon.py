@@ -205,8 +205,8 @@ def test_a_head_that_cannot_be_told_is_named():
 @pytest.mark.parametrize("edit", [{"ns_steps": 2.5}, {"ns_coefficients": (1, 2)}, {"adjust_lr_fn": "other"}])
 def test_a_bad_edit_of_its_own_settings_is_refused_before_any_write(edit):
     optimizer = train(adamite.Muon(parameters([(3, 4), (4, 3)])), 1)
-    before = snapshot(optimizer)
     optimizer.param_groups[0].update(edit)
+    before = snapshot(optimizer)
     with pytest.raises(ValueError, match=next(iter(edit))):
         optimizer.step()
     assert_unchanged(optimizer, before)
