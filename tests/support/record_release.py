@@ -38,6 +38,8 @@ SAVED = {
     "AdEMAMix_packed": (adamite.AdEMAMix, BF16, {"state_dtype": "packed"}),
     "schedule_free": (adamite.AdamWScheduleFree, F32, {"warmup_steps": 5}),
     "schedule_free_eval": (adamite.AdamWScheduleFree, BF16, {"master_weights": True}),
+    "schedule_free_bfloat16": (adamite.AdamWScheduleFree, BF16, {}),
+    "schedule_free_float16_eval": (adamite.AdamWScheduleFree, F16, {}),
     # Without matrix products, whose rounding depends on the processor.
     "Muon": (adamite.Muon, F32, {"ns_steps": 0, "ema_decay": 0.9}),
 }

@@ -1,15 +1,20 @@
-"""`train()` and `eval()`."""
+"""`train()` and `eval()`, and the extra bits that the average of a 16-bit model needs."""
 
 import copy
+import pickle
 
 import pytest
+import schedulefree
 import torch
+import torch.distributed.checkpoint as dcp
 from helpers import (
+    RECORDINGS,
     assert_identical,
     assert_same_bits,
     assert_unchanged,
     averages_of,
     give_gradients,
+    in_train_mode,
     parameters,
     params_of,
     snapshot,
@@ -19,12 +24,14 @@ from helpers import (
 
 import adamite
 
-BF16 = torch.bfloat16
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+SHAPES = [(50, 40), (7,)]
 every_format = pytest.mark.parametrize(
     ("dtype", "options"),
     [
         *[(dtype, {}) for dtype in (torch.float32, torch.float64, BF16, torch.float16, torch.complex64)],
-        *[(dtype, {"master_weights": True}) for dtype in (BF16, torch.float16)],
+        *[(dtype, {"master_weights": x}) for dtype in (BF16, F16) for x in (True, False)],
     ],
     ids=str,
 )
@@ -48,7 +55,7 @@ def test_eval_gives_the_average_and_train_every_bit_back(dtype, options):
     for _ in range(2):
         optimizer.eval()
         torch.testing.assert_close(params_of(optimizer), [x.to(dtype) for x in expected])
-    if options:
+    if options.get("master_weights", True):
         torch.testing.assert_close([*optimizer.master_parameters()], expected)
     optimizer.train(), optimizer.train()
     assert_unchanged(optimizer, before)
@@ -150,13 +157,55 @@ def test_weights_that_are_loaded_after_init_state_are_what_is_trained():
     assert_same_bits(train(optimizer, 5), trained())
 
 
-def test_a_distributed_load_that_has_no_step_keeps_z():
-    optimizer = trained()
-    saved = through_a_file(optimizer.state_dict())
-    for state in saved["state"].values():
-        state["step"].zero_()
+def new(params, **options):
+    return adamite.AdamWScheduleFree([torch.nn.Parameter(x.detach().clone()) for x in params], **options)
+
+
+def load_distributed(optimizer, folder, into_copy=False, **planner):
+    adamite.init_state(optimizer)
+    saved = copy.deepcopy(optimizer.state_dict()) if into_copy else optimizer.state_dict()
+    dcp.load(saved, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(**planner))
     optimizer.load_state_dict(saved)
-    assert_same_bits(train(optimizer, 2, 5), trained(steps=7))
+    return optimizer
+
+
+@pytest.mark.parametrize(("into_copy", "scale"), [(False, 1.0), (True, 1.0), (False, 0.0)])
+def test_a_distributed_file_of_schedulefree_keeps_z_although_it_has_no_step(tmp_path, into_copy, scale):
+    theirs = schedulefree.AdamWScheduleFree(parameters(SHAPES, torch.float64), lr=0.05, weight_decay=0.5)
+    theirs.train()
+    for step in range(5):  # The second parameter has no state in the file.
+        give_gradients(params_of(theirs)[:1], step, scale)
+        theirs.step()
+    dcp.save(theirs.state_dict(), checkpoint_id=tmp_path)
+    ours = new(map(torch.zeros_like, params_of(theirs)))
+    load_distributed(ours, tmp_path, into_copy, allow_partial_load=True)
+    torch._foreach_copy_([x.detach() for x in params_of(ours)], [x.detach() for x in params_of(theirs)])
+    torch.testing.assert_close(params_of(train(ours, 2, 5)), params_of(train(theirs, 2, 5)))
+
+
+@pytest.mark.parametrize("way", ["file", "distributed", "distributed, into a copy"])
+def test_a_count_that_really_is_zero_stays(tmp_path, way):
+    optimizer = trained()
+    optimizer.state[params_of(optimizer)[0]]["step"].zero_()
+    resumed = new(params_of(optimizer))
+    if way == "file":
+        resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    else:
+        dcp.save(optimizer.state_dict(), checkpoint_id=tmp_path)
+        load_distributed(resumed, tmp_path, "copy" in way)
+    assert_same_bits(train(resumed, 2, 5), train(optimizer, 2, 5))
+
+
+def test_a_parameter_that_waits_for_its_first_gradient_still_waits_after_two_loads(tmp_path):
+    optimizer = new(parameters(SHAPES))
+    adamite.init_state(optimizer)
+    optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    give_gradients(params_of(optimizer)[:1], 0)
+    in_train_mode(optimizer).step()
+    params_of(optimizer)[1].detach().add_(1)
+    dcp.save(optimizer.state_dict(), checkpoint_id=tmp_path)
+    resumed = load_distributed(new(params_of(optimizer)), tmp_path)
+    assert_same_bits(train(resumed, 2, 1), train(optimizer, 2, 1))
 
 
 def test_a_scheduler_may_change_beta1_in_eval_mode():
@@ -166,3 +215,128 @@ def test_a_scheduler_may_change_beta1_in_eval_mode():
     optimizer.param_groups[0]["betas"] = 0.8, 0.999
     optimizer.train()
     assert_identical(params_of(optimizer), before)
+
+
+@pytest.mark.parametrize(("lr", "offset"), [(2.5e-3, 0.015), (2e-5, 0.002)], ids=["default", "fine-tuning"])
+def test_the_average_of_a_long_16_bit_run_is_as_good_as_float32s(lr, offset):
+    generator = torch.Generator().manual_seed(0)
+    # The best weights of a noisy quadratic. Every dtype can hold them, so nothing keeps an average away.
+    best = (0.05 * torch.randn(256, generator=generator)).to(BF16).float()
+    start = (best + offset * torch.randn(256, generator=generator)).to(BF16)
+    optimizer = in_train_mode(new([start.to(dtype) for dtype in (F32, BF16, F16)], lr=lr))
+    for noise in 0.3 * torch.randn(20_000, 256, generator=generator):
+        for param in params_of(optimizer):
+            param.grad = noise.add(param.detach() - best, alpha=20).to(param.dtype)
+        optimizer.step()
+    optimizer.eval()
+    exact, *narrow = (float((x - best).square().mean().sqrt()) for x in optimizer.master_parameters())
+    assert exact < offset / 5 and narrow == pytest.approx([exact, exact], rel=0.03)
+
+
+def formats(optimizer):
+    return {key: x.dtype for key, x in optimizer.state[params_of(optimizer)[0]].items() if key != "step"}
+
+
+REMAINDER, COPY = {"master_remainder": torch.int16}, {"master_copy": F32}
+DEFAULTS = {BF16: {"z": F32, "exp_avg_sq": BF16, **REMAINDER}, F16: {"z": F32, "exp_avg_sq": F32, **COPY}}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "expected"),
+    [
+        (F32, {}, {"z": F32, "exp_avg_sq": F32}),
+        (BF16, {}, DEFAULTS[BF16]),
+        (BF16, {"state_dtype": BF16}, DEFAULTS[BF16]),
+        (BF16, {"master_weights": True}, {"z": F32, "exp_avg_sq": F32, **REMAINDER}),
+        (BF16, {"stochastic_rounding": False}, {"z": F32, "exp_avg_sq": F32, **REMAINDER}),
+        (BF16, {"master_weights": False}, {"z": BF16, "exp_avg_sq": BF16}),
+        (F16, {}, DEFAULTS[F16]),
+        (F16, {"state_dtype": BF16}, {"z": F32, "exp_avg_sq": BF16, **COPY}),
+        (F16, {"master_weights": False}, {"z": F32, "exp_avg_sq": F32}),
+    ],
+    ids=str,
+)
+def test_the_options_choose_the_state_and_a_resumed_run_keeps_it(path, dtype, options, expected):
+    optimizer = train(in_train_mode(new(path.params(SHAPES, dtype), **path.arguments, **options)), 3)
+    assert formats(optimizer) == expected
+    resumed, pickled = new(params_of(optimizer), **path.arguments), pickle.dumps(optimizer)
+    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    train(optimizer, 2, 3)
+    for other in (resumed, pickle.loads(pickled)):
+        assert_same_bits(train(other, 2, 3), optimizer)
+
+
+def test_one_group_can_do_without_masters():
+    first, second = parameters(SHAPES, BF16)
+    optimizer = adamite.AdamWScheduleFree(
+        [{"params": [first]}, {"params": [second], "master_weights": False}]
+    )
+    train(in_train_mode(optimizer), 1)
+    assert ["master_remainder" in optimizer.state[x] for x in (first, second)] == [True, False]
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@pytest.mark.filterwarnings("error")
+def test_float32_weights_go_in_and_out_with_no_option(dtype):
+    model, weights = torch.nn.Linear(8, 3, dtype=dtype), torch.nn.Linear(8, 3).state_dict()
+    optimizer = adamite.AdamWScheduleFree(model.parameters())
+    adamite.load_master_state_dict(model, optimizer, weights)
+    assert_identical(adamite.master_state_dict(model, optimizer), weights)
+
+
+@every_format
+def test_a_distributed_checkpoint_resumes_exactly(tmp_path, dtype, options):
+    optimizer = trained(dtype, **options)
+    dcp.save(optimizer.state_dict(), checkpoint_id=tmp_path)
+    resumed = load_distributed(new(params_of(optimizer), **options), tmp_path)
+    assert_same_bits(train(resumed, 3, 5), train(optimizer, 3, 5))
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+@pytest.mark.parametrize("way", ["file", "from_torch"])
+def test_a_16_bit_run_of_schedulefree_gets_the_extra_bits(dtype, way):
+    theirs = schedulefree.AdamWScheduleFree(parameters(SHAPES, dtype), eps=1e-3)
+    theirs.train()
+    saved = through_a_file(train(theirs, 3).state_dict())
+    ours = new(params_of(theirs)) if way == "file" else adamite.from_torch(theirs)
+    if way == "file":
+        ours.load_state_dict(saved)
+    assert_identical(ours.state[params_of(ours)[0]]["z"], saved["state"][0]["z"].float())
+    assert formats(train(ours, 1, 3)) == DEFAULTS[dtype]
+
+
+def released(name):
+    """A run of release 0.3.0, which kept no extra bits by default."""
+    return torch.load(RECORDINGS / "adamite" / "0.3.0.schedule_free.pt", weights_only=False)[name]
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "bfloat16_eval", "float16", "float16_eval"])
+@pytest.mark.parametrize("way", ["file", "pickle"])
+@pytest.mark.parametrize("allocates", [False, True])
+def test_a_released_run_without_masters_loads_whole_and_gets_them(name, way, allocates):
+    case = released(name)
+    saved, optimizer = case["state_dict"], case["optimizer"]
+    if way == "file":
+        optimizer = new(case["params"])
+        optimizer.load_state_dict(saved)
+    loaded = optimizer.state_dict()
+    assert loaded["param_groups"] == saved["param_groups"]
+    torch.testing.assert_close(loaded["state"], saved["state"], rtol=0, atol=0, check_dtype=False)
+    if allocates:
+        adamite.init_state(optimizer)
+    optimizer.train()
+    y = [saved["state"][index].get("y", param) for index, param in enumerate(case["params"])]
+    assert_identical([*optimizer.master_parameters()], [x.float() for x in y])
+    assert formats(train(optimizer, 1, 3)) == DEFAULTS[y[0].dtype]
+    torch.testing.assert_close(params_of(optimizer), case["next_params"])
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float16"])
+@pytest.mark.parametrize("keeps_masters", [None, False])
+def test_so_does_its_distributed_checkpoint(tmp_path, name, keeps_masters):
+    case = released(name)
+    dcp.save(case["state_dict"], checkpoint_id=tmp_path)
+    resumed, expected = (new(case["params"], master_weights=keeps_masters) for _ in range(2))
+    load_distributed(resumed, tmp_path, allow_partial_load=keeps_masters is None)
+    expected.load_state_dict(case["state_dict"])
+    assert_same_bits(train(resumed, 2, 3), train(expected, 2, 3))

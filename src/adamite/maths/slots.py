@@ -26,6 +26,13 @@ class StateOptions(NamedTuple):
     state_dtype: StateDtype = None
     sparse: str | None = None
     ema: bool = False
+    # A class sets this if its rule needs a master although the user has not asked for one. Unlike
+    # `master_weights`, it does not widen the moments.
+    needs_master: bool = False
+
+    @property
+    def has_master(self) -> bool:
+        return self.master_weights or self.needs_master
 
 
 class Shape(Enum):
@@ -47,14 +54,15 @@ def weight_dtype(param: torch.dtype, options: StateOptions) -> torch.dtype:
     if param.is_complex:
         return torch.promote_types(param, torch.complex64)
     # In float16, g² underflows for |g| below about 0.005, and eps with it.
-    widened = param == torch.float16 or (param == torch.bfloat16 and options.master_weights)
+    widened = param == torch.float16 or (param == torch.bfloat16 and options.has_master)
     return torch.float32 if widened else param
 
 
 def moment_dtype(param: torch.dtype, options: StateOptions) -> torch.dtype:
     """For an array that starts at zero."""
-    is_chosen = isinstance(options.state_dtype, torch.dtype) and not param.is_complex
-    return options.state_dtype if is_chosen else weight_dtype(param, options)  # type: ignore[return-value]
+    if isinstance(options.state_dtype, torch.dtype) and not param.is_complex:
+        return options.state_dtype
+    return param if param == torch.bfloat16 and not options.master_weights else weight_dtype(param, options)
 
 
 class Slot(NamedTuple):
@@ -98,7 +106,7 @@ PACKED_MOMENTS = Slot("packed_moments", dtype=lambda param, options: torch.int16
 MASTER_REMAINDER = Slot(
     "master_remainder",
     dtype=lambda param, options: torch.int16,
-    is_present=lambda param, options: options.master_weights and param == torch.bfloat16,
+    is_present=lambda param, options: options.has_master and param == torch.bfloat16,
     is_disposable=True,
     is_master=True,
 )
@@ -107,7 +115,7 @@ MASTER_REMAINDER = Slot(
 MASTER_COPY = Slot(
     "master_copy",
     dtype=lambda param, options: torch.float32,
-    is_present=lambda param, options: options.master_weights and param == torch.float16,
+    is_present=lambda param, options: options.has_master and param == torch.float16,
     is_disposable=True,
     is_master=True,
 )

@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from adamite.engine import routing
-from adamite.kernels.batch import State
+from adamite.kernels.batch import Options, State
 from adamite.kernels.tensor_ops.load_store import copy_unless
 from adamite.maths import modifiers
 from adamite.maths.coefficients import Scalar, select, widest_float
@@ -17,6 +17,7 @@ from adamite.optimizers import values
 from adamite.optimizers.arguments import AllOptions, Group
 from adamite.optimizers.base import Optimizer
 from adamite.optimizers.built_in import BuiltInSchema
+from adamite.optimizers.checkpoints.partial_loads import Handout
 from adamite.optimizers.state import evaluation
 
 
@@ -49,30 +50,54 @@ def _any_float(name: str, value: Any) -> float:
     return float(values.number(name, value, low=-math.inf))
 
 
-def _without_unloaded_step(state: Any) -> Any:
-    """A distributed load of `schedulefree`'s file leaves it at 0, which would discard z."""
-    v = state.get("exp_avg_sq") if isinstance(state, Mapping) else None
-    is_unloaded = isinstance(v, Tensor) and not v.is_meta and state.get("step") == 0 and v.any()
-    return {key: value for key, value in state.items() if key != "step"} if is_unloaded else state
-
-
 class _ScheduleFreeSchema(BuiltInSchema):
     optional = (modifiers.CLIPPING,)
     # A compiled graph would have each value of `k` as a constant.
     can_be_traced = False
+    # The optimizer's last state dict.
+    handout = Handout()
     own_checks: ClassVar = {
         "betas": _betas,
+        "master_weights": values.optional_flag,
         "warmup_steps": values.number,
         "train_mode": values.flag,
         "k": values.whole_number,
         **dict.fromkeys(("r", "weight_lr_power", *_Progress._fields[1:]), _any_float),
     }
 
+    def options(self, group: Group) -> Options:
+        # Here a group that lacks this key differs from one that has it as False.
+        return super().options({"master_weights": None} | group)
+
+    def make_options(self, written: Sequence[Any]) -> Options:
+        """Keep masters unless the user says otherwise.
+
+        The average is implied by y and z, so it takes in the rounding errors of both. No gradient corrects
+        them, because a step has an ever smaller share in it.
+        """
+        options = super().make_options(written)
+        if options.state.master_weights is not None or options.differentiable:
+            return options
+        # Rounded to nearest, a bfloat16 v would never decay, so it is then widened too.
+        widens_v = options.state.stochastic_rounding is False
+        return options._replace(state=options.state._replace(needs_master=True, master_weights=widens_v))
+
     def saved_count(self, saved: Group) -> Any:
         return saved.get("k")
 
     def translated(self, saved: Group, states: list[Any]) -> tuple[Group, list[Any]]:
-        return super().translated(saved, [*map(_without_unloaded_step, states)])
+        return super().translated(saved, [*map(self._without_placeholder, states)])
+
+    def _without_placeholder(self, state: Any) -> Any:
+        """Resolve the count of −0 that `state_dict` gives out. Any other count is taken as it is."""
+        step = state.get("step") if isinstance(state, Mapping) else None
+        if not isinstance(step, Tensor) or step.is_meta or not step.eq(0).logical_and(step.signbit()).all():
+            return state
+        # The file may lack this parameter altogether. If a copy was filled, only the values can show that.
+        v = state.get("exp_avg_sq")
+        if self.handout.was_written(v) or (isinstance(v, Tensor) and not v.is_meta and v.any()):
+            return {key: value for key, value in state.items() if key != "step"}
+        return {**state, "step": step.abs()}
 
     def check_update(self, groups: Sequence[Group]) -> None:
         if not all(group["train_mode"] for group in groups):
@@ -115,6 +140,9 @@ class AdamWScheduleFree(Optimizer):
         x ← x + c·(z − x)                                 c = wₜ / (w₁ + … + wₜ)
         y = β₁·x + (1 − β₁)·z
 
+    A 16-bit parameter has [a master](precision.md#master_weights) by default, because rounding errors would
+    add up in x. `master_weights=False` does without it, and True keeps v in float32 too.
+
     Args:
         params: Tensors, `(name, tensor)` pairs, or dicts that define groups.
         lr: The learning rate.
@@ -146,7 +174,8 @@ class AdamWScheduleFree(Optimizer):
     ) -> None:
         settings: Group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "r": r}
         settings |= {"warmup_steps": warmup_steps, "weight_lr_power": weight_lr_power, "foreach": foreach}
-        super().__init__(params, settings | _Progress()._asdict() | {"train_mode": False}, **options)
+        settings |= _Progress()._asdict() | {"train_mode": False}
+        super().__init__(params, settings, **{"master_weights": None, **options})
 
     @classmethod
     def first_state(cls, p: Tensor, group: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -185,6 +214,19 @@ class AdamWScheduleFree(Optimizer):
             (evaluation.leave if to_training else evaluation.enter)(members)
         for group in groups:
             group["train_mode"] = to_training
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state and groups, in torch's format."""
+        saved = super().state_dict()
+        self._schema.handout, states = self._stepper.handout, saved.get("state", {})
+        # `schedulefree` saves no `step`. A distributed load of its file leaves ours at 0, and the next update
+        # would discard z. So a new group gives out −0, which no file of a group that has stepped can hold.
+        for group in saved.get("param_groups", ()):
+            is_new = not isinstance(group.get("k"), Tensor) and group.get("k") == 0
+            for key in group["params"] if is_new else ():
+                if isinstance(step := states.get(key, {}).get("step"), Tensor):
+                    states[key] = states[key] | {"step": step.masked_fill(step == 0, -0.0)}
+        return saved
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)

@@ -49,7 +49,10 @@ def leave(members: Members) -> None:
                 if shards.is_distributed(kept)
                 else shards.distribute_like(x, kept.to(x.device))
             )
-            y = torch.where(_towards_z(kept, state, 1 - 1 / beta1).to(x.dtype) == x, kept.to(y.dtype), y)
+            # The weight may have gained or lost its master since then.
+            narrower = min(x.dtype, kept.dtype, key=lambda dtype: dtype.itemsize)
+            is_average = _towards_z(kept, state, 1 - 1 / beta1).to(narrower) == x
+            y = torch.where(is_average, kept.to(y.dtype), y)
         _assign(param, state, options, y)
 
 
