@@ -23,8 +23,9 @@ pytestmark = [
 ]
 
 
-def trainer_in(folder, options=(), **settings):
+def trainer_in(folder, options=(), dtype=torch.float32, **settings):
     model, rows = language_model()
+    model.to(dtype)
     arguments = training_arguments(folder, lr_scheduler_type="constant", **settings)
     optimizer = adamite.AdamWScheduleFree(model.parameters(), lr=0.05, **dict(options))
     given = {"train_dataset": rows, "eval_dataset": rows[:2], "callbacks": [WeightsCallback()]}
@@ -54,6 +55,16 @@ def test_trainer_saves_and_ends_with_the_average_and_resumes_exactly(tmp_path):
         assert_identical(trainer.model.state_dict(), expected)
     saving.save_model(str(tmp_path / "final"))
     assert_identical(saved_in(tmp_path / "final"), expected)
+
+
+def test_trainer_resumes_a_bfloat16_model_with_its_extra_bits(tmp_path):
+    first, optimizer = trainer_in(tmp_path, dtype=torch.bfloat16)
+    first.train()
+    second, resumed = trainer_in(tmp_path / "resumed", dtype=torch.bfloat16)
+    second.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    averages = [*optimizer.master_parameters()]
+    assert any(not x.equal(x.bfloat16().float()) for x in averages)
+    assert_identical([*resumed.master_parameters()], averages)
 
 
 def test_trainers_best_model_is_left_as_it_was_saved(tmp_path):

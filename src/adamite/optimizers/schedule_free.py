@@ -86,10 +86,13 @@ class _ScheduleFreeSchema(BuiltInSchema):
         return saved.get("k")
 
     def translated(self, saved: Group, states: list[Any]) -> tuple[Group, list[Any]]:
-        return super().translated(saved, [*map(self._without_placeholder, states)])
+        return super().translated(saved, [*map(self._without_unloaded_step, states)])
 
-    def _without_placeholder(self, state: Any) -> Any:
-        """Resolve the count of −0 that `state_dict` gives out. Any other count is taken as it is."""
+    def _without_unloaded_step(self, state: Any) -> Any:
+        """Leave out a count that was not loaded although the rest was, so that the group's is taken.
+
+        Only a count of −0 can be one: see `_mark_new_counts`.
+        """
         step = state.get("step") if isinstance(state, Mapping) else None
         if not isinstance(step, Tensor) or step.is_meta or not step.eq(0).logical_and(step.signbit()).all():
             return state
@@ -97,7 +100,7 @@ class _ScheduleFreeSchema(BuiltInSchema):
         v = state.get("exp_avg_sq")
         if self.handout.was_written(v) or (isinstance(v, Tensor) and not v.is_meta and v.any()):
             return {key: value for key, value in state.items() if key != "step"}
-        return {**state, "step": step.abs()}
+        return state
 
     def check_update(self, groups: Sequence[Group]) -> None:
         if not all(group["train_mode"] for group in groups):
@@ -217,16 +220,23 @@ class AdamWScheduleFree(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The state and groups, in torch's format."""
+        self._mark_new_counts()
         saved = super().state_dict()
-        self._schema.handout, states = self._stepper.handout, saved.get("state", {})
-        # `schedulefree` saves no `step`. A distributed load of its file leaves ours at 0, and the next update
-        # would discard z. So a new group gives out −0, which no file of a group that has stepped can hold.
-        for group in saved.get("param_groups", ()):
-            is_new = not isinstance(group.get("k"), Tensor) and group.get("k") == 0
-            for key in group["params"] if is_new else ():
-                if isinstance(step := states.get(key, {}).get("step"), Tensor):
-                    states[key] = states[key] | {"step": step.masked_fill(step == 0, -0.0)}
+        self._schema.handout = self._stepper.handout
         return saved
+
+    @torch.inference_mode()  # In which any tensor may be written.
+    def _mark_new_counts(self) -> None:
+        """Write a `step` of 0 as −0 in a group that has never stepped, and as +0 in any other.
+
+        `schedulefree` saves no `step`. A distributed load of its file leaves ours at 0, and the next update
+        would discard z. The sign tells such a count from a 0 that a file really holds.
+        """
+        for group in self.param_groups:
+            zero = -0.0 if not isinstance(group["k"], Tensor) and group["k"] == 0 else 0.0
+            for param in group["params"]:
+                if isinstance(step := self.state.get(param, {}).get("step"), Tensor):
+                    step.masked_fill_(step == 0, zero)
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
