@@ -23,6 +23,8 @@ from helpers import (
 from torch._dynamo.testing import CompileCounter
 
 import adamite
+from adamite.maths import packing
+from adamite.maths.elementwise import TENSOR_OPS
 
 BF16 = torch.bfloat16
 MATRICES = [(40, 33), (4, 11)]
@@ -102,6 +104,32 @@ def test_ademamixs_slow_average_holds_what_it_should(dtype, options, stored):
         optimizer.step()
     slow = optimizer.state[param]["exp_avg_slow"]
     assert slow.dtype == stored and slow.float().mean() == pytest.approx(1 - 0.9999**20_000, abs=0.01)
+
+
+@pytest.mark.parametrize("state_dtype", [BF16, "packed"], ids=str)
+def test_ademamix_moves_a_weight_whose_gradient_has_stopped_as_far_as_in_float32(state_dtype):
+    generator = torch.Generator().manual_seed(0)
+    params = [torch.zeros(1000, requires_grad=True) for _ in range(2)]
+    groups = [{"params": params[:1], "state_dtype": state_dtype}, {"params": params[1:]}]
+    optimizer = adamite.AdEMAMix(groups, weight_decay=0)
+    for step in range(15_000):
+        if step <= 100:
+            params[0].grad = params[1].grad = torch.randn(1000, generator=generator) * (step < 100)
+        optimizer.step()
+    assert params[0].norm().item() == pytest.approx(params[1].norm().item(), rel=0.1)
+
+
+@pytest.mark.parametrize("beta2", [0.0, 0.9, 0.99])
+def test_ademamixs_packed_v_decays_at_its_rate_without_a_gradient(path, beta2):
+    (param,) = path.params([(4000,)])
+    settings = {"betas": (0.0, beta2, 0.9999), "state_dtype": "packed"}
+    optimizer = train(build("AdEMAMix", [param], **path.arguments, **settings), 1)
+    first = (1 - beta2) * param.grad.square().mean().item()
+    train(optimizer, 52, scale=0.0)
+    _, v = packing.unpack(TENSOR_OPS, optimizer.state[param]["packed_moments"].cpu())
+    # It decays in lumps of a quarter of an octave, and may be one of them ahead or behind.
+    assert v.mean().item() == pytest.approx(first * beta2**52, rel=2**0.25 - 1)
+    assert "its rule" not in adamite.explain(optimizer)
 
 
 def test_ademamix_packs_its_fast_pair(path):

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar
@@ -9,7 +10,7 @@ from typing_extensions import Unpack
 
 from adamite.maths import modifiers
 from adamite.maths.adam import plus
-from adamite.maths.slots import Slot, StateOptions, moment_dtype
+from adamite.maths.slots import PACKED, Slot, StateOptions, moment_dtype
 from adamite.optimizers import values
 from adamite.optimizers.arguments import AllOptions, Group
 from adamite.optimizers.base import Optimizer
@@ -17,6 +18,8 @@ from adamite.optimizers.built_in import BuiltInSchema
 from adamite.optimizers.checkpoints import bitsandbytes, foreign
 
 _THEIR_KEYS = "step", "weight_decouple", "fixed_decay", "t_alpha_beta3"
+# A lump takes 16% off v, which is little more than the distance between two packed values.
+_LOG_OF_LUMP = math.log(2**-0.25)
 
 
 def _slow_dtype(param: torch.dtype, options: StateOptions) -> torch.dtype:
@@ -24,6 +27,17 @@ def _slow_dtype(param: torch.dtype, options: StateOptions) -> torch.dtype:
     dtype = moment_dtype(param, options)
     is_lossy = dtype == torch.bfloat16 and options.stochastic_rounding is False and not options.state_dtype
     return torch.float32 if is_lossy else dtype
+
+
+def _decay_in_lumps(beta2: float | Tensor, step: Tensor) -> Tensor:
+    """The factor of a packed v without a gradient. It is mostly 1, and over many steps it comes to β₂ᵗ.
+
+    Rounding a slightly smaller v on every step would add up to a large error, which no gradient corrects.
+    Adam does not mind, because m soon dies away. But here s goes on moving the weight, divided by √v.
+    """
+    per_step = torch.as_tensor(beta2, dtype=step.dtype).clamp(min=1e-30).log() / _LOG_OF_LUMP
+    due = (per_step * step + 0.5).floor() - (per_step * (step - 1) + 0.5).floor()
+    return (due * _LOG_OF_LUMP).exp()
 
 
 def _duration(name: str, value: Any) -> Any:
@@ -125,8 +139,10 @@ class AdEMAMix(Optimizer):
         if not group["decoupled_weight_decay"]:
             g = plus(g, group["weight_decay"], p)
 
+        is_packed = group.get("state_dtype") == PACKED and p.dtype == torch.float32
+        kept = torch.where(g == 0, _decay_in_lumps(beta2, step), beta2) if is_packed else beta2
         m = state["exp_avg"] = state["exp_avg"].lerp(g, 1 - beta1)
-        v = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + (1 - beta2) * g * g
+        v = state["exp_avg_sq"] = kept * state["exp_avg_sq"] + (1 - beta2) * g * g
         slow = state["exp_avg_slow"] = state["exp_avg_slow"].lerp(g, 1 - beta3)
         direction = m / (1 - beta1**step) + alpha * slow
         divisor = (1 - beta2**step) ** -0.5 * v.sqrt() + group["eps"]
