@@ -95,6 +95,7 @@ class OwnOptions(TypedDict, total=False):
 
     Attributes:
         master_weights: Train 16-bit parameters in float32, keeping the extra bits in the state.
+            `AdamWScheduleFree` does so unless this is False.
         stochastic_rounding: False rounds 16-bit weights and moments to nearest, which loses small updates.
             By default they are rounded without bias, except in a `differentiable` step.
         state_dtype: Store the moments as `torch.float32` or, rounded stochastically, `torch.bfloat16`.
@@ -193,15 +194,17 @@ def without_numpy(group: Group) -> Group:
     return {key: plain(value, key in OPTIONS) for key, value in group.items()}
 
 
-def is_set(key: str, value: Any) -> bool:
+def is_set(key: str, value: Any, checks: Mapping[str, Check] | None = None) -> bool:
     """Whether an option has been given a value that makes a difference.
 
     An `ema_decay` of 0 has, since a warm-up may start there. So has False, where the default is to decide.
+    That can depend on the class, whose `checks` then show it.
     """
-    return value is not None and (value is not False or OPTIONS[key].check is optional_flag)
+    check = (checks or {}).get(key, OPTIONS[key].check)
+    return value is not None and (value is not False or check is optional_flag)
 
 
-def drop_unused_options(group: Group, keys: Iterable[str]) -> None:
+def drop_unused_options(group: Group, keys: Iterable[str], checks: Mapping[str, Check]) -> None:
     for key in keys:
-        if key in group and not is_set(key, group[key]):
+        if key in group and not is_set(key, group[key], checks):
             del group[key]

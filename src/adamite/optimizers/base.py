@@ -129,7 +129,7 @@ class Optimizer(Safeguarded):
         self._unsaved |= arguments.first_lr(given)
         self._schema = self._make_schema()
         defaults = {key: given.get(key) for key in (*self._group_keys, *self._schema.saved_while_set)}
-        arguments.drop_unused_options(defaults, self._schema.saved_while_set)
+        arguments.drop_unused_options(defaults, self._schema.saved_while_set, self._schema.checks())
 
         self._schema.rule.start_afresh()
         self._adopted: set[tuple[int, str]] = set()
@@ -166,7 +166,7 @@ class Optimizer(Safeguarded):
 
         torch.optim.Optimizer.add_param_group(self, param_group)
         param_group.update({key: settings[key] for key in checks if key in settings})
-        arguments.drop_unused_options(param_group, schema.saved_while_set)
+        arguments.drop_unused_options(param_group, schema.saved_while_set, checks)
         schema.complete_settings([param_group])
         if param_group.get("state_dtype") == PACKED:
             packed_range.check_betas(len(self.param_groups) - 1, param_group.get("betas"))

@@ -218,7 +218,7 @@ def _read_group(
         group.setdefault("param_names", live["param_names"])
     kept = list(arguments.NOT_LOADED)
     for key in schema.saved_while_set:
-        is_saved = arguments.is_set(key, group.get(key))
+        is_saved = arguments.is_set(key, group.get(key), checks)
         if (key in live or key in optimizer.defaults) and (index, key) not in adopted:
             if not (is_saved and key in ("ema_decay", CLIPPING)):
                 kept.append(key)
@@ -227,7 +227,7 @@ def _read_group(
     for key in kept:
         group.pop(key, None)
     group |= {key: live[key] for key in kept if key in live}
-    arguments.drop_unused_options(group, schema.saved_while_set)
+    arguments.drop_unused_options(group, schema.saved_while_set, checks)
     if PEAK_LR in live:
         group.setdefault(PEAK_LR, live[PEAK_LR])
 

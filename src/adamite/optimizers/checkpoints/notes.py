@@ -19,7 +19,8 @@ from adamite.optimizers.arguments import Group
 # It holds `{"1500 in 3": {}}` if three parameters have an average, and their step counts add up to 1,500.
 # torch's optimizers carry it along unchanged, so a higher sum shows that the averages have missed steps.
 EMA_STEPS = "ema_steps"
-_ROUNDING = "stochastic_rounding"
+# The options for which False can differ from the default. It is saved as an empty dict.
+_SWITCHES = "stochastic_rounding", "master_weights"
 
 
 def of_averages(states: Iterable[Any]) -> str | None:
@@ -28,8 +29,7 @@ def of_averages(states: Iterable[Any]) -> str | None:
 
 
 def write(saved: Group, of_averages: str | None) -> None:
-    if saved.get(_ROUNDING) is False:
-        saved[_ROUNDING] = {}
+    saved.update({key: {} for key in _SWITCHES if saved.get(key) is False})
     # A distributed load needs the same type on both sides, and a new optimizer may have a float.
     if isinstance(peak := saved.get(PEAK_LR), Tensor) and _has_value(peak):
         saved[PEAK_LR] = float(peak)
@@ -40,7 +40,7 @@ def write(saved: Group, of_averages: str | None) -> None:
 def removed(saved: Group) -> Group:
     """The group as a live one has it."""
     group = {key: value for key, value in saved.items() if key != EMA_STEPS}
-    return group | {_ROUNDING: False} if isinstance(group.get(_ROUNDING), Mapping) else group
+    return group | {key: False for key in _SWITCHES if isinstance(group.get(key), Mapping)}
 
 
 def in_group(saved: Group) -> str | None:
