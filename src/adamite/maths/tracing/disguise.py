@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from adamite.maths.tracing.tracer import name_of
+from adamite.maths.tracing.torch_ops import name_of
 
 _FROM_SHAPE: dict[str, Any] = {
     "shape": lambda shape: shape,

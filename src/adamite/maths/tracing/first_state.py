@@ -26,7 +26,7 @@ from adamite.maths.tracing.graph import Unfusable
 from adamite.maths.tracing.groups import Form, Group
 from adamite.maths.tracing.purity import is_constant
 from adamite.maths.tracing.sandbox import Sandbox
-from adamite.maths.tracing.tracer import name_of
+from adamite.maths.tracing.torch_ops import name_of
 
 _FILLS = {
     name: value

@@ -1,8 +1,7 @@
 """Calling a rule on stand-ins for tensors, so that its torch calls build a graph."""
 
 import math
-from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from numbers import Real
 from typing import Any
 
@@ -12,8 +11,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from adamite.maths.coefficients import Symbol
+from adamite.maths.tracing import torch_ops
 from adamite.maths.tracing.branches import Branches
-from adamite.maths.tracing.graph import Graph, Level, Node, Operand, Unfusable
+from adamite.maths.tracing.graph import Graph, Level, Node, Unfusable
 
 # A 0-d tensor passes for a number wherever torch takes one.
 _NO_VALUE = torch.full((), math.nan, device="cpu")
@@ -46,68 +46,6 @@ class Traced(Tensor, Symbol):
         return tracer.traced(tracer.graph("row_mean", self.node)) if model.is_per_row else self
 
 
-# Each operation, with torch's other names for it.
-_OTHER_NAMES = """
-    div truediv divide true_divide, sub subtract, mul multiply, neg negative, abs absolute, sign sgn,
-    clamp clip, maximum clamp_min max, minimum clamp_max min, remainder mod, floor_divide floordiv,
-    gt greater, ge greater_equal, lt less, le less_equal, ne not_equal, not logical_not bitwise_not invert,
-    and logical_and bitwise_and, or logical_or bitwise_or, xor logical_xor bitwise_xor
-"""
-_ALIASES = {name: names.split()[0] for names in _OTHER_NAMES.split(",") for name in names.split()}
-# Operations of the graph that torch has under the same name, and how many operands each takes.
-_DIRECT = {
-    **dict.fromkeys(("neg", "abs", "sqrt", "sign", "not"), 1),
-    **dict.fromkeys(("mul", "div", "pow", "gt", "ge", "eq", "ne", "and", "or", "xor"), 2),
-    "maximum": 2,
-    "minimum": 2,
-    "where": 3,
-    "lerp": 3,
-}
-_ON_SCALARS = "exp", "log", "floor", "floor_divide", "remainder"
-_OPERATORS = {"add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow", "and", "or", "xor"}
-_CASTS = {"float": torch.float32, "double": torch.float64, "bool": torch.bool}
-# The operations that keep masks bool, and the logic that they then are. The rest are refused for masks alone.
-_ON_MASKS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
-_COMPARISONS = "gt", "ge", "lt", "le", "eq", "ne"
-_TAKE_MASKS = {*_COMPARISONS, "and", "or", "xor", "not", "where", "masked_fill", "clone"}
-# The last bit of an operand can make these jump, so they round float32 numbers as the plain call does.
-_JUMPS = {*_COMPARISONS, "floor", "floor_divide", "remainder"}
-# On Python's numbers these raise, where tensors would give infinity or NaN.
-_MAY_RAISE = {"div", "pow", "floor_divide", "remainder", "sqrt", "log", "exp"}
-# No trace can take these, but they are known to do no more than make a tensor.
-_FACTORIES = {"zeros", "ones", "full", "empty", "empty_like", "eye", "arange"}
-
-
-def _composite(g: Graph) -> dict[str, Callable[..., Node]]:
-    """torch's other elementwise operations in terms of the graph's, with torch's names for the options."""
-
-    def clamp(x: Node, min: Node | None = None, max: Node | None = None) -> Node:
-        x = x if min is None else g("maximum", x, min)
-        return x if max is None else g("minimum", x, max)
-
-    def add_product(op: str, x: Node, *operands: Node, value: Operand = 1.0) -> Node:
-        # In torch's older signature the value comes first.
-        factor, first, second = operands if len(operands) == 3 else (value, *operands)
-        return g("add", x, g(op, g("mul", factor, first), second))
-
-    return {
-        "add": lambda x, other, alpha=1.0: g("add", x, g("mul", alpha, other)),
-        "sub": lambda x, other, alpha=1.0: g("sub", x, g("mul", alpha, other)),
-        "addcmul": partial(add_product, "mul"),
-        "addcdiv": partial(add_product, "div"),
-        "lt": lambda x, other: g("gt", other, x),
-        "le": lambda x, other: g("ge", other, x),
-        "square": lambda x: g("mul", x, x),
-        "rsqrt": lambda x: g("pow", x, -0.5),
-        "reciprocal": lambda x: g("div", 1.0, x),
-        "clamp": clamp,
-        "masked_fill": lambda x, mask, value: g("where", mask, g.truth(value) if x.is_bool else value, x),
-        "isnan": lambda x: g("ne", x, x),
-        "isfinite": lambda x: g("gt", math.inf, g("abs", x)),
-        "clone": lambda x: x,
-    }
-
-
 class Tracer(TorchFunctionMode):
     """Within it, every torch call either adds to the graph or shows that the rule cannot be fused.
 
@@ -126,7 +64,7 @@ class Tracer(TorchFunctionMode):
         self.has_read_shape = self.has_read_values = False
         self.weight: Traced | None = None
         self.raises = self.graph.constant(False)
-        self._composite = _composite(self.graph)
+        self._composite = torch_ops.composites(self.graph)
 
     def traced(self, node: Node, kind: Any = None, is_spread: bool = False) -> Traced:
         x = _NO_VALUE.as_subclass(Traced)
@@ -139,7 +77,7 @@ class Tracer(TorchFunctionMode):
         return x
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = name_of(func)
+        name = torch_ops.name_of(func)
         if func is Tensor.where:  # The method takes its operands in another order than the function.
             args = args[1:2] + args[:1] + args[2:]
         if name.endswith("set_grad_enabled") or (name == "as_subclass" and args[0] is _NO_VALUE):
@@ -162,7 +100,7 @@ class Tracer(TorchFunctionMode):
 
     def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         op, is_in_place = name.strip("_"), name.endswith("_") and not name.endswith("__")
-        if name.startswith(("__r", "__i")) and op[1:] in _OPERATORS:
+        if name.startswith(("__r", "__i")) and op[1:] in torch_ops.OPERATORS:
             op, is_in_place, args = op[1:], op[0] == "i", args[::-1] if op[0] == "r" else args
         if (
             name == "__setitem__"
@@ -179,11 +117,11 @@ class Tracer(TorchFunctionMode):
             raise Unfusable("works on the bits of a number")
         if op in ("max", "min", "amax", "amin") and len(args) == 1 and not kwargs:
             raise Unfusable(f"takes the `{op}` of a whole tensor (`sum`, `mean` and `norm` can be fused)")
-        op = _ALIASES.get(op, op)
+        op = torch_ops.ALIASES.get(op, op)
         if (handler := getattr(self, f"_{op}_of", None)) is not None:
             result = handler(*args, **kwargs)
-        elif op in _CASTS:
-            result = self._to_of(*args, _CASTS[op])
+        elif op in torch_ops.CASTS:
+            result = self._to_of(*args, torch_ops.CASTS[op])
         else:
             result = self.elementwise(op, args, kwargs)
         # `x *= 2` makes a new Python number, but changes a tensor.
@@ -201,23 +139,23 @@ class Tracer(TorchFunctionMode):
         is_scalar = not any(map(is_array, given))
         kinds = [x.kind for x in given if not isinstance(x.kind, type)]
         nodes, named = [*map(self._node, args)], {key: self._node(x) for key, x in kwargs.items()}
-        if op in _JUMPS and is_scalar and set(kinds) == {torch.float32}:
+        if op in torch_ops.JUMPS and is_scalar and set(kinds) == {torch.float32}:
             nodes = [g("single", node) for node in nodes]
         operands = [node for node in (*nodes, *named.values()) if node is not None]
-        if kinds and all(node.is_bool for node in operands) and op not in _TAKE_MASKS:
-            if op not in _ON_MASKS:
+        if kinds and all(node.is_bool for node in operands) and op not in torch_ops.TAKE_MASKS:
+            if op not in torch_ops.ON_MASKS:
                 raise Unfusable(f"calls `{op}` on a mask")
-            op = _ON_MASKS[op]
+            op = torch_ops.ON_MASKS[op]
 
         if op in self._composite:
             node = self._composite[op](*nodes, **named)
-        elif _DIRECT.get(op) == len(operands) and named.keys() <= {"other", "weight", "exponent"}:
+        elif torch_ops.DIRECT.get(op) == len(operands) and named.keys() <= {"other", "weight", "exponent"}:
             node = g(op, *operands)
-        elif op in _ON_SCALARS and is_scalar and not named:
+        elif op in torch_ops.ON_SCALARS and is_scalar and not named:
             node = self._floor_divide(*nodes) if op == "floor_divide" else g(op, *nodes)
         else:
             raise Unfusable(f"calls `{op}`")
-        if op in _MAY_RAISE and not kinds:
+        if op in torch_ops.MAY_RAISE and not kinds:
             self._note_if_not_finite(node, operands)
         kind = next((x for x in (torch.float64, torch.float32, torch.bool) if x in kinds), float)
         return self.traced(node, kind, not is_scalar)
@@ -380,11 +318,6 @@ def is_array(x: Traced) -> bool:
     return x.is_spread or not x.node.is_scalar
 
 
-def name_of(func: Any) -> str:
-    """The name of a torch function, or of the attribute that it reads or writes."""
-    return str(func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__)
-
-
 def intercepts(value: Any) -> bool:
     """Whether this is a function of torch's that a `TorchFunctionMode` sees, and that has no other effect."""
     return id(value) in _intercepted()
@@ -393,7 +326,14 @@ def intercepts(value: Any) -> bool:
 @cache
 def _intercepted() -> dict[int, Any]:
     handled = (name[1:-3] for name in vars(Tracer) if name.endswith("_of"))
-    names = {*_ALIASES, *_DIRECT, *_ON_SCALARS, *_composite(Graph()), *handled, *_FACTORIES}
+    names = {
+        *torch_ops.ALIASES,
+        *torch_ops.DIRECT,
+        *torch_ops.ON_SCALARS,
+        *torch_ops.composites(Graph()),
+        *handled,
+        *torch_ops.FACTORIES,
+    }
     found = [
         getattr(holder, name + end, None) for holder in (torch, Tensor) for name in names for end in ("", "_")
     ]
