@@ -18,6 +18,7 @@ from adamite.maths import averaging, storage
 from adamite.maths.coefficients import Scalar
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.slots import PARAM, SLOTS, STEP, WEIGHT_EMA
+from adamite.maths.storage import as_real
 from adamite.maths.tracing.program import common
 
 
@@ -29,7 +30,7 @@ def sources_in(state: Mapping[str, Tensor], pair: Sequence[str]) -> list[str]:
 def stored_of(param: Tensor, state: Mapping[str, Tensor], pair: Sequence[str]) -> dict[str, Tensor]:
     """This rank's part of the weight and of its sources, as real tensors that broadcast together."""
     found = {key: state[key] for key in sources_in(state, pair)}
-    stored = {key: load_store.as_real(shards.local(x)) for key, x in {PARAM: param, **found}.items()}
+    stored = {key: as_real(shards.local(x)) for key, x in {PARAM: param, **found}.items()}
     weight = stored[PARAM]
     return {
         key: x if x.dim() == weight.dim() else sparse_rows.per_row(x, weight) for key, x in stored.items()

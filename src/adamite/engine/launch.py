@@ -62,7 +62,7 @@ class Launch:
                 raise ParameterError(batch.positions[index], offload_problem(OVERLAPPING))
         self._kernels = [self._kernel(indices, batch) for indices in self._share_out(batch)]
         self.is_measured = any([kernel.formats.is_measured for kernel, _, _ in self._kernels])  # noqa: C419
-        self.may_raise = any([x.program.obstacle and x.program.is_users for x, _, _ in self._kernels])  # noqa: C419
+        self.may_raise = any([kernel.program.calls_users_code for kernel, _, _ in self._kernels])  # noqa: C419
         self.packed = [*compress(range(len(records)), map(attrgetter("is_packed"), records))]
 
     def _find_overlaps(self, grad_addresses: Sequence[int]) -> set[int]:

@@ -46,6 +46,6 @@ def on_error(jobs: Sequence[Job], cache: Cache, keeper: StateKeeper | None) -> I
 
 def _cases(job: Job) -> set[Hashable]:
     kernel, part, _, _ = job
-    if not (kernel.program.obstacle and kernel.program.is_users):
+    if not kernel.program.calls_users_code:
         return set()
     return {(kernel.program, part.whole_shape(index), group) for index, group in enumerate(part.groups)}

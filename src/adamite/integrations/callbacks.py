@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from adamite import _torch
 from adamite.engine import shards
-from adamite.kernels.tensor_ops import load_store
+from adamite.maths.storage import as_real
 from adamite.optimizers.base import innermost
 from adamite.optimizers.schedule_free import AdamWScheduleFree
 from adamite.optimizers.state import masters
@@ -88,7 +88,7 @@ def fingerprint(model: Module) -> list[int]:
     parts = (
         shards.local(param.detach()) for param in model.parameters() if not (is_lazy(param) or param.is_meta)
     )
-    return [int(load_store.as_real(part).float().view(torch.int32).sum()) for part in parts]
+    return [int(as_real(part).float().view(torch.int32).sum()) for part in parts]
 
 
 def whole(value: Any) -> Any:

@@ -12,6 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from adamite import _torch
+from adamite.maths import bytecode
 from adamite.optimizers.arguments import NOT_PER_GROUP
 from adamite.optimizers.base import internals
 from adamite.optimizers.tools.counterparts import NAMESAKES
@@ -57,8 +58,8 @@ def _obstacle_in(base: type, ours: type) -> str | None:
 def _uses(function: FunctionType) -> Iterator[str]:
     """How a function uses `super`, and the methods of torch's that it takes from an optimizer's class."""
     cells = zip(function.__code__.co_freevars, function.__closure__ or ())
-    scope = function.__globals__ | {name: _contents(cell) for name, cell in cells}
-    for code in _codes(function):
+    scope = function.__globals__ | {name: bytecode.cell_contents(cell) for name, cell in cells}
+    for code in bytecode.codes(function.__code__):
         instructions = (
             x for x in dis.get_instructions(code) if x.opname not in ("PUSH_NULL", "EXTENDED_ARG")
         )
@@ -75,13 +76,6 @@ def _uses(function: FunctionType) -> Iterator[str]:
                     yield second.argval
 
 
-def _contents(cell: Any) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # The variable has no value yet.
-        return None
-
-
 def _functions(member: Any) -> Iterator[FunctionType]:
     """The Python functions behind a member of a class."""
     if isinstance(member, FunctionType):
@@ -93,18 +87,10 @@ def _functions(member: Any) -> Iterator[FunctionType]:
             yield from _functions(getattr(member, name, None))
 
 
-def _codes(function: FunctionType) -> list[CodeType]:
-    """Its code, and that of the functions inside it."""
-    codes = [function.__code__]
-    for code in codes:
-        codes += [x for x in code.co_consts if isinstance(x, CodeType)]
-    return codes
-
-
 def _codes_in(kind: type) -> list[CodeType]:
     """`step` is left out, since torch copies its own into subclasses, and shares that code among all."""
     members = [member for name, member in vars(kind).items() if name != "step"]
-    return [code for member in members for x in _functions(member) for code in _codes(x)]
+    return [code for member in members for x in _functions(member) for code in bytecode.codes(x.__code__)]
 
 
 def _names_set_by(kind: type) -> set[str]:

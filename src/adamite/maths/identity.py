@@ -6,13 +6,13 @@ object can notice either of them by itself. They are looked for in the rule's by
 
 import dis
 import functools
-from collections.abc import Iterator
 from enum import Enum, auto
 from itertools import pairwise
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from adamite import _torch
+from adamite.maths.bytecode import cell_contents, instructions
 
 
 class IdentityError(TypeError):
@@ -68,7 +68,7 @@ def check_unfused(owner: type, method: str) -> None:
             scopes = function.__globals__, *map(vars, owner.__mro__)
             waiting += [scope[name] for scope in scopes for name in names if name in scope]
             waiting += function.__defaults__ or ()
-            waiting += [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
+            waiting += map(cell_contents, function.__closure__ or ())
 
 
 def _unwrapped(value: Any) -> Any:
@@ -115,11 +115,3 @@ def _tokens(code: CodeType, weight: str) -> list[_Token]:
         elif x.opname != "PUSH_NULL":
             tokens.append(_Token.IS if x.opname == "IS_OP" else _Token.OTHER)
     return tokens
-
-
-def instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """The instructions of a function, and of those that are defined inside it."""
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from instructions(constant)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from adamite.maths.slots import ADDED, SLOTS, STEP, Slot, StateOptions, is_packed, moment_dtype
-from adamite.maths.storage import compute_dtype
+from adamite.maths.storage import as_real, compute_dtype
 from adamite.maths.tracing import first_state
 from adamite.maths.tracing.groups import Group
 from adamite.maths.tracing.program import Layout, Program
@@ -122,7 +122,7 @@ class Rule:
         """For a new optimizer. What kept a user's rule from being fused for an earlier one may have gone."""
         self._guarded_traces = 0
         for known in self._programs.values():
-            known[:] = [program for program in known if not (program.obstacle and program.is_users)]
+            known[:] = [program for program in known if not program.calls_users_code]
 
     def _as_declared(self, slot: Slot) -> Slot:
         declared = self._declared.get(slot.key, slot)
@@ -181,12 +181,11 @@ def real_shape(shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
 
 def _whole_copy(weight: Any) -> Tensor:
     whole: Tensor = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
-    whole = torch.view_as_real(whole.resolve_conj()) if whole.is_complex() else whole
-    return whole.to(compute_dtype(whole.dtype), copy=True)
+    return as_real(whole).to(compute_dtype(whole.dtype), copy=True)
 
 
 def _outline(param: Tensor, state: Mapping[str, Any]) -> Hashable:
-    """The type is part of it, so that ranks which share a parameter all gather it or all do not."""
+    """Whether the parameter is sharded is part of it, so that its ranks all gather it or all do not."""
     own = ((key, x.shape, x.dtype) for key, x in state.items() if key not in SLOTS and isinstance(x, Tensor))
     return hasattr(param, "full_tensor"), param.shape, param.dtype, frozenset(own)
 

@@ -36,6 +36,10 @@ def real_dtype(dtype: torch.dtype) -> torch.dtype:
     return _REAL_DTYPES.get(dtype, dtype)
 
 
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj().resolve_neg()) if tensor.is_complex() else tensor
+
+
 def compute_dtype(param: torch.dtype) -> torch.dtype:
     return torch.float64 if real_dtype(param) == torch.float64 else torch.float32
 

@@ -121,7 +121,8 @@ class Optimizer(Safeguarded):
         assigned = self._safeguards_assigned_early(options)
         given = {**arguments.IN_EVERY_CLASS, **assigned, **settings, **options, **self._fixed_settings}
         self._schema = self._make_schema()
-        given = arguments.checked(given, self._schema.checks())
+        checks = self._schema.checks()
+        given = arguments.checked(given, checks)
         self._is_under_zero = _torch.called_by_zero()
         for key in arguments.NOT_PER_GROUP:
             self._check_safeguard(key, given[key])
@@ -129,7 +130,7 @@ class Optimizer(Safeguarded):
         self._unsaved |= arguments.first_lr(given)
         self._schema = self._make_schema()
         defaults = {key: given.get(key) for key in (*self._group_keys, *self._schema.saved_while_set)}
-        arguments.drop_unused_options(defaults, self._schema.saved_while_set, self._schema.checks())
+        arguments.drop_unused_options(defaults, self._schema.saved_while_set, checks)
 
         self._schema.rule.start_afresh()
         self._adopted: set[tuple[int, str]] = set()

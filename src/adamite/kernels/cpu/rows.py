@@ -15,8 +15,8 @@ from adamite.kernels.cpu import jobs, loader, threads
 from adamite.kernels.cpu.jobs import RowsJob, address_of
 from adamite.kernels.kernel import Kernel, Member, Run
 from adamite.kernels.scalars import HostTable
-from adamite.kernels.tensor_ops import load_store, sparse_rows
-from adamite.maths.storage import Squares
+from adamite.kernels.tensor_ops import sparse_rows
+from adamite.maths.storage import Squares, as_real
 
 Integers: TypeAlias = NDArray[np.int64]
 
@@ -33,7 +33,7 @@ class Rows(Kernel):
         entry = self.entry(batch, 0)
         sparse_rows.check_indices(entry, self.formats)
         indices, values = _torch.sparse_parts(entry.grad.detach())
-        values = load_store.as_real(values).resolve_neg().contiguous()
+        values = as_real(values).resolve_neg().contiguous()
         numbers, listings = _sort(sparse_rows.row_numbers(tuple(indices), entry.param.shape).numpy())
         bounds = _bounds(numbers)
         rows, width = len(bounds) - 1, math.prod(values.shape[1:])

@@ -15,7 +15,7 @@ from adamite.maths import rounding, storage
 from adamite.maths.coefficients import Scalar, widest_float
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.slots import PACKED_MOMENTS, PARAM, WEIGHT_EMA
-from adamite.maths.storage import Formats
+from adamite.maths.storage import Formats, as_real
 from adamite.maths.tracing.program import Common
 
 # Sums are taken over rows of this length. torch gives so short a row to a single thread, so the result does
@@ -84,10 +84,6 @@ def buckets(entries: Iterable[Entry]) -> Iterator[list[tuple[int, Entry]]]:
             bucket.append((index, piece))
             filled += size
     yield bucket
-
-
-def as_real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj().resolve_neg()) if tensor.is_complex() else tensor
 
 
 def real_stored(entry: Entry) -> dict[str, Tensor]:

@@ -73,11 +73,11 @@ def update(
     formats: Formats,
     extras: Sequence[str],
     verdict: Verdict,
-    may_raise: bool = False,
+    has_mistake: bool = False,
 ) -> Tensor | None:
     """`extras` are the keys of the rule's entries that are not arrays. A tensor in `verdict` is not read.
 
-    A rule that `may_raise` is given copies, so that it leaves nothing half written.
+    A rule that `has_mistake` is given copies, so that it leaves nothing half written.
     If the formats are measured, this gives the parameter's `storage.Squares`.
     """
     (options, group), state = batch.settings_of(index), batch.states[index]
@@ -88,7 +88,7 @@ def update(
             options.rule.own_update(batch.entry(index, dict(formats.state)), formats, k, group)
             state[STEP.key].fill_(k.step)
             return None
-        on_copies = may_raise or is_compiling() or options.differentiable or verdict.skip is not False
+        on_copies = has_mistake or is_compiling() or options.differentiable or verdict.skip is not False
         on_copies = on_copies or not (load_store.is_wide(formats) and memory.span(batch.params[index]))
         entry, k, step, new, grad = _called(batch, index, formats, extras, verdict, on_copies)
         for key, value in [(STEP.key, step), *[(key, new.pop(key)) for key in extras]]:

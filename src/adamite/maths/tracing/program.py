@@ -120,6 +120,11 @@ class Program:
         return self.captured.are_unchanged() and self.reader.read_group(group) is not None
 
     @property
+    def calls_users_code(self) -> bool:
+        """Whether each update calls a user's rule as it is written, which may raise or have any effect."""
+        return bool(self.obstacle) and self.is_users
+
+    @property
     def needs_whole_tensors(self) -> bool:
         return bool(self.obstacle) or self.is_per_tensor
 

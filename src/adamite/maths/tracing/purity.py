@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from adamite.maths import coefficients
-from adamite.maths.identity import instructions
+from adamite.maths.bytecode import instructions
 
 _CONSTANT_TYPES = {
     *(type(None), bool, int, float, str, bytes, range, slice),

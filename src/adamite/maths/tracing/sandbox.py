@@ -25,6 +25,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from adamite.maths import identity
+from adamite.maths.bytecode import cell_contents
 from adamite.maths.coefficients import Clock
 from adamite.maths.tracing import purity, tracer
 from adamite.maths.tracing.captured import CapturedValues, is_same
@@ -179,7 +180,7 @@ class Sandbox:
         for name in purity.global_names(code):
             if (value := self._read(_global, function.__globals__, name)) is not _ABSENT:
                 scope[name] = value
-        free = [self._read(_contents, cell) for cell in function.__closure__ or ()]
+        free = [self._read(cell_contents, cell, _ABSENT) for cell in function.__closure__ or ()]
         cells = tuple(CellType() if value is _ABSENT else CellType(value) for value in free)
         defaults = function.__defaults__ and self._read(getattr, function, "__defaults__")
         copy = FunctionType(code, scope, function.__name__, defaults, cells)
@@ -290,13 +291,6 @@ def _super_attribute(first: Any, kind: Any, name: str) -> Any:
 
 def _global(scope: dict[str, Any], name: str) -> Any:
     return scope[name] if name in scope else getattr(builtins, name, _ABSENT)
-
-
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # The variable has not been assigned yet.
-        return _ABSENT
 
 
 def _listed(holder: Any, method: Any) -> tuple[Any, ...]:

@@ -17,8 +17,8 @@ from adamite import _torch
 from adamite.engine import shards
 from adamite.kernels import memory
 from adamite.kernels.batch import State
-from adamite.kernels.tensor_ops import load_store
 from adamite.maths.slots import SLOTS, STEP, WEIGHT_EMA, first_array_in
+from adamite.maths.storage import as_real
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.checkpoints import notes
 
@@ -128,7 +128,7 @@ def _are_copies(pairs: Sequence[tuple[Any, Any]]) -> bool:
             or new.is_meta
         ):
             return False
-        first, second = (load_store.as_real(shards.local(x).to(new.device)) for x in (live, new))
+        first, second = (as_real(shards.local(x).to(new.device)) for x in (live, new))
         if not (first.equal(second) and first.signbit().equal(second.signbit())):
             return False
         size += first.numel()

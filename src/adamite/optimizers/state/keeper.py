@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 from adamite.engine import routing, shards
 from adamite.kernels import memory, offload
 from adamite.kernels.batch import Options, ParameterError, Settings, State
-from adamite.kernels.tensor_ops import load_store
 from adamite.maths import averaging, slots
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.slots import PACKED_MOMENTS, SLOTS, STEP, WEIGHT_EMA, Shape, Slot
+from adamite.maths.storage import as_real
 from adamite.optimizers.schema import describe
 from adamite.optimizers.state import arrays, masters, moments
 
@@ -211,7 +211,7 @@ def _late_entry(slot: Slot, param: Tensor, state: State, options: Options) -> Te
 
 def _average_from_weight(param: Tensor, state: State, options: Options) -> Tensor:
     weight = masters.read(param, state, options).to(WEIGHT_EMA.dtype(param.dtype, options.state), copy=True)
-    values = load_store.as_real(shards.local(weight))
+    values = as_real(shards.local(weight))
     values.copy_(averaging.marked(TENSOR_OPS, values))
     return arrays.laid_out_like(param, weight, weight.dtype, options)
 
