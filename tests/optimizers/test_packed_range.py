@@ -95,6 +95,8 @@ def test_the_host_reads_only_what_has_arrived(monkeypatch):
 def test_a_look_does_not_wait_for_the_device():
     from gpus import Cuda
 
+    # CUDA loads each of torch's kernels on its first use, and may wait for the device to do so.
+    train(adamite.Adam(parameters(device="cuda"), **PACKED), 30)
     optimizer = train(adamite.Adam(parameters(device="cuda"), **PACKED), 2, scale=1e6)
     with Cuda().busy():
         for _ in range(30):

@@ -21,6 +21,10 @@ NOT_NEEDED = [
     "omegaconf",
     "expecttest",
     "tqdm",
+    "schedulefree",
+    "timm",
+    "lion_pytorch",
+    "pytorch_optimizer",
 ]
 
 # Stand-ins for other libraries: one always raises, and one brings its process down once.

@@ -4,7 +4,6 @@ import copy
 import pickle
 
 import pytest
-import schedulefree
 import torch
 import torch.distributed.checkpoint as dcp
 from helpers import (
@@ -35,6 +34,12 @@ every_format = pytest.mark.parametrize(
     ],
     ids=str,
 )
+
+
+def original_optimizer(params, **settings):
+    import schedulefree  # The GPU tests of this file run without it.
+
+    return schedulefree.AdamWScheduleFree(params, **settings)
 
 
 def trained(dtype=torch.float32, steps=5, **options):
@@ -171,7 +176,7 @@ def load_distributed(optimizer, folder, into_copy=False, **planner):
 
 @pytest.mark.parametrize(("into_copy", "scale"), [(False, 1.0), (True, 1.0), (False, 0.0)])
 def test_a_distributed_file_of_schedulefree_keeps_z_although_it_has_no_step(tmp_path, into_copy, scale):
-    theirs = schedulefree.AdamWScheduleFree(parameters(SHAPES, torch.float64), lr=0.05, weight_decay=0.5)
+    theirs = original_optimizer(parameters(SHAPES, torch.float64), lr=0.05, weight_decay=0.5)
     theirs.train()
     for step in range(5):  # The second parameter has no state in the file.
         give_gradients(params_of(theirs)[:1], step, scale)
@@ -295,7 +300,7 @@ def test_a_distributed_checkpoint_resumes_exactly(tmp_path, dtype, options):
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
 @pytest.mark.parametrize("way", ["file", "from_torch"])
 def test_a_16_bit_run_of_schedulefree_gets_the_extra_bits(dtype, way):
-    theirs = schedulefree.AdamWScheduleFree(parameters(SHAPES, dtype), eps=1e-3)
+    theirs = original_optimizer(parameters(SHAPES, dtype), eps=1e-3)
     theirs.train()
     saved = through_a_file(train(theirs, 3).state_dict())
     ours = new(params_of(theirs)) if way == "file" else adamite.from_torch(theirs)

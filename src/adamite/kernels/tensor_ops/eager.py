@@ -114,6 +114,8 @@ class SingleTensor(Kernel):
                     torch.tensor(x, dtype=compute, device=device) if is_whole else x
                     for x, is_whole in zip(operands, made.is_whole)
                 ]
+            if made.divisors and device.type != "cpu":
+                operands = _with_safe_divisors(operands, made.divisors, device, compute)
             yield _Row(
                 indices, entries, columns, made.run, operands, table.on_device or isinstance(scale, Tensor)
             )
@@ -222,6 +224,17 @@ class Foreach(SingleTensor):
                     load_store.store(piece, formats, storage.common_of(own), new, grad, copies.add)
                 copies.flush()
         return []
+
+
+def _with_safe_divisors(
+    operands: Sequence[Any], divisors: Sequence[int], device: torch.device, dtype: torch.dtype
+) -> list[Any]:
+    """On a GPU torch divides by a float through its reciprocal, which overflows if the float is denormal."""
+    safe = [*operands]
+    for index in divisors:
+        if type(safe[index]) is float and abs(safe[index]) < torch.finfo(dtype).tiny:
+            safe[index] = torch.full((), safe[index], dtype=dtype, device=device)
+    return safe
 
 
 def _for_each(operand: Any, places: Sequence[int]) -> Any:

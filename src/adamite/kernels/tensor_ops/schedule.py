@@ -42,6 +42,8 @@ class Schedule(NamedTuple):
     operands: Formula
     # Which of them is all that an in-place sum or product takes.
     is_whole: tuple[bool, ...]
+    # The indices of the scalar operands that an array is divided by.
+    divisors: tuple[int, ...]
     # `run(ops, dtype, operands, *arrays, grad)`. An update writes the arrays; any other returns its results.
     run: Callable[..., Any]
 
@@ -100,7 +102,9 @@ def schedule(source: Formula, kinds: tuple[Kind, ...], is_update: bool) -> Sched
     lines, operands, is_whole = _written(steps, arrays, grad, outputs, is_update)
     parameters = ", ".join(["ops, dtype, k", *(f"a{index}" for index in range(len(arrays))), "grad"])
     run = function(parameters, lines, one_by_one=_ONE_BY_ONE)
-    return Schedule(formula(columns, operands), is_whole, run)
+    divided_by = {step.operands[1] for step in steps if step.op == "div"}
+    divisors = tuple(i for i, x in enumerate(operands) if x in divided_by)
+    return Schedule(formula(columns, operands), is_whole, divisors, run)
 
 
 class _Lowering:
