@@ -11,9 +11,8 @@ if not torch.cuda.is_available():
 
 from gpus import Cuda, StandIn, speed_up_interpreter
 from helpers import PATHS
+from internals import torch_fused
 from mock_gpu.in_process import Compiled
-
-from adamite.kernels.tensor_ops import torch_fused
 
 if any(path.is_mocked for path in PATHS):
     speed_up_interpreter()

@@ -20,10 +20,10 @@ from helpers import (
     through_a_file,
     train,
 )
+from internals import _torch
 from torch import nn
 
 import adamite
-from adamite import _torch
 
 BF16 = torch.bfloat16
 

@@ -15,10 +15,9 @@ from helpers import (
     reference,
     train,
 )
+from internals import cache, record, step, threads
 
 import adamite
-from adamite.engine import cache, record, step
-from adamite.kernels.cpu import threads
 
 SHAPES = [(4, 3), (4,)] * 30
 

@@ -21,16 +21,12 @@ from helpers import (
     snapshot,
     train,
 )
+from internals import SkipWatch, _torch, coefficients, shards, torch_fused
+from internals import norm as norms
 from torch._dynamo.testing import CompileCounter
 from torch._dynamo.variables.optimizer import OptimizerVariable
 
 import adamite
-from adamite import _torch
-from adamite.engine import norm as norms
-from adamite.engine import shards
-from adamite.kernels.tensor_ops import torch_fused
-from adamite.maths import coefficients
-from adamite.optimizers.report import SkipWatch
 
 
 def test_addresses_with_the_top_bit_set():
@@ -42,7 +38,7 @@ def test_addresses_with_the_top_bit_set():
             kind.data_ptr = lambda self, real=kind.data_ptr: real(self) | 0xFFFF << 48
 
         import adamite
-        from adamite.kernels.tensor_ops import torch_fused
+        from internals import torch_fused
         from helpers import assert_agree, parameters, paths_taken, reference, train
 
         torch_fused.serves = lambda device: True

@@ -18,6 +18,7 @@ from helpers import (
     reference,
     train,
 )
+from internals import optimizer_internals, uploads
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.device_mesh import init_device_mesh
@@ -26,8 +27,6 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import adamite
-from adamite.kernels.triton import uploads
-from adamite.optimizers.base import internals
 
 SAFEGUARDS = {"max_grad_norm": 0.5, "skip_nonfinite": True}
 pytestmark = pytest.mark.filterwarnings("error:Adamite is using")
@@ -131,7 +130,7 @@ def test_a_replay_uploads_once_and_outlives_the_cache(gpu, monkeypatch):
     replay = gpu.capture(one_step(ours))
     assert upload.call_count == 1
 
-    internals(ours).stepper.cache.clear()
+    optimizer_internals(ours).stepper.cache.clear()
     # These would take the place of any table that had been freed.
     train(adamite.AdamW(parameters([(5,)], device=gpu.device), capturable=True), 1)
     replay()

@@ -28,12 +28,11 @@ from helpers import (
     train,
     train_rows,
 )
+from internals import offload, trial
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import adamite
-from adamite.kernels import offload
-from adamite.kernels.triton import trial
 
 SHAPES = [(5, 7)]
 PACKED_MASTER = {"state_dtype": "packed", "master_weights": True}
@@ -405,7 +404,7 @@ def test_another_kind_of_device_is_refused():
 
 @only_stand_in
 def test_a_device_that_sees_the_host_at_other_addresses_is_refused(gpu, monkeypatch):
-    from adamite.kernels.triton import programs
+    from internals import programs
 
     monkeypatch.setattr(programs, "own_address", {(1,): lambda word, **options: word.fill_(4096)})
     with pytest.raises(RuntimeError, match="does not see pinned memory at the host's address"):

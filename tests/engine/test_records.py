@@ -5,14 +5,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 from helpers import assert_identical
+from internals import (
+    ADAM,
+    Batch,
+    Neighbours,
+    Options,
+    Record,
+    Settings,
+    StateOptions,
+    changed_in,
+    neighbours_in,
+    rule_with,
+)
 
 import adamite
-from adamite.engine.comparing import Neighbours, changed_in, neighbours_in
-from adamite.engine.record import Record
-from adamite.kernels.batch import Batch, Options, Settings
-from adamite.maths.adam import rule_with
-from adamite.maths.algorithms import ADAM
-from adamite.maths.slots import StateOptions
 
 
 class Subclass(torch.Tensor):

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 from helpers import environment, python_command
+from internals import launcher
 
-from adamite.integrations import launcher
 from adamite.optimizers.arguments import OwnOptions
 
 NOTHING = "adamite: nothing was replaced"

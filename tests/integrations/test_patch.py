@@ -22,10 +22,10 @@ from helpers import (
     train,
     train_rows,
 )
+from internals import _torch
 from torch.optim import AdamW as ImportedEarly
 
 import adamite
-from adamite import _torch
 
 NAMES = ["Adam", "AdamW", "NAdam", "RAdam", "SparseAdam"]
 SETTINGS = {"lr": 0.02, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.1, "maximize": True}

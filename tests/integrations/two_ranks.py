@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from helpers import NEAREST, assert_identical, draw, paths_taken, through_a_file
+from internals import distribute_like
 from rules import Factored, InPlace, Sums, rule
 from torch import nn
 from torch.distributed._composable import replicate
@@ -34,7 +35,6 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.nn.parallel import DistributedDataParallel
 
 import adamite
-from adamite.engine.shards import distribute_like
 
 ALGORITHMS = ("Adam", "AdamW", "NAdam", "RAdam")
 SCENARIOS = []

@@ -5,11 +5,11 @@ import tempfile
 
 import torch
 from helpers import averages_of, draw
+from internals import trial
 from mock_gpu import driver
 from torch.nn import Parameter
 
 import adamite
-from adamite.kernels.triton import trial
 
 f64, f32, f16, bf16 = torch.float64, torch.float32, torch.float16, torch.bfloat16
 # With `fused`, the counters are on the device and the clock program runs.
@@ -68,7 +68,7 @@ def record_requests(programs):
 def main(file):
     with tempfile.TemporaryDirectory() as folder:
         device = driver.install(folder)
-        from adamite.kernels.triton import programs
+        from internals import programs
 
         trial.absence, programs.current_stream = lambda _: None, lambda _: driver.STREAM
         requests = record_requests(programs)

@@ -6,15 +6,14 @@ from unittest.mock import Mock
 import pytest
 import torch
 from helpers import assert_agree, assert_same_bits, parameters, paths_taken, train
+from internals import devices, layout, offload, trial
 
 import adamite
-from adamite.kernels import devices, offload
-from adamite.kernels.triton import layout, trial
 
 
 @pytest.mark.parametrize("options", [{}, {"caution": True, "track_norms": True, "max_grad_norm": 1}], ids=str)
 def test_a_launch_is_split_before_it_has_too_many_threads(gpu, monkeypatch, options):
-    from adamite.kernels.triton.programs import Variant
+    from internals import Variant
 
     def trained():
         params = [

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 import torch
 from helpers import FUSED, RECORDINGS, Path, assert_identical
+from internals import TENSOR_OPS, packing, rounding, storage
+from internals import packed as packed_ops
 
 import adamite
-from adamite.kernels.tensor_ops import packed as packed_ops
-from adamite.maths import packing, rounding, storage
-from adamite.maths.elementwise import TENSOR_OPS
 
 CODES = torch.arange(1 << 16).to(torch.int16)
 SMALLEST_V, LARGEST_V = 1.125 * 2.0**-97, 1.75 * 2.0**30

@@ -22,12 +22,11 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from internals import BLOCK, threads
 from oracle import Oracle, as_array
 from strategies import configurations
 
 import adamite
-from adamite.kernels.cpu import threads
-from adamite.kernels.cpu.jobs import BLOCK
 
 shapes = st.lists(st.lists(st.integers(0, 9), max_size=3).map(tuple), min_size=1, max_size=3)
 

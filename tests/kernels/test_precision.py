@@ -16,10 +16,9 @@ from helpers import (
     through_a_file,
     train,
 )
+from internals import TENSOR_OPS, rounding
 
 import adamite
-from adamite.maths import rounding
-from adamite.maths.elementwise import TENSOR_OPS
 
 BF16 = torch.bfloat16
 SETTINGS = [

@@ -17,10 +17,10 @@ from helpers import (
     run_python,
     train,
 )
+from internals import threads
 from sources import PACKAGE
 
 import adamite
-from adamite.kernels.cpu import threads
 
 TRAIN = """
 import torch, adamite
@@ -149,7 +149,7 @@ def test_numba_is_not_imported_and_no_file_is_written(tmp_path):
 
 
 def test_a_loop_that_cannot_be_compiled_gives_way_to_tensor_ops(monkeypatch):
-    from adamite.kernels.cpu import compiler, loader
+    from internals import compiler, loader
 
     def fail(emit):
         raise RuntimeError("LLVM IR parsing error")
@@ -190,7 +190,7 @@ def with_denormal_moments(eps):
 
 
 def test_denormals_are_flushed_inside_the_kernel_only(restore_threads):
-    from adamite.kernels.cpu.compiler import IS_X86
+    from internals import IS_X86
 
     torch.set_num_threads(2)
     optimizer, param = with_denormal_moments(1e-8)
@@ -210,7 +210,7 @@ def test_denormals_are_kept_when_eps_is_zero():
 
 @pytest.mark.parametrize(("dtype", "tiny"), [(torch.float32, 1e-39), (torch.float64, 1e-309)], ids=str)
 def test_denormal_moments_are_flushed_only_if_every_groups_eps_allows_it(dtype, tiny):
-    from adamite.kernels.cpu.compiler import IS_X86
+    from internals import IS_X86
 
     def are_kept(library, other_eps):
         first, second = parameters([(64,), (64,)], dtype)

@@ -4,6 +4,7 @@ import copy
 import math
 import pickle
 
+import internals
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -19,16 +20,14 @@ from helpers import (
     through_a_file,
     train,
 )
+from internals import TENSOR_OPS, _torch, rounding, stochastic
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 import adamite
-from adamite import _torch, functional
+from adamite import functional
 from adamite.compat.caffe2 import AdamOptimizer
 from adamite.compat.timm import Nadam
-from adamite.kernels.tensor_ops import stochastic
-from adamite.maths import rounding
-from adamite.maths.elementwise import TENSOR_OPS
 
 BF16, F16 = torch.bfloat16, torch.float16
 each_dtype = pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
@@ -182,7 +181,7 @@ def test_the_in_place_ops_give_the_bits_of_the_pure_functions(dtype, foreach, mo
 
     quick = run()
     monkeypatch.setattr(stochastic, "applies", lambda entry, formats: False)
-    monkeypatch.setattr("adamite.kernels.tensor_ops.joined.applies", lambda *_: False)
+    monkeypatch.setattr(internals.joined, "applies", lambda *_: False)
     assert_same_bits(quick, run())
 
 

@@ -17,11 +17,9 @@ from helpers import (
     reference,
     train,
 )
+from internals import TENSOR_OPS, layout, rounding, storage
 
 import adamite
-from adamite.kernels.triton import layout
-from adamite.maths import rounding, storage
-from adamite.maths.elementwise import TENSOR_OPS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only for Linux")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -36,7 +34,7 @@ def bits(tensor):
 @pytest.fixture
 def its_random_bits(monkeypatch):
     """That kernel hashed the step, the parameter's position and the element. Each array had its own nudge."""
-    from adamite.kernels.triton import programs
+    from internals import programs
 
     def random_bits(xp, step, element):
         # Only the second parameter has five elements.

@@ -6,10 +6,10 @@ from unittest.mock import Mock
 import pytest
 import torch
 from helpers import ROWS, give_gradients, parameters, params_of, row_gradient, train
+from internals import uploads
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import adamite
-from adamite.kernels.triton import uploads
 from adamite.maths.coefficients import Algorithm, StepSize
 
 # The pinned buffer, and its copy to the device.
@@ -20,7 +20,7 @@ NORM_TENSOR = ["aten::empty"]
 @pytest.fixture
 def cost(gpu, monkeypatch):
     """The programs that a step launches, and the torch ops that it calls."""
-    from adamite.kernels.triton.programs import Variant
+    from internals import Variant
 
     def measure(optimizer):
         launches = []
@@ -87,7 +87,7 @@ def test_uneven_step_counts_cost_nothing(gpu, cost):
 @pytest.fixture
 def launched(gpu, monkeypatch):
     """The programs that a steady step launches, and the number of its uploads."""
-    from adamite.kernels.triton.programs import Variant
+    from internals import Variant
 
     def measure(optimizer):
         adamite.explain(optimizer)  # This tries the variants, which needs real launches.

@@ -18,11 +18,9 @@ from helpers import (
     snapshot,
     train,
 )
+from internals import devices, layout, torch_fused, trial
 
 import adamite
-from adamite.kernels import devices
-from adamite.kernels.tensor_ops import torch_fused
-from adamite.kernels.triton import layout, trial
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only for Linux")
 
@@ -37,7 +35,7 @@ def nothing_tried_yet(monkeypatch):
 @pytest.fixture
 def intercept(gpu, monkeypatch):
     """Calls `instead(launch, programs, *arguments)` for each launch of the named program."""
-    from adamite.kernels.triton.programs import Variant
+    from internals import Variant
 
     def install(name, instead):
         def launch(variant, stream, *arguments, real=Variant.launch):

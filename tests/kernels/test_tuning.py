@@ -27,7 +27,7 @@ FORMATS = {
 @pytest.mark.parametrize("kind", FORMATS)
 def test_another_processor_s_tuning_gives_the_same_bits(kind, tuning, monkeypatch):
     # These import llvmlite, and the GPU tests must be collectable without it.
-    from adamite.kernels.cpu import loader, spans
+    from internals import loader, spans
 
     dtype, options = FORMATS[kind]
 

@@ -9,9 +9,9 @@ from unittest.mock import Mock, patch
 
 import torch
 from helpers import give_gradients, parameters
+from internals import trial
 
 import adamite
-from adamite.kernels.triton import trial
 
 f64, f32, f16, bf16 = torch.float64, torch.float32, torch.float16, torch.bfloat16
 
@@ -45,9 +45,8 @@ KINDS = [
 def use_target(target):
     """Returns a list that gets the name of each kernel that is launched from now on."""
     import triton
+    from internals import programs
     from triton.backends.compiler import GPUTarget
-
-    from adamite.kernels.triton import programs
 
     def launcher(source, metadata):
         def launch(*arguments):
@@ -97,7 +96,7 @@ def registers(cubin):
 
 
 def update_of(dtype, options):
-    from adamite.kernels.triton import layout, programs
+    from internals import layout, programs
 
     params = parameters([(5,)], dtype)
     give_gradients(params, 0)
@@ -115,7 +114,7 @@ def update_of(dtype, options):
 
 
 def wide_stores_with_64_threads_in_a_warp():
-    from adamite.kernels.triton import programs
+    from internals import programs
 
     use_target(TARGETS["gfx942"][0])
     give_gradients(params := parameters([(5,)], bf16), 0)
@@ -125,7 +124,7 @@ def wide_stores_with_64_threads_in_a_warp():
 
 
 def address_probe():
-    from adamite.kernels.triton import programs
+    from internals import programs
 
     return programs.own_address.warmup(torch.zeros(1, dtype=torch.int64), grid=(1,)).asm["ptx"]
 

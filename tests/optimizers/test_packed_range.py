@@ -6,9 +6,9 @@ from unittest.mock import Mock
 import pytest
 import torch
 from helpers import ROWS, give_gradients, parameters, params_of, row_gradient, train
+from internals import devices
 
 import adamite
-from adamite.kernels import devices
 
 PACKED = {"state_dtype": "packed"}
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning:adamite")

@@ -17,11 +17,11 @@ from helpers import (
     snapshot,
     train,
 )
+from internals import jobs, loader
+from internals import rule as rules
 from rules import Plain, follow, rule, zeros
 
 import adamite
-from adamite.kernels.cpu import jobs, loader
-from adamite.maths import rule as rules
 from adamite.maths.coefficients import Algorithm, StepSize
 
 

@@ -29,12 +29,12 @@ from helpers import (
     through_a_file,
     train,
 )
+from internals import graph
+from internals import rule as rules
 from rules import Plain, Rule, follow, rule, zeros
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import adamite
-from adamite.maths import rule as rules
-from adamite.maths.tracing import graph
 
 CONFIG = SimpleNamespace(scale=1.0)
 LAST = None

@@ -9,6 +9,7 @@ import traceback
 from random import random as draw
 from types import ModuleType, SimpleNamespace
 
+import internals
 import numpy as np
 import pytest
 import torch
@@ -22,10 +23,10 @@ from helpers import (
     snapshot,
     train,
 )
+from internals import eager
 from rules import AdamW, Lion, Plain, Rule, follow, rule, zeros
 
 import adamite
-from adamite.kernels.tensor_ops import eager
 
 OUTSIDE = torch.tensor(0.5)
 FACTOR = 1.0
@@ -264,8 +265,8 @@ def test_a_groups_constants_choose_a_branch_and_may_change(path):
 
 def test_new_numbers_and_new_optimizers_cost_no_trace_and_no_compile(monkeypatch):
     optimizer = train(Lion(parameters()), 1)
-    monkeypatch.setattr("adamite.kernels.cpu.compiler.compiled", None)
-    monkeypatch.setattr("adamite.maths.rule.trace", None)
+    monkeypatch.setattr(internals.compiler, "compiled", None)
+    monkeypatch.setattr(internals.rule, "trace", None)
     optimizer.param_groups[0].update(lr=1, betas=[0.8, np.float64(0.95)])
     follow(Lion(parameters([(3,), (4, 4)]), lr=0.3, weight_decay=0), 2, give_gradients)
     assert train(optimizer, 1).state[params_of(optimizer)[0]]["step"] == 2

@@ -9,6 +9,7 @@ import re
 import runpy
 import warnings
 
+import internals
 import pytest
 import torch
 from helpers import (
@@ -26,12 +27,11 @@ from helpers import (
     train,
     train_rows,
 )
+from internals import _torch, offload
 from torch import nn
 
 import adamite
-from adamite import _torch
 from adamite.compat.caffe2 import AdamOptimizer, policies
-from adamite.kernels import offload
 from adamite.optimizers.arguments import OwnOptions
 
 BF16, F16 = torch.bfloat16, torch.float16
@@ -310,7 +310,7 @@ def test_an_option_acts_only_when_given_and_per_group_where_it_says_so(row):
 @each_row([row for row in OPTIONS if re.search("GPU|Triton", row[1])])
 def test_so_is_an_option_for_a_gpu(row, gpu, monkeypatch):
     if "insists" in row[1]:  # Where Triton is the default, insisting on it would not show.
-        monkeypatch.setattr("adamite.engine.routing._wants_triton", lambda _, options: bool(options.backend))
+        monkeypatch.setattr(internals.routing, "_wants_triton", lambda _, options: bool(options.backend))
     check_option(row, gpu.device)
 
 

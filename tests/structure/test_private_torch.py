@@ -11,12 +11,12 @@ import warnings
 import pytest
 import torch
 from helpers import ROOT, give_gradients, parameters, run_code, train
+from internals import _torch
 from sources import TREES, imported_names, nodes
 from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import adamite
-from adamite import _torch
 
 SPEED_ONLY = [
     tuple(argument.value for argument in call.args[:2])

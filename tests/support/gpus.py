@@ -5,9 +5,7 @@ from functools import partial
 from unittest import mock
 
 import torch
-
-from adamite.kernels import offload, triton
-from adamite.kernels.triton import trial, uploads
+from internals import offload, trial, triton, uploads
 
 
 class Cuda:
@@ -91,7 +89,7 @@ class StandIn:
 
     @contextlib.contextmanager
     def _queued(self):
-        from adamite.kernels.triton.programs import Variant
+        from internals import Variant
 
         queue, launch = [], Variant.launch
         with self._monkeypatch.context() as patch:

@@ -11,13 +11,11 @@ from pathlib import Path as FilePath
 from typing import NamedTuple
 
 import torch
+from internals import TENSOR_OPS, offload, packing
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import adamite
-from adamite.kernels import offload
-from adamite.maths import packing
-from adamite.maths.elementwise import TENSOR_OPS
 
 ROOT = FilePath(__file__).parents[2]
 RECORDINGS = ROOT / "tests" / "recordings"

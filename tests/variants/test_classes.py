@@ -20,11 +20,10 @@ from helpers import (
     through_a_file,
     train,
 )
+from internals import TENSOR_OPS, packing
 from torch._dynamo.testing import CompileCounter
 
 import adamite
-from adamite.maths import packing
-from adamite.maths.elementwise import TENSOR_OPS
 
 BF16 = torch.bfloat16
 MATRICES = [(40, 33), (4, 11)]

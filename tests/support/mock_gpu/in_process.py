@@ -5,8 +5,9 @@ import os
 import sys
 from unittest import mock
 
-from adamite.kernels import triton as kernel
-from adamite.kernels.triton import trial
+from internals import trial
+from internals import triton as kernel
+
 from mock_gpu import driver
 
 PROGRAMS = "adamite.kernels.triton.programs"

@@ -1,0 +1,64 @@
+"""Every internal name that tests use, so that moving one changes a single line here.
+
+A name is looked up each time it is imported. Some modules need Triton or llvmlite, which not every test may
+load, and the mock GPU swaps `programs` for another copy.
+"""
+
+import pkgutil
+
+_PLACES = {
+    "_torch": "adamite._torch",
+    "cache": "adamite.engine.cache",
+    "Neighbours": "adamite.engine.comparing:Neighbours",
+    "changed_in": "adamite.engine.comparing:changed_in",
+    "neighbours_in": "adamite.engine.comparing:neighbours_in",
+    "norm": "adamite.engine.norm",
+    "record": "adamite.engine.record",
+    "Record": "adamite.engine.record:Record",
+    "routing": "adamite.engine.routing",
+    "shards": "adamite.engine.shards",
+    "distribute_like": "adamite.engine.shards:distribute_like",
+    "step": "adamite.engine.step",
+    "launcher": "adamite.integrations.launcher",
+    "Batch": "adamite.kernels.batch:Batch",
+    "Options": "adamite.kernels.batch:Options",
+    "Settings": "adamite.kernels.batch:Settings",
+    "compiler": "adamite.kernels.cpu.compiler",
+    "IS_X86": "adamite.kernels.cpu.compiler:IS_X86",
+    "jobs": "adamite.kernels.cpu.jobs",
+    "BLOCK": "adamite.kernels.cpu.jobs:BLOCK",
+    "loader": "adamite.kernels.cpu.loader",
+    "spans": "adamite.kernels.cpu.spans",
+    "threads": "adamite.kernels.cpu.threads",
+    "devices": "adamite.kernels.devices",
+    "offload": "adamite.kernels.offload",
+    "eager": "adamite.kernels.tensor_ops.eager",
+    "joined": "adamite.kernels.tensor_ops.joined",
+    "packed": "adamite.kernels.tensor_ops.packed",
+    "stochastic": "adamite.kernels.tensor_ops.stochastic",
+    "torch_fused": "adamite.kernels.tensor_ops.torch_fused",
+    "triton": "adamite.kernels.triton",
+    "layout": "adamite.kernels.triton.layout",
+    "programs": "adamite.kernels.triton.programs",
+    "Variant": "adamite.kernels.triton.programs:Variant",
+    "trial": "adamite.kernels.triton.trial",
+    "uploads": "adamite.kernels.triton.uploads",
+    "rule_with": "adamite.maths.adam:rule_with",
+    "ADAM": "adamite.maths.algorithms:ADAM",
+    "coefficients": "adamite.maths.coefficients",
+    "TENSOR_OPS": "adamite.maths.elementwise:TENSOR_OPS",
+    "packing": "adamite.maths.packing",
+    "rounding": "adamite.maths.rounding",
+    "rule": "adamite.maths.rule",
+    "StateOptions": "adamite.maths.slots:StateOptions",
+    "storage": "adamite.maths.storage",
+    "graph": "adamite.maths.tracing.graph",
+    "optimizer_internals": "adamite.optimizers.base:internals",
+    "SkipWatch": "adamite.optimizers.report:SkipWatch",
+}
+
+
+def __getattr__(name):
+    if name not in _PLACES:
+        raise AttributeError(name)
+    return pkgutil.resolve_name(_PLACES[name])
