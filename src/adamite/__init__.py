@@ -14,14 +14,14 @@ from adamite.optimizers.nadam import NAdam
 from adamite.optimizers.radam import RAdam
 from adamite.optimizers.schedule_free import AdamWScheduleFree
 from adamite.optimizers.sparse_adam import SparseAdam
-from adamite.optimizers.tools.allocation import init_state
-from adamite.optimizers.tools.conversion import from_torch
-from adamite.optimizers.tools.ema import ema_state_dict, ema_weights
-from adamite.optimizers.tools.explain import explain
-from adamite.optimizers.tools.export import torch_state_dict
-from adamite.optimizers.tools.muon_groups import muon_groups
-from adamite.optimizers.tools.statistics import statistics
-from adamite.optimizers.tools.weights import load_master_state_dict, master_state_dict
+from adamite.tools.ema import ema_state_dict, ema_weights
+from adamite.tools.explain import explain
+from adamite.tools.export import torch_state_dict
+from adamite.tools.from_torch import from_torch
+from adamite.tools.init_state import init_state
+from adamite.tools.muon_groups import muon_groups
+from adamite.tools.statistics import statistics
+from adamite.tools.weights import load_master_state_dict, master_state_dict
 
 from adamite import optim  # isort: skip  (It re-exports the classes above.)
 

@@ -17,8 +17,8 @@ from adamite import _torch, engine
 from adamite.kernels.batch import Batch, Options
 from adamite.maths.adam import MAX_EXP_AVG_SQ, MU_PRODUCT, hyperparameters, rule_with
 from adamite.maths.algorithms import ADAM, NADAM, RADAM, SPARSE_ADAM
+from adamite.maths.formats.slots import STEP, StateOptions
 from adamite.maths.rule import Rule
-from adamite.maths.slots import STEP, StateOptions
 
 __all__ = ["adam", "adamw", "nadam", "radam", "sparse_adam"]
 

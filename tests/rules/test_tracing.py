@@ -23,7 +23,7 @@ from helpers import (
     snapshot,
     train,
 )
-from internals import eager
+from internals import foreach
 from rules import AdamW, Lion, Plain, Rule, follow, rule, zeros
 
 import adamite
@@ -276,12 +276,12 @@ def test_new_numbers_and_new_optimizers_cost_no_trace_and_no_compile(monkeypatch
 def test_the_foreach_path_takes_few_operators(kind, count, monkeypatch):
     calls = []
 
-    class Counted(eager.ListOps):
+    class Counted(foreach.ListOps):
         def __getattribute__(self, name):
             calls.append(name)
             return super().__getattribute__(name)
 
-    monkeypatch.setattr(eager, "LISTS", Counted())
+    monkeypatch.setattr(foreach, "LISTS", Counted())
     train(kind(parameters(), foreach=True), 1)
     assert len(calls) <= count, calls
 

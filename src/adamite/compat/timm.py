@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from torch.optim.optimizer import ParamsT
 
+from adamite.optimizers.adam_family import AdamSchema
 from adamite.optimizers.arguments import Group
-from adamite.optimizers.family import AdamSchema
 from adamite.optimizers.nadam import NAdam
 
 __all__ = ["Nadam"]

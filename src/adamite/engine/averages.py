@@ -10,15 +10,15 @@ from torch.compiler import is_compiling
 
 from adamite import _torch
 from adamite.engine import shards
-from adamite.kernels import offload
+from adamite.kernels import offload, sparse
 from adamite.kernels.batch import Batch, Verdict
 from adamite.kernels.kernel import Run
-from adamite.kernels.tensor_ops import load_store, sparse_rows
-from adamite.maths import averaging, storage
+from adamite.kernels.tensor_ops import load_store
 from adamite.maths.coefficients import Scalar
 from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.slots import PARAM, SLOTS, STEP, WEIGHT_EMA
-from adamite.maths.storage import as_real
+from adamite.maths.formats import averaging, storage
+from adamite.maths.formats.slots import PARAM, SLOTS, STEP, WEIGHT_EMA
+from adamite.maths.formats.storage import as_real
 from adamite.maths.tracing.program import common
 
 
@@ -32,9 +32,7 @@ def stored_of(param: Tensor, state: Mapping[str, Tensor], pair: Sequence[str]) -
     found = {key: state[key] for key in sources_in(state, pair)}
     stored = {key: as_real(shards.local(x)) for key, x in {PARAM: param, **found}.items()}
     weight = stored[PARAM]
-    return {
-        key: x if x.dim() == weight.dim() else sparse_rows.per_row(x, weight) for key, x in stored.items()
-    }
+    return {key: x if x.dim() == weight.dim() else sparse.per_row(x, weight) for key, x in stored.items()}
 
 
 @torch.no_grad()

@@ -22,7 +22,7 @@ from adamite.engine.record import Record
 from adamite.kernels import offload
 from adamite.kernels.batch import Batch, Settings, State
 from adamite.kernels.memory import PLAIN_TYPES
-from adamite.maths.slots import has_both_forms
+from adamite.maths.formats.slots import has_both_forms
 
 # Launches are quick to make again. All are dropped once they list this many times as many parameters as
 # there are records, which keeps a cache's size in proportion to the model's.

@@ -9,8 +9,8 @@ from torch import Tensor
 from adamite import _torch
 from adamite.kernels import memory, offload
 from adamite.kernels.batch import Entry, Options, ParameterError
-from adamite.maths.slots import GRAD, PACKED, PARAM, SLOTS, STEP, Shape, Slot
-from adamite.maths.storage import SUPPORTED_DTYPES
+from adamite.maths.formats.slots import GRAD, PACKED, PARAM, SLOTS, STEP, Shape, Slot
+from adamite.maths.formats.storage import SUPPORTED_DTYPES
 from adamite.maths.tracing.program import Program
 
 _ROLES = {PARAM: "it", GRAD: "its gradient"}

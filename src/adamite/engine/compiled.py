@@ -15,13 +15,13 @@ from torch import Tensor
 
 from adamite.engine import programs
 from adamite.engine.safeguards import count_if_nonfinite
+from adamite.kernels import unfused
 from adamite.kernels.batch import Batch, Options, Safeguards, Verdict
 from adamite.kernels.memory import PLAIN_TYPES
-from adamite.kernels.tensor_ops import whole
 from adamite.maths.adam import MU_PRODUCT
 from adamite.maths.coefficients import as_scalar, widest_float
+from adamite.maths.formats.slots import STEP, unflatten
 from adamite.maths.rule import Rule
-from adamite.maths.slots import STEP, unflatten
 
 OPERATOR = "adamite::step"
 # These mark a setting that is a tensor in an outline, where no other value is of their type.
@@ -161,4 +161,4 @@ def trace_rule(batch: Batch, verdict: Verdict) -> None:
         entry = batch.entry(index, [key for key in state if key not in (STEP.key, MU_PRODUCT.key)])
         options = batch.settings_of(index).options
         formats = programs.formats_for(entry, options.rule.known.values(), options)
-        whole.update(batch, index, formats, extras, verdict)
+        unfused.update(batch, index, formats, extras, verdict)

@@ -19,16 +19,15 @@ from adamite.engine.comparing import Neighbours
 from adamite.engine.overlaps import Footprint
 from adamite.engine.record import Record
 from adamite.engine.routing import OVERLAPPING, Path, offload_problem
-from adamite.kernels import cpu, offload, triton
+from adamite.kernels import cpu, foreach, offload, single_tensor, torch_fused, triton, unfused
 from adamite.kernels.batch import Batch, ParameterError
 from adamite.kernels.kernel import Kernel, Run
 from adamite.kernels.scalars import Table
-from adamite.kernels.tensor_ops import eager, torch_fused, whole
 
 _KERNELS: dict[Path, type[Kernel]] = {
-    Path.WHOLE: whole.Whole,
-    Path.SINGLE_TENSOR: eager.SingleTensor,
-    Path.FOREACH: eager.Foreach,
+    Path.WHOLE: unfused.Whole,
+    Path.SINGLE_TENSOR: single_tensor.SingleTensor,
+    Path.FOREACH: foreach.Foreach,
     Path.FUSED_CPU: cpu.Dense,
     Path.FUSED_ROWS: cpu.Rows,
     Path.TORCH_FUSED: torch_fused.TorchFused,

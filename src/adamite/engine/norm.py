@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from adamite import _torch
-from adamite.kernels import memory
-from adamite.kernels.tensor_ops import load_store, sparse_rows
+from adamite.kernels import memory, sparse
+from adamite.kernels.tensor_ops import load_store
 from adamite.kernels.tensor_ops.load_store import ROW
 from adamite.maths.coefficients import widest_float
-from adamite.maths.storage import as_real
+from adamite.maths.formats.storage import as_real
 
 
 def of_each(grads: Sequence[Tensor]) -> list[Tensor]:
-    values = [as_real(sparse_rows.summed(g).values() if g.is_sparse else g) for g in grads]
+    values = [as_real(sparse.summed(g).values() if g.is_sparse else g) for g in grads]
     if all(x.is_cuda and x.dtype != torch.float64 and type(x) in memory.PLAIN_TYPES for x in values):
         return list(_torch.foreach.norm(values, 2, dtype=torch.float64))
     return [of(x) for x in values]

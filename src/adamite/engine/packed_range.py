@@ -11,8 +11,8 @@ from torch import Tensor
 from adamite.kernels import devices, memory
 from adamite.kernels.batch import Batch, Entry
 from adamite.kernels.tensor_ops import load_store
-from adamite.maths import packing
-from adamite.maths.slots import PACKED_MOMENTS
+from adamite.maths.formats import packing
+from adamite.maths.formats.slots import PACKED_MOMENTS
 
 # A parameter is looked at after this many of its updates, and then at this interval. A look takes about
 # half as long as a step.

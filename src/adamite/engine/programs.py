@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from adamite.kernels.batch import Entry, Options, Settings
-from adamite.maths.slots import PACKED_MOMENTS, SLOTS, Shape, Slot, moment_dtype
-from adamite.maths.storage import Formats, compute_dtype, formats_of
+from adamite.maths.formats.slots import PACKED_MOMENTS, SLOTS, Shape, Slot, moment_dtype
+from adamite.maths.formats.storage import Formats, compute_dtype, formats_of
 from adamite.maths.tracing.program import Layout, Program
 
 

@@ -15,10 +15,9 @@ from torch import Tensor
 from adamite import _torch
 from adamite.engine import checks, programs, routing
 from adamite.engine.routing import Path
-from adamite.kernels import addresses
+from adamite.kernels import addresses, unfused
 from adamite.kernels.batch import Batch, ParameterError
-from adamite.kernels.tensor_ops import whole
-from adamite.maths.slots import GRAD, PACKED_MOMENTS, Slot
+from adamite.maths.formats.slots import GRAD, PACKED_MOMENTS, Slot
 
 # No real dtype needs its elements aligned to more bytes than this.
 _ALIGNMENT = 8
@@ -66,7 +65,7 @@ class Record:
             and (self.options.insists_on_fused or self.options.backend)
         ):
             # A mistake in the rule is to be raised as itself, and not as a reason why it cannot be fused.
-            whole.raise_mistake(batch, index, self.formats, (*counter_keys[1:], *self.others))
+            unfused.raise_mistake(batch, index, self.formats, (*counter_keys[1:], *self.others))
         addressable = all(spans.values()) and (bool(grad_span) or entry.grad.is_sparse)
         self.route = routing.choose(entry, counters, self.program, self.formats, self.options, addressable)
         path, step = self.route.path, counters[counter_keys[0]]

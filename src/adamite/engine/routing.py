@@ -11,15 +11,14 @@ from torch import Tensor
 
 from adamite import _torch
 from adamite.engine import programs, shards
-from adamite.kernels import cpu, devices, memory, offload, triton
+from adamite.kernels import cpu, devices, memory, offload, torch_fused, triton
 from adamite.kernels.batch import Entry, Options, ParameterError, Settings
-from adamite.kernels.tensor_ops import torch_fused
 from adamite.maths import adam
 from adamite.maths.algorithms import ADAM
 from adamite.maths.coefficients import widest_float
+from adamite.maths.formats.slots import GRAD, PARAM, STEP, Slot
+from adamite.maths.formats.storage import Formats, real_dtype
 from adamite.maths.rule import real_shape
-from adamite.maths.slots import GRAD, PARAM, STEP, Slot
-from adamite.maths.storage import Formats, real_dtype
 from adamite.maths.tracing.groups import Form
 from adamite.maths.tracing.program import Layout, Program
 

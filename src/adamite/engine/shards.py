@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from adamite.kernels.batch import WHOLE, Batch, ParameterError, Settings, Shard, State
-from adamite.maths.slots import Shape
+from adamite.maths.formats.slots import Shape
 
 
 def is_distributed(tensor: object) -> bool:

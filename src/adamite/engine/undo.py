@@ -12,7 +12,7 @@ from torch import Tensor
 from adamite.engine.cache import Cache, StateKeeper
 from adamite.engine.launch import Job
 from adamite.kernels import devices
-from adamite.kernels.tensor_ops.whole import Whole
+from adamite.kernels.unfused import Whole
 
 
 @contextmanager

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 
 from adamite.engine import shards
 from adamite.integrations import callbacks
-from adamite.maths.slots import SLOTS
-from adamite.optimizers.checkpoints.gathering import gatherable
+from adamite.maths.formats.slots import SLOTS
+from adamite.state.gathering import gatherable
 
 # The average and the extra bits, as the optimizer stores them.
 _KEYS = [key for key, slot in SLOTS.items() if slot.is_disposable]

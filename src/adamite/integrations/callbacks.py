@@ -13,12 +13,12 @@ from torch.optim import Optimizer
 
 from adamite import _torch
 from adamite.engine import shards
-from adamite.maths.storage import as_real
+from adamite.maths.formats.storage import as_real
 from adamite.optimizers.base import innermost
 from adamite.optimizers.schedule_free import AdamWScheduleFree
-from adamite.optimizers.state import masters
-from adamite.optimizers.tools import ema, weights
-from adamite.optimizers.tools.holdings import Holdings, check_model, reshard
+from adamite.state import masters
+from adamite.tools import ema, weights
+from adamite.tools.owners import Holdings, check_model, reshard
 
 # The names under which the two sets of weights are saved.
 AVERAGE, FLOAT32 = "ema", "float32"

@@ -12,8 +12,8 @@ from torch import Tensor
 from adamite.engine import shards
 from adamite.integrations import callbacks
 from adamite.integrations.callbacks import AVERAGE, FLOAT32
-from adamite.optimizers.tools.ema import ema_weights, swapped_in
-from adamite.optimizers.tools.holdings import Holdings, some
+from adamite.tools.ema import ema_weights, swapped_in
+from adamite.tools.owners import Holdings, some
 
 # In front of a key that the module or another callback has taken.
 _PREFIX = "adamite_"

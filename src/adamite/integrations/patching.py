@@ -22,12 +22,12 @@ from adamite.integrations import subclasses
 from adamite.maths.adam import rule_with
 from adamite.maths.algorithms import ADAM
 from adamite.optimizers import arguments
+from adamite.optimizers.adam_family import AdamSchema, turn_into
 from adamite.optimizers.arguments import UpdateOptions
 from adamite.optimizers.base import Optimizer as Ours
 from adamite.optimizers.base import internals
-from adamite.optimizers.family import AdamSchema, turn_into
 from adamite.optimizers.sparse_adam import SparseAdam
-from adamite.optimizers.tools.counterparts import NAMESAKES
+from adamite.tools.counterparts import NAMESAKES
 
 # What `adamite run` tells the processes of its command. `startup/sitecustomize.py` has these names too.
 OPTIONS_VARIABLE, NOTICES_VARIABLE = "ADAMITE_RUN_OPTIONS", "ADAMITE_RUN_NOTICES"

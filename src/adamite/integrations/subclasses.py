@@ -15,7 +15,7 @@ from adamite import _torch
 from adamite.maths import bytecode
 from adamite.optimizers.arguments import NOT_PER_GROUP
 from adamite.optimizers.base import internals
-from adamite.optimizers.tools.counterparts import NAMESAKES
+from adamite.tools.counterparts import NAMESAKES
 
 # A subclass may well have these attributes for its own loop.
 _SHARED_NAMES = *NOT_PER_GROUP, "grad_norm", "skipped_steps"

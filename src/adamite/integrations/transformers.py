@@ -18,8 +18,8 @@ from adamite.engine import shards
 from adamite.integrations import best_model, callbacks
 from adamite.integrations.callbacks import AVERAGE, FLOAT32
 from adamite.optimizers.base import innermost
-from adamite.optimizers.tools.ema import ema_weights
-from adamite.optimizers.tools.holdings import Holdings
+from adamite.tools.ema import ema_weights
+from adamite.tools.owners import Holdings
 
 # What we save is one level down. Resuming, Trainer would load an adapter that lay higher as a further one.
 _FOLDER = "adamite"

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor
 
 from adamite.maths.coefficients import Scalar
+from adamite.maths.formats.slots import GRAD, PARAM, Slot, StateOptions
 from adamite.maths.rule import Rule, real_shape
-from adamite.maths.slots import GRAD, PARAM, Slot, StateOptions
 from adamite.maths.tracing.groups import Group
 
 State: TypeAlias = dict[str, Any]

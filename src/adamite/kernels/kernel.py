@@ -10,7 +10,7 @@ from torch import Tensor
 
 from adamite.kernels.batch import Batch, Entry, Safeguards, Verdict
 from adamite.kernels.scalars import DeviceTable, HostTable, Roster, Table
-from adamite.maths.storage import Formats
+from adamite.maths.formats.storage import Formats
 from adamite.maths.tracing.groups import Numbers
 from adamite.maths.tracing.program import Program
 

@@ -11,8 +11,8 @@ from adamite.maths import modifiers
 from adamite.maths.algorithms import ADAM
 from adamite.maths.coefficients import Algorithm, Clock, Hyperparameters, Scalar, Symbol, as_scalar, select
 from adamite.maths.elementwise import TENSOR_OPS
+from adamite.maths.formats.slots import Shape, Slot
 from adamite.maths.rule import Rule, rule_of
-from adamite.maths.slots import Shape, Slot
 from adamite.maths.tracing.groups import Form
 from adamite.maths.tracing.program import Program
 

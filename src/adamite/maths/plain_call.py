@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from adamite import _torch
+from adamite.maths.formats.slots import PARAM, STEP
 from adamite.maths.identity import IdentityError
-from adamite.maths.slots import PARAM, STEP
 
 
 class GroupWriteError(TypeError):

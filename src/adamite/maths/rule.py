@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from adamite.maths.slots import ADDED, SLOTS, STEP, Slot, StateOptions, is_packed, moment_dtype
-from adamite.maths.storage import as_real, compute_dtype
+from adamite.maths.formats.slots import ADDED, SLOTS, STEP, Slot, StateOptions, is_packed, moment_dtype
+from adamite.maths.formats.storage import as_real, compute_dtype
 from adamite.maths.tracing import first_state
 from adamite.maths.tracing.groups import Group
 from adamite.maths.tracing.program import Layout, Program

@@ -4,8 +4,8 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from adamite.maths.algorithms import ADAM
+from adamite.optimizers.adam_family import AdamFamily
 from adamite.optimizers.arguments import UpdateOptions
-from adamite.optimizers.family import AdamFamily
 
 
 class Adam(AdamFamily, torch.optim.Adam):

@@ -10,12 +10,12 @@ from typing_extensions import Unpack
 
 from adamite.maths import modifiers
 from adamite.maths.adam import plus
-from adamite.maths.slots import PACKED, Slot, StateOptions, moment_dtype
+from adamite.maths.formats.slots import PACKED, Slot, StateOptions, moment_dtype
 from adamite.optimizers import values
 from adamite.optimizers.arguments import AllOptions, Group
 from adamite.optimizers.base import Optimizer
 from adamite.optimizers.built_in import BuiltInSchema
-from adamite.optimizers.checkpoints import bitsandbytes, foreign
+from adamite.state import bitsandbytes, foreign
 
 _THEIR_KEYS = "step", "weight_decouple", "fixed_decay", "t_alpha_beta3"
 # A lump takes 16% off v, which is little more than the distance between two packed values.

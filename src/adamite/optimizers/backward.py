@@ -22,8 +22,7 @@ from adamite.kernels.batch import Batch, Settings
 from adamite.optimizers import arguments
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.base import Optimizer, innermost, internals
-from adamite.optimizers.schema import describe
-from adamite.optimizers.spent import (
+from adamite.optimizers.freed_grad import (
     SpentGradient,
     is_spent,
     needs_all_gradients,
@@ -31,7 +30,8 @@ from adamite.optimizers.spent import (
     replace_gradient,
     second_gradient,
 )
-from adamite.optimizers.tools.holdings import check_model
+from adamite.optimizers.schema import describe
+from adamite.tools.owners import check_model
 
 _AVERAGED_LATER = (
     "step_in_backward cannot be combined with DistributedDataParallel or FullyShardedDataParallel: "

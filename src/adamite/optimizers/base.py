@@ -16,20 +16,19 @@ from torch.optim.optimizer import ParamsT
 from adamite import _torch, engine
 from adamite.engine import packed_range
 from adamite.kernels import offload
+from adamite.maths.formats.slots import PACKED
 from adamite.maths.rule import Rule, rule_of
-from adamite.maths.slots import PACKED
 from adamite.maths.tracing.purity import is_built_in
 from adamite.optimizers import arguments, stepping
 from adamite.optimizers.arguments import Group
-from adamite.optimizers.checkpoints import loading, migration, notes
-from adamite.optimizers.checkpoints.gathering import gatherable
-from adamite.optimizers.checkpoints.partial_loads import Handout
 from adamite.optimizers.safeguarded import Safeguarded
 from adamite.optimizers.schema import Schema
-from adamite.optimizers.state import keeper as states
-from adamite.optimizers.state import masters
-from adamite.optimizers.tools.forecast import forecast
 from adamite.optimizers.tracing import list_for_tracing, traced_step
+from adamite.state import conform as states
+from adamite.state import group_metadata, legacy, loading, masters
+from adamite.state.gathering import gatherable
+from adamite.state.partial_loads import Handout
+from adamite.tools.forecast import forecast
 
 _step_outside_dynamo = _torch.outside_dynamo(stepping.Stepper.step_after_dynamo)
 
@@ -230,13 +229,13 @@ class Optimizer(Safeguarded):
             for param in filter(self.state.get, group["params"]):
                 if not is_lazy(param):
                     states.add_what_torch_expects(param, self.state[param], settings)
-        note = notes.of_averages(self.state.values()) if self._stepper.is_trained else None
+        note = group_metadata.of_averages(self.state.values()) if self._stepper.is_trained else None
         state_dict = torch.optim.Optimizer.state_dict(self)
         for group in state_dict.get("param_groups", ()):
             for key in self._unsaved:
                 group.pop(key, None)
             group.update(arguments.without_numpy(group))
-            notes.write(group, note)
+            group_metadata.write(group, note)
         if "state" in state_dict:
             state_dict["state"] = {key: gatherable(state) for key, state in state_dict["state"].items()}
             self._stepper.handout = Handout(state_dict["state"].values(), note)
@@ -263,7 +262,7 @@ class Optimizer(Safeguarded):
             for tensor, value in loaded.refills:
                 tensor.fill_(value)
         ours: dict[str, Any] = {"_adopted": loaded.adopted, "_preserved": loaded.preserved}
-        ours["_is_trained"] = any(map(notes.in_group, state_dict["param_groups"]))
+        ours["_is_trained"] = any(map(group_metadata.in_group, state_dict["param_groups"]))
         self.__setstate__({"state": loaded.state, "param_groups": loaded.groups, **ours})
         # An old record might match the new addresses by chance, and the step would then overlook these
         # masters.
@@ -311,18 +310,18 @@ class Optimizer(Safeguarded):
         vars(self).setdefault("_stepper", stepping.Stepper())
         self._stepper.preserved = vars(self).pop("_preserved", self._stepper.preserved)
         self._stepper.is_trained = vars(self).pop("_is_trained", False)
-        self._stepper.has_stepped = notes.highest_count(self.state.values()) > 0
+        self._stepper.has_stepped = group_metadata.highest_count(self.state.values()) > 0
         if "differentiable" not in self._group_keys:
             # torch's `__setstate__` adds this key, which this class does not have.
             del self.defaults["differentiable"]
 
         for group in (self.defaults, *self.param_groups):
             schema = self._schema.of(group)
-            states.replace_contents(group, migration.migrate_group(group, schema.group_keys) | schema.fixed)
+            states.replace_contents(group, legacy.migrate_group(group, schema.group_keys) | schema.fixed)
         for group in self.param_groups:
             options = self._schema.options(group)
             for param in filter(self.state.get, group["params"]):
-                migrated = migration.migrate_state(self.state[param], param, options)
+                migrated = legacy.migrate_state(self.state[param], param, options)
                 self.state[param] = self._schema.finish_state(migrated, param)
         self._learn_entries([self.defaults | {"params": group["params"]} for group in self.param_groups])
         self._announce_amp_support()

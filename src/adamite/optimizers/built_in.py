@@ -12,9 +12,9 @@ from adamite.maths.coefficients import widest_float
 from adamite.maths.modifiers import CAUTIOUS_DECAY, CORRECTED_DECAY, MODIFIERS, PEAK_LR
 from adamite.optimizers import arguments, values
 from adamite.optimizers.arguments import OPTIONS, Group
-from adamite.optimizers.checkpoints import foreign
 from adamite.optimizers.schema import Schema
 from adamite.optimizers.values import Check
+from adamite.state import foreign
 
 
 class BuiltInSchema(Schema):

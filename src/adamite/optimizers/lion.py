@@ -10,7 +10,7 @@ from adamite.maths import modifiers
 from adamite.optimizers.arguments import AllOptions, Group
 from adamite.optimizers.base import Optimizer
 from adamite.optimizers.built_in import BuiltInSchema
-from adamite.optimizers.checkpoints import foreign
+from adamite.state import foreign
 
 
 class _LionSchema(BuiltInSchema):

@@ -10,14 +10,14 @@ from typing_extensions import Unpack
 
 from adamite.kernels.batch import Options
 from adamite.maths import modifiers
+from adamite.maths.formats.slots import PACKED
 from adamite.maths.rule import Rule, rule_of
-from adamite.maths.slots import PACKED
 from adamite.optimizers import values
 from adamite.optimizers.adam import AdamW
+from adamite.optimizers.adam_family import AdamSchema
 from adamite.optimizers.arguments import AllOptions, Group
 from adamite.optimizers.base import Optimizer
 from adamite.optimizers.built_in import BuiltInSchema
-from adamite.optimizers.family import AdamSchema
 from adamite.optimizers.schema import describe
 
 USE_MUON = "use_muon"

@@ -4,8 +4,8 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from adamite.maths.algorithms import NADAM
+from adamite.optimizers.adam_family import AdamFamily
 from adamite.optimizers.arguments import UpdateOptions
-from adamite.optimizers.family import AdamFamily
 
 
 class NAdam(AdamFamily, torch.optim.NAdam):

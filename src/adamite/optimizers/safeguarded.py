@@ -8,9 +8,9 @@ from torch import Tensor
 
 from adamite import _torch
 from adamite.optimizers.arguments import NOT_PER_GROUP
+from adamite.optimizers.freed_grad import needs_all_gradients
 from adamite.optimizers.report import Report
 from adamite.optimizers.schema import Schema
-from adamite.optimizers.spent import needs_all_gradients
 from adamite.optimizers.stepping import Stepper
 
 

@@ -17,8 +17,8 @@ from adamite.optimizers import values
 from adamite.optimizers.arguments import AllOptions, Group
 from adamite.optimizers.base import Optimizer
 from adamite.optimizers.built_in import BuiltInSchema
-from adamite.optimizers.checkpoints.partial_loads import Handout
-from adamite.optimizers.state import evaluation
+from adamite.state import evaluation
+from adamite.state.partial_loads import Handout
 
 
 class _Progress(NamedTuple):

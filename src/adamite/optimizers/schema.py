@@ -11,8 +11,8 @@ from torch.nn.parameter import is_lazy
 from typing_extensions import Self
 
 from adamite.kernels.batch import Options, Settings, State
+from adamite.maths.formats.slots import SLOTS, STEP, StateOptions
 from adamite.maths.rule import Rule
-from adamite.maths.slots import SLOTS, STEP, StateOptions
 from adamite.optimizers import arguments, values
 from adamite.optimizers.arguments import OPTIONS, Group, Saved
 from adamite.optimizers.values import Check

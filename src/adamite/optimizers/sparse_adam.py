@@ -9,9 +9,9 @@ from torch.optim.optimizer import ParamsT
 from adamite import _torch
 from adamite.kernels.batch import Options, State
 from adamite.maths.algorithms import SPARSE_ADAM
-from adamite.maths.slots import STEP
+from adamite.maths.formats.slots import STEP
 from adamite.optimizers import values
-from adamite.optimizers.family import AdamFamily, AdamSchema
+from adamite.optimizers.adam_family import AdamFamily, AdamSchema
 from adamite.optimizers.schema import describe
 
 

@@ -15,13 +15,13 @@ from adamite import engine
 from adamite.engine import NO_SAFEGUARDS, Safeguards, measuring
 from adamite.kernels import devices, offload
 from adamite.kernels.batch import Batch, ParameterError, State
-from adamite.maths import slots
+from adamite.maths.formats import slots
 from adamite.optimizers.arguments import Group
-from adamite.optimizers.checkpoints.partial_loads import Handout
 from adamite.optimizers.report import Report, SkipWatch
 from adamite.optimizers.schema import Schema, describe
-from adamite.optimizers.state import idle
-from adamite.optimizers.state.keeper import Keeper, Preserved
+from adamite.state import idle
+from adamite.state.conform import Keeper, Preserved
+from adamite.state.partial_loads import Handout
 
 
 def whole_batch(optimizer: Optimizer, schema: Schema) -> Batch:

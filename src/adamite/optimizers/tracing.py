@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from adamite import _torch, engine
 from adamite.engine import compiled
 from adamite.kernels.batch import Batch, ParameterError
-from adamite.maths import slots
+from adamite.maths.formats import slots
 from adamite.maths.rule import Rule
 from adamite.maths.tracing.groups import Form, form_of
 from adamite.maths.tracing.program import Program
@@ -19,8 +19,8 @@ from adamite.optimizers import stepping
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.report import Report
 from adamite.optimizers.schema import Schema
-from adamite.optimizers.state import idle
 from adamite.optimizers.stepping import Stepper
+from adamite.state import idle
 
 
 def _completed(schema: Schema, groups: Sequence[Group]) -> list[Group]:

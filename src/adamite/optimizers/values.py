@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from adamite.maths.coefficients import Scalar, as_scalar
-from adamite.maths.slots import PACKED, StateDtype
+from adamite.maths.formats.slots import PACKED, StateDtype
 
 Check: TypeAlias = Callable[[str, Any], Any]
 

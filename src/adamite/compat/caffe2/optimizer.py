@@ -9,15 +9,15 @@ from torch.optim.optimizer import ParamsT
 
 from adamite import _torch
 from adamite.compat.caffe2 import policies, rules, settings
+from adamite.kernels import sparse
 from adamite.kernels.batch import Batch, Entry, Settings, State
-from adamite.kernels.tensor_ops import sparse_rows
 from adamite.maths.algorithms import radam_step_size, sparse_adam_step_size
 from adamite.maths.coefficients import Clock, Hyperparameters
-from adamite.maths.storage import Formats
+from adamite.maths.formats.storage import Formats
 from adamite.maths.tracing.program import Common
 from adamite.optimizers import arguments, stepping, values
+from adamite.optimizers.adam_family import AdamFamily
 from adamite.optimizers.arguments import Group
-from adamite.optimizers.family import AdamFamily
 from adamite.optimizers.schema import describe
 
 _UNADAPTED = (1.0, 0.0)
@@ -217,7 +217,7 @@ class AdamOptimizer(AdamFamily):
     ) -> None:
         param = params[entry.position]
         decay = partial(rules.decay_smartly, _last_seen(self.state[param], param), t, group)
-        sparse_rows.update_rows(entry, formats, k, duplicates, decay)
+        sparse.update_rows(entry, formats, k, duplicates, decay)
 
     def _check_gradient(self, group: Group, grad: Tensor, position: int) -> None:
         if not grad.is_sparse:

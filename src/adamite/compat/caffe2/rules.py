@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from adamite.kernels import sparse
 from adamite.kernels.batch import Entry
-from adamite.kernels.tensor_ops import sparse_rows
 from adamite.maths.adam import EXP_AVG, EXP_AVG_SQ, AdamRule, rule_with
 from adamite.maths.coefficients import Algorithm, Clock, Hyperparameters, StepSize
+from adamite.maths.formats.slots import PARAM, STEP
+from adamite.maths.formats.storage import Formats
 from adamite.maths.rule import Rule, rule_of
-from adamite.maths.slots import PARAM, STEP
-from adamite.maths.storage import Formats
 from adamite.maths.tracing.program import Common
 
 Rows = dict[str, Tensor]
@@ -64,14 +64,14 @@ class AdaptedRate:
         """Move by the rate times Adam's direction d, and sum g·d, g·g and d·d on the way."""
         rate, sums = self._rate * self.factor + self.shift, torch.zeros(3, dtype=torch.float64, device="cpu")
 
-        def advance(old: Rows, g: Tensor, index: sparse_rows.Index) -> Rows:
+        def advance(old: Rows, g: Tensor, index: sparse.Index) -> Rows:
             p, state = old.pop(PARAM), old | {STEP.key: torch.as_tensor(k.step)}
             d = -rule_with(algorithm).owner.update_rule(torch.zeros_like(p), g, state, group)
             sums.add_(torch.stack([(x * y).sum() for x, y in ((g, d), (g, g), (d, d))]).cpu())
             return {PARAM: p - rate * d, **{key: state[key] for key in old}}
 
         rows = entry if entry.param.dim() else entry.viewed(lambda tensor: tensor[None])
-        sparse_rows.update_rows(rows, formats, k, duplicates, advance)
+        sparse.update_rows(rows, formats, k, duplicates, advance)
         agreement, grad_squares, direction_squares = sums.tolist()
         if self._normalized:
             self.factor *= 1 - self._size * agreement / (
@@ -82,11 +82,11 @@ class AdaptedRate:
 
 
 def decay_smartly(
-    last_seen: Tensor, t: int, group: Mapping[str, Any], old: Rows, g: Tensor, index: sparse_rows.Index
+    last_seen: Tensor, t: int, group: Mapping[str, Any], old: Rows, g: Tensor, index: sparse.Index
 ) -> Rows:
     """Catch up on the decay, and roughly the moves, that each row has missed. It has no bias correction."""
     (beta1, beta2), first, second = group["betas"], EXP_AVG.key, EXP_AVG_SQ.key
-    gap = sparse_rows.per_row(t - last_seen[index], g).to(g.dtype)
+    gap = sparse.per_row(t - last_seen[index], g).to(g.dtype)
     last_seen[index] = t
     # β₁ + β₁² + … + β₁^(gap − 1)
     missed = (beta1 - beta1 ** gap.clamp(min=1)) / (1 - beta1)

@@ -13,10 +13,10 @@ from adamite import _torch
 from adamite.compat.caffe2 import policies
 from adamite.kernels.batch import Options, State
 from adamite.optimizers import values
+from adamite.optimizers.adam_family import AdamSchema
 from adamite.optimizers.arguments import Group
-from adamite.optimizers.family import AdamSchema
-from adamite.optimizers.state.keeper import replace_contents
 from adamite.optimizers.values import Check
+from adamite.state.conform import replace_contents
 
 _any_number = partial(values.number, low=-math.inf)
 

@@ -15,7 +15,7 @@ from adamite.kernels.cpu import jobs, loader, threads
 from adamite.kernels.cpu.jobs import BLOCK, CHUNK, address_of
 from adamite.kernels.kernel import Kernel, Member, Run
 from adamite.kernels.scalars import HostTable
-from adamite.maths.storage import Squares
+from adamite.maths.formats.storage import Squares
 
 
 class Dense(Kernel):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from adamite.kernels.batch import Verdict
 from adamite.kernels.scalars import HostTable
-from adamite.maths.storage import Formats
+from adamite.maths.formats.storage import Formats
 from adamite.maths.tracing.program import MAY_FLUSH, SCALE, Body
 
 # A tensor is cut into chunks of this many elements. A sum has a part for each, so threads cannot change it.

@@ -15,8 +15,8 @@ from llvmlite import ir
 
 from adamite.kernels.cpu.compiler import FEATURES
 from adamite.kernels.cpu.words import Word, intrinsic
-from adamite.maths import rounding
 from adamite.maths.elementwise import Limits, upper_half
+from adamite.maths.formats import rounding
 
 _TYPES = {
     torch.float64: ir.DoubleType(),

@@ -8,7 +8,7 @@ import torch
 
 from adamite.kernels import devices
 from adamite.kernels.cpu import threads
-from adamite.maths.storage import Formats
+from adamite.maths.formats.storage import Formats
 from adamite.maths.tracing.program import Body
 
 

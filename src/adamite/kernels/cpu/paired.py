@@ -11,8 +11,8 @@ import torch
 
 from adamite.kernels.cpu.lanes import Lanes, VectorOps
 from adamite.kernels.cpu.words import Word
-from adamite.maths import packing
-from adamite.maths.packing import KNEE, M_BASE, M_BITS, M_DROPS, SIGN, V_BASE, V_DROPS, V_FIELD
+from adamite.maths.formats import packing
+from adamite.maths.formats.packing import KNEE, M_BASE, M_BITS, M_DROPS, SIGN, V_BASE, V_DROPS, V_FIELD
 
 _EXPONENT, _ONE = 0x7F80, 0x3F80
 

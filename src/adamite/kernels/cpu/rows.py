@@ -9,14 +9,13 @@ import torch
 from numpy.typing import NDArray
 
 from adamite import _torch
-from adamite.kernels import addresses
+from adamite.kernels import addresses, sparse
 from adamite.kernels.batch import Batch, Verdict
 from adamite.kernels.cpu import jobs, loader, threads
 from adamite.kernels.cpu.jobs import RowsJob, address_of
 from adamite.kernels.kernel import Kernel, Member, Run
 from adamite.kernels.scalars import HostTable
-from adamite.kernels.tensor_ops import sparse_rows
-from adamite.maths.storage import Squares, as_real
+from adamite.maths.formats.storage import Squares, as_real
 
 Integers: TypeAlias = NDArray[np.int64]
 
@@ -31,10 +30,10 @@ class Rows(Kernel):
 
     def prepare(self, batch: Batch, table: HostTable) -> Run:
         entry = self.entry(batch, 0)
-        sparse_rows.check_indices(entry, self.formats)
+        sparse.check_indices(entry, self.formats)
         indices, values = _torch.sparse_parts(entry.grad.detach())
         values = as_real(values).resolve_neg().contiguous()
-        numbers, listings = _sort(sparse_rows.row_numbers(tuple(indices), entry.param.shape).numpy())
+        numbers, listings = _sort(sparse.row_numbers(tuple(indices), entry.param.shape).numpy())
         bounds = _bounds(numbers)
         rows, width = len(bounds) - 1, math.prod(values.shape[1:])
         blocks = math.ceil(rows / _rows_in_block(width)) if width else 0

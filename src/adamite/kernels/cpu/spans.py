@@ -13,9 +13,9 @@ from adamite.kernels.cpu.jobs import Variant
 from adamite.kernels.cpu.lanes import Lanes, VectorOps
 from adamite.kernels.cpu.paired import PairedOps
 from adamite.kernels.cpu.words import DOUBLE, INDEX, Variable, Word, for_
-from adamite.maths import rounding, storage
-from adamite.maths.slots import GRAD, PACKED_MOMENTS
-from adamite.maths.storage import Formats, Squares
+from adamite.maths.formats import rounding, storage
+from adamite.maths.formats.slots import GRAD, PACKED_MOMENTS
+from adamite.maths.formats.storage import Formats, Squares
 from adamite.maths.tracing.graph import Formula, needed
 from adamite.maths.tracing.program import FIRST_COUNTER
 

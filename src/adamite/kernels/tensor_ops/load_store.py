@@ -11,11 +11,11 @@ from torch import Tensor
 from adamite.kernels import memory
 from adamite.kernels.batch import Entry
 from adamite.kernels.tensor_ops import packed, stochastic
-from adamite.maths import rounding, storage
 from adamite.maths.coefficients import Scalar, widest_float
 from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.slots import PACKED_MOMENTS, PARAM, WEIGHT_EMA
-from adamite.maths.storage import Formats, as_real
+from adamite.maths.formats import rounding, storage
+from adamite.maths.formats.slots import PACKED_MOMENTS, PARAM, WEIGHT_EMA
+from adamite.maths.formats.storage import Formats, as_real
 from adamite.maths.tracing.program import Common
 
 # Sums are taken over rows of this length. torch gives so short a row to a single thread, so the result does

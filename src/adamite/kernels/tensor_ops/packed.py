@@ -6,10 +6,10 @@ import math
 import torch
 from torch import Tensor
 
-from adamite.maths import packing
 from adamite.maths.coefficients import Scalar
 from adamite.maths.elementwise import TensorOps
-from adamite.maths.packing import (
+from adamite.maths.formats import packing
+from adamite.maths.formats.packing import (
     KNEE,
     LARGEST_V,
     M_BASE,

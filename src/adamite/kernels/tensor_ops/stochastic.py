@@ -16,11 +16,11 @@ from torch.compiler import is_compiling
 from adamite.kernels import devices, memory
 from adamite.kernels.batch import Entry
 from adamite.kernels.tensor_ops import packed
-from adamite.maths import rounding
 from adamite.maths.coefficients import Scalar
 from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.slots import PACKED_MOMENTS
-from adamite.maths.storage import Formats
+from adamite.maths.formats import rounding
+from adamite.maths.formats.slots import PACKED_MOMENTS
+from adamite.maths.formats.storage import Formats
 
 # Tensor ops number elements modulo this, so that their keys can come from a table of 2 MB.
 PERIOD = 1 << 19

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from adamite.maths import rounding
 from adamite.maths.elementwise import Limits, upper_half
+from adamite.maths.formats import rounding
 
 TYPES = {
     torch.float64: "tl.float64",

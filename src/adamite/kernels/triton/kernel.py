@@ -16,7 +16,7 @@ from adamite.kernels.kernel import Kernel, Member, Run
 from adamite.kernels.scalars import HostTable, Table
 from adamite.kernels.triton import layout, uploads
 from adamite.kernels.triton.layout import HEADER_WORD, Header
-from adamite.maths.storage import Squares
+from adamite.maths.formats.storage import Squares
 from adamite.maths.tracing.groups import Numbers
 
 _NO_VERDICT = Verdict()

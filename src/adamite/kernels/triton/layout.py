@@ -26,7 +26,7 @@ from adamite.kernels.batch import Batch
 from adamite.kernels.kernel import Member
 from adamite.kernels.memory import PLAIN_TYPES
 from adamite.kernels.scalars import Roster
-from adamite.maths.storage import Formats
+from adamite.maths.formats.storage import Formats
 from adamite.maths.tracing.groups import Numbers
 
 WORD = 8

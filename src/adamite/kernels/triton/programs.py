@@ -15,8 +15,8 @@ import triton.language as tl
 from adamite.kernels import addresses
 from adamite.kernels.triton import layout, source
 from adamite.kernels.triton.expressions import TYPES
-from adamite.maths.slots import WEIGHT_EMA
-from adamite.maths.storage import Formats
+from adamite.maths.formats.slots import WEIGHT_EMA
+from adamite.maths.formats.storage import Formats
 from adamite.maths.tracing.graph import Formula
 from adamite.maths.tracing.program import Body
 

@@ -8,8 +8,8 @@ import torch
 from adamite.kernels import addresses
 from adamite.kernels.triton import layout
 from adamite.kernels.triton.expressions import TYPES, Expression, SourceOps
-from adamite.maths import rounding, storage
-from adamite.maths.storage import Formats
+from adamite.maths.formats import rounding, storage
+from adamite.maths.formats.storage import Formats
 from adamite.maths.tracing.graph import Formula
 from adamite.maths.tracing.program import FIRST_COUNTER, SCALE, Body
 

@@ -18,10 +18,10 @@ from adamite.kernels import addresses, devices, offload
 from adamite.kernels.batch import Batch, Safeguards, Verdict
 from adamite.kernels.triton.kernel import Triton
 from adamite.kernels.triton.layout import BLOCK
-from adamite.maths import rounding, storage
 from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.slots import GRAD, PACKED_MOMENTS, PARAM
-from adamite.maths.storage import Formats
+from adamite.maths.formats import rounding, storage
+from adamite.maths.formats.slots import GRAD, PACKED_MOMENTS, PARAM
+from adamite.maths.formats.storage import Formats
 from adamite.maths.tracing.program import FIRST_COUNTER, Common, Program
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from adamite import _torch
 from adamite.maths.elementwise import TENSOR_OPS
+from adamite.maths.formats.slots import GRAD, PARAM, STEP
 from adamite.maths.plain_call import CheckedState, read_only
-from adamite.maths.slots import GRAD, PARAM, STEP
 from adamite.maths.tracing.disguise import Disguise
 from adamite.maths.tracing.graph import Unfusable
 from adamite.maths.tracing.groups import Group

@@ -17,9 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 from adamite import _torch
 from adamite.maths import identity
+from adamite.maths.formats.slots import GRAD, PARAM, SLOTS, Shape, Slot, moment_dtype, weight_dtype
 from adamite.maths.identity import IdentityError
 from adamite.maths.plain_call import Weight, read_only
-from adamite.maths.slots import GRAD, PARAM, SLOTS, Shape, Slot, moment_dtype, weight_dtype
 from adamite.maths.tracing.captured import CapturedValues, is_same
 from adamite.maths.tracing.disguise import Disguise
 from adamite.maths.tracing.graph import Unfusable

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from adamite.maths import averaging
 from adamite.maths.coefficients import Scalar
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.floats import ARRAYS
+from adamite.maths.formats import averaging
 from adamite.maths.tracing.captured import CapturedValues
 from adamite.maths.tracing.graph import Formula, Graph, Level, Node, formula, needed
 from adamite.maths.tracing.groups import Form, Group, Reader

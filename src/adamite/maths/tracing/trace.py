@@ -9,9 +9,9 @@ import torch
 
 from adamite import _torch
 from adamite.maths import identity
+from adamite.maths.formats.slots import GRAD, PARAM, STEP
 from adamite.maths.identity import IdentityError
 from adamite.maths.plain_call import GroupWriteError
-from adamite.maths.slots import GRAD, PARAM, STEP
 from adamite.maths.tracing import check
 from adamite.maths.tracing.captured import CapturedValues, is_number, item_readers, place_of
 from adamite.maths.tracing.graph import Level, Node, Unfusable

@@ -1,0 +1,182 @@
+"""Calling a rule as it is written, on whole tensors: if it cannot be fused, for autograd and for Dynamo."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from adamite.kernels import memory, sparse
+from adamite.kernels.batch import WHOLE, Batch, Entry, Shard, Verdict
+from adamite.kernels.devices import scalar_for
+from adamite.kernels.kernel import Kernel, Member, Run
+from adamite.kernels.scalars import Table
+from adamite.kernels.tensor_ops import load_store
+from adamite.maths.coefficients import widest_float
+from adamite.maths.formats.slots import PARAM, STEP
+from adamite.maths.formats.storage import Formats
+from adamite.maths.modifiers import CAUTION, CLIPPING, is_on
+from adamite.maths.plain_call import CheckedState, Weight, read_only
+from adamite.maths.tracing.first_state import same_random_numbers
+from adamite.maths.tracing.groups import CHECKED_KEYS, Form, Numbers, checked_number, form_of, numbers_in
+from adamite.maths.tracing.program import Common, common
+from adamite.maths.tracing.purity import is_built_in
+
+_NO_VERDICT = Verdict()
+
+
+class Whole(Kernel):
+    def __init__(self, members: Sequence[Member], batch: Batch) -> None:
+        super().__init__(members, batch)
+        self.stages = 0
+        # A skipped step does not call the rule.
+        self.has_called_rule = False
+        self._extras = *self.program.counters[1:], *members[0].others
+
+    def table(self, batch: Batch, numbers: list[Numbers]) -> Table:
+        return Table(self._roster, batch, numbers)
+
+    def prepare(self, batch: Batch, table: Table) -> Run:
+        for group in map(batch.settings.__getitem__, self.groups):
+            for key in group.keys() & CHECKED_KEYS:
+                for name, value, form in numbers_in(key, group[key], form_of(group[key])):
+                    if form is Form.NUMBER:
+                        checked_number(name, value)
+        for index in range(len(batch.params)):
+            sparse.check_indices(self.entry(batch, index), self.formats)
+        return partial(self._run, batch, table)
+
+    def _run(self, batch: Batch, table: Table, verdict: Verdict) -> None:
+        if self._on_device or not verdict.skip:
+            verdict = verdict if self._on_device else verdict._replace(skip=False)
+            squares: list[Any] = [
+                update(batch, index, self.formats, self._extras, verdict, self.program.has_mistake)
+                for index in range(len(batch.params))
+            ]
+            self.has_called_rule = True
+            if self.formats.is_measured:
+                table.squares = torch.stack(squares)
+
+
+def raise_mistake(batch: Batch, index: int, formats: Formats, extras: Sequence[str]) -> None:
+    """Call a rule whose trace has raised, on copies, so that the error comes from the user's own line."""
+    if not (batch.shards and batch.shards[index].spread):  # Another rank may not be gathering.
+        with same_random_numbers(batch.params[index].device), torch.no_grad():
+            _called(batch, index, formats, extras, _NO_VERDICT, on_copies=True)
+
+
+def update(
+    batch: Batch,
+    index: int,
+    formats: Formats,
+    extras: Sequence[str],
+    verdict: Verdict,
+    has_mistake: bool = False,
+) -> Tensor | None:
+    """`extras` are the keys of the rule's entries that are not arrays. A tensor in `verdict` is not read.
+
+    A rule that `has_mistake` is given copies, so that it leaves nothing half written.
+    If the formats are measured, this gives the parameter's `storage.Squares`.
+    """
+    (options, group), state = batch.settings_of(index), batch.states[index]
+    copy = partial(load_store.copy_unless, verdict.skip)
+    with torch.set_grad_enabled(options.differentiable):
+        if options.rule.own_update:
+            k = common(group, float(state[STEP.key]) + 1)
+            options.rule.own_update(batch.entry(index, dict(formats.state)), formats, k, group)
+            state[STEP.key].fill_(k.step)
+            return None
+        on_copies = has_mistake or is_compiling() or options.differentiable or verdict.skip is not False
+        on_copies = on_copies or not (load_store.is_wide(formats) and memory.span(batch.params[index]))
+        entry, k, step, new, grad = _called(batch, index, formats, extras, verdict, on_copies)
+        for key, value in [(STEP.key, step), *[(key, new.pop(key)) for key in extras]]:
+            copy(state[key], value)
+        # Rounding works in place, and a rule may have returned any tensor.
+        new = {key: x.to(formats.compute, copy=len(formats.stochastic) > 0) for key, x in new.items()}
+        return load_store.store_unless(verdict.skip, entry, formats, k, new, grad)
+
+
+def _called(
+    batch: Batch, index: int, formats: Formats, extras: Sequence[str], verdict: Verdict, on_copies: bool
+) -> tuple[Entry, Common, Tensor, dict[str, Tensor], Tensor]:
+    """What the rule makes of a parameter's tensors. The last is the gradient as it was loaded."""
+    (options, group), state = batch.settings_of(index), batch.states[index]
+    entry, counter = batch.entry(index, [key for key, _ in formats.state]), state[STEP.key]
+    for key in formats.rowwise:
+        entry.arrays[key] = sparse.per_row(entry.arrays[key], entry.param)
+    step = counter.reshape(()).to(widest_float(counter.device)) + 1
+    k = common(group, step)
+    k = Common._make([*[_placed(x, entry.param, formats) for x in (k.scale * verdict.scale, *k[1:-1])], step])
+    old, grad = load_store.load(entry, formats, k.scale)
+
+    # Beside another 0-d tensor, torch would widen a 0-d weight to float64 half way through Adam's rule.
+    dtype = widest_float(grad.device) if grad.dim() == 0 and options.rule.is_adam else formats.compute
+    # Adam's rule can take a shard as it is, unless an option has it sum over the tensor.
+    is_elementwise = options.rule.is_adam and not any([is_on(group, key) for key in (CAUTION, CLIPPING)])  # noqa: C419
+    shard = WHOLE if is_elementwise else entry.shard
+    given = {
+        key: _gathered(x.to(dtype, copy=True) if on_copies else x.detach().to(dtype), shard)
+        for key, x in old.items()
+    }
+    given[STEP.key] = step.clone()
+    for key in extras:
+        given[key] = state[key].clone()
+    weight, scaled = given.pop(PARAM), _gathered((k.scale * grad).to(dtype), shard)
+    update_rule = options.rule.owner.update_rule
+    if is_compiling():
+        new = {PARAM: update_rule(weight, scaled, given, group), **given}
+    else:
+        if weight.dim() == 0:  # A setting of shape (1,) would give the result that shape.
+            group = {key: x if key == "params" else _without_dimensions(x) for key, x in group.items()}
+        checked = CheckedState(given, update_rule)
+        if not is_built_in(update_rule):
+            weight = Weight.of((batch.originals or batch.params)[index], weight, scaled)
+        new = checked.with_weight(weight.shape, update_rule(weight, scaled, checked, read_only(group)))
+    del new[STEP.key]
+    new = {key: _own_part(x, shard) if key in old else x for key, x in new.items()}
+    return entry, k, step, new if on_copies else _safe_to_write(new, old), grad
+
+
+def _without_dimensions(setting: Any) -> Any:
+    if type(setting) in (tuple, list):
+        return type(setting)(map(_without_dimensions, setting))
+    return setting.reshape(()) if isinstance(setting, Tensor) and setting.numel() == 1 else setting
+
+
+def _safe_to_write(new: dict[str, Tensor], old: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A value that lies in an old array is either that array itself, or has to be copied before any write."""
+
+    def safe(key: str, x: Tensor) -> Tensor:
+        if key in old and x.is_set_to(old[key]) and x.is_neg() == old[key].is_neg():
+            return old[key]
+        return x.clone() if any(x.untyped_storage() is y.untyped_storage() for y in old.values()) else x
+
+    return {key: safe(key, x) for key, x in new.items()}
+
+
+def _placed(x: Any, param: Tensor, formats: Formats) -> Any:
+    return scalar_for(param.device, x.reshape(()), formats.compute) if isinstance(x, Tensor) else x
+
+
+def _gathered(part: Tensor, shard: Shard) -> Tensor:
+    if not shard.spread:
+        return part
+    from torch.distributed.tensor import DTensor
+
+    whole = torch.empty((*shard.shape, *part.shape[len(shard.shape) :]), device="meta")
+    layout: Any = {"shape": whole.shape, "stride": whole.stride()}
+    return (
+        DTensor.from_local(part.contiguous(), shard.mesh, shard.placements, **layout)
+        .full_tensor()
+        .to(part.device)
+    )
+
+
+def _own_part(whole: Tensor, shard: Shard) -> Tensor:
+    if not shard.spread:
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, shard.mesh, shard.placements, src_data_rank=None).to_local()

@@ -1,0 +1,1 @@
+"""Formats: how each weight and state tensor is stored, loaded and rounded."""

@@ -1,1 +1,0 @@
-"""Saving and loading: matching a file to the parameters, checking it, and old and foreign formats."""

@@ -1,0 +1,141 @@
+"""What `step_in_backward` leaves in `.grad` until `step()`.
+
+Code that clips or logs gradients passes over a `None`, and would then do nothing in silence.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from adamite.engine import shards
+from adamite.kernels import sparse
+
+_HOW_TO_CLIP = (
+    "To clip during backward, give the optimizer clipping_threshold=1.0, which needs no other tensor"
+)
+_FOR_EACH: dict[str, Callable[..., Tensor]] = {
+    "_foreach_norm": torch.linalg.vector_norm,
+    "_foreach_mul_": Tensor.mul_,
+    "_foreach_zero_": Tensor.zero_,
+}
+
+
+class SpentGradient(Tensor):
+    """Stands for a gradient that has been applied and freed. It knows only its 2-norm.
+
+    Attributes:
+        name_of: Gives the parameter's name, for errors.
+        factors: What it has been multiplied by. Reading those at once would make the host wait for each.
+    """
+
+    two_norm: Tensor
+    name_of: Callable[[], str]
+    factors: list[Any]
+
+    @classmethod
+    def made(
+        cls,
+        shape: torch.Size,
+        dtype: torch.dtype,
+        norm: Tensor,
+        name_of: Callable[[], str],
+        factors: list[Any],
+    ) -> "SpentGradient":
+        spent = _without_memory(shape, dtype, norm.device).as_subclass(cls)
+        spent.two_norm, spent.name_of, spent.factors = norm, name_of, factors
+        return spent
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"SpentGradient(norm={self.two_norm})"
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        (first, *rest), keywords = args, kwargs or {}
+        name = op.overloadpacket.__name__
+        if name in _FOR_EACH:
+            results = [_FOR_EACH[name](tensor, *rest, **keywords) for tensor in first]
+            return None if name.endswith("_") else results
+        if name == "_amp_foreach_non_finite_check_and_unscale_":
+            return None  # `step()` is about to refuse GradScaler, with advice of its own.
+        if isinstance(first, cls):
+            if name == "linalg_vector_norm" and _asks_for_two_norm(first, *rest):
+                return first.two_norm.to(keywords.get("dtype") or first.dtype.to_real(), copy=True)
+            if name in ("detach", "alias", "view"):
+                shape = torch.empty(first.shape, device="meta").view(*rest).shape if rest else first.shape
+                return cls.made(shape, first.dtype, first.two_norm, first.name_of, first.factors)
+            if name == "_to_copy":
+                norm = first.two_norm.to(keywords.get("device"))
+                return cls.made(first.shape, keywords.get("dtype") or first.dtype, norm, first.name_of, [])
+            if name in ("mul_", "zero_"):
+                first.factors.extend(rest or [0])
+                return first
+        raise RuntimeError(_refusal(name, args))
+
+
+@functools.lru_cache(maxsize=256)
+def _without_memory(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """No operator ever reads or writes it, so all stand-ins of a kind share it."""
+    with torch.inference_mode(False):
+        return torch.empty((), dtype=dtype, device=device).expand(shape)
+
+
+def replace_gradient(param: Any, name_of: Callable[[], str]) -> SpentGradient:
+    grad = part = param.grad.detach() if param.grad.requires_grad else param.grad
+    if is_sharded := shards.is_distributed(grad):
+        grad = grad.redistribute(placements=param.placements)  # The norm of a partial sum would say nothing.
+        part = grad.to_local()
+    values = sparse.summed(part).values() if part.is_sparse else part
+    norm = torch.linalg.vector_norm(values, dtype=torch.float32 if values.dtype == torch.float16 else None)
+    spent = stand_in = SpentGradient.made(part.shape, part.dtype, norm, name_of, [])
+    if is_sharded:
+        layout = {"shape": grad.shape, "stride": grad.stride()}
+        stand_in = type(grad).from_local(spent, grad.device_mesh, grad.placements, **layout)
+    param.grad = stand_in
+    return spent
+
+
+def is_spent(grad: Tensor | None) -> bool:
+    return isinstance(shards.local(grad), SpentGradient)
+
+
+def refuse_scaling(gradients: Iterable[SpentGradient]) -> None:
+    """Raise if one has been multiplied by anything but 1. Clipping gives them all the same factor."""
+    distinct = {id(factor): (factor, spent) for spent in gradients for factor in spent.factors}
+    for factor, spent in distinct.values():
+        if torch.as_tensor(factor).ne(1).any():
+            raise RuntimeError(
+                f"the gradient of {spent.name_of()} was clipped or scaled after step_in_backward had applied "
+                "it, so this step was not clipped. Either turn clipping off (max_grad_norm=0 in Hugging "
+                "Face's Trainer, gradient_clip_val=None in Lightning), or remove() the handle. "
+                f"{_HOW_TO_CLIP}"
+            )
+
+
+def _asks_for_two_norm(spent: Tensor, order: float = 2, dims: Any = None, keeps_dims: bool = False) -> bool:
+    return order == 2 and not keeps_dims and (not dims or len(dims) == spent.dim())
+
+
+def _refusal(op: str, args: Any) -> str:
+    operands = [x for arg in args for x in (arg if isinstance(arg, list) else [arg])]
+    name = next((x.name_of() for x in operands if isinstance(x, SpentGradient)), "a parameter")
+    if op in ("add", "add_"):
+        return second_gradient(name)
+    return (
+        f"{name} was updated in backward and its gradient freed, so `{op}` cannot use it: only its 2-norm is "
+        "kept. To read, change or clip gradients, remove() the handle of step_in_backward"
+    )
+
+
+def needs_all_gradients(key: str) -> str:
+    advice = f". {_HOW_TO_CLIP}" if key == "max_grad_norm" else ""
+    return f"step_in_backward cannot be combined with {key}, which needs all gradients first{advice}"
+
+
+def second_gradient(name: str) -> str:
+    return (
+        f"{name} got a second gradient before step(), but the first has been applied. To accumulate, run all "
+        "but the last backward in `with handle.accumulating():`"
+    )

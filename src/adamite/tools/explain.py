@@ -1,0 +1,81 @@
+"""A table of which parameters take which path."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from adamite.engine import shards
+from adamite.optimizers.base import Optimizer, internals, unwrapped
+from adamite.tools.forecast import forecast
+
+_HEADINGS = ("group", "path", "reason", "dtype", "device", "tensors", "elements", "state bytes", "parameters")
+_NUMERIC = ("tensors", "elements", "state bytes")
+_NAMES_SHOWN = 3
+
+
+class _Row(NamedTuple):
+    name: str
+    elements: int
+    state_bytes: int
+
+
+def explain(optimizer: torch.optim.Optimizer) -> str:
+    """A table of the path each parameter takes, the reason, and the bytes of its state.
+
+    A parameter that has been stepped shows the path it last took; any other, the one it would
+    take with an ordinary gradient. Sharded parameters count this rank's part.
+
+    Examples:
+        >>> import adamite
+        >>> print(explain(adamite.AdamW([torch.zeros(8, requires_grad=True)])))
+        group  path   reason          dtype    device  tensors  elements  state bytes  parameters
+        0      fused  default on cpu  float32  cpu           1         8            0  0
+        total                                                1         8            0
+    """
+    # ZeRO keeps this rank's optimizer as `optim`, and may itself be wrapped.
+    optimizer = getattr(optimizer, "optimizer", optimizer)
+    optimizer = unwrapped(getattr(optimizer, "optim", optimizer), "explain")
+    alike: dict[tuple[str, ...], list[_Row]] = defaultdict(list)
+    for key, row in _rows(optimizer):
+        alike[key].append(row)
+
+    lines = [_HEADINGS, *((*key, *_totals(rows), _names(rows)) for key, rows in alike.items())]
+    lines.append(("total", "", "", "", "", *_totals([row for rows in alike.values() for row in rows]), ""))
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    return "\n".join(
+        "  ".join(
+            cell.rjust(width) if heading in _NUMERIC else cell.ljust(width)
+            for heading, cell, width in zip(_HEADINGS, line, widths)
+        ).rstrip()
+        for line in lines
+    )
+
+
+def _totals(rows: list[_Row]) -> tuple[str, ...]:
+    return f"{len(rows):,}", f"{sum(r.elements for r in rows):,}", f"{sum(r.state_bytes for r in rows):,}"
+
+
+def _names(rows: list[_Row]) -> str:
+    return ", ".join(row.name for row in rows[:_NAMES_SHOWN]) + (", ..." if len(rows) > _NAMES_SHOWN else "")
+
+
+def _rows(optimizer: Optimizer) -> Iterator[tuple[tuple[str, ...], _Row]]:
+    schema, stepper, _ = internals(optimizer)
+    position = 0
+    for number, group in enumerate(optimizer.param_groups):
+        settings, names = schema.settings(group), group.get("param_names", ())
+        for index, param in enumerate(group["params"]):
+            state, local = optimizer.state.get(param, {}), shards.local(param)
+            if state and (route := stepper.cache.last_route(position, settings)):
+                path, reason = route.path.value, route.reason
+            else:
+                path, reason = forecast(param, state, settings)
+            size = sum(shards.local(x).nbytes for x in state.values() if isinstance(x, Tensor))
+            elements = 0 if is_lazy(param) else local.numel()
+            key = (str(number), path, reason, str(param.dtype).removeprefix("torch."), str(local.device))
+            yield key, _Row(str(names[index] if index < len(names) else index), elements, size)
+            position += 1
