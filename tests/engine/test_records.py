@@ -6,7 +6,6 @@ import pytest
 import torch
 from helpers import assert_identical
 from internals import (
-    ADAM,
     Batch,
     Neighbours,
     Options,
@@ -15,7 +14,7 @@ from internals import (
     StateOptions,
     changed_in,
     neighbours_in,
-    rule_with,
+    rule_of,
 )
 
 import adamite
@@ -55,7 +54,7 @@ def tensor():
 @pytest.fixture
 def batch():
     settings = Settings(
-        Options(rule_with(ADAM), StateOptions()), {"lr": 0.1, "betas": (0.9, 0.999), "eps": 1e-8}
+        Options(rule_of(adamite.Adam), StateOptions()), {"lr": 0.1, "betas": (0.9, 0.999), "eps": 1e-8}
     )
     states = [{"step": torch.zeros(()), "exp_avg": tensor(), "exp_avg_sq": tensor()} for _ in range(3)]
     params, grads = ([tensor() for _ in range(3)] for _ in range(2))

@@ -70,7 +70,7 @@ def _pieces(stored: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, dict[str, Te
 @torch.no_grad()
 def run_and_average_all_rows(run: Run, batch: Batch, indices: Sequence[int], verdict: Verdict) -> None:
     """`indices` are those of the parameters that have an average and a sparse gradient."""
-    pair = batch.settings_of(0).options.rule.adams_pair
+    pair = batch.settings_of(0).options.rule.traits.moments
     tables = [stored_of(batch.params[index], batch.states[index], pair) for index in indices]
     listed = [tuple(_torch.sparse_parts(batch.grads[index])[0]) for index in indices]
     before = [_rows(table, rows) for table, rows in zip(tables, listed)]

@@ -46,7 +46,7 @@ def check_options(options: Options) -> None:
             f"state_dtype='packed' needs a pair of moments like Adam's, and {options.rule.name} has no such "
             "packed_pair; state_dtype=torch.bfloat16 works with any rule"
         )
-    if state.sparse == "rowwise" and not options.rule.is_adam:
+    if state.sparse == "rowwise" and not options.rule.traits.supports_rowwise:
         raise RuntimeError(
             f"sparse='rowwise' is for Adam's own update; {options.rule.name} can use sparse='lazy'"
         )
@@ -193,7 +193,7 @@ def _dtype_problem(key: str, dtype: torch.dtype, entry: Entry, options: Options)
         return f"has dtype {dtype}, but must be float64, float32, bfloat16, float16 or complex"
     if dtype.is_complex != entry.param.dtype.is_complex:
         return f"has dtype {dtype}, but the parameter has {entry.param.dtype}"
-    if options.rule.is_adam and key in entry.arrays:
+    if options.rule.traits.moments and key in entry.arrays:
         first, moment = next(iter(entry.arrays.items()))
         return None if dtype == moment.dtype else f"has dtype {dtype}, but {first} has {moment.dtype}"
     return None

@@ -71,7 +71,8 @@ def is_one_operator(batch: Batch) -> bool:
 
     if len(batch.params) == 0 or not can_be_one_operator([*batch.params]):
         return False
-    if not all([batch.options[number].rule.is_adam for number in dict.fromkeys(batch.groups)]):  # noqa: C419
+    rules = [batch.options[number].rule for number in dict.fromkeys(batch.groups)]
+    if not all([rule.traits.dynamo_can_trace for rule in rules]):  # noqa: C419
         return True
     options = tuple([_without_rule(batch.options[number]) for number in dict.fromkeys(batch.groups)])
     return bool(outlines.have_fused_kernels(tuple({p.device: None for p in batch.params}), options))
@@ -91,7 +92,7 @@ def call_operator(batch: Batch, safeguards: Safeguards) -> Tensor | None:
     for number in dict.fromkeys(batch.groups):
         options, group = batch.options[number], batch.settings[number]
         # Floats are quicker to read, but a user's rule may call a method of a setting that is a tensor.
-        given = {} if options.rule.is_adam else written[number]
+        given = {} if options.rule.traits.dynamo_can_trace else written[number]
         entries = tuple([(key, _outlined(x, given.get(key), numbers)) for key, x in group.items()])
         groups.append((number, options.rule.token, _without_rule(options), entries))
     numbers = [x.to(device) for x in numbers] or [torch.zeros((), dtype=widest_float(device), device=device)]

@@ -108,7 +108,7 @@ class Launch:
         if path is not Path.WHOLE and indices[0] in self.overlapping:
             path = Path.SINGLE_TENSOR
         tables = [*compress(range(len(records)), map(attrgetter("is_averaged_table"), records))]
-        return _KERNELS[path](records, part), indices, tables
+        return (records[0].options.rule.traits.kernel or _KERNELS[path])(records, part), indices, tables
 
     def is_clear_of(self, grad_addresses: Sequence[int]) -> bool:
         """Whether no gradient lies in memory that the step writes, and none did when the launch was made."""

@@ -18,7 +18,7 @@ def keys_by_kind(slots: Sequence[Slot]) -> tuple[tuple[str, ...], ...]:
 
 
 def formats_for(entry: Entry, slots: Iterable[Slot], options: Options) -> Formats:
-    pair = options.rule.pair if PACKED_MOMENTS.key in entry.arrays else options.rule.adams_pair
+    pair = options.rule.pair if PACKED_MOMENTS.key in entry.arrays else options.rule.traits.moments
     moments = [slot.key for slot in slots if slot.key in entry.arrays and slot.dtype is moment_dtype]
     given = entry.param, entry.grad, entry.arrays, options.state, options.differentiable, pair, moments
     return formats_of(*given, bool(options.track_norms))

@@ -13,14 +13,12 @@ from adamite import _torch
 from adamite.engine import programs, shards
 from adamite.kernels import cpu, devices, memory, offload, torch_fused, triton
 from adamite.kernels.batch import Entry, Options, ParameterError, Settings
-from adamite.maths import adam
-from adamite.maths.algorithms import ADAM
 from adamite.maths.coefficients import widest_float
 from adamite.maths.formats.slots import GRAD, PARAM, STEP, Slot
 from adamite.maths.formats.storage import Formats, real_dtype
 from adamite.maths.rule import real_shape
 from adamite.maths.tracing.groups import Form
-from adamite.maths.tracing.program import Layout, Program
+from adamite.maths.tracing.program import Program
 
 
 class Path(Enum):
@@ -81,7 +79,7 @@ def _choose(
     options: Options,
     addressable: bool,
 ) -> Route:
-    if entry.grad.is_sparse and program.needs_whole_tensors and not options.rule.own_update:
+    if entry.grad.is_sparse and program.needs_whole_tensors and not options.rule.traits.kernel:
         cause = (
             program.obstacle
             or "its rule needs a sum over the tensor or its size, as caution and clipping_threshold do"
@@ -148,11 +146,7 @@ def puts_counters_on_device(param: Tensor, options: Options, program: Program | 
         or _torch.dispatch_mode_is_active()
     ):
         return False
-    arrays, single = (adam.EXP_AVG.key, adam.EXP_AVG_SQ.key), torch.float32
-    layout = Layout(single, param.device, arrays, (), ((STEP.key, single),))
-    plain_adam = adam.rule_with(ADAM).program(layout, (), {"lr": 0.0, "betas": (0.0, 0.0), "eps": 0.0})
-    formats = Formats(single, single, tuple((key, single) for key in arrays), pair=arrays)
-    return triton.trial.failure(param.device, triton.trial.Variant(plain_adam, formats)) is None
+    return triton.trial.works_at_all(param.device)
 
 
 def counters_stay_on_device(
@@ -162,7 +156,7 @@ def counters_stay_on_device(
 
     A device without float64 cannot work out exact scalars, so there the wait is the lesser harm.
     """
-    if path in (Path.FUSED_CPU, Path.FUSED_ROWS) or options.rule.own_update:
+    if path in (Path.FUSED_CPU, Path.FUSED_ROWS) or options.rule.traits.kernel:
         return False
     if options.capturable or options.differentiable or type(step) not in memory.PLAIN_TYPES:
         return True

@@ -19,9 +19,9 @@ from typing_extensions import Unpack
 from adamite import _torch, engine
 from adamite.engine import shards
 from adamite.integrations import subclasses
-from adamite.maths.adam import rule_with
-from adamite.maths.algorithms import ADAM
+from adamite.maths.rule import rule_of
 from adamite.optimizers import arguments
+from adamite.optimizers.adam import Adam
 from adamite.optimizers.adam_family import AdamSchema, turn_into
 from adamite.optimizers.arguments import UpdateOptions
 from adamite.optimizers.base import Optimizer as Ours
@@ -79,7 +79,7 @@ def checked(options: Mapping[str, Any]) -> dict[str, Any]:
     if unknown := options.keys() - UpdateOptions.__optional_keys__:
         known = ", ".join(UpdateOptions.__annotations__)
         raise TypeError(f"patch() got an unexpected keyword argument {min(unknown)!r}; it takes {known}")
-    schema = AdamSchema("Adam", rule_with(ADAM), (), {}, arguments.unsaved_defaults(()))
+    schema = AdamSchema("Adam", rule_of(Adam), (), {}, arguments.unsaved_defaults(()))
     plain = arguments.checked(options, schema.checks())
     engine.check_options(schema.options(plain))
     return {key: value for key, value in plain.items() if arguments.is_set(key, value)}

@@ -21,7 +21,8 @@ from adamite.maths import adam
 from adamite.maths.adam import EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ
 from adamite.maths.formats.slots import STEP
 from adamite.maths.formats.storage import Formats
-from adamite.maths.tracing.groups import Numbers
+from adamite.maths.modifiers import MODIFIERS
+from adamite.maths.tracing.groups import Form, Numbers
 from adamite.maths.tracing.program import Program
 
 
@@ -37,7 +38,8 @@ def heeds_scaler_arguments(device: str) -> bool:
 
 def can_express(entry: Entry, step: Tensor, program: Program, formats: Formats, options: Options) -> bool:
     return (
-        adam.is_plain_adam(options.rule, program)
+        options.rule.traits.matches_torch_fused
+        and {*map(program.reader.forms.get, MODIFIERS)} <= {Form.ABSENT, None, False}
         and not formats.is_measured
         and formats.is_plain
         and not formats.stochastic

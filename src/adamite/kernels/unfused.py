@@ -17,7 +17,6 @@ from adamite.kernels.tensor_ops import load_store
 from adamite.maths.coefficients import widest_float
 from adamite.maths.formats.slots import PARAM, STEP
 from adamite.maths.formats.storage import Formats
-from adamite.maths.modifiers import CAUTION, CLIPPING, is_on
 from adamite.maths.plain_call import CheckedState, Weight, read_only
 from adamite.maths.tracing.first_state import same_random_numbers
 from adamite.maths.tracing.groups import CHECKED_KEYS, Form, Numbers, checked_number, form_of, numbers_in
@@ -51,13 +50,13 @@ class Whole(Kernel):
     def _run(self, batch: Batch, table: Table, verdict: Verdict) -> None:
         if self._on_device or not verdict.skip:
             verdict = verdict if self._on_device else verdict._replace(skip=False)
-            squares: list[Any] = [
-                update(batch, index, self.formats, self._extras, verdict, self.program.has_mistake)
-                for index in range(len(batch.params))
-            ]
+            squares: list[Any] = [self._update(batch, index, verdict) for index in range(len(batch.params))]
             self.has_called_rule = True
             if self.formats.is_measured:
                 table.squares = torch.stack(squares)
+
+    def _update(self, batch: Batch, index: int, verdict: Verdict) -> Tensor | None:
+        return update(batch, index, self.formats, self._extras, verdict, self.program.has_mistake)
 
 
 def raise_mistake(batch: Batch, index: int, formats: Formats, extras: Sequence[str]) -> None:
@@ -80,14 +79,9 @@ def update(
     A rule that `has_mistake` is given copies, so that it leaves nothing half written.
     If the formats are measured, this gives the parameter's `storage.Squares`.
     """
-    (options, group), state = batch.settings_of(index), batch.states[index]
+    options, state = batch.settings_of(index).options, batch.states[index]
     copy = partial(load_store.copy_unless, verdict.skip)
     with torch.set_grad_enabled(options.differentiable):
-        if options.rule.own_update:
-            k = common(group, float(state[STEP.key]) + 1)
-            options.rule.own_update(batch.entry(index, dict(formats.state)), formats, k, group)
-            state[STEP.key].fill_(k.step)
-            return None
         on_copies = has_mistake or is_compiling() or options.differentiable or verdict.skip is not False
         on_copies = on_copies or not (load_store.is_wide(formats) and memory.span(batch.params[index]))
         entry, k, step, new, grad = _called(batch, index, formats, extras, verdict, on_copies)
@@ -111,11 +105,9 @@ def _called(
     k = Common._make([*[_placed(x, entry.param, formats) for x in (k.scale * verdict.scale, *k[1:-1])], step])
     old, grad = load_store.load(entry, formats, k.scale)
 
-    # Beside another 0-d tensor, torch would widen a 0-d weight to float64 half way through Adam's rule.
-    dtype = widest_float(grad.device) if grad.dim() == 0 and options.rule.is_adam else formats.compute
-    # Adam's rule can take a shard as it is, unless an option has it sum over the tensor.
-    is_elementwise = options.rule.is_adam and not any([is_on(group, key) for key in (CAUTION, CLIPPING)])  # noqa: C419
-    shard = WHOLE if is_elementwise else entry.shard
+    traits = options.rule.traits
+    dtype = widest_float(grad.device) if grad.dim() == 0 and traits.widens_0d_weights else formats.compute
+    shard = WHOLE if traits.is_elementwise and traits.is_elementwise(group) else entry.shard
     given = {
         key: _gathered(x.to(dtype, copy=True) if on_copies else x.detach().to(dtype), shard)
         for key, x in old.items()

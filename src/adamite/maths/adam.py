@@ -1,6 +1,5 @@
 """The one rule of Adam, AdamW, NAdam and RAdam. They differ only in their `Algorithm`."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar, cast
 
@@ -8,13 +7,10 @@ import torch
 from torch import Tensor
 
 from adamite.maths import modifiers
-from adamite.maths.algorithms import ADAM
 from adamite.maths.coefficients import Algorithm, Clock, Hyperparameters, Scalar, Symbol, as_scalar, select
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.formats.slots import Shape, Slot
-from adamite.maths.rule import Rule, rule_of
-from adamite.maths.tracing.groups import Form
-from adamite.maths.tracing.program import Program
+from adamite.maths.traits import Traits
 
 MU_PRODUCT = Slot("mu_product", Shape.SCALAR, fill=1.0)
 EXP_AVG = Slot("exp_avg")
@@ -30,7 +26,6 @@ class AdamRule:
     p' = p − (momentum·m' + gradient·g) / (root_scale·√v' + offset)
     """
 
-    _is_adam = True
     _algorithm: ClassVar[Algorithm]
     # The keys that every group has. One that only another member of the family has is the user's own.
     _group_keys: tuple[str, ...]
@@ -74,9 +69,26 @@ class AdamRule:
         return p - direction / (size.root_scale * root + size.offset)
 
     @classmethod
-    def _may_flush(cls, group: Mapping[str, Any]) -> Any:
-        """Flushing denormals can take about 3e-18 off √v, which must be small beside eps."""
-        return rule_of(cls).is_adam and as_scalar("eps", group["eps"]) >= 1e-15
+    def _rule_traits(cls) -> Traits:
+        return Traits(
+            name=cls._algorithm.name,
+            moments=(EXP_AVG.key, EXP_AVG_SQ.key),
+            supports_rowwise=True,
+            dynamo_can_trace=True,
+            widens_0d_weights=True,
+            refuses_division_by_zero=True,
+            is_elementwise=_has_no_sums,
+            may_flush=_eps_hides_flushing,
+        )
+
+
+def _has_no_sums(group: Mapping[str, Any]) -> bool:
+    return not (modifiers.is_on(group, modifiers.CAUTION) or modifiers.is_on(group, modifiers.CLIPPING))
+
+
+def _eps_hides_flushing(group: Mapping[str, Any]) -> Any:
+    """Flushing denormals can take about 3e-18 off √v, which must be small beside eps."""
+    return as_scalar("eps", group["eps"]) >= 1e-15
 
 
 def _setting(cls: Any, group: Mapping[str, Any], key: str, neutral: Any = False) -> Any:
@@ -108,11 +120,6 @@ def _advance_clock(cls: Any, state: dict[str, Tensor], h: Hyperparameters) -> Cl
     return Clock(step, state["mu_product"].to(step.dtype))
 
 
-def is_plain_adam(rule: Rule, program: Program) -> bool:
-    cls, forms = rule.owner, map(program.reader.forms.get, modifiers.MODIFIERS)
-    return rule.is_adam and cls._algorithm == ADAM and set(forms) <= {Form.ABSENT, None, False}
-
-
 def plus(x: Tensor, factor: Scalar, term: Tensor) -> Tensor:
     """x + factor·term. A zero factor drops the term, since 0·∞ is NaN."""
     if isinstance(factor, Tensor) and factor.requires_grad:
@@ -126,9 +133,3 @@ def _mean_like(x: Tensor, model: Tensor) -> Any:
     if isinstance(x, Symbol):
         return x.mean_like(model)
     return x if x.shape == model.shape else x.flatten(1).mean(1).view(model.shape)
-
-
-@functools.cache
-def rule_with(algorithm: Algorithm, *keys: str) -> Rule:
-    """The rule for a caller that has no class. `keys` are those of its groups beyond lr, betas and eps."""
-    return rule_of(type(algorithm.name, (AdamRule,), {"_algorithm": algorithm, "_group_keys": keys}))

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from itertools import count
 from typing import Any, ClassVar
@@ -16,6 +16,7 @@ from adamite.maths.tracing import first_state
 from adamite.maths.tracing.groups import Group
 from adamite.maths.tracing.program import Layout, Program
 from adamite.maths.tracing.trace import trace
+from adamite.maths.traits import Traits
 
 # A group's constants may be on a schedule, and so have no end.
 _MOST_REMEMBERED = 64
@@ -32,9 +33,7 @@ class Rule:
         token: Finds the rule again from inside a compiled graph, which can hold only constants.
         pair: The keys of the two moments that may be packed, if the class declares any.
         known: The slots that are recognised in a state even while no option asks for them.
-        is_adam: Whether both functions are the Adam family's own.
-        adams_pair: If so, the pair. Its second moment helps to tell whether an average has started.
-        own_update: Called with a parameter's real tensors in place of the rule, for what no rule can say.
+        traits: What the class declares about its two functions.
     """
 
     by_token: ClassVar["weakref.WeakValueDictionary[str, Rule]"] = weakref.WeakValueDictionary()
@@ -47,10 +46,10 @@ class Rule:
         self._declared: Mapping[str, Slot] = getattr(cls, "_declared_slots", {})
         self.known = {**SLOTS, **self._declared}
         definers = (_definer(cls.__mro__, name) for name in ("first_state", "update_rule"))
-        self.is_adam = all("_is_adam" in vars(kind) for kind in definers)
-        self.adams_pair = self.pair if self.is_adam else ()
-        self.name: str = cls._algorithm.name if self.is_adam else cls.__name__
-        self.own_update: Callable[..., None] | None = getattr(cls, "_own_update", None)
+        self.traits: Traits = (
+            cls._rule_traits() if all("_rule_traits" in vars(x) for x in definers) else Traits()
+        )
+        self.name: str = self.traits.name or cls.__name__
         self._predictions: dict[Hashable, list[first_state.Prediction]] = {}
         # The slots of a `first_state` that cannot be predicted, by what a state that has them looks like.
         self._seen_slots: dict[Hashable, list[Slot]] = {}
@@ -96,7 +95,7 @@ class Rule:
             with first_state.same_random_numbers(param.device):
                 _, slots = self.observe_first_state(param, param.detach(), group)
             self.remember(param, state, slots)
-        elif not self.is_adam and (unclaimed := state.keys() - self.known.keys() - {x.key for x in slots}):
+        elif unclaimed := state.keys() - self.known.keys() - {x.key for x in slots}:
             # An entry stays the rule's own although the settings under which it was made have changed.
             earlier = {x.key: x for other in self._predictions_for(param) for x in other.slots or ()}
             slots = [*slots, *(earlier[key] for key in state if key in unclaimed and key in earlier)]
@@ -140,13 +139,13 @@ class Rule:
         self._varying.update(*(x.captured.changed_numbers() for x in earlier))
         may_guard = self._guarded_traces < _MOST_GUARDED_TRACES
         self._guarded_traces += any(x.fits_but_for_guards(group) for x in earlier)
-        traced = partial(trace, self.owner, self.name, layout, shape, group, may_guard=may_guard)
+        traced = partial(trace, self.owner, self.name, self.traits, layout, shape, group, may_guard=may_guard)
         with _tracing:
             new, is_for_shape = traced(varying=self._varying)
             if new.obstacle and new.reader.reads_outside:
                 # The rule may need such a number as a constant, as `range` does.
                 new, is_for_shape = traced(varying=())
-        new.is_strict = self.is_adam and not new.has_branches
+        new.is_strict = self.traits.refuses_division_by_zero and not new.has_branches
         same = (x for x in self._distinct if x.does_the_same_as(new) and x.captured.are_unchanged())
         if (program := next(same, new)) is new:
             self._distinct[:] = [new, *self._distinct[:_MOST_REMEMBERED]]

@@ -1,11 +1,103 @@
+"""Adam and AdamW. `maths/adam.py` has the update that they share with NAdam and RAdam."""
+
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from adamite.maths.algorithms import ADAM
+from adamite.maths.coefficients import Algorithm, Clock, Hyperparameters, StepSize
+from adamite.maths.rule import rule_of
+from adamite.maths.traits import Traits
 from adamite.optimizers.adam_family import AdamFamily
 from adamite.optimizers.arguments import UpdateOptions
+from adamite.optimizers.list_step import as_group, options_for, step_lists
+
+
+def adam_step_size(clock: Clock, h: Hyperparameters) -> StepSize:
+    """Bias-corrected Adam (Kingma and Ba, algorithm 1)."""
+    return StepSize(
+        momentum=h.lr / (1 - h.beta1**clock.step),
+        root_scale=(1 - h.beta2**clock.step) ** -0.5,
+        offset=h.eps,
+    )
+
+
+ADAM = Algorithm("Adam", adam_step_size)
+
+
+def adam(
+    params: list[Tensor],
+    grads: list[Tensor],
+    exp_avgs: list[Tensor],
+    exp_avg_sqs: list[Tensor],
+    max_exp_avg_sqs: list[Tensor],
+    state_steps: list[Tensor],
+    foreach: bool | None = None,
+    capturable: bool = False,
+    differentiable: bool = False,
+    fused: bool | None = None,
+    grad_scale: Tensor | None = None,
+    found_inf: Tensor | None = None,
+    has_complex: bool = False,
+    decoupled_weight_decay: bool = False,
+    *,
+    amsgrad: bool,
+    beta1: Tensor | float,
+    beta2: Tensor | float,
+    lr: float | Tensor,
+    weight_decay: float,
+    eps: float,
+    maximize: bool,
+) -> None:
+    """One step of [`Adam`][adamite.Adam].
+
+    `state_steps` holds one-element tensors that count finished updates; this call advances them.
+    Gradients are divided by `grad_scale`, and nothing changes if `found_inf` is not zero.
+    """
+    state = {"step": state_steps, "exp_avg": exp_avgs, "exp_avg_sq": exp_avg_sqs}
+    if amsgrad:
+        state["max_exp_avg_sq"] = max_exp_avg_sqs
+    group = as_group(lr, beta1, beta2, eps, maximize, weight_decay, decoupled_weight_decay, amsgrad)
+    options = options_for(_RULE, foreach, capturable, differentiable, fused)
+    step_lists(params, grads, state, group, options, grad_scale, found_inf)
+
+
+def adamw(
+    params: list[Tensor],
+    grads: list[Tensor],
+    exp_avgs: list[Tensor],
+    exp_avg_sqs: list[Tensor],
+    max_exp_avg_sqs: list[Tensor],
+    state_steps: list[Tensor],
+    foreach: bool | None = None,
+    capturable: bool = False,
+    differentiable: bool = False,
+    fused: bool | None = None,
+    grad_scale: Tensor | None = None,
+    found_inf: Tensor | None = None,
+    has_complex: bool = False,
+    *,
+    amsgrad: bool,
+    beta1: float | Tensor,
+    beta2: float | Tensor,
+    lr: float | Tensor,
+    weight_decay: float,
+    eps: float,
+    maximize: bool,
+) -> None:
+    """One step of [`AdamW`][adamite.AdamW]: `adam` with `decoupled_weight_decay=True`."""
+    adam(
+        *(params, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, state_steps),
+        *(foreach, capturable, differentiable, fused, grad_scale, found_inf),
+        decoupled_weight_decay=True,
+        amsgrad=amsgrad,
+        beta1=beta1,
+        beta2=beta2,
+        lr=lr,
+        weight_decay=weight_decay,
+        eps=eps,
+        maximize=maximize,
+    )
 
 
 class Adam(AdamFamily, torch.optim.Adam):
@@ -81,6 +173,10 @@ class Adam(AdamFamily, torch.optim.Adam):
         }
         AdamFamily.__init__(self, params, settings, options)
 
+    @classmethod
+    def _rule_traits(cls) -> Traits:
+        return super()._rule_traits()._replace(matches_torch_fused=cls._algorithm is ADAM)
+
 
 class AdamW(Adam, torch.optim.AdamW):
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019), in place of `torch.optim.AdamW`.
@@ -123,3 +219,7 @@ class AdamW(Adam, torch.optim.AdamW):
             "fused": fused,
         }
         AdamFamily.__init__(self, params, settings, options)
+
+
+# The functions share the rule of the class. It is fetched here because Dynamo could not trace `rule_of`.
+_RULE = rule_of(Adam)

@@ -18,7 +18,7 @@ from adamite.state import bitsandbytes, foreign
 
 class AdamSchema(BuiltInSchema):
     def translated(self, saved: Group, states: list[Any]) -> tuple[Group, list[Any]]:
-        return bitsandbytes.as_torch_group(saved, states) if self.rule.is_adam else saved, states
+        return bitsandbytes.as_torch_group(saved, states) if self.rule.traits.moments else saved, states
 
     def check_saved(self, saved: Group, states: list[Any], live: Group) -> None:
         foreign.check_group(saved, live, self.group_keys, self.name)

@@ -1,3 +1,5 @@
+"""SparseAdam. It gives its step size to the update in `maths/adam.py`, which it shares with Adam."""
+
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -8,11 +10,49 @@ from torch.optim.optimizer import ParamsT
 
 from adamite import _torch
 from adamite.kernels.batch import Options, State
-from adamite.maths.algorithms import SPARSE_ADAM
-from adamite.maths.formats.slots import STEP
+from adamite.maths.coefficients import Algorithm, Clock, Hyperparameters, StepSize
+from adamite.maths.formats.slots import STEP, StateOptions
+from adamite.maths.rule import rule_of
 from adamite.optimizers import values
 from adamite.optimizers.adam_family import AdamFamily, AdamSchema
+from adamite.optimizers.list_step import as_group, step_lists
 from adamite.optimizers.schema import describe
+
+
+def sparse_adam_step_size(clock: Clock, h: Hyperparameters) -> StepSize:
+    """Adam with ε added to the uncorrected root (Kingma and Ba, end of section 2)."""
+    return StepSize(
+        momentum=h.lr * (1 - h.beta2**clock.step) ** 0.5 / (1 - h.beta1**clock.step),
+        root_scale=1.0,
+        offset=h.eps,
+    )
+
+
+SPARSE_ADAM = Algorithm("SparseAdam", sparse_adam_step_size)
+
+
+@_torch.outside_dynamo
+def sparse_adam(
+    params: list[Tensor],
+    grads: list[Tensor],
+    exp_avgs: list[Tensor],
+    exp_avg_sqs: list[Tensor],
+    state_steps: list[int],
+    *,
+    eps: float,
+    beta1: float,
+    beta2: float,
+    lr: float,
+    maximize: bool,
+) -> None:
+    """One step of [`SparseAdam`][adamite.SparseAdam].
+
+    Unlike the others, and like torch's, it takes integers that already count this update.
+    """
+    finished = [torch.tensor(float(count) - 1, dtype=torch.float64, device="cpu") for count in state_steps]
+    state = {"step": finished, "exp_avg": exp_avgs, "exp_avg_sq": exp_avg_sqs}
+    options = Options(rule_of(SparseAdam), StateOptions(sparse="lazy"))
+    step_lists(params, grads, state, as_group(lr, beta1, beta2, eps, maximize), options)
 
 
 class _SparseSchema(AdamSchema):

@@ -66,7 +66,7 @@ class _Guard:
 def _can_be_in_a_graph(program: Program, rule: Rule, params: list[Tensor]) -> bool:
     if program.obstacle:
         return False
-    if rule.is_adam:  # Dynamo may be given the rule itself.
+    if rule.traits.dynamo_can_trace:  # Dynamo may be given the rule itself.
         return not program.reads_values
     # A graph keeps the group's numbers on the parameters' device, where no guard could read them.
     has_unreadable_guards = program.reader.has_guards and not all(param.is_cpu for param in params)
@@ -93,7 +93,7 @@ def list_for_tracing(
     rule, programs = schema.of(group).rule, dict.fromkeys(map(stepper.cache.program_of, batch.positions))
     obstacles += [True for x in programs if not _can_be_in_a_graph(x, rule, [*batch.params])]
     read = {key for program in programs for key in program.reader.forms}
-    if not rule.is_adam:  # The operator finds the slots again.
+    if not rule.traits.dynamo_can_trace:  # The operator finds the slots again.
         entries = (rule.prediction(param, group).entries for param in batch.params)
         read.update(key for each in entries for key, x in each.items() if form_of(x) is not Form.OTHER)
     settings_read += [key for key in group if key in read]
@@ -126,7 +126,7 @@ def traced_step(stepper: Stepper, optimizer: _torch.Optimizer, schema: Schema, r
                 return False
             for param, sources in zip(idle_params, slots.unflatten(idle_keys, idle_tensors)):
                 waiting.append(
-                    idle.Idle(param, sources, group["ema_decay"], schema.of(group).rule.adams_pair)
+                    idle.Idle(param, sources, group["ema_decay"], schema.of(group).rule.traits.moments)
                 )
             if params:
                 batch.params.extend(params)

@@ -63,14 +63,15 @@ def _in_group(
             except ValueError as error:
                 raise RuntimeError(f"{describe(optimizer.param_groups, position)}: {error}") from None
             decay = 0.0 if sources is None else checked_number("ema_decay", group["ema_decay"])
-            yield Idle(param, sources, decay, options.rule.adams_pair)
+            yield Idle(param, sources, decay, options.rule.traits.moments)
 
 
 def sources_of(param: Tensor, state: State, options: Options) -> State:
     """The tensors that the average depends on. Raises ValueError if one of them does not fit."""
     master = masters.slot_of(param, state, options) if masters.is_narrow(param) else None
     found = [
-        options.rule.known.get(key, Slot(key)) for key in averages.sources_in(state, options.rule.adams_pair)
+        options.rule.known.get(key, Slot(key))
+        for key in averages.sources_in(state, options.rule.traits.moments)
     ]
     wanted = [slot for slot in found if not slot.is_master or slot is master]
     for slot in wanted:

@@ -36,7 +36,7 @@ def is_original_radam(group: Mapping[str, Any]) -> bool:
 
 
 def migrate_state(saved: Mapping[str, Any], param: Tensor, options: Options) -> State:
-    renamed = {"m_schedule": MU_PRODUCT.key} if options.rule.is_adam else {}  # timm's.
+    renamed = {"m_schedule": MU_PRODUCT.key} if options.rule.traits.moments else {}  # timm's.
     state = {renamed.get(key, key): value for key, value in saved.items()}
     for key, value in state.items():
         if key not in options.rule.known or not options.rule.known[key].is_counter:

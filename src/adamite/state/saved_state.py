@@ -26,7 +26,7 @@ def read(schema: Schema, param: Tensor, saved: Any, owned: State, settings: Sett
     options = settings.options
     if not isinstance(saved, Mapping):
         raise ValueError(f"it is a {type(saved).__name__}, not a dict")
-    if options.rule.is_adam and bitsandbytes.is_its_state(saved):
+    if options.rule.traits.moments and bitsandbytes.is_its_state(saved):
         if is_lazy(param):
             raise ValueError("the parameter has no shape yet; run the model once first")
         kept, decoded = bitsandbytes.split(saved, param, options)

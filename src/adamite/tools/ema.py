@@ -118,7 +118,7 @@ def read_average(held: Held) -> Tensor:
     except ValueError as error:
         raise RuntimeError(f"{held.name()}: {error}") from None
     sources = {key: x.to(held.param.device, copy=key == WEIGHT_EMA.key) for key, x in sources.items()}
-    pair = held.options.rule.adams_pair
+    pair = held.options.rule.traits.moments
     averages.start(averages.stored_of(held.param, sources, pair), pair)
     average: Tensor = sources[WEIGHT_EMA.key]
     return average

@@ -42,7 +42,10 @@ def torch_state_dict(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """
     ours = unwrapped(optimizer, "torch_state_dict")
     schema, states = internals(ours).schema, {}
-    if not (isinstance(ours, torch.optim.Muon) or (isinstance(ours, _TORCH_CLASSES) and schema.rule.is_adam)):
+    if not (
+        isinstance(ours, torch.optim.Muon)
+        or (isinstance(ours, _TORCH_CLASSES) and schema.rule.traits.moments)
+    ):
         raise TypeError(f"torch_state_dict() cannot serve {type(ours).__name__}, which torch.optim lacks")
     if any(schema.of(group) is not schema for group in ours.param_groups):
         raise ValueError(

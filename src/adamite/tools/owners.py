@@ -13,16 +13,16 @@ from torch.optim import Optimizer
 
 from adamite.kernels import offload
 from adamite.kernels.batch import Options, State
-from adamite.maths.adam import rule_with
-from adamite.maths.algorithms import ADAM
 from adamite.maths.formats.slots import StateOptions
+from adamite.maths.rule import rule_of
+from adamite.optimizers.adam import Adam
 from adamite.optimizers.base import Optimizer as Ours
 from adamite.optimizers.base import innermost, internals, unwrapped
 from adamite.optimizers.schema import describe
 
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer]
 
-_NO_OPTIONS = Options(rule_with(ADAM), StateOptions())
+_NO_OPTIONS = Options(rule_of(Adam), StateOptions())
 _NAMES_SHOWN = 5
 
 

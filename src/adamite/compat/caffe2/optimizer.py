@@ -11,14 +11,15 @@ from adamite import _torch
 from adamite.compat.caffe2 import policies, rules, settings
 from adamite.kernels import sparse
 from adamite.kernels.batch import Batch, Entry, Settings, State
-from adamite.maths.algorithms import radam_step_size, sparse_adam_step_size
 from adamite.maths.coefficients import Clock, Hyperparameters
 from adamite.maths.formats.storage import Formats
 from adamite.maths.tracing.program import Common
 from adamite.optimizers import arguments, stepping, values
 from adamite.optimizers.adam_family import AdamFamily
 from adamite.optimizers.arguments import Group
+from adamite.optimizers.radam import radam_step_size
 from adamite.optimizers.schema import describe
+from adamite.optimizers.sparse_adam import sparse_adam_step_size
 
 _UNADAPTED = (1.0, 0.0)
 _NOT_FOR_GROUPS = {"weight_decay", "engine", "iter_val", "amsgrad", "maximize"}

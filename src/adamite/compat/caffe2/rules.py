@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from adamite.kernels import sparse
-from adamite.kernels.batch import Entry
-from adamite.maths.adam import EXP_AVG, EXP_AVG_SQ, AdamRule, rule_with
+from adamite.kernels.batch import Batch, Entry, Verdict
+from adamite.kernels.unfused import Whole
+from adamite.maths.adam import EXP_AVG, EXP_AVG_SQ, AdamRule
 from adamite.maths.coefficients import Algorithm, Clock, Hyperparameters, StepSize
 from adamite.maths.formats.slots import PARAM, STEP
 from adamite.maths.formats.storage import Formats
 from adamite.maths.rule import Rule, rule_of
-from adamite.maths.tracing.program import Common
+from adamite.maths.tracing.program import Common, common
+from adamite.maths.traits import Traits
 
 Rows = dict[str, Tensor]
 
@@ -31,18 +33,35 @@ ADAPTIVE = Algorithm("AdamOptimizer", _adaptive)
 MOMENTUM_ONLY = Algorithm("AdamOptimizer", _momentum_only)
 
 
-class _WithOwnUpdate(AdamRule):
-    """For a group whose `"update"` is one of the updates below."""
-
+class _Adaptive(AdamRule):
     _algorithm, _group_keys = ADAPTIVE, ()
 
-    @staticmethod
-    def _own_update(entry: Entry, formats: Formats, k: Common, group: Mapping[str, Any]) -> None:
-        group["update"](entry, formats, k, group)
+
+class _MomentumOnly(AdamRule):
+    _algorithm, _group_keys = MOMENTUM_ONLY, ()
 
 
-def rule_for(algorithm: Algorithm, has_own_update: bool) -> Rule:
-    return rule_of(_WithOwnUpdate) if has_own_update else rule_with(algorithm)
+class _OwnKernel(Whole):
+    """Hands each parameter to its group's `"update"`, which is one of the updates below."""
+
+    @torch.no_grad()
+    def _update(self, batch: Batch, index: int, verdict: Verdict) -> None:
+        group, step = batch.settings_of(index).group, batch.states[index][STEP.key]
+        k = common(group, float(step) + 1)
+        group["update"](self.entry(batch, index), self.formats, k, group)
+        step.fill_(k.step)
+
+
+class _WithOwnUpdate(_Adaptive):
+    @classmethod
+    def _rule_traits(cls) -> Traits:
+        return super()._rule_traits()._replace(kernel=_OwnKernel)
+
+
+def rule_for(algorithm: Algorithm, has_own_update: bool = False) -> Rule:
+    return rule_of(
+        _WithOwnUpdate if has_own_update else _Adaptive if algorithm is ADAPTIVE else _MomentumOnly
+    )
 
 
 class AdaptedRate:
@@ -66,7 +85,7 @@ class AdaptedRate:
 
         def advance(old: Rows, g: Tensor, index: sparse.Index) -> Rows:
             p, state = old.pop(PARAM), old | {STEP.key: torch.as_tensor(k.step)}
-            d = -rule_with(algorithm).owner.update_rule(torch.zeros_like(p), g, state, group)
+            d = -rule_for(algorithm).owner.update_rule(torch.zeros_like(p), g, state, group)
             sums.add_(torch.stack([(x * y).sum() for x, y in ((g, d), (g, g), (d, d))]).cpu())
             return {PARAM: p - rate * d, **{key: state[key] for key in old}}
 

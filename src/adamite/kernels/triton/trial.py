@@ -18,11 +18,14 @@ from adamite.kernels import addresses, devices, offload
 from adamite.kernels.batch import Batch, Safeguards, Verdict
 from adamite.kernels.triton.kernel import Triton
 from adamite.kernels.triton.layout import BLOCK
+from adamite.maths.adam import EXP_AVG, EXP_AVG_SQ, AdamRule
+from adamite.maths.coefficients import Algorithm, StepSize
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.formats import rounding, storage
-from adamite.maths.formats.slots import GRAD, PACKED_MOMENTS, PARAM
+from adamite.maths.formats.slots import GRAD, PACKED_MOMENTS, PARAM, STEP
 from adamite.maths.formats.storage import Formats
-from adamite.maths.tracing.program import FIRST_COUNTER, Common, Program
+from adamite.maths.rule import rule_of
+from adamite.maths.tracing.program import FIRST_COUNTER, Common, Layout, Program
 
 
 class Variant(NamedTuple):
@@ -78,6 +81,20 @@ def absence(device: str) -> str | None:
 
 def may_work(device: torch.device) -> bool:
     return absence(device.type) is None and device not in _failures
+
+
+class _SimplestAdam(AdamRule):
+    _algorithm = Algorithm("Adam", lambda clock, h: StepSize(h.lr, root_scale=1.0, offset=h.eps))
+    _group_keys = ()
+
+
+def works_at_all(device: torch.device) -> bool:
+    """Try a simple rule, for a caller that has to know before it has a program of its own."""
+    moments, single = (EXP_AVG.key, EXP_AVG_SQ.key), torch.float32
+    layout = Layout(single, device, moments, (), ((STEP.key, single),))
+    program = rule_of(_SimplestAdam).program(layout, (), {"lr": 0.0, "betas": (0.0, 0.0), "eps": 0.0})
+    formats = Formats(single, single, tuple((key, single) for key in moments), pair=moments)
+    return failure(device, Variant(program, formats)) is None
 
 
 def failure(device: torch.device, variant: Variant) -> str | None:

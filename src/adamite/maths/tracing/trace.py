@@ -19,11 +19,13 @@ from adamite.maths.tracing.groups import Group, TracedGroup
 from adamite.maths.tracing.program import Layout, Program, common
 from adamite.maths.tracing.sandbox import Sandbox
 from adamite.maths.tracing.tracer import Traced, Tracer, is_array
+from adamite.maths.traits import Traits
 
 
 def trace(
     owner: Any,
     name: str,
+    traits: Traits,
     layout: Layout,
     shape: Sequence[int],
     group: Group,
@@ -53,10 +55,12 @@ def trace(
 
     sandbox, outputs, obstacle, has_mistake = Sandbox(as_input), [], None, False
     try:
-        if hasattr(owner, "_own_update"):
+        if traits.kernel:
             raise Unfusable("has an update of its own")
         with torch.no_grad(), tracer:
-            outputs = tracer.branches.merged(partial(_run, owner, sandbox, tracer, layout, inputs, seen))
+            outputs = tracer.branches.merged(
+                partial(_run, owner, traits, sandbox, tracer, layout, inputs, seen)
+            )
     except IdentityError:
         raise
     except Exception as error:
@@ -95,7 +99,13 @@ def trace(
 
 
 def _run(
-    owner: Any, sandbox: Sandbox, tracer: Tracer, layout: Layout, inputs: dict[str, Node], group: TracedGroup
+    owner: Any,
+    traits: Traits,
+    sandbox: Sandbox,
+    tracer: Tracer,
+    layout: Layout,
+    inputs: dict[str, Node],
+    group: TracedGroup,
 ) -> list[Node]:
     """Run one way through the rule, and give the outputs that `Program.make_formulas` takes."""
     g = tracer.graph
@@ -110,7 +120,7 @@ def _run(
     tracer.raises = g.constant(False)
     group.start_again()
 
-    k = common(group, state[STEP.key], getattr(owner, "_may_flush", lambda _: 0.0)(group))
+    k = common(group, state[STEP.key], traits.may_flush(group) if traits.may_flush else 0.0)
     scale, *rest = [g.number(x.node if type(x) is Traced else float(x)) for x in k]
     scale = g("copy", scale)
     weight = sandbox.proxy(owner).update_rule(

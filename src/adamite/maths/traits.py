@@ -1,0 +1,36 @@
+"""What a class can declare about its rule, beyond what a trace finds out."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+
+class Traits(NamedTuple):
+    """Facts about one particular `first_state` and `update_rule`. The defaults are safe for any rule.
+
+    The class that defines both functions returns these from a class method `_rule_traits`. A subclass that
+    replaces either function goes back to the defaults.
+
+    Attributes:
+        name: The algorithm's name in messages, if that is not the name of the class.
+        moments: The keys of the first and the second moment, if the state is exactly that of torch's Adam.
+        supports_rowwise: Whether the update accepts a second moment with one value for each row.
+        dynamo_can_trace: Whether `torch.compile` may be given the update itself.
+        matches_torch_fused: Whether torch's fused Adam operator computes the same update.
+        widens_0d_weights: Whether a 0-d weight is updated in float64. torch would otherwise promote it half
+            way through the update, where it meets a float64 scalar.
+        refuses_division_by_zero: Whether a scalar that divides by zero is an error, and never infinity.
+        is_elementwise: Given a group, whether the update can take one shard of a tensor by itself.
+        may_flush: Given a group, whether denormal numbers may be taken for zero.
+        kernel: A `Kernel` class that makes the update in place of the rule, for what no rule can express.
+    """
+
+    name: str | None = None
+    moments: tuple[str, ...] = ()
+    supports_rowwise: bool = False
+    dynamo_can_trace: bool = False
+    matches_torch_fused: bool = False
+    widens_0d_weights: bool = False
+    refuses_division_by_zero: bool = False
+    is_elementwise: Callable[[Mapping[str, Any]], bool] | None = None
+    may_flush: Callable[[Mapping[str, Any]], Any] | None = None
+    kernel: Any = None
