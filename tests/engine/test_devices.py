@@ -21,8 +21,7 @@ from helpers import (
     snapshot,
     train,
 )
-from internals import SkipWatch, _torch, coefficients, shards, torch_fused
-from internals import norm as norms
+from internals import SkipWatch, _torch, coefficients, norms, shards, torch_fused
 from torch._dynamo.testing import CompileCounter
 from torch._dynamo.variables.optimizer import OptimizerVariable
 

@@ -130,7 +130,7 @@ def test_a_replay_uploads_once_and_outlives_the_cache(gpu, monkeypatch):
     replay = gpu.capture(one_step(ours))
     assert upload.call_count == 1
 
-    optimizer_internals(ours).stepper.cache.clear()
+    optimizer_internals(ours).stepper.planner.clear()
     # These would take the place of any table that had been freed.
     train(adamite.AdamW(parameters([(5,)], device=gpu.device), capturable=True), 1)
     replay()

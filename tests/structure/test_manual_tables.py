@@ -310,7 +310,7 @@ def test_an_option_acts_only_when_given_and_per_group_where_it_says_so(row):
 @each_row([row for row in OPTIONS if re.search("GPU|Triton", row[1])])
 def test_so_is_an_option_for_a_gpu(row, gpu, monkeypatch):
     if "insists" in row[1]:  # Where Triton is the default, insisting on it would not show.
-        monkeypatch.setattr(internals.routing, "_wants_triton", lambda _, options: bool(options.backend))
+        monkeypatch.setattr(internals.triton, "is_wanted", lambda _, options: bool(options.backend))
     check_option(row, gpu.device)
 
 

@@ -1,4 +1,4 @@
-"""Faults that no path can work around. They are found before anything is written."""
+"""Refusing options and tensors that no kernel could take. These checks run before anything is written."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from adamite import _torch
 from adamite.kernels import memory, offload
-from adamite.kernels.batch import Entry, Options, ParameterError
+from adamite.kernels.batch import Options, ParameterError, ParamTensors
 from adamite.maths.formats.slots import GRAD, PACKED, PARAM, SLOTS, STEP, Shape, Slot
 from adamite.maths.formats.storage import SUPPORTED_DTYPES
 from adamite.maths.tracing.program import Program
@@ -59,27 +59,29 @@ def check_options(options: Options) -> None:
         )
 
 
-def check_entry(
-    entry: Entry, state: Mapping[str, Any], slots: Sequence[Slot], options: Options
+def check_tensors(
+    tensors: ParamTensors, state: Mapping[str, Any], slots: Sequence[Slot], options: Options
 ) -> dict[str, memory.Span | None]:
-    """Raise if tensors that look like these cannot be updated. Returns their spans, by key."""
+    """Refuse tensors whose types, shapes or strides rule out an update. Return their spans by key."""
     check_options(options)
     counters = {slot.key: state[slot.key] for slot in slots if slot.is_counter}
-    if problem := _layout_problem(entry, options) or _counter_problem(entry, counters, options):
-        raise ParameterError(entry.position, problem)
-    spans, by_key = {}, {slot.key: slot for slot in slots}
-    for key, tensor in (entry.tensors() | {key: state[key] for key in by_key}).items():
-        problem = None if key in counters else _array_problem(key, by_key, tensor, entry, options)
+    if problem := _layout_problem(tensors, options) or _counter_problem(tensors, counters, options):
+        raise ParameterError(tensors.position, problem)
+    spans, slots_by_key = {}, {slot.key: slot for slot in slots}
+    for key, tensor in (tensors.by_key() | {key: state[key] for key in slots_by_key}).items():
+        problem = (
+            None if key in counters else _array_problem(key, slots_by_key.get(key), tensor, tensors, options)
+        )
         if not problem and key != GRAD:
             problem = _writing_problem(tensor)
         if problem:
-            raise _error(entry.position, key, problem)
+            raise _error(tensors.position, key, problem)
         spans[key] = memory.span(tensor)
     return spans
 
 
 def check_param(param: Tensor, options: Options, program: Program, position: int) -> None:
-    """The checks that each parameter needs for itself, even if another of its type and shape has passed."""
+    """Make the checks that each parameter needs, even if another of its type and shape has passed."""
     if program.needs_whole_tensors and _torch.is_flattened(param):
         raise ParameterError(
             position,
@@ -125,8 +127,8 @@ def _error(position: int, key: str, problem: str) -> ParameterError:
     return ParameterError(position, f"{_ROLES.get(key, f'its {key}')} {problem}")
 
 
-def _layout_problem(entry: Entry, options: Options) -> str | None:
-    layout = getattr(entry.grad, "layout", torch.strided)
+def _layout_problem(tensors: ParamTensors, options: Options) -> str | None:
+    layout = getattr(tensors.grad, "layout", torch.strided)
     if layout == torch.strided:
         return None
     if not options.state.sparse:
@@ -136,65 +138,58 @@ def _layout_problem(entry: Entry, options: Options) -> str | None:
         )
     if layout != torch.sparse_coo:
         return f"its gradient has layout {layout}, and only torch.sparse_coo is supported"
-    if offload.applies(entry.param, options):
+    if offload.applies(tensors.param, options):
         return "a sparse gradient cannot be used with offload_state=True; switch that off for its group"
     if options.capturable or options.differentiable:
         return "a sparse gradient cannot be used with capturable=True or differentiable=True"
-    if options.state.sparse == "rowwise" and entry.param.is_complex():
+    if options.state.sparse == "rowwise" and tensors.param.is_complex():
         return "sparse='rowwise' does not support complex parameters"
     return None
 
 
-def _counter_problem(entry: Entry, counters: Mapping[str, Tensor], options: Options) -> str | None:
+def _counter_problem(tensors: ParamTensors, counters: Mapping[str, Tensor], options: Options) -> str | None:
     for key, counter in counters.items():
         if not isinstance(counter, Tensor) or counter.numel() != 1:
             return f"its {key} must be a tensor with one element, not {counter!r}"
-        if options.capturable and counter.device != entry.param.device:
-            return f"capturable=True needs its {key} on {entry.param.device}, not on {counter.device}"
+        if options.capturable and counter.device != tensors.param.device:
+            return f"capturable=True needs its {key} on {tensors.param.device}, not on {counter.device}"
     if counters[STEP.key].requires_grad:
         return "`requires_grad` is not supported for `step`"
     return None
 
 
 def _array_problem(
-    key: str, slots: Mapping[str, Slot], tensor: Tensor, entry: Entry, options: Options
+    key: str, slot: Slot | None, tensor: Tensor, tensors: ParamTensors, options: Options
 ) -> str | None:
-    param, slot = entry.param, slots.get(key)
-    if not isinstance(tensor, Tensor):
-        return f"is a {type(tensor).__name__}, not a tensor"
-    if key != GRAD and tensor.layout != torch.strided:
+    """Say what is wrong with a tensor of the state or, without a slot, with the parameter or gradient."""
+    param = tensors.param
+    if isinstance(tensor, Tensor) and key != GRAD and tensor.layout != torch.strided:
         return f"has layout {tensor.layout}, but must be dense"
-    if slot is not None and slot.shape is Shape.OTHER:
-        fits = tensor.shape == slot.own_shape
-        return None if fits else f"has shape {tuple(tensor.shape)}, but first_state gives it {slot.own_shape}"
-    if problem := _dtype_problem(key, tensor.dtype, entry, options):
+    if problem := (slot or Slot(key)).shape_problem(tensor, param, options.state):
+        return problem
+    if slot and slot.shape is Shape.OTHER:
+        return None
+    if problem := _dtype_problem(key, tensor.dtype, tensors, options):
         return problem
     is_offloaded = slot is not None and tensor.is_cpu and offload.applies(param, options)
     if tensor.device != param.device and not is_offloaded:
         return f"is on {tensor.device}, but the parameter is on {param.device}"
-
-    shape = tensor.shape
-    if slot and slot.late_copy_of:
-        if shape != (wanted := entry.arrays[slot.late_copy_of].shape):
-            return f"has shape {tuple(shape)}, but {slot.late_copy_of} has {tuple(wanted)}"
-    elif shape != param.shape and not (
-        slot and slot.may_be_rowwise(options.state) and shape == param.shape[:1]
-    ):
-        return f"has shape {tuple(shape)}, but the parameter has {tuple(param.shape)}"
+    if slot and slot.late_copy_of and tensor.shape != (shape := tensors.arrays[slot.late_copy_of].shape):
+        return f"has shape {tuple(tensor.shape)}, but {slot.late_copy_of} has {tuple(shape)}"
     return None
 
 
-def _dtype_problem(key: str, dtype: torch.dtype, entry: Entry, options: Options) -> str | None:
-    """A rule's own arrays may have any float type, since `functional` is given them ready made."""
+def _dtype_problem(key: str, dtype: torch.dtype, tensors: ParamTensors, options: Options) -> str | None:
     if key in SLOTS:
-        wanted = SLOTS[key].dtype(entry.param.dtype, options.state)
+        wanted = SLOTS[key].dtype(tensors.param.dtype, options.state)
         return None if dtype == wanted else f"has dtype {dtype}, but must be {wanted}"
+    # A rule's own arrays may have any float type, since `functional` is given them ready made.
     if dtype not in SUPPORTED_DTYPES:
         return f"has dtype {dtype}, but must be float64, float32, bfloat16, float16 or complex"
-    if dtype.is_complex != entry.param.dtype.is_complex:
-        return f"has dtype {dtype}, but the parameter has {entry.param.dtype}"
-    if options.rule.traits.moments and key in entry.arrays:
-        first, moment = next(iter(entry.arrays.items()))
+    if dtype.is_complex != tensors.param.dtype.is_complex:
+        return f"has dtype {dtype}, but the parameter has {tensors.param.dtype}"
+    if options.rule.traits.moments and key in tensors.arrays:
+        first, moment = next(iter(tensors.arrays.items()))
         return None if dtype == moment.dtype else f"has dtype {dtype}, but {first} has {moment.dtype}"
     return None
 

@@ -1,38 +1,42 @@
-"""Warnings for packed moments that cannot hold what a run gives them."""
+"""Warning a user whose gradients or betas are beyond what packed moments can hold."""
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from adamite.engine.listing import describe
 from adamite.kernels import devices, memory
-from adamite.kernels.batch import Batch, Entry
+from adamite.kernels.batch import Batch, ParamTensors
 from adamite.kernels.tensor_ops import load_store
 from adamite.maths.formats import packing
 from adamite.maths.formats.slots import PACKED_MOMENTS
+from adamite.maths.tracing.groups import Group
 
-# A parameter is looked at after this many of its updates, and then at this interval. A look takes about
+# A parameter is sampled after this many of its updates, and then at this interval. A sample takes about
 # half as long as a step.
-_FIRST_LOOK, _UPDATES_BETWEEN_LOOKS = 16, 61
+_FIRST_SAMPLE, _UPDATES_BETWEEN_SAMPLES = 16, 61
 # A larger eps hides how coarsely the smallest second moments are stored.
 _SMALL_EPS = 30 * packing.SMALLEST_ROOT
 _SHARE_TOO_SMALL = 0.01
 
-_WAY_OUT = "give its group state_dtype=torch.bfloat16 or torch.float32"
+_REMEDY = "give its group state_dtype=torch.bfloat16 or torch.float32"
 _PROBLEMS = (
     f"its gradients exceed {packing.LARGEST_ROOT:.2g}, where state_dtype='packed' clips them, so training "
-    f"can converge to the wrong place. Scale the loss down, set max_grad_norm, or {_WAY_OUT}",
+    f"can converge to the wrong place. Scale the loss down, set max_grad_norm, or {_REMEDY}",
     f"its gradients are below {packing.SMALLEST_ROOT:.0g}, which state_dtype='packed' cannot hold, so its "
-    f"steps are too short. Scale the loss up, or {_WAY_OUT}",
+    f"steps are too short. Scale the loss up, or {_REMEDY}",
 )
 
 
-def check_betas(group: int, betas: Any) -> bool:
-    """Warn, and return True, if the format is poor at these. Tensors on an accelerator are not read."""
-    if not hasattr(betas, "__len__") or len(betas) < 2:  # A rule of one's own may have other names for them.
+def check_betas(group_id: int, betas: Any) -> bool:
+    """Warn, and return True, if packed moments are poor at these betas. Tensors on a device are not read."""
+    if (
+        not hasattr(betas, "__len__") or len(betas) < 2
+    ):  # A rule of one's on_device may have other names for them.
         return False
     beta1, beta2, *_ = betas
     if any(isinstance(beta, Tensor) and not beta.is_cpu for beta in (beta1, beta2)):
@@ -45,61 +49,62 @@ def check_betas(group: int, betas: Any) -> bool:
     else:
         return False
     _warn(
-        f"parameter group {group}: state_dtype='packed' is poor at betas=({float(beta1):g}, "
+        f"parameter group {group_id}: state_dtype='packed' is poor at betas=({float(beta1):g}, "
         f"{float(beta2):g}): {problem}. Keep beta1 <= 0.97 and beta1**2 <= beta2 <= 0.9999, "
-        f"or {_WAY_OUT}"
+        f"or {_REMEDY}"
     )
     return True
 
 
 class RangeWatch:
-    """Looks at each packed parameter now and then, and never waits for a device. Each warning comes once."""
+    """Samples each packed parameter now and then, without waiting for a device. It warns only once."""
 
     def __init__(self) -> None:
         self._updates: Counter[int] = Counter()
-        self._looks: list[tuple[list[int], devices.LateRead]] = []
+        self._pending: list[tuple[list[int], devices.LateRead]] = []
         self._warned: set[str] = set()
 
-    def see(self, batch: Batch, packed: Sequence[int], name_of: Callable[[int], str]) -> None:
-        """Call this after a step. `packed` are the indices of the parameters that have packed moments."""
-        part = batch.select(packed)
-        if devices.is_capturing(part.params[0].device):
+    def see(self, batch: Batch, groups: Sequence[Group]) -> None:
+        """Count a step that has updated these packed parameters. `groups` name them in a warning."""
+        if devices.is_capturing(batch.params[0].device):
             return
-        for number in dict.fromkeys(part.groups):
-            if "betas" not in self._warned and check_betas(number, part.settings[number].get("betas")):
+        for group_id in dict.fromkeys(batch.group_ids):
+            if "betas" not in self._warned and check_betas(group_id, batch.groups[group_id].get("betas")):
                 self._warned.add("betas")
 
         updates = self._updates
-        updates.update(part.positions)
+        updates.update(batch.positions)
         due = [
-            i for i, at in enumerate(part.positions) if updates[at] % _UPDATES_BETWEEN_LOOKS == _FIRST_LOOK
+            i
+            for i, at in enumerate(batch.positions)
+            if updates[at] % _UPDATES_BETWEEN_SAMPLES == _FIRST_SAMPLE
         ]
-        due = [i for i in due if type(part.params[i]) in memory.PLAIN_TYPES and not part.params[i].is_meta]
-        for device in {part.params[index].device for index in due}:
-            own = [index for index in due if part.params[index].device == device]
-            found = torch.stack([_look(part, index) for index in own])
-            look = devices.LateRead(found, has_stream=not found.is_cpu)
-            self._looks.append(([part.positions[index] for index in own], look))
+        due = [i for i in due if type(batch.params[i]) in memory.PLAIN_TYPES and not batch.params[i].is_meta]
+        for device in {batch.params[index].device for index in due}:
+            on_device = [index for index in due if batch.params[index].device == device]
+            flags = torch.stack([_sample(batch, index) for index in on_device])
+            sample = devices.LateRead(flags, has_stream=not flags.is_cpu)
+            self._pending.append(([batch.positions[index] for index in on_device], sample))
 
-        while self._looks and (arrived := self._looks[0][1].values()):
-            positions, _ = self._looks.pop(0)
+        while self._pending and (arrived := self._pending[0][1].values()):
+            positions, _ = self._pending.pop(0)
             for problem, flags in zip(_PROBLEMS, arrived[0].T.tolist()):
                 if any(flags) and problem not in self._warned:
                     self._warned.add(problem)
                     others = f" (and {sum(flags) - 1} more)" if sum(flags) > 1 else ""
-                    _warn(f"{name_of(positions[flags.index(True)])}{others}: {problem}")
+                    _warn(f"{describe(groups, positions[flags.index(True)])}{others}: {problem}")
 
 
 @torch.no_grad()
-def _look(batch: Batch, index: int) -> Tensor:
-    """A bool for each of the `_PROBLEMS`. Old spikes and moments that have decayed to nothing are neither."""
-    entry, eps = batch.entry(index, [PACKED_MOMENTS.key]), batch.settings_of(index).group.get("eps", 0.0)
-    if entry.grad.is_sparse:
-        grad = entry.grad.coalesce()
-        codes = entry.arrays[PACKED_MOMENTS.key][tuple(grad.indices())]
-        entry = Entry(grad.values(), grad.values(), {PACKED_MOMENTS.key: codes})
-    too_large, too_small, given = entry.param.new_zeros(3, dtype=torch.int64)
-    for piece in load_store.pieces(entry) if entry.param.numel() else ():
+def _sample(batch: Batch, index: int) -> Tensor:
+    """Return a bool for each of the `_PROBLEMS`. Old spikes and vanished moments do not count."""
+    tensors, eps = batch.tensors_of(index, [PACKED_MOMENTS.key]), batch.group_of(index).get("eps", 0.0)
+    if tensors.grad.is_sparse:
+        grad = tensors.grad.coalesce()
+        codes = tensors.arrays[PACKED_MOMENTS.key][tuple(grad.indices())]
+        tensors = ParamTensors(grad.values(), grad.values(), {PACKED_MOMENTS.key: codes})
+    too_large, too_small, nonzero = tensors.param.new_zeros(3, dtype=torch.int64)
+    for piece in load_store.pieces(tensors) if tensors.param.numel() else ():
         codes = piece.arrays[PACKED_MOMENTS.key].to(piece.param.device, non_blocking=True)
         sizes = codes & packing.V_FIELD
         too_large += (sizes.amax() >= packing.NEARLY_FULL_FIELD) & (
@@ -107,9 +112,9 @@ def _look(batch: Batch, index: int) -> Tensor:
         )
         if isinstance(eps, Tensor) or eps < _SMALL_EPS:
             has_gradient = piece.grad != 0
-            given += has_gradient.sum()
+            nonzero += has_gradient.sum()
             too_small += (has_gradient & (sizes <= packing.SMALLEST_FIELD)).sum() * (eps < _SMALL_EPS)
-    return torch.stack([too_large > 0, too_small > _SHARE_TOO_SMALL * given])
+    return torch.stack([too_large > 0, too_small > _SHARE_TOO_SMALL * nonzero])
 
 
 def _warn(message: str) -> None:

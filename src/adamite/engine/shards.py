@@ -1,15 +1,18 @@
-"""DTensors. Every path works on the local shards."""
+"""DTensors. Every kernel works on this rank's shards, and sums are completed across the ranks here."""
 
 import math
 import sys
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from adamite.kernels.batch import WHOLE, Batch, ParameterError, Settings, Shard, State
+from adamite.kernels.batch import UNSHARDED, Batch, ParameterError, Shard, State
 from adamite.maths.formats.slots import Shape
+from adamite.maths.tracing.program import Program
 
 
 def is_distributed(tensor: object) -> bool:
@@ -19,28 +22,25 @@ def is_distributed(tensor: object) -> bool:
 
 
 def localize(batch: Batch) -> Batch:
-    """The batch with each DTensor replaced by this rank's shard.
-
-    A state that does not fit its parameter is left empty.
-    """
+    """Replace each DTensor in the batch by this rank's shard."""
     if not any(map(is_distributed, batch.params)):
         return batch
     params, grads, states = list(batch.params), list(batch.grads), list(batch.states)
-    shards = [WHOLE] * len(params)
+    shards = [UNSHARDED] * len(params)
     param: Any
     for index, (param, position) in enumerate(zip(batch.params, batch.positions)):
         if is_distributed(param):
-            settings = batch.settings_of(index)
-            with torch.set_grad_enabled(settings.options.differentiable):
+            with torch.set_grad_enabled(batch.options_of(index).differentiable):
                 grads[index] = _local_grad(param, grads[index], position)
-                params[index], shards[index] = param.to_local(), _locate(param)
+                params[index], shards[index] = param.to_local(), _shard_of(param)
             try:
-                states[index] = local_state(param, states[index], settings, position)
+                states[index] = local_state(batch, index)
             except ParameterError:
-                # An empty state makes the engine repair the real one, or report what is wrong with it.
+                # An empty state makes the parameter stale, so that the real one is repaired or refused.
                 states[index] = {}
-    unchanged = batch.positions, batch.groups, batch.options, batch.settings
-    return Batch(params, grads, states, *unchanged, shards, originals=batch.params)
+    return Batch(
+        params, grads, states, batch.positions, batch.group_ids, batch.options, batch.groups, shards, batch
+    )
 
 
 def _local_grad(param: Any, grad: Any, position: int) -> Tensor:
@@ -51,19 +51,25 @@ def _local_grad(param: Any, grad: Any, position: int) -> Tensor:
     return local(grad if grad.placements == placements else grad.redistribute(placements=placements))
 
 
-def local_state(param: Any, state: State, settings: Settings, position: int) -> State:
+def local_state(batch: Batch, index: int) -> State:
+    """Return this rank's part of one parameter's state, from a batch that still has its DTensors."""
+    param, state, options = batch.params[index], batch.states[index], batch.options_of(index)
     if not (is_distributed(param) and state):
         return state
     # Under Dynamo the state has only what the step uses, and no rule can be asked for its slots.
     if torch.compiler.is_compiling():
         return {key: local(value) for key, value in state.items()}
-    found = {}
-    with torch.set_grad_enabled(settings.options.differentiable):
-        for key, shape, *_ in settings.slots(param, state):
+    local_entries = {}
+    with torch.set_grad_enabled(options.differentiable):
+        for key, shape, *_ in options.slots(param, batch.group_of(index), state):
             if key in state:
-                is_whole = shape in (Shape.SCALAR, Shape.OTHER)
-                found[key] = state[key] if is_whole else _local_array(key, state[key], param, position)
-    return found
+                is_replicated = shape in (Shape.SCALAR, Shape.OTHER)
+                local_entries[key] = (
+                    state[key]
+                    if is_replicated
+                    else _local_array(key, state[key], param, batch.positions[index])
+                )
+    return local_entries
 
 
 def _local_array(key: str, array: Any, param: Any, position: int) -> Tensor:
@@ -80,17 +86,17 @@ def _check_mesh(key: str, tensor: Any, param: Any, position: int) -> None:
 
 
 def distributed_arrays(batch: Batch) -> list[Tensor]:
-    """The DTensors that a step writes. Each has a version counter apart from its local shard's."""
+    """List the DTensors that a step writes. Each has a version counter apart from its local shard's."""
     arrays = (value for state in batch.states for value in state.values())
     return list(filter(is_distributed, (*batch.params, *arrays)))
 
 
-def _locate(param: Any) -> Shard:
-    """Numbers elements as the whole tensor does when it is cut along its first axis, as FSDP2 cuts it."""
+def _shard_of(param: Any) -> Shard:
+    """Locate this rank's shard. Cut along the first axis, as by FSDP2, its elements keep their numbers."""
     mesh = param.device_mesh
     coordinate = mesh.get_coordinate()
     if coordinate is None:  # This rank holds none of it.
-        return WHOLE
+        return UNSHARDED
     first_element, spread = 0, []
     for mesh_dim, placement in enumerate(param.placements):
         if not placement.is_replicate():
@@ -103,7 +109,7 @@ def _locate(param: Any) -> Shard:
 def across(
     spread: tuple[tuple[Any, int], ...], value: Tensor, combine: Callable[[list[Tensor]], Tensor]
 ) -> Tensor:
-    """The values of all ranks in `spread` combined, the same to the bit on each of them."""
+    """Combine the values of all ranks in `spread`. Each of them gets the same result, to the bit."""
     for mesh, mesh_dim in spread:
         # Shards that FSDP2 has offloaded are on the CPU, for which the mesh may have no backend.
         own = value.to(mesh.device_type)
@@ -113,13 +119,52 @@ def across(
     return value
 
 
-def distribute_like(param: Any, whole: Tensor) -> Tensor:
-    """This rank's part of a tensor that every rank holds in full. For an ordinary parameter, all of it."""
+def add_across_ranks(parts: Sequence[tuple[Sequence[int], Sequence[Shard], Tensor]]) -> None:
+    """Add the other ranks' sums in place. Each part has some parameters' positions, shards and lines of sums.
+
+    Each mesh takes one collective call. Ranks may route a parameter differently, so they go by position.
+    """
+    sharded = [
+        (position, shard.spread, sums[index])
+        for positions, shards, sums in parts
+        for index, (position, shard) in enumerate(zip(positions, shards))
+        if shard.spread
+    ]
+    by_spread: dict[Any, list[Tensor]] = defaultdict(list)
+    for _, spread, line in sorted(sharded, key=itemgetter(0)):
+        by_spread[spread].append(line)
+    for spread, lines in by_spread.items():
+        joined = torch.cat([line.to(lines[0]) for line in lines])
+        totals = across(spread, joined, lambda of_each_rank: sum(of_each_rank[1:], of_each_rank[0]))
+        for line, total in zip(lines, totals.split([len(line) for line in lines])):
+            line.copy_(total)
+
+
+def check_that_ranks_agree(programs: Sequence[Program], batch: Batch) -> None:
+    """Refuse a user's rule that only some ranks can fuse.
+
+    An unfused rule gathers each tensor and a fused one does not, so such ranks would deadlock.
+    """
+    indices = [index for index, program in enumerate(programs) if program.is_users]
+    obstacles, part = [programs[index].obstacle for index in indices], batch.select(indices)
+    votes = torch.tensor([[not x, bool(x)] for x in obstacles], dtype=torch.int32, device="cpu")
+    add_across_ranks([(part.positions, part.shards, votes)])
+    for position, obstacle, counts in zip(part.positions, obstacles, votes.tolist()):
+        if all(counts):
+            raise ParameterError(
+                position,
+                f"the rule can be fused on some ranks only (here {obstacle or 'it can'}). To do something on "
+                "one rank, call torch.distributed.get_rank() inside the rule",
+            )
+
+
+def distribute_like(param: Any, full: Tensor) -> Tensor:
+    """Shard a tensor that every rank holds in full as `param` is sharded, if that is a DTensor."""
     if not is_distributed(param):
-        return whole
+        return full
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(whole, param.device_mesh, param.placements, src_data_rank=None)
+    return distribute_tensor(full, param.device_mesh, param.placements, src_data_rank=None)
 
 
 def local(tensor: Any) -> Tensor:

@@ -1,4 +1,8 @@
-"""Assembling a step: first all that can be refused, then the norm if it is needed, then the writes."""
+"""The last two phases of a step, norm and run, and the whole step for a caller that has no optimizer.
+
+A step is: collect a `Batch`, plan it (`planner.py`), find the gradient norm, and run the kernels. Everything
+that can be refused is refused while planning, so a refused step has written nothing.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -9,29 +13,75 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from adamite import _torch
-from adamite.engine import compiled, measuring, shards, sums, undo
-from adamite.engine.cache import Cache, SharedCache, StateKeeper
-from adamite.engine.launch import Job, Launch
-from adamite.engine.safeguards import GO_AHEAD, NO_SAFEGUARDS, judge
-from adamite.kernels import cpu
-from adamite.kernels.batch import Batch, ParameterError, Safeguards, State, Verdict
+from adamite.engine import compiled, ema, norms, shards
+from adamite.engine.packed_range import RangeWatch
+from adamite.engine.plan import Job
+from adamite.engine.planner import SharedPlanner, Step
+from adamite.kernels.batch import Batch
+from adamite.kernels.safeguards import NO_SAFEGUARDS, NO_SCALE_OR_SKIP, Safeguards, ScaleAndSkip
 
-_SHARED_CACHE = SharedCache()
+_SHARED_PLANNER = SharedPlanner()
+_SHARED_RANGE_WATCH = RangeWatch()
 
 
-def update(
-    batch: Batch,
-    safeguards: Safeguards = NO_SAFEGUARDS,
-    cache: Cache = _SHARED_CACHE,
-    keeper: StateKeeper | None = None,
-) -> Tensor | None:
-    """Make one step on every parameter of `batch`, in place. A refused step writes nothing.
+def clip_and_check(step: Step, safeguards: Safeguards) -> ScaleAndSkip:
+    """Decide what the gradients are multiplied by, and whether the step is skipped."""
+    if safeguards is NO_SAFEGUARDS:
+        return NO_SCALE_OR_SKIP
+    batch, jobs = step.batch, step.jobs
+    sees_all_gradients = len(jobs) == 1 and not any(shard.spread for shard in batch.shards)
+    if sees_all_gradients and jobs[0].kernel.can_apply(safeguards):
+        return safeguards.defer(batch.params[0].device)
+    return norms.scale_and_skip(batch, [(job.kernel, job.batch) for job in jobs], safeguards)
 
-    Args:
-        batch: The parameters, gradients, state and settings.
-        safeguards: What clips, unscales or skips the step.
-        cache: What earlier calls found out about these tensors. It saves time, and never changes a result.
-        keeper: Supplies state that is missing or no longer fits. Without one, such state is refused.
+
+def run(step: Step, scale_and_skip: ScaleAndSkip) -> None:
+    """Write the parameters and their state."""
+    # A write through a raw pointer or a local shard would otherwise be hidden from autograd.
+    increment_version(step.written)
+    plan, jobs = step.plan, step.jobs
+    first_overlapping = len(jobs) - len(plan.overlaps.indices)
+    _run_together(jobs[:first_overlapping], scale_and_skip)
+    # Each of these has to see what the one before it has written, counters and gradients included.
+    for index in range(first_overlapping, len(jobs)):
+        part = jobs[index].batch
+        if plan.overlaps.involve_grads:
+            part = replace(part, grads=[part.grads[0].clone()])
+        (jobs[index],) = plan.jobs(part, slice(index, index + 1)) or [jobs[index]]
+        _run_together([jobs[index]], scale_and_skip)
+
+
+def _run_together(jobs: list[Job], scale_and_skip: ScaleAndSkip) -> None:
+    skip = scale_and_skip.skip
+    if skip is not False:  # A kernel whose counters are on the device finds out about a skip by itself.
+        jobs = [job for job in jobs if job.scalars.on_device or not skip]
+    for job in jobs:
+        if job.kernel.stages:
+            _add_sums(jobs, scale_and_skip)
+            break
+    for job in jobs:
+        job.scalars.advance(skip)
+        if job.sparse_with_ema:
+            job.squares = ema.run_with_sparse_gradients(job, scale_and_skip)
+        else:
+            job.squares = job.kernel.run(job.batch, job.scalars, scale_and_skip)
+
+
+def _add_sums(jobs: list[Job], scale_and_skip: ScaleAndSkip) -> None:
+    """Compute the rules' sums over whole tensors. Each stage of them takes a pass that only reads."""
+    stage = 0
+    while jobs := [job for job in jobs if stage < job.kernel.stages]:
+        all_sums = [job.kernel.sums(job.batch, job.scalars, stage, scale_and_skip) for job in jobs]
+        shards.add_across_ranks(
+            [(job.batch.positions, job.batch.shards, sums) for job, sums in zip(jobs, all_sums)]
+        )
+        for job, sums in zip(jobs, all_sums):
+            job.scalars.add_sums(stage, sums)
+        stage += 1
+
+
+def update(batch: Batch, safeguards: Safeguards) -> Tensor | None:
+    """Make a whole step on state that the caller has allocated, in a compiled graph or outside one.
 
     Returns:
         The norm of the unscaled gradients, if the safeguards needed it.
@@ -40,120 +90,27 @@ def update(
         ParameterError: If a parameter's tensors cannot be updated.
     """
     if is_dynamo_compiling():
-        if compiled.is_one_operator(batch):
-            return compiled.call_operator(batch, safeguards)
-        batch = shards.localize(compiled.with_tensor_numbers(batch))
-        verdict, norm = judge(batch, [(None, batch)], safeguards)
-        compiled.trace_rule(batch, verdict)
-        return norm
-    # Even when Dynamo has given up on tracing this function, it would still trace the functions called from
-    # here.
-    run = _update_outside_dynamo if _torch.dynamo_is_watching() else _update_eagerly
-    return run(batch, safeguards, cache, keeper)
+        return compiled.update_in_graph(batch, safeguards)
+    # Even when Dynamo has given up on this function, it would still trace the functions that it calls.
+    return (_update_outside_dynamo if _torch.dynamo_is_watching() else _update_eagerly)(batch, safeguards)
 
 
-def _update_eagerly(
-    batch: Batch, safeguards: Safeguards, cache: Cache, keeper: StateKeeper | None
-) -> Tensor | None:
-    if not batch.params:
-        return judge(batch, [], safeguards)[1]
-    launch, batch, jobs, written = _prepare(batch, cache, keeper)
-    # A write through a raw pointer or a local shard would otherwise be hidden from autograd.
-    increment_version(written)
-    if launch.may_raise:
-        with undo.on_error(jobs, cache, keeper):
-            norm = _judge_and_write(launch, batch, jobs, safeguards)
-    elif safeguards is NO_SAFEGUARDS and not launch.overlapping:
-        norm = None
-        _write(jobs, GO_AHEAD)
-    else:
-        norm = _judge_and_write(launch, batch, jobs, safeguards)
-    if launch.is_measured:
-        cache.measured += measuring.collected(jobs, safeguards)
-    if launch.packed:
-        cache.range_watch.see(batch, launch.packed, keeper.name_of if keeper else "parameter {}".format)
-    return norm
+def _update_eagerly(batch: Batch, safeguards: Safeguards) -> Tensor | None:
+    step = _SHARED_PLANNER.plan(batch)
+    while step.stale:
+        _SHARED_PLANNER.renew(step)
+    scale_and_skip = clip_and_check(step, safeguards)
+    run(step, scale_and_skip)
+    if step.plan.packed:
+        _SHARED_RANGE_WATCH.see(step.batch.select(step.plan.packed), ())
+    return scale_and_skip.norm
 
 
 _update_outside_dynamo = _torch.outside_dynamo(_update_eagerly)
 
 
-def _judge_and_write(launch: Launch, batch: Batch, jobs: list[Job], safeguards: Safeguards) -> Tensor | None:
-    verdict, norm = GO_AHEAD, None
-    if safeguards.are_on():
-        if len(jobs) == 1 and not any([shard.spread for shard in batch.shards]):  # noqa: C419
-            kernel, _, table, _ = jobs[0]
-            if (run_whole_step := kernel.with_safeguards(batch, table, safeguards)) is not None:
-                table.advance(False)
-                return run_whole_step()
-        verdict, norm = judge(batch, [job[:2] for job in jobs], safeguards)
-    shared = len(jobs) - len(launch.overlapping)
-    _write(jobs[:shared], verdict)
-    # Each of these has to see what the one before it has written, counters and gradients included.
-    for number, (_, part, *_) in enumerate(jobs[shared:], shared):
-        if launch.has_aliased_grads:
-            part = replace(part, grads=[part.grads[0].clone()])
-        (jobs[number],) = launch.jobs(part, slice(number, number + 1)) or [jobs[number]]
-        _write([jobs[number]], verdict)
-    return norm
-
-
-def _write(jobs: list[Job], verdict: Verdict) -> None:
-    if verdict.skip is not False:
-        jobs = [job for job in jobs if job[2].on_device or not verdict.skip]
-    for kernel, _, _, _ in jobs:
-        if kernel.stages:
-            sums.add_to_tables(jobs, verdict)
-            break
-    for _, _, table, run in jobs:
-        table.advance(verdict.skip)
-        run(verdict)
-
-
-def check(batch: Batch, cache: Cache, keeper: StateKeeper) -> None:
-    """All of `update` that comes before the writes: the refusals, and the keeper's new state."""
-    if batch.params:
-        _prepare(batch, cache, keeper)
-
-
-def _prepare(
-    batch: Batch, cache: Cache, keeper: StateKeeper | None
-) -> tuple[Launch, Batch, list[Job], list[Tensor]]:
-    mended: dict[Tensor, State] = {}
-    try:
-        prepared = launch, local, _, _ = cache.prepare(batch, keeper, mended)
-        if local.shards and not cache.agreed.issuperset(local.positions):
-            _check_that_ranks_agree(launch, local)
-            cache.agreed.update(local.positions)
-        if mended and keeper is not None:
-            keeper.keep(mended)
-    except cpu.CompileError:
-        cache.clear()
-        return _prepare(batch, cache, keeper)
-    except BaseException:
-        if mended:  # The cache has records of states that will not be kept.
-            cache.clear()
-        raise
-    return prepared
-
-
-def _check_that_ranks_agree(launch: Launch, batch: Batch) -> None:
-    """An unfused rule gathers each tensor and a fused one does not, so mixed ranks would wait for ever."""
-    own = [index for index, record in enumerate(launch.records) if record.program.is_users]
-    obstacles, part = [launch.records[index].program.obstacle for index in own], batch.select(own)
-    votes = torch.tensor([[not x, bool(x)] for x in obstacles], dtype=torch.int32, device="cpu")
-    sums.complete_across_ranks([(part.positions, part.shards, votes)])
-    for position, obstacle, counts in zip(part.positions, obstacles, votes.tolist()):
-        if all(counts):
-            raise ParameterError(
-                position,
-                f"the rule can be fused on some ranks only (here {obstacle or 'it can'}). To do something on "
-                "one rank, call torch.distributed.get_rank() inside the rule",
-            )
-
-
 def _run_operator(*arguments: Any) -> Tensor:
-    batch, safeguards = compiled.unpack(*arguments)
+    batch, safeguards = compiled.from_operator_arguments(*arguments)
     norm = update(batch, safeguards)
     return batch.params[0].new_empty((), dtype=torch.float64) if norm is None else norm
 

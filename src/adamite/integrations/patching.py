@@ -16,8 +16,9 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from typing_extensions import Unpack
 
-from adamite import _torch, engine
+from adamite import _torch
 from adamite.engine import shards
+from adamite.engine.checks import check_options
 from adamite.integrations import subclasses
 from adamite.maths.rule import rule_of
 from adamite.optimizers import arguments
@@ -81,7 +82,7 @@ def checked(options: Mapping[str, Any]) -> dict[str, Any]:
         raise TypeError(f"patch() got an unexpected keyword argument {min(unknown)!r}; it takes {known}")
     schema = AdamSchema("Adam", rule_of(Adam), (), {}, arguments.unsaved_defaults(()))
     plain = arguments.checked(options, schema.checks())
-    engine.check_options(schema.options(plain))
+    check_options(schema.options(plain))
     return {key: value for key, value in plain.items() if arguments.is_set(key, value)}
 
 
@@ -161,15 +162,13 @@ def _elements_and_state_bytes(optimizer: Ours) -> tuple[int, int]:
     """Of what is trained on this rank, once every parameter has had a gradient."""
     count = size = 0
     for group in optimizer.param_groups:
-        settings = internals(optimizer).schema.settings(group)
+        options = internals(optimizer).schema.options(group)
         for param in group["params"]:
             if param.requires_grad and not is_lazy(param):
-                arrays = [slot for slot in settings.slots(param, {}) if not slot.is_counter]
+                arrays = [slot for slot in options.slots(param, group, {}) if not slot.is_counter]
                 elements = shards.local(param).numel()
                 count += elements
-                size += elements * sum(
-                    slot.dtype(param.dtype, settings.options.state).itemsize for slot in arrays
-                )
+                size += elements * sum(slot.dtype(param.dtype, options.state).itemsize for slot in arrays)
     return count, size
 
 

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 
 from adamite.kernels.batch import Batch
-from adamite.kernels.kernel import Member
+from adamite.kernels.param import Param
 
 # A row of the address table, in int64, has the size, the number of the first element, and
 # the address of each stored array.
@@ -17,10 +17,10 @@ def row(size: int, addresses: Sequence[int]) -> bytes:
     return array("Q", (size, 0, *addresses)).tobytes()
 
 
-def address_table(members: Sequence[Member], batch: Batch) -> "array[int]":
+def address_table(params: Sequence[Param], batch: Batch) -> "array[int]":
     """A row for each parameter, flat. NumPy would take longer to get going than this takes in all."""
-    table = array("q", b"".join([member.row for member in members]))
+    table = array("q", b"".join([param.address_row for param in params]))
     if batch.shards:
-        width = len(table) // len(members)
+        width = len(table) // len(params)
         table[FIRST_ELEMENT::width] = array("q", [shard.first_element for shard in batch.shards])
     return table

@@ -1,4 +1,4 @@
-"""What a step is made of: tensors, and the settings of their groups."""
+"""The input of one step: parameters, gradients and state as flat lists, with their groups' settings."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from adamite.maths.coefficients import Scalar
 from adamite.maths.formats.slots import GRAD, PARAM, Slot, StateOptions
 from adamite.maths.rule import Rule, real_shape
 from adamite.maths.tracing.groups import Group
@@ -15,7 +14,11 @@ State: TypeAlias = dict[str, Any]
 
 
 class Options(NamedTuple):
-    """The choices that usually stay the same from step to step, and so are part of a parameter's record."""
+    """The settings of a group that decide how its state is stored and which kernel updates it.
+
+    They rarely change, so a `Param` stays valid for as long as they are equal. Numbers such as `lr` are not
+    options: a program reads those from the group on every step.
+    """
 
     rule: Rule
     state: StateOptions
@@ -36,7 +39,7 @@ class Options(NamedTuple):
 
     @property
     def wants_fused_kernel(self) -> bool:
-        """By asking for one, or by leaving the choice open."""
+        """Whether the user has asked for a fused kernel, or has left the choice open."""
         is_open = self.fused is None and self.foreach is None and not self.differentiable
         return bool(self.backend or self.fused or is_open)
 
@@ -44,117 +47,90 @@ class Options(NamedTuple):
     def insists_on_fused(self) -> bool:
         return bool(self.fused) and not self.paths_are_hints
 
+    def slots(self, param: Tensor, group: Group, state: Mapping[str, Any]) -> list[Slot]:
+        """List every entry that the parameter's state should hold under these options."""
+        return self.rule.slots(param, self.state, self.rule.own_slots(param, group, state))
+
 
 class Shard(NamedTuple):
-    """Where a local tensor lies in a distributed one."""
+    """Where this rank's part of a DTensor lies in the full tensor."""
 
     first_element: int = 0
-    # The (mesh, dimension) pairs across which the rest of it is spread.
+    # The (mesh, dimension) pairs across which the rest of the tensor is spread.
     spread: tuple[tuple[Any, int], ...] = ()
-    # The distributed tensor's.
+    # The mesh, placements and full shape of the DTensor.
     mesh: Any = None
     placements: Any = None
     shape: Sequence[int] = ()
 
 
-WHOLE = Shard()
+UNSHARDED = Shard()
 
 
-class Entry(NamedTuple):
-    """One parameter with its gradient and its array slots."""
+class ParamTensors(NamedTuple):
+    """One parameter with its gradient and the arrays of its state, or the same piece of each."""
 
     param: Tensor
     grad: Tensor
     arrays: dict[str, Tensor]
     position: int = 0
-    shard: Shard = WHOLE
+    shard: Shard = UNSHARDED
 
     def stored(self) -> dict[str, Tensor]:
+        """Return the tensors that a step writes, by key."""
         return {PARAM: self.param, **self.arrays}
 
-    def tensors(self) -> dict[str, Tensor]:
+    def by_key(self) -> dict[str, Tensor]:
         return {PARAM: self.param, GRAD: self.grad, **self.arrays}
 
-    def viewed(self, view: Callable[[Tensor], Tensor]) -> "Entry":
+    def viewed(self, view: Callable[[Tensor], Tensor]) -> "ParamTensors":
         arrays = {key: view(tensor) for key, tensor in self.arrays.items()}
-        return Entry(view(self.param), view(self.grad), arrays, self.position, self.shard)
-
-
-class Settings(NamedTuple):
-    """All that a group says about a step. The rule reads the rest from the group itself."""
-
-    options: Options
-    group: Group
-
-    def slots(self, param: Tensor, state: Mapping[str, Any]) -> list[Slot]:
-        """All that the parameter's state should hold under these settings."""
-        rule = self.options.rule
-        return rule.slots(param, self.options.state, rule.own_slots(param, self.group, state))
-
-
-class Safeguards(NamedTuple):
-    max_grad_norm: float | None = None
-    skip_nonfinite: bool = False
-    # GradScaler's two values. `found_inf` is the integer 0 when it saw no gradient.
-    grad_scale: Tensor | None = None
-    found_inf: Tensor | int | None = None
-    # An int64 on the first parameter's device. It counts the steps that `skip_nonfinite` skips.
-    skipped_steps: Tensor | None = None
-
-    # These two are methods because torch 2.10's Dynamo cannot trace a property of a named tuple.
-    def need_norm(self) -> bool:
-        return self.max_grad_norm is not None or self.skip_nonfinite
-
-    def are_on(self) -> bool:
-        return self.need_norm() or self.grad_scale is not None or self.found_inf is not None
-
-
-class Verdict(NamedTuple):
-    """What is known only once all gradients have been seen."""
-
-    scale: Scalar = 1.0
-    skip: bool | Tensor = False
+        return ParamTensors(view(self.param), view(self.grad), arrays, self.position, self.shard)
 
 
 @dataclass(slots=True)
 class Batch:
-    """The parameters that a step updates, as parallel lists, which can be checked without a Python loop."""
+    """The parameters that one step updates. Its lists are parallel, so loops that run in C can check them."""
 
     params: Sequence[Tensor]
     grads: Sequence[Tensor]
-    states: Sequence[State]
-    # Each parameter's index in its optimizer, which names it in errors.
+    states: list[State]
+    # Each parameter's index in its optimizer, counted through all groups.
     positions: Sequence[int]
-    # The number of each parameter's group. The members of a group stand together.
-    groups: Sequence[int]
-    # By number, each group's options and the group itself. They may have more groups than the batch uses.
+    # The index of each parameter's group. The parameters of a group stand together.
+    group_ids: Sequence[int]
+    # The options and the group for each such index. They may have more groups than the batch uses.
     options: Sequence[Options] | Mapping[int, Options]
-    settings: Sequence[Group] | Mapping[int, Group]
-    # The engine fills in the rest. If no parameter is distributed, `shards` and `originals` stay empty.
+    groups: Sequence[Group] | Mapping[int, Group]
+    # If any parameter is a DTensor, the engine puts this rank's shards in the lists above. It then notes
+    # where each of them lies, and keeps the batch that it was given.
     shards: Sequence[Shard] = ()
+    distributed: "Batch | None" = None
+    # The engine fills these in. Zero stands for a gradient without memory of its own.
     grad_addresses: Any = ()
-    # The parameters as the optimizer has them, where `params` has this rank's parts.
-    originals: Sequence[Tensor] = ()
 
-    def entry(self, index: int, keys: Iterable[str]) -> Entry:
+    def tensors_of(self, index: int, keys: Iterable[str]) -> ParamTensors:
         state = self.states[index]
         arrays = {key: state[key] for key in keys}
-        shard = self.shards[index] if self.shards else WHOLE
-        return Entry(self.params[index], self.grads[index], arrays, self.positions[index], shard)
+        shard = self.shards[index] if self.shards else UNSHARDED
+        return ParamTensors(self.params[index], self.grads[index], arrays, self.positions[index], shard)
 
-    def settings_of(self, index: int) -> Settings:
-        return Settings(self.options[self.groups[index]], self.settings[self.groups[index]])
+    def options_of(self, index: int) -> Options:
+        return self.options[self.group_ids[index]]
 
-    def whole_shape(self, index: int) -> tuple[int, ...]:
-        """A parameter's shape as its rule sees it, even if this rank has only a part of it."""
-        param, shard = self.params[index], self.shards[index] if self.shards else WHOLE
+    def group_of(self, index: int) -> Group:
+        return self.groups[self.group_ids[index]]
+
+    def full_shape(self, index: int) -> tuple[int, ...]:
+        """Return a parameter's shape as its rule sees it, even if this rank has only a part of it."""
+        param, shard = self.params[index], self.shards[index] if self.shards else UNSHARDED
         return real_shape(param.shape if shard.mesh is None else shard.shape, param.dtype)
 
     def select(self, indices: Sequence[int]) -> "Batch":
         if len(indices) == len(self.params):
             return self
 
-        def pick(column: Sequence[Any]) -> Sequence[Any]:
+        def pick(column: Sequence[Any]) -> Any:
             return column and [column[index] for index in indices]
 
         return Batch(
@@ -162,17 +138,17 @@ class Batch:
             pick(self.grads),
             pick(self.states),
             pick(self.positions),
-            pick(self.groups),
+            pick(self.group_ids),
             self.options,
-            self.settings,
+            self.groups,
             pick(self.shards),
+            self.distributed and self.distributed.select(indices),
             pick(self.grad_addresses),
-            pick(self.originals),
         )
 
 
 class ParameterError(RuntimeError):
-    """A fault in one parameter's tensors. An optimizer re-raises it under the parameter's name."""
+    """A fault in one parameter's tensors. An optimizer raises it again under the parameter's name."""
 
     def __init__(self, position: int, problem: str) -> None:
         super().__init__(position, problem)

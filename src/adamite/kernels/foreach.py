@@ -1,7 +1,7 @@
 """The foreach path: each operator of a rule runs on a list of tensors at once, through `torch._foreach_*`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, repeat
 from typing import Any
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from adamite import _torch
-from adamite.kernels import memory
-from adamite.kernels.batch import Batch, Entry
+from adamite.kernels import memory, obstacles
+from adamite.kernels.batch import Batch, ParamTensors
+from adamite.kernels.param import Param
 from adamite.kernels.scalars import share_of
 from adamite.kernels.single_tensor import ONE_TENSOR, Share, SingleTensor
 from adamite.kernels.tensor_ops import load_store, packed, stochastic
@@ -36,6 +37,13 @@ LISTS = ListOps()
 
 
 class Foreach(SingleTensor):
+    name = "foreach"
+    is_sequential = False
+
+    @classmethod
+    def obstacle(cls, param: Param, tensors: ParamTensors, counters: Mapping[str, Tensor]) -> str | None:
+        return obstacles.to_lists(param, tensors, counters)
+
     def _update_all(self, row: Share, batch: Batch, skip: bool | Tensor) -> list[Any]:
         # Holding the results back needs a `where`, and measuring them a sum. Neither has a foreach form.
         if skip is not False or self.formats.is_measured:
@@ -97,7 +105,7 @@ def _update_joined(
     on_tensors: Callable[..., Any] | None,
     formats: Formats,
     keys: Sequence[str],
-    pieces: Sequence[Entry],
+    pieces: Sequence[ParamTensors],
     k: Common,
 ) -> None:
     """Widen a bucket of 16-bit or packed tensors into one float32 tensor for each array, and update those.

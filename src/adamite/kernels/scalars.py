@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor
 from adamite import _torch
 from adamite.kernels.batch import Batch
 from adamite.kernels.devices import scalar_for
+from adamite.kernels.kernel import Kernel, Scalars
 from adamite.maths.coefficients import Scalar, widest_float
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.floats import ARRAYS, FLOATS
@@ -27,43 +28,6 @@ from adamite.maths.tracing.program import FIRST_COUNTER, Program
 # From this many rows on, NumPy is quicker than a loop.
 _MANY_ROWS = 12
 _first_of = itemgetter(0)
-
-
-class Roster(NamedTuple):
-    """What stays the same about a kernel's parameters from step to step."""
-
-    program: Program
-    # For each parameter, its group's place among the batch's.
-    ranks: "array[int]"
-    # The size of each whole tensor, if the program needs it.
-    sizes: Sequence[int]
-    # For each counter, an object for each parameter whose `value` it is. None if some have no address.
-    cells: Sequence[Sequence[Any]] | None
-
-
-class Table:
-    """This one has only the groups' numbers, for a kernel that sees to its own counters."""
-
-    on_device = True
-    # A row for each parameter. A kernel may write into it, and hand that part back.
-    sums: Tensor | None = None
-    # A row of `storage.Squares` for each parameter, which a kernel leaves here if its formats are measured.
-    squares: Tensor | None = None
-
-    def __init__(self, roster: Roster, batch: Batch, numbers: list[Numbers]) -> None:
-        self.numbers, self._roster = numbers, roster
-        if roster.program.stages:
-            param = batch.params[0]
-            shape = len(batch.params), roster.program.body.sum_count
-            self.sums = torch.ones(shape, dtype=widest_float(param.device), device=param.device)
-
-    def add_sums(self, stage: int, sums: Tensor) -> None:
-        assert self.sums is not None
-        places = self._roster.program.body.sums_in(stage)
-        self.sums[:, places.start : places.stop] = sums
-
-    def advance(self, skip: bool | Tensor) -> None:
-        """Write the new counters. If the step may be skipped, only a table on the device is asked to."""
 
 
 class _Item:
@@ -81,7 +45,7 @@ class _Item:
         self._counter.fill_(number)
 
 
-class HostTable(Table):
+class HostScalars(Scalars):
     """For counters that the host can read. Parameters whose inputs are the same share a row.
 
     Attributes:
@@ -92,8 +56,8 @@ class HostTable(Table):
 
     on_device = False
 
-    def __init__(self, roster: Roster, batch: Batch, numbers: list[Numbers]) -> None:
-        program, ranks, sizes, cells = roster
+    def __init__(self, kernel: Kernel, batch: Batch, numbers: list[Numbers]) -> None:
+        program, ranks, sizes, cells = kernel.program, kernel.group_places, kernel.sizes, kernel.counter_cells
         if program.reader.has_tensors:
             names = program.reader.numbers
             numbers = [(*map(checked_number, names, map(float, own)),) for own in numbers]
@@ -204,7 +168,7 @@ def _after_fault(program: Program, inputs: Numbers, error: Exception, lacks_sums
     raise ValueError(f"{program.name} cannot take step {rest[0] + 1:g}{listed}: {cause}") from None
 
 
-class DeviceTable(Table):
+class DeviceScalars(Scalars):
     """For counters that stay on the device, because reading them would make the host wait.
 
     A group's counters are stacked, so that its row costs the same few launches whatever its size. A column
@@ -212,13 +176,14 @@ class DeviceTable(Table):
     """
 
     @torch.no_grad()
-    def __init__(self, roster: Roster, batch: Batch, numbers: list[Numbers]) -> None:
-        super().__init__(roster, batch, numbers)
+    def __init__(self, kernel: Kernel, batch: Batch, numbers: list[Numbers]) -> None:
+        super().__init__(kernel, batch, numbers)
+        self._sizes = kernel.sizes
         self._members: list[list[int]] = [[] for _ in numbers]
-        for index, rank in enumerate(roster.ranks):
+        for index, rank in enumerate(kernel.group_places):
             self._members[rank].append(index)
         self._counters = [
-            [[_scalar(batch.states[index][key]) for index in members] for key in roster.program.counters]
+            [[_scalar(batch.states[index][key]) for index in members] for key in self.program.counters]
             for members in self._members
         ]
         self._old = [[*map(torch.stack, counters)] for counters in self._counters]
@@ -229,17 +194,15 @@ class DeviceTable(Table):
         for numbers, members, old in zip(self.numbers, self._members, self._old):
             device, dtype = old[0].device, widest_float(old[0].device)
             inputs: list[Scalar] = [scalar_for(device, _scalar(x), dtype) for x in numbers]
-            if self._roster.program.has_branches:  # A float could raise in a branch that is not taken.
+            if self.program.has_branches:  # A float could raise in a branch that is not taken.
                 inputs = [x if isinstance(x, Tensor) else old[0].new_full((), x, dtype=dtype) for x in inputs]
             inputs += [counter.to(dtype) for counter in old]
             # Filled on the device, since a graph could not capture an upload.
-            sizes = [
-                old[0].new_full((), n, dtype=dtype) for n in self._roster.sizes[members[0] : members[-1] + 1]
-            ]
+            sizes = [old[0].new_full((), n, dtype=dtype) for n in self._sizes[members[0] : members[-1] + 1]]
             inputs.append(torch.stack(sizes) if sizes else 0.0)
             if self.sums is not None:
                 inputs += self.sums[members[0] : members[-1] + 1].to(device).unbind(1)
-            self._columns.append([*self._roster.program.scalars.call(TENSOR_OPS, inputs)])
+            self._columns.append([*self.program.scalars.call(TENSOR_OPS, inputs)])
 
     @torch.no_grad()
     def add_sums(self, stage: int, sums: Tensor) -> None:

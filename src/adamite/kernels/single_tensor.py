@@ -9,17 +9,20 @@ import torch
 from torch import Tensor
 
 from adamite.kernels import sparse
-from adamite.kernels.batch import Batch, Entry, Verdict
+from adamite.kernels.batch import Batch, ParamTensors
 from adamite.kernels.devices import scalar_for
-from adamite.kernels.kernel import Kernel, Member, Run
+from adamite.kernels.kernel import Kernel
 from adamite.kernels.memory import PLAIN_TYPES
-from adamite.kernels.scalars import DeviceTable, HostTable, share_of
+from adamite.kernels.param import Param
+from adamite.kernels.safeguards import ScaleAndSkip
+from adamite.kernels.scalars import DeviceScalars, HostScalars, share_of
 from adamite.kernels.tensor_ops import load_store
 from adamite.kernels.tensor_ops.schedule import kind_of, schedule
 from adamite.maths.coefficients import widest_float
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.formats import storage
 from adamite.maths.tracing.graph import Formula
+from adamite.maths.tracing.groups import Numbers
 from adamite.maths.tracing.program import SCALE
 
 
@@ -40,7 +43,7 @@ class Share(NamedTuple):
     """What is worked out once for all parameters that take a row of the table."""
 
     indices: list[int]
-    entries: list[Entry]
+    entries: list[ParamTensors]
     columns: list[Any]
     run: Callable[..., Any]
     operands: Sequence[Any]
@@ -56,45 +59,54 @@ class Share(NamedTuple):
 class SingleTensor(Kernel):
     """It takes any tensor that torch's own operators do."""
 
-    def __init__(self, members: Sequence[Member], batch: Batch) -> None:
-        super().__init__(members, batch)
+    name = "single-tensor"
+    is_sequential = True
+
+    def __init__(self, params: Sequence[Param], batch: Batch) -> None:
+        super().__init__(params, batch)
         self._keys = [key for key, _ in self.formats.state]
         self._is_real = not any(map(Tensor.is_complex, batch.params))
         self._is_wide = self._is_real and load_store.is_wide(self.formats)
         self._has_rows = bool(self.formats.rowwise) or any([grad.is_sparse for grad in batch.grads])  # noqa: C419
         # A CPU op would convert a float anew for each tensor, which takes longer than a small op itself.
         self._wants_tensor_scalars = batch.params[0].is_cpu and not self._has_rows
-        for index in range(len(members)):
+        for index in range(len(params)):
             self._wants_tensor_scalars &= PLAIN_TYPES.issuperset(
-                map(type, batch.entry(index, self._keys).tensors().values())
+                map(type, batch.tensors_of(index, self._keys).by_key().values())
             )
 
-    def prepare(self, batch: Batch, table: HostTable | DeviceTable) -> Run:
+    def scalars(self, batch: Batch, numbers: list[Numbers]) -> HostScalars | DeviceScalars:
+        return (DeviceScalars if self.counters_stay_on_device else HostScalars)(self, batch, numbers)
+
+    def check(self, batch: Batch, scalars: HostScalars | DeviceScalars) -> None:
         for index in range(len(batch.params) if self._has_rows else 0):
-            sparse.check_indices(batch.entry(index, self._keys), self.formats)
-        return partial(self._run, batch, table)
+            sparse.check_indices(batch.tensors_of(index, self._keys), self.formats)
 
     def _rows(
-        self, batch: Batch, table: HostTable | DeviceTable, formula: Formula, verdict: Verdict
+        self,
+        batch: Batch,
+        scalars: HostScalars | DeviceScalars,
+        formula: Formula,
+        scale_and_skip: ScaleAndSkip,
     ) -> Iterator[Share]:
-        device, compute, scale = batch.params[0].device, self.formats.compute, verdict.scale
+        device, compute, scale = batch.params[0].device, self.formats.compute, scale_and_skip.scale
         if isinstance(scale, Tensor):
-            must_wait = not table.on_device and (scale.is_cpu or device.type == "cpu")
+            must_wait = not scalars.on_device and (scale.is_cpu or device.type == "cpu")
             scale = float(scale) if must_wait else scalar_for(device, scale, widest_float(device))
         largest = torch.finfo(compute).max
-        for columns, indices in table.by_row():
+        for columns, indices in scalars.by_row():
             # As in a kernel, a number beyond the range of the dtype becomes infinite.
             columns = [x * math.inf if type(x) is float and abs(x) > largest else x for x in columns]
             columns[SCALE] = columns[SCALE] * scale
-            entries = [batch.entry(index, self._keys) for index in indices]
+            entries = [batch.tensors_of(index, self._keys) for index in indices]
             if self.formats.rowwise:
                 yield Share(
-                    indices, entries, self._narrowed(columns, device), formula.call, (), table.on_device
+                    indices, entries, self._narrowed(columns, device), formula.call, (), scalars.on_device
                 )
                 continue
             made = schedule(formula, (*map(kind_of, columns),), formula is self.program.body.update)
             operands: Sequence[Any] = made.operands.call(TENSOR_OPS, columns)
-            if table.on_device or isinstance(scale, Tensor):
+            if scalars.on_device or isinstance(scale, Tensor):
                 columns, operands = self._narrowed(columns, device), self._narrowed(operands, device)
             elif self._wants_tensor_scalars:
                 operands = [
@@ -104,7 +116,7 @@ class SingleTensor(Kernel):
             if made.divisors and device.type != "cpu":
                 operands = _with_safe_divisors(operands, made.divisors, device, compute)
             yield Share(
-                indices, entries, columns, made.run, operands, table.on_device or isinstance(scale, Tensor)
+                indices, entries, columns, made.run, operands, scalars.on_device or isinstance(scale, Tensor)
             )
 
     def _narrowed(self, scalars: Sequence[Any], device: torch.device) -> list[Any]:
@@ -114,9 +126,11 @@ class SingleTensor(Kernel):
         return [scalar_for(device, x, dtype(x)) for x in scalars]
 
     @torch.no_grad()
-    def sums(self, batch: Batch, table: HostTable | DeviceTable, stage: int, verdict: Verdict) -> Tensor:
+    def sums(
+        self, batch: Batch, scalars: HostScalars | DeviceScalars, stage: int, scale_and_skip: ScaleAndSkip
+    ) -> Tensor:
         formats, body, found = self.formats, self.program.body, {}
-        for row in self._rows(batch, table, body.stages[stage], verdict):
+        for row in self._rows(batch, scalars, body.stages[stage], scale_and_skip):
             for place, (index, entry) in enumerate(zip(row.indices, row.entries)):
                 columns, operands = row.of(place)
                 parts = []
@@ -128,13 +142,16 @@ class SingleTensor(Kernel):
         return torch.stack([found[index] for index in range(len(found))])
 
     @torch.no_grad()
-    def _run(self, batch: Batch, table: HostTable | DeviceTable, verdict: Verdict) -> None:
-        skip = verdict.skip if table.on_device else False
+    def run(
+        self, batch: Batch, scalars: HostScalars | DeviceScalars, scale_and_skip: ScaleAndSkip
+    ) -> Tensor | None:
+        skip = scale_and_skip.skip if scalars.on_device else False
         squares: dict[int, Tensor] = {}
-        for row in self._rows(batch, table, self.program.body.update, verdict):
+        for row in self._rows(batch, scalars, self.program.body.update, scale_and_skip):
             squares.update(zip(row.indices, self._update_all(row, batch, skip)))
         if self.formats.is_measured and len(squares) == len(batch.params):
-            table.squares = torch.stack([squares[index] for index in range(len(squares))])
+            return torch.stack([squares[index] for index in range(len(squares))])
+        return None
 
     def _update_all(self, row: Share, batch: Batch, skip: bool | Tensor) -> list[Any]:
         """Gives each parameter's `storage.Squares`, if the formats are measured."""
@@ -145,7 +162,7 @@ class SingleTensor(Kernel):
                 if skip:
                     continue
                 advance = partial(self._advance_rows, row.run, columns, operands)
-                duplicates = batch.settings_of(0).options.duplicates
+                duplicates = batch.options_of(0).duplicates
                 squares.append(
                     sparse.update_rows(entry, formats, storage.common_of(columns), duplicates, advance)
                 )

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from adamite import _torch
-from adamite.kernels.batch import Entry, ParameterError
+from adamite.kernels.batch import ParameterError, ParamTensors
 from adamite.kernels.tensor_ops import load_store
 from adamite.maths.coefficients import widest_float
 from adamite.maths.elementwise import TENSOR_OPS
@@ -30,11 +30,11 @@ RowRule: TypeAlias = Callable[[dict[str, Tensor], Tensor, Index], dict[str, Tens
 _WIDENED = {torch.bfloat16: torch.float32, torch.float16: torch.float32, torch.complex32: torch.complex64}
 
 
-def by_rows(entry: Entry, formats: Formats) -> bool:
+def by_rows(entry: ParamTensors, formats: Formats) -> bool:
     return entry.grad.is_sparse or bool(formats.rowwise)
 
 
-def check_indices(entry: Entry, formats: Formats) -> None:
+def check_indices(entry: ParamTensors, formats: Formats) -> None:
     """torch builds sparse tensors unchecked, so a bad index would first show as a wild write."""
     grad = entry.grad
     if not grad.is_sparse:
@@ -96,7 +96,7 @@ def per_row(x: Tensor, like: Tensor) -> Tensor:
 
 
 def update_rows(
-    entry: Entry, formats: Formats, k: Common, duplicates: str, row_rule: RowRule
+    entry: ParamTensors, formats: Formats, k: Common, duplicates: str, row_rule: RowRule
 ) -> Tensor | None:
     """If the formats are measured, this gives the `storage.Squares` of the listed rows."""
     squares = None
@@ -130,7 +130,7 @@ def _put_rows(index: Index, table: Tensor, rows: Tensor) -> None:
     table.index_put_(index, rows)
 
 
-def _element_numbers(entry: Entry, index: Index, rows: Tensor) -> Tensor:
+def _element_numbers(entry: ParamTensors, index: Index, rows: Tensor) -> Tensor:
     width = math.prod(rows.shape[1:])
     firsts = row_numbers(index, entry.param.shape) * width
     return (firsts[:, None] + torch.arange(width, device=firsts.device)).view(rows.shape)

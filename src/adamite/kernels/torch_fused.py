@@ -5,7 +5,7 @@ They work out their own scalars, from counters that already count this step.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 
 from adamite import _torch
-from adamite.kernels.batch import Batch, Entry, Options, Verdict
-from adamite.kernels.kernel import Kernel, Member, Run
-from adamite.kernels.scalars import Table
+from adamite.kernels import obstacles
+from adamite.kernels.batch import Batch, ParamTensors
+from adamite.kernels.kernel import Kernel, Scalars
+from adamite.kernels.param import Param
+from adamite.kernels.safeguards import ScaleAndSkip
 from adamite.kernels.tensor_ops import load_store
 from adamite.maths import adam
 from adamite.maths.adam import EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ
 from adamite.maths.formats.slots import STEP
-from adamite.maths.formats.storage import Formats
 from adamite.maths.modifiers import MODIFIERS
-from adamite.maths.tracing.groups import Form, Numbers
-from adamite.maths.tracing.program import Program
+from adamite.maths.tracing.groups import Form
 
 
 def serves(device: str) -> bool:
@@ -36,7 +36,8 @@ def heeds_scaler_arguments(device: str) -> bool:
     return device in ("cpu", "cuda", "xpu") or (device == "mps" and torch.__version__ >= "2.13")
 
 
-def can_express(entry: Entry, step: Tensor, program: Program, formats: Formats, options: Options) -> bool:
+def can_express(param: Param, entry: ParamTensors, step: Tensor) -> bool:
+    program, formats, options = param.program, param.formats, param.options
     return (
         options.rule.traits.matches_torch_fused
         and {*map(program.reader.forms.get, MODIFIERS)} <= {Form.ABSENT, None, False}
@@ -51,24 +52,19 @@ def can_express(entry: Entry, step: Tensor, program: Program, formats: Formats, 
 
 
 class TorchFused(Kernel):
-    def __init__(self, members: Sequence[Member], batch: Batch) -> None:
-        super().__init__(members, batch)
+    name = "torch fused"
+
+    @classmethod
+    def obstacle(cls, param: Param, tensors: ParamTensors, counters: Mapping[str, Tensor]) -> str | None:
+        return obstacles.to_raw_memory(param, tensors, counters) or obstacles.to_aligned_access(tensors)
+
+    def __init__(self, params: Sequence[Param], batch: Batch) -> None:
+        super().__init__(params, batch)
         self._amsgrad = MAX_EXP_AVG_SQ.key in self.formats.stored
         self._heeds_scaler_arguments = heeds_scaler_arguments(batch.params[0].device.type)
 
-    def table(self, batch: Batch, numbers: list[Numbers]) -> Table:
-        return Table(self._roster, batch, numbers)
-
-    def prepare(self, batch: Batch, table: Table) -> Run:
-        members = defaultdict(list)
-        for index, group in enumerate(batch.groups):
-            members[group].append(index)
-        return partial(
-            self._run, [(group, self._operator(group)) for group in map(batch.select, members.values())]
-        )
-
     def _operator(self, group: Batch) -> Any:
-        options, settings = group.settings_of(0)
+        options, settings = group.options_of(0), group.group_of(0)
         hyper = adam.hyperparameters(options.rule.owner, settings)
         lr = hyper.lr
         if isinstance(lr, Tensor):
@@ -85,19 +81,27 @@ class TorchFused(Kernel):
         )
 
     @torch.no_grad()
-    def _run(self, groups: list[tuple[Batch, Any]], verdict: Verdict) -> None:
-        if not self._heeds_scaler_arguments and verdict.skip:  # This waits for the device.
+    def run(self, batch: Batch, scalars: Scalars, scale_and_skip: ScaleAndSkip) -> None:
+        if not self._heeds_scaler_arguments and scale_and_skip.skip:  # This waits for the device.
             return
-        for group, operator in groups:
-            if self._heeds_scaler_arguments and isinstance(verdict.skip, Tensor):
-                operator = partial(operator, found_inf=verdict.skip.to(group.params[0].device, torch.float32))
+        indices_by_group = defaultdict(list)
+        for index, group_id in enumerate(batch.group_ids):
+            indices_by_group[group_id].append(index)
+        for group in map(batch.select, indices_by_group.values()):
+            operator = self._operator(group)
+            if self._heeds_scaler_arguments and isinstance(scale_and_skip.skip, Tensor):
+                operator = partial(
+                    operator, found_inf=scale_and_skip.skip.to(group.params[0].device, torch.float32)
+                )
             steps = [state[STEP.key] for state in group.states]
-            if isinstance(verdict.skip, Tensor):
-                _torch.foreach.add_(steps, [1 - verdict.skip.to(steps[0].device, torch.float32)] * len(steps))
+            if isinstance(scale_and_skip.skip, Tensor):
+                _torch.foreach.add_(
+                    steps, [1 - scale_and_skip.skip.to(steps[0].device, torch.float32)] * len(steps)
+                )
             else:
                 _torch.foreach.add_(steps, 1)
-            if isinstance(verdict.scale, Tensor):
-                self._run_scaled(operator, group, steps, verdict.scale)
+            if isinstance(scale_and_skip.scale, Tensor):
+                self._run_scaled(operator, group, steps, scale_and_skip.scale)
             else:
                 operator(group.params, group.grads, *self._moments(group.states), steps)
 
@@ -108,7 +112,7 @@ class TorchFused(Kernel):
         if self._heeds_scaler_arguments and dtype.itemsize == 2:
             operator = partial(operator, grad_scale=factor.reciprocal().to(device, torch.float32))
             factor = torch.ones_like(factor)
-        for bucket in load_store.buckets(self.entry(group, index) for index in range(len(steps))):
+        for bucket in load_store.buckets(self.tensors_of(group, index) for index in range(len(steps))):
             rows, pieces = zip(*bucket)
             copies = _torch.foreach.mul([piece.grad for piece in pieces], factor.to(device, dtype))
             moments = self._moments([piece.arrays for piece in pieces])

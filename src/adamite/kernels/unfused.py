@@ -9,61 +9,62 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from adamite.kernels import memory, sparse
-from adamite.kernels.batch import WHOLE, Batch, Entry, Shard, Verdict
+from adamite.kernels.batch import UNSHARDED, Batch, ParamTensors, Shard
 from adamite.kernels.devices import scalar_for
-from adamite.kernels.kernel import Kernel, Member, Run
-from adamite.kernels.scalars import Table
+from adamite.kernels.kernel import Kernel, Scalars
+from adamite.kernels.param import Param
+from adamite.kernels.safeguards import NO_SCALE_OR_SKIP, ScaleAndSkip
 from adamite.kernels.tensor_ops import load_store
 from adamite.maths.coefficients import widest_float
 from adamite.maths.formats.slots import PARAM, STEP
 from adamite.maths.formats.storage import Formats
 from adamite.maths.plain_call import CheckedState, Weight, read_only
 from adamite.maths.tracing.first_state import same_random_numbers
-from adamite.maths.tracing.groups import CHECKED_KEYS, Form, Numbers, checked_number, form_of, numbers_in
+from adamite.maths.tracing.groups import CHECKED_KEYS, Form, checked_number, form_of, numbers_in
 from adamite.maths.tracing.program import Common, common
 from adamite.maths.tracing.purity import is_built_in
 
-_NO_VERDICT = Verdict()
 
+class Unfused(Kernel):
+    name = "whole tensors"
+    is_sequential = True
 
-class Whole(Kernel):
-    def __init__(self, members: Sequence[Member], batch: Batch) -> None:
-        super().__init__(members, batch)
+    def __init__(self, params: Sequence[Param], batch: Batch) -> None:
+        super().__init__(params, batch)
         self.stages = 0
         # A skipped step does not call the rule.
         self.has_called_rule = False
-        self._extras = *self.program.counters[1:], *members[0].others
+        self._extras = *self.program.counters[1:], *params[0].other_keys
 
-    def table(self, batch: Batch, numbers: list[Numbers]) -> Table:
-        return Table(self._roster, batch, numbers)
-
-    def prepare(self, batch: Batch, table: Table) -> Run:
-        for group in map(batch.settings.__getitem__, self.groups):
+    def check(self, batch: Batch, scalars: Scalars) -> None:
+        for group in map(batch.groups.__getitem__, self.group_ids):
             for key in group.keys() & CHECKED_KEYS:
                 for name, value, form in numbers_in(key, group[key], form_of(group[key])):
                     if form is Form.NUMBER:
                         checked_number(name, value)
         for index in range(len(batch.params)):
-            sparse.check_indices(self.entry(batch, index), self.formats)
-        return partial(self._run, batch, table)
+            sparse.check_indices(self.tensors_of(batch, index), self.formats)
 
-    def _run(self, batch: Batch, table: Table, verdict: Verdict) -> None:
-        if self._on_device or not verdict.skip:
-            verdict = verdict if self._on_device else verdict._replace(skip=False)
-            squares: list[Any] = [self._update(batch, index, verdict) for index in range(len(batch.params))]
-            self.has_called_rule = True
-            if self.formats.is_measured:
-                table.squares = torch.stack(squares)
+    def run(self, batch: Batch, scalars: Scalars, scale_and_skip: ScaleAndSkip) -> Tensor | None:
+        if not self.counters_stay_on_device:
+            if scale_and_skip.skip:
+                return None
+            scale_and_skip = scale_and_skip._replace(skip=False)
+        squares: list[Any] = [
+            self._update(batch, index, scale_and_skip) for index in range(len(batch.params))
+        ]
+        self.has_called_rule = True
+        return torch.stack(squares) if self.formats.is_measured else None
 
-    def _update(self, batch: Batch, index: int, verdict: Verdict) -> Tensor | None:
-        return update(batch, index, self.formats, self._extras, verdict, self.program.has_mistake)
+    def _update(self, batch: Batch, index: int, scale_and_skip: ScaleAndSkip) -> Tensor | None:
+        return update(batch, index, self.formats, self._extras, scale_and_skip, self.program.has_mistake)
 
 
 def raise_mistake(batch: Batch, index: int, formats: Formats, extras: Sequence[str]) -> None:
     """Call a rule whose trace has raised, on copies, so that the error comes from the user's own line."""
     if not (batch.shards and batch.shards[index].spread):  # Another rank may not be gathering.
         with same_random_numbers(batch.params[index].device), torch.no_grad():
-            _called(batch, index, formats, extras, _NO_VERDICT, on_copies=True)
+            _called(batch, index, formats, extras, NO_SCALE_OR_SKIP, on_copies=True)
 
 
 def update(
@@ -71,43 +72,53 @@ def update(
     index: int,
     formats: Formats,
     extras: Sequence[str],
-    verdict: Verdict,
+    scale_and_skip: ScaleAndSkip,
     has_mistake: bool = False,
 ) -> Tensor | None:
-    """`extras` are the keys of the rule's entries that are not arrays. A tensor in `verdict` is not read.
+    """`extras` are the keys of the rule's entries that are not arrays.
+    A tensor in `scale_and_skip` is not read.
 
     A rule that `has_mistake` is given copies, so that it leaves nothing half written.
     If the formats are measured, this gives the parameter's `storage.Squares`.
     """
-    options, state = batch.settings_of(index).options, batch.states[index]
-    copy = partial(load_store.copy_unless, verdict.skip)
+    options, state = batch.options_of(index), batch.states[index]
+    copy = partial(load_store.copy_unless, scale_and_skip.skip)
     with torch.set_grad_enabled(options.differentiable):
-        on_copies = has_mistake or is_compiling() or options.differentiable or verdict.skip is not False
+        on_copies = (
+            has_mistake or is_compiling() or options.differentiable or scale_and_skip.skip is not False
+        )
         on_copies = on_copies or not (load_store.is_wide(formats) and memory.span(batch.params[index]))
-        entry, k, step, new, grad = _called(batch, index, formats, extras, verdict, on_copies)
+        entry, k, step, new, grad = _called(batch, index, formats, extras, scale_and_skip, on_copies)
         for key, value in [(STEP.key, step), *[(key, new.pop(key)) for key in extras]]:
             copy(state[key], value)
         # Rounding works in place, and a rule may have returned any tensor.
         new = {key: x.to(formats.compute, copy=len(formats.stochastic) > 0) for key, x in new.items()}
-        return load_store.store_unless(verdict.skip, entry, formats, k, new, grad)
+        return load_store.store_unless(scale_and_skip.skip, entry, formats, k, new, grad)
 
 
 def _called(
-    batch: Batch, index: int, formats: Formats, extras: Sequence[str], verdict: Verdict, on_copies: bool
-) -> tuple[Entry, Common, Tensor, dict[str, Tensor], Tensor]:
+    batch: Batch,
+    index: int,
+    formats: Formats,
+    extras: Sequence[str],
+    scale_and_skip: ScaleAndSkip,
+    on_copies: bool,
+) -> tuple[ParamTensors, Common, Tensor, dict[str, Tensor], Tensor]:
     """What the rule makes of a parameter's tensors. The last is the gradient as it was loaded."""
-    (options, group), state = batch.settings_of(index), batch.states[index]
-    entry, counter = batch.entry(index, [key for key, _ in formats.state]), state[STEP.key]
+    options, group, state = batch.options_of(index), batch.group_of(index), batch.states[index]
+    entry, counter = batch.tensors_of(index, [key for key, _ in formats.state]), state[STEP.key]
     for key in formats.rowwise:
         entry.arrays[key] = sparse.per_row(entry.arrays[key], entry.param)
     step = counter.reshape(()).to(widest_float(counter.device)) + 1
     k = common(group, step)
-    k = Common._make([*[_placed(x, entry.param, formats) for x in (k.scale * verdict.scale, *k[1:-1])], step])
+    k = Common._make(
+        [*[_placed(x, entry.param, formats) for x in (k.scale * scale_and_skip.scale, *k[1:-1])], step]
+    )
     old, grad = load_store.load(entry, formats, k.scale)
 
     traits = options.rule.traits
     dtype = widest_float(grad.device) if grad.dim() == 0 and traits.widens_0d_weights else formats.compute
-    shard = WHOLE if traits.is_elementwise and traits.is_elementwise(group) else entry.shard
+    shard = UNSHARDED if traits.is_elementwise and traits.is_elementwise(group) else entry.shard
     given = {
         key: _gathered(x.to(dtype, copy=True) if on_copies else x.detach().to(dtype), shard)
         for key, x in old.items()
@@ -124,7 +135,7 @@ def _called(
             group = {key: x if key == "params" else _without_dimensions(x) for key, x in group.items()}
         checked = CheckedState(given, update_rule)
         if not is_built_in(update_rule):
-            weight = Weight.of((batch.originals or batch.params)[index], weight, scaled)
+            weight = Weight.of((batch.distributed or batch).params[index], weight, scaled)
         new = checked.with_weight(weight.shape, update_rule(weight, scaled, checked, read_only(group)))
     del new[STEP.key]
     new = {key: _own_part(x, shard) if key in old else x for key, x in new.items()}

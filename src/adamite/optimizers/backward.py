@@ -16,9 +16,10 @@ from torch.utils.hooks import RemovableHandle
 
 from adamite import _torch
 from adamite.engine import shards
-from adamite.engine.overlaps import Footprint
+from adamite.engine.listing import describe
+from adamite.engine.overlaps import Spans
 from adamite.kernels import memory
-from adamite.kernels.batch import Batch, Settings
+from adamite.kernels.batch import Batch, Options
 from adamite.optimizers import arguments
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.base import Optimizer, innermost, internals
@@ -30,7 +31,6 @@ from adamite.optimizers.freed_grad import (
     replace_gradient,
     second_gradient,
 )
-from adamite.optimizers.schema import describe
 from adamite.tools.owners import check_model
 
 _AVERAGED_LATER = (
@@ -187,10 +187,11 @@ class BackwardHandle:
             self._stepper.update(optimizer, batch)
             for number, position in zip(numbers, places.positions):
                 if number not in self._stamps:
-                    keys = {*schema.group_keys, *self._stepper.cache.program_of(position).reader.forms} - {
-                        "params"
-                    }
-                    self._stamps[number] = keys, _stamp(schema.settings(groups[number]), keys)
+                    keys = {
+                        *schema.group_keys,
+                        *self._stepper.planner.param_at(position).program.reader.forms,
+                    } - {"params"}
+                    self._stamps[number] = keys, _stamp(options[number], groups[number], keys)
             self._updated[id(param)] = param, replace_gradient(param, name_of)
 
     _update_outside_dynamo = _torch.outside_dynamo(_update)
@@ -237,7 +238,8 @@ class BackwardHandle:
                 )
         refuse_scaling(spent for _, spent in updated.values())
         for number, (keys, used) in stamps.items():
-            if used != _stamp(internals(optimizer).schema.settings(optimizer.param_groups[number]), keys):
+            group = optimizer.param_groups[number]
+            if used != _stamp(internals(optimizer).schema.options(group), group, keys):
                 raise RuntimeError(
                     f"the settings of parameter group {number} changed between backward() and step(), after "
                     "step_in_backward had used the old ones; set them before backward() or after step()"
@@ -255,11 +257,11 @@ def _ready_in_backward(optimizer: Optimizer) -> list[Tensor]:
     spans = {p: span for p in params if (span := memory.span(shards.local(p))) and span.start and span.length}
     starts, ends = np.array(list(spans.values()), np.uint64).reshape(-1, 2).T
     placed = list(spans)
-    shared = {placed[index] for index in Footprint(starts, ends).shared()}
+    shared = {placed[index] for index in Spans(starts, ends).shared()}
     return [param for param in params if param.requires_grad and param not in shared]
 
 
-def _stamp(settings: Settings, keys: Collection[str]) -> list[Any]:
+def _stamp(options: Options, group: Group, keys: Collection[str]) -> list[Any]:
     """Settings in a form that compares without reading a tensor."""
 
     def stamped(value: Any) -> Any:
@@ -269,7 +271,7 @@ def _stamp(settings: Settings, keys: Collection[str]) -> list[Any]:
             return value.tolist()
         return [*map(stamped, value)] if isinstance(value, tuple | list) else value
 
-    return [settings.options, *[stamped(settings.group.get(key)) for key in keys]]
+    return [options, *[stamped(group.get(key)) for key in keys]]
 
 
 def _refuse_conflicts(optimizer: Optimizer, model: Module | None) -> None:

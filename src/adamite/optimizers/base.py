@@ -13,8 +13,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
-from adamite import _torch, engine
+from adamite import _torch
 from adamite.engine import packed_range
+from adamite.engine.checks import check_options
+from adamite.engine.examine import predict_route
 from adamite.kernels import offload
 from adamite.maths.formats.slots import PACKED
 from adamite.maths.rule import Rule, rule_of
@@ -28,7 +30,6 @@ from adamite.state import conform as states
 from adamite.state import group_metadata, legacy, loading, masters
 from adamite.state.gathering import gatherable
 from adamite.state.partial_loads import Handout
-from adamite.tools.forecast import forecast
 
 _step_outside_dynamo = _torch.outside_dynamo(stepping.Stepper.step_after_dynamo)
 
@@ -162,7 +163,7 @@ class Optimizer(Safeguarded):
             raise type(error)(f"parameter group {len(self.param_groups)}: {error}") from None
         schema.complete_settings([whole := self.defaults | settings])
         schema.check_groups([whole])
-        engine.check_options(schema.options(whole))
+        check_options(schema.options(whole))
 
         torch.optim.Optimizer.add_param_group(self, param_group)
         param_group.update({key: settings[key] for key in checks if key in settings})
@@ -225,10 +226,10 @@ class Optimizer(Safeguarded):
         self._wait_for_offloaded_state()
         self._schema.complete_settings(self.param_groups)
         for group in self.param_groups:
-            settings = self._schema.settings(group)
+            options = self._schema.options(group)
             for param in filter(self.state.get, group["params"]):
                 if not is_lazy(param):
-                    states.add_what_torch_expects(param, self.state[param], settings)
+                    states.add_what_torch_expects(param, self.state[param], options, group)
         note = group_metadata.of_averages(self.state.values()) if self._stepper.is_trained else None
         state_dict = torch.optim.Optimizer.state_dict(self)
         for group in state_dict.get("param_groups", ()):
@@ -267,7 +268,7 @@ class Optimizer(Safeguarded):
         # An old record might match the new addresses by chance, and the step would then overlook these
         # masters.
         if loaded.has_left_over_masters:
-            self._stepper.cache.clear()
+            self._stepper.planner.clear()
         self._prepare_for_capture()
 
         for post_hook in _torch.load_post_hooks(self):
@@ -277,9 +278,9 @@ class Optimizer(Safeguarded):
         """A loaded optimizer may be captured at once, and no kernel can have its trial during a capture."""
         self._place_skip_count()
         for group in self.param_groups:
-            if (settings := self._schema.settings(group)).options.capturable:
+            if (options := self._schema.options(group)).capturable:
                 for param in {(p.device, p.dtype): p for p in group["params"] if self.state.get(p)}.values():
-                    forecast(param, self.state[param], settings)
+                    predict_route(param, self.state[param], options, group)
 
     def _wait_for_offloaded_state(self) -> None:
         held = (self.state.get(param, {}) for group in self.param_groups for param in group["params"])

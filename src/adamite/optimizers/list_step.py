@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from adamite import engine
-from adamite.engine.safeguards import NO_SAFEGUARDS
-from adamite.kernels.batch import Batch, Options, Safeguards
+from adamite.engine import step
+from adamite.engine.checks import check_options
+from adamite.kernels.batch import Batch, Options
+from adamite.kernels.safeguards import NO_SAFEGUARDS, Safeguards
 from adamite.maths.adam import MU_PRODUCT, hyperparameters
 from adamite.maths.formats.slots import STEP, StateOptions
 from adamite.maths.rule import Rule
@@ -36,7 +37,7 @@ def step_lists(
     is_scaled = grad_scale is not None or found_inf is not None
     safeguards = Safeguards(grad_scale=grad_scale, found_inf=found_inf) if is_scaled else NO_SAFEGUARDS
     try:
-        engine.update(batch, safeguards)
+        step.update(batch, safeguards)
     except Exception:
         # The engine refuses whatever is not a tensor, but only this check can name the argument.
         _check_lists(params, grads, state)
@@ -75,7 +76,7 @@ def options_for(
 
 def _checked_options(rule: Rule, *choices: Any) -> Options:
     options = Options(rule, StateOptions(), *choices)
-    engine.check_options(options)
+    check_options(options)
     return options
 
 

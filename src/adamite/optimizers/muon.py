@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from adamite.engine.listing import describe
 from adamite.kernels.batch import Options
 from adamite.maths import modifiers
 from adamite.maths.formats.slots import PACKED
@@ -18,7 +19,6 @@ from adamite.optimizers.adam_family import AdamSchema
 from adamite.optimizers.arguments import AllOptions, Group
 from adamite.optimizers.base import Optimizer
 from adamite.optimizers.built_in import BuiltInSchema
-from adamite.optimizers.schema import describe
 
 USE_MUON = "use_muon"
 _MUONS_OWN = "momentum", "nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn"

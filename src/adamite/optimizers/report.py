@@ -7,8 +7,7 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from adamite.engine import norm as norms
-from adamite.engine import shards
+from adamite.engine import norms, shards
 from adamite.kernels.batch import Batch
 from adamite.kernels.devices import LateRead
 

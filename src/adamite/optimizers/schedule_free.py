@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from adamite.engine import routing
+from adamite.engine import counters
 from adamite.kernels.batch import Options, State
 from adamite.kernels.tensor_ops.load_store import copy_unless
 from adamite.maths import modifiers
@@ -117,7 +117,7 @@ class _ScheduleFreeSchema(BuiltInSchema):
             if not group["params"] or ((param := group["params"][0]).is_cpu and not group["capturable"]):
                 continue
             is_on_device = isinstance(group["lr"], Tensor) and not group["lr"].is_cpu
-            if is_on_device or routing.puts_counters_on_device(param, self.options(group)):
+            if is_on_device or counters.are_created_on_device(param, self.options(group)):
                 place = partial(torch.as_tensor, dtype=widest_float(param.device), device=param.device)
                 group.update({key: place(group[key]) for key in _Progress._fields})
 

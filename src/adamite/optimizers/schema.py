@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parameter import is_lazy
 from typing_extensions import Self
 
-from adamite.kernels.batch import Options, Settings, State
+from adamite.kernels.batch import Options, State
 from adamite.maths.formats.slots import SLOTS, STEP, StateOptions
 from adamite.maths.rule import Rule
 from adamite.optimizers import arguments, values
@@ -96,10 +96,13 @@ class Schema:
             foreign := sorted(saved.keys() & OPTIONS.keys() - live.keys() - arguments.IN_EVERY_CLASS.keys())
         ):
             return
-        settings = Settings(self.options(live), live | saved)
         for param, state in zip(live["params"], states):
             if isinstance(state, Mapping) and not is_lazy(param):
-                own = {*SLOTS, *self.rule.pair, *(slot.key for slot in settings.slots(param, state))}
+                own = {
+                    *SLOTS,
+                    *self.rule.pair,
+                    *(slot.key for slot in self.options(live).slots(param, live | saved, state)),
+                }
                 if extra := [key for key, x in state.items() if key not in own and isinstance(x, Tensor)]:
                     raise ValueError(
                         f"it has {foreign[0]!r} and the state {extra[0]!r}, so {self.name} did not save it"
@@ -153,9 +156,6 @@ class Schema:
         state = StateOptions(**{key: given[key] for key in StateOptions._fields if key in given})
         return Options(self.rule, state, **{key: given[key] for key in Options._fields if key in given})
 
-    def settings(self, group: Group) -> Settings:
-        return Settings(self.options(group), group)
-
     def refuse_in_groups(self, groups: Iterable[Group]) -> None:
         """A group can neither set nor opt out of an option that looks at all gradients."""
         for key in arguments.NOT_PER_GROUP:
@@ -182,14 +182,3 @@ class Schema:
     def finish_state(self, state: State, param: Tensor) -> State:
         """A subclass can adjust a parameter's loaded state here, or refuse it with ValueError."""
         return state
-
-
-def describe(groups: Sequence[Group], position: int) -> str:
-    """Name the parameter at `position`, counted through all groups."""
-    for number, group in enumerate(groups):
-        if position < len(group["params"]):
-            names = group.get("param_names", ())
-            name = repr(names[position]) if position < len(names) else position
-            return f"parameter {name} of group {number}"
-        position -= len(group["params"])
-    raise IndexError(position)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from adamite import _torch
+from adamite.engine.listing import describe
 from adamite.kernels.batch import Options, State
 from adamite.maths.coefficients import Algorithm, Clock, Hyperparameters, StepSize
 from adamite.maths.formats.slots import STEP, StateOptions
@@ -16,7 +17,6 @@ from adamite.maths.rule import rule_of
 from adamite.optimizers import values
 from adamite.optimizers.adam_family import AdamFamily, AdamSchema
 from adamite.optimizers.list_step import as_group, step_lists
-from adamite.optimizers.schema import describe
 
 
 def sparse_adam_step_size(clock: Clock, h: Hyperparameters) -> StepSize:

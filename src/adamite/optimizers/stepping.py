@@ -11,16 +11,20 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from adamite import engine
-from adamite.engine import NO_SAFEGUARDS, Safeguards, measuring
+from adamite.engine import ema, track_norms
+from adamite.engine.listing import describe, named
+from adamite.engine.packed_range import RangeWatch
+from adamite.engine.planner import Planner, Step
+from adamite.engine.step import clip_and_check, run
 from adamite.kernels import devices, offload
 from adamite.kernels.batch import Batch, ParameterError, State
+from adamite.kernels.safeguards import NO_SAFEGUARDS, Safeguards
 from adamite.maths.formats import slots
+from adamite.optimizers import undo
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.report import Report, SkipWatch
-from adamite.optimizers.schema import Schema, describe
-from adamite.state import idle
-from adamite.state.conform import Keeper, Preserved
+from adamite.optimizers.schema import Schema
+from adamite.state.conform import PendingStates, Preserved
 from adamite.state.partial_loads import Handout
 
 
@@ -78,7 +82,9 @@ class Stepper:
     """What an optimizer keeps between steps. None of it is pickled here."""
 
     def __init__(self) -> None:
-        self.cache = engine.Cache()
+        self.planner, self.range_watch = Planner(), RangeWatch()
+        self.proven: set[Hashable] = set()
+        self.newly_measured: list[track_norms.Measured] = []
         # Set by `step_in_backward`, which has made most of the step by the time it is called. It returns the
         # `id` of each parameter that it has updated.
         self.before_step: Callable[[], Collection[int]] | None = None
@@ -87,7 +93,7 @@ class Stepper:
         # What has to wait for the end of that.
         self.after_averages: list[Callable[[], None]] = []
         # What `track_norms` has found in the last step.
-        self.measured: list[measuring.Measured] = []
+        self.measured: list[track_norms.Measured] = []
         self.preserved: Preserved = {}
         # After the first step, a new average starts from the weight that it would have been following.
         self.has_stepped = False
@@ -111,7 +117,7 @@ class Stepper:
             safeguards = safeguards_of(optimizer, schema, report, batch)
             norm = self.finish(optimizer, schema, batch, safeguards, updated)
         except Exception:
-            self.cache.measured = []
+            self.newly_measured = []
             # GradScaler removes these only after a step that returns, and would unscale a retry twice.
             if vars(optimizer).pop("found_inf", None) is not None:
                 vars(optimizer).pop("grad_scale", None)
@@ -157,34 +163,71 @@ class Stepper:
         waiting = []
         listed = sum([len(group["params"]) for group in optimizer.param_groups])
         if len(batch.params) + len(updated) < listed:
-            waiting = idle.find(optimizer, schema, batch.params, updated)
+            options = [*map(schema.options, optimizer.param_groups)]
+            waiting = ema.find_idle(
+                optimizer.param_groups, optimizer.state, options, [*map(id, batch.params), *updated]
+            )
         norm = self.update(optimizer, batch, safeguards)
-        if self.measured or self.cache.measured:
-            self.measured, self.cache.measured = self.cache.measured, []
-            measuring.complete_across_ranks(self.measured)
-        schema.after_step(
-            optimizer.param_groups, was_skipped := partial(engine.was_skipped, safeguards, norm)
-        )
+        if self.measured or self.newly_measured:
+            self.measured, self.newly_measured = self.newly_measured, []
+            track_norms.add_across_ranks(self.measured)
+        schema.after_step(optimizer.param_groups, was_skipped := partial(safeguards.skips, norm))
         if waiting or not self.has_stepped:
             skip = was_skipped()
             if isinstance(skip, Tensor) and skip.is_cpu and not _is_capturable(optimizer):
                 skip = bool(skip)
-            idle.advance(waiting, optimizer.state, skip)
+            ema.advance_idle(waiting, optimizer.state, skip)
             self.has_stepped |= skip is not True
         self.is_trained = not is_priming
         return norm
 
-    def keeper(self, optimizer: Optimizer) -> Keeper:
-        return Keeper(optimizer, self.preserved, self.has_stepped)
+    def plan(self, optimizer: Optimizer, batch: Batch) -> tuple[Step, dict[int, Tensor]]:
+        planner, new = self.planner, {}
+        try:
+            step = planner.plan(batch)
+            if step.stale:
+                pending = PendingStates(self.preserved, self.has_stepped)
+                while step.stale:
+                    states = []
+                    for index in step.stale:
+                        param, state, position = (
+                            batch.params[index],
+                            batch.states[index],
+                            batch.positions[index],
+                        )
+                        if not state:
+                            new[position] = param
+                        states.append(
+                            pending.ensure_state(
+                                param, state, batch.options_of(index), batch.group_of(index), position
+                            )
+                        )
+                    planner.renew(step, states)
+                pending.commit(optimizer.state)
+        except ParameterError as error:
+            planner.clear()
+            raise named(optimizer.param_groups, error) from None
+        except BaseException:
+            planner.clear()
+            raise
+        return step, new
 
     def update(
         self, optimizer: Optimizer, batch: Batch, safeguards: Safeguards = NO_SAFEGUARDS
     ) -> Tensor | None:
         self.refuse_while_averaged("a step")
-        try:
-            return engine.update(batch, safeguards, self.cache, self.keeper(optimizer))
-        except ParameterError as error:
-            raise named(optimizer, error) from None
+        step, new = self.plan(optimizer, batch)
+        scale_and_skip = clip_and_check(step, safeguards)
+        if step.plan.calls_users_code:
+            with undo.on_error(step.jobs, self.proven, optimizer.state, new):
+                run(step, scale_and_skip)
+        else:
+            run(step, scale_and_skip)
+        if step.plan.tracks_norms:
+            self.newly_measured += track_norms.collect(step.jobs, safeguards)
+        if step.plan.packed:
+            self.range_watch.see(step.batch.select(step.plan.packed), optimizer.param_groups)
+        return scale_and_skip.norm
 
     def refuse_while_averaged(self, action: str) -> None:
         if self.holds_averages:
@@ -206,10 +249,6 @@ def _has_no_rate(optimizer: Optimizer) -> bool:
         if (isinstance(lr, Tensor) and (group.get("capturable") or not lr.is_cpu)) or lr != 0:
             return False
     return True
-
-
-def named(optimizer: Optimizer, error: ParameterError) -> RuntimeError:
-    return RuntimeError(f"{describe(optimizer.param_groups, error.position)}: {error.problem}")
 
 
 def _check_capture(optimizer: Optimizer) -> None:

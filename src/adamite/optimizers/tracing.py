@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from adamite import _torch, engine
-from adamite.engine import compiled
-from adamite.kernels.batch import Batch, ParameterError
-from adamite.maths.formats import slots
+from adamite import _torch
+from adamite.engine import compiled, ema
+from adamite.engine.step import update
+from adamite.kernels.batch import Batch
+from adamite.maths.formats.slots import WEIGHT_EMA
 from adamite.maths.rule import Rule
 from adamite.maths.tracing.groups import Form, form_of
 from adamite.maths.tracing.program import Program
@@ -20,7 +21,6 @@ from adamite.optimizers.arguments import Group
 from adamite.optimizers.report import Report
 from adamite.optimizers.schema import Schema
 from adamite.optimizers.stepping import Stepper
-from adamite.state import idle
 
 
 def _completed(schema: Schema, groups: Sequence[Group]) -> list[Group]:
@@ -84,13 +84,13 @@ def list_for_tracing(
     batch = stepping.batch_of(
         optimizer, schema, groups, list(group["params"]), range(first, first + count), [number] * count
     )
-    try:
-        engine.check(batch, stepper.cache, stepper.keeper(optimizer))
-    except ParameterError as error:
-        raise stepping.named(optimizer, error) from None
+    stepper.plan(optimizer, batch)
 
     obstacles, settings_read, params, grads, positions, keys, tensors, *of_idle = lists
-    rule, programs = schema.of(group).rule, dict.fromkeys(map(stepper.cache.program_of, batch.positions))
+    rule, programs = (
+        schema.of(group).rule,
+        dict.fromkeys(stepper.planner.param_at(x).program for x in batch.positions),
+    )
     obstacles += [True for x in programs if not _can_be_in_a_graph(x, rule, [*batch.params])]
     read = {key for program in programs for key in program.reader.forms}
     if not rule.traits.dynamo_can_trace:  # The operator finds the slots again.
@@ -101,9 +101,19 @@ def list_for_tracing(
     grads += batch.grads
     positions += batch.positions
     for param in batch.params:
-        keys.append(tuple(slot.key for slot in schema.settings(group).slots(param, optimizer.state[param])))
+        keys.append(
+            tuple(slot.key for slot in schema.options(group).slots(param, group, optimizer.state[param]))
+        )
         tensors += [optimizer.state[param][key] for key in keys[-1]]
-    idle.list_for_tracing(optimizer, schema, group, first, *of_idle)
+    idle_params, idle_keys, idle_tensors = of_idle
+    options = [*map(schema.options, groups)]
+    for param, sources, *_ in ema.find_idle(groups, optimizer.state, options, map(id, batch.params), number):
+        if sources is None:
+            del optimizer.state[param][WEIGHT_EMA.key]
+        else:
+            idle_params.append(param)
+            idle_keys.append(tuple(sources))
+            idle_tensors += sources.values()
     guard = _Guard(optimizer, schema, number, [*params, *of_idle[0]], programs)
     _torch.guard_trace(stepper.trace_guards.setdefault(guard.key, guard), "holds")
 
@@ -124,23 +134,23 @@ def traced_step(stepper: Stepper, optimizer: _torch.Optimizer, schema: Schema, r
             )
             if obstacles:
                 return False
-            for param, sources in zip(idle_params, slots.unflatten(idle_keys, idle_tensors)):
+            for param, sources in zip(idle_params, compiled.unflatten(idle_keys, idle_tensors)):
                 waiting.append(
-                    idle.Idle(param, sources, group["ema_decay"], schema.of(group).rule.traits.moments)
+                    ema.IdleParam(param, sources, group["ema_decay"], schema.of(group).rule.traits.moments)
                 )
             if params:
                 batch.params.extend(params)
                 batch.grads.extend(grads)
-                batch.states.extend(slots.unflatten(keys, tensors))
+                batch.states.extend(compiled.unflatten(keys, tensors))
                 batch.positions.extend(positions)
-                batch.groups.extend([number] * len(params))
+                batch.group_ids.extend([number] * len(params))
                 batch.options[number] = schema.options(group)
-                batch.settings[number] = {key: group[key] for key in read}
+                batch.groups[number] = {key: group[key] for key in read}
         safeguards = stepping.safeguards_of(optimizer, schema, report, batch)
-        norm = engine.update(batch, safeguards)
-        schema.after_step(optimizer.param_groups, lambda: engine.was_skipped(safeguards, norm))
+        norm = update(batch, safeguards)
+        schema.after_step(optimizer.param_groups, lambda: safeguards.skips(norm))
         if waiting:
-            idle.advance_traced(waiting, engine.was_skipped(safeguards, norm))
+            ema.advance_idle(waiting, {}, safeguards.skips(norm))
         stepper.has_stepped = stepper.is_trained = True
         if norm is not None:
             report.grad_norm = norm

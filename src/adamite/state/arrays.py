@@ -1,47 +1,12 @@
 """One array of a parameter's state: which shapes it may have, where it belongs, and making it there."""
 
-import math
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from adamite.engine import shards
 from adamite.kernels import memory, offload
 from adamite.kernels.batch import Options
-from adamite.maths.formats.slots import PACKED_MOMENTS, Shape, Slot
-
-
-def problem(slot: Slot, value: Any, param: Tensor, options: Options) -> str | None:
-    """Why `value` cannot be used for this slot even after a copy or a cast, or None if it can."""
-    key = slot.key
-    if not isinstance(value, Tensor):
-        return f"{key} is a {type(value).__name__}, not a tensor"
-    if slot.shape is Shape.OTHER:
-        fits = value.shape == slot.own_shape
-        return (
-            None
-            if fits
-            else f"{key} has shape {tuple(value.shape)}, but first_state gives it {slot.own_shape}"
-        )
-    is_one_for_each_row = value.shape == param.shape[:1]
-    if value.shape != param.shape and not (is_one_for_each_row and slot.may_be_rowwise(options.state)):
-        hint = "; row-wise state needs sparse='rowwise'" if is_one_for_each_row else ""
-        return f"{key} has shape {tuple(value.shape)}, but the parameter has {tuple(param.shape)}{hint}"
-    if (value.is_complex() and not param.is_complex()) or value.layout != torch.strided:
-        return f"{key} is {value.dtype} and {value.layout}, but the parameter is dense {param.dtype}"
-    if slot is PACKED_MOMENTS and value.dtype != torch.int16 and not _holds_every_code(shards.local(value)):
-        return f"{key} holds bits and must be torch.int16, but has been cast to {value.dtype}"
-    return None
-
-
-def _holds_every_code(cast: Tensor) -> bool:
-    """Whether a cast has surely lost nothing. torch's loader casts state to the parameter's dtype."""
-    if cast.itemsize < 2:
-        return False
-    # Below this, a float cannot be another integer that was rounded.
-    exact_below = 2 / torch.finfo(cast.dtype).eps if cast.is_floating_point() else math.inf
-    return cast.is_meta or bool(((cast.short() == cast) & (cast.abs() < exact_below)).all())
+from adamite.maths.formats.slots import Slot
 
 
 def _is_offloaded(param: Tensor, options: Options, by_rows: bool) -> bool:

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from adamite.engine.listing import describe
 from adamite.kernels.batch import Options, State
 from adamite.maths.adam import EXP_AVG, EXP_AVG_SQ
 from adamite.maths.formats import slots
 from adamite.maths.formats.slots import PACKED_MOMENTS
 from adamite.optimizers.arguments import Group
-from adamite.optimizers.schema import describe
-from adamite.state import arrays, packed_moments
+from adamite.state import packed_moments
 
 # Newer releases save the tensors one level down, under this key.
 _NESTED = "__bnb_optimizer_quant_state__"
@@ -127,8 +127,7 @@ def split(saved: Mapping[str, Any], param: Tensor, options: Options) -> tuple[St
             f"bitsandbytes trained it with {_OTHER_UPDATES[key]}, which Adamite does not implement"
         )
     for key in ("state1", "state2"):
-        if problem := arrays.problem(EXP_AVG._replace(key=key), state.get(key), param, options):
-            raise ValueError(problem)
+        EXP_AVG._replace(key=key).check(state.get(key), param, options.state)
         _refuse_unknown_order(key, state[key])
     rest = {key: value for key, value in state.items() if key not in _TENSORS}
     if "qmap1" not in state and state["state1"].is_floating_point() and state["state2"].is_floating_point():

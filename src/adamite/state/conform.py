@@ -1,21 +1,27 @@
 """Allocating a parameter's state, and bringing it in line with the parameter. The slots say what it holds."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
-from adamite.engine import routing, shards
+from adamite.engine import counters, ema, shards
 from adamite.kernels import memory, offload
-from adamite.kernels.batch import Options, ParameterError, Settings, State
-from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.formats import averaging, slots
-from adamite.maths.formats.slots import PACKED_MOMENTS, SLOTS, STEP, WEIGHT_EMA, Shape, Slot
-from adamite.maths.formats.storage import as_real
-from adamite.optimizers.schema import describe
+from adamite.kernels.batch import Options, ParameterError, State
+from adamite.maths.formats import slots
+from adamite.maths.formats.slots import (
+    PACKED_MOMENTS,
+    SLOTS,
+    STEP,
+    WEIGHT_EMA,
+    Shape,
+    Slot,
+    is_intact_master,
+    master_in,
+)
+from adamite.maths.tracing.groups import Group
 from adamite.state import arrays, masters, packed_moments
 
 # For each parameter that was loaded under `torch.optim.preserve_state_dtype_on_load()`: its own dtype at that
@@ -31,44 +37,57 @@ def with_preserved_dtype(options: Options, param: Tensor, preserved: Preserved) 
     return options._replace(state=options.state._replace(state_dtype=moments))
 
 
-class Keeper:
-    """The engine's `StateKeeper` for an optimizer's `state`."""
+class PendingStates:
+    """New and repaired states for one step. They reach the optimizer once all checks have passed."""
 
-    def __init__(self, optimizer: Optimizer, preserved: Preserved, has_stepped: bool) -> None:
-        self._states, self._groups = optimizer.state, optimizer.param_groups
+    def __init__(self, preserved: Preserved, has_stepped: bool) -> None:
         self._preserved, self._has_stepped = preserved, has_stepped
+        self._pending: dict[Tensor, State] = {}
         # The parameters that have been widened while their extra bits were in the state.
         self._widened: dict[Tensor, Options] = {}
         # New states that a parameter of the same kind can copy, which is quicker than making its own.
         self._templates: dict[Any, State] = {}
-        # By position, the parameters that had no state.
-        self._new: dict[int, Tensor] = {}
 
-    def mended(self, param: Tensor, state: State, settings: Settings, position: int) -> State:
+    def ensure_state(
+        self, param: Tensor, state: State, options: Options, group: Group, position: int
+    ) -> State:
+        """Return the state that the parameter's next update needs. `state` itself is left as it is."""
+        # A parameter may be listed twice, and must not get two new states.
+        new = self._pending[param] = self._conformed(
+            param, self._pending.get(param, state), options, group, position
+        )
+        return new
+
+    def commit(self, states: MutableMapping[Tensor, State]) -> None:
+        """Put the pending states into the optimizer's `state`."""
+        for param, options in self._widened.items():
+            param.detach().copy_(masters.read(param, states[param], options))
+        for param, state in self._pending.items():
+            live = states.setdefault(param, state)
+            if live is not state:  # Users may hold on to the old dict.
+                replace_contents(live, state)
+
+    def _conformed(self, param: Tensor, state: State, options: Options, group: Group, position: int) -> State:
         if param.layout != torch.strided:
             raise ParameterError(position, f"it has layout {param.layout}, but must be dense")
-        if not state:
-            self._new[position] = param
-        # A keeper serves one step, in which many layers are alike.
-        kind = param.shape, param.dtype, param.device, id(settings.group), param.is_contiguous()
+        # Many layers of a model are alike.
+        kind = param.shape, param.dtype, param.device, id(group), param.is_contiguous()
         if not state and (template := self._templates.get(kind)) and type(param) in memory.PLAIN_TYPES:
             return {key: x.clone() for key, x in template.items()}
 
-        rule, group, made = settings.options.rule, settings.group, None
+        rule, made = options.rule, None
         own = predicted = rule.prediction(param, group).slots
         if STEP.key in state:
             own = rule.own_slots(param, group, state)
         elif own is None:
-            made, own = rule.observe_first_state(param, masters.read(param, state, settings.options), group)
-        wanted = rule.slots(param, settings.options.state, own)
-        home = routing.home_of_counters(param, settings, wanted)
-        options = with_preserved_dtype(settings.options, param, self._preserved)
-        first_entries = partial(
-            _first_entries, param, state, Settings(options, group), home, self._has_stepped, made
-        )
+            made, own = rule.observe_first_state(param, masters.read(param, state, options), group)
+        wanted = rule.slots(param, options.state, own)
+        home = counters.home(param, wanted, options, group)
+        options = with_preserved_dtype(options, param, self._preserved)
+        first_entries = partial(_first_entries, param, state, options, group, home, self._has_stepped, made)
         try:
             if state:
-                if not masters.is_narrow(param) and masters.slot_of(param, state, options):
+                if not masters.is_narrow(param) and master_in(state, param, options.state):
                     self._widened[param] = options
                 with torch.set_grad_enabled(options.differentiable):
                     converted = packed_moments.converted(param, state, options)
@@ -93,24 +112,6 @@ class Keeper:
             and not memory.can_use_huge_pages(param)
         )
         return is_ordinary and not is_special and None not in [slot.fill for slot in wanted]
-
-    def has_made(self, position: int) -> bool:
-        return position in self._new
-
-    def discard_new_states(self) -> None:
-        for param in self._new.values():
-            self._states.pop(param, None)
-
-    def name_of(self, position: int) -> str:
-        return describe(self._groups, position)
-
-    def keep(self, mended: Mapping[Tensor, State]) -> None:
-        for param, options in self._widened.items():
-            param.detach().copy_(masters.read(param, self._states[param], options))
-        for param, state in mended.items():
-            live = self._states.setdefault(param, state)
-            if live is not state:  # Users may hold on to the old dict.
-                replace_contents(live, state)
 
 
 def replace_contents(live: dict[str, Any], new: Mapping[str, Any]) -> None:
@@ -143,7 +144,7 @@ def _conformed(
             new[slot.key] = _late_entry(slot, param, state | new, options)
         elif slot.is_counter:
             new[slot.key] = _conformed_counter(slot, new, param, options, home)
-        elif not arrays.problem(slot, value := new[slot.key], param, options):
+        elif not slot.problem(value := new[slot.key], param, options.state):
             if slot.shape is Shape.OTHER:
                 fits = value.device == param.device and not _is_frozen(value)
                 new[slot.key] = value if fits else arrays.other(slot, value, param, options)
@@ -167,7 +168,8 @@ def _is_by_rows(slot: Slot, param: Tensor, options: Options) -> bool:
 def _first_entries(
     param: Tensor,
     state: State,
-    settings: Settings,
+    options: Options,
+    group: Group,
     home: torch.device,
     has_stepped: bool,
     made: State | None,
@@ -177,13 +179,13 @@ def _first_entries(
 
     Otherwise it is called only for what is no mere fill, which spares a float32 copy of the rest.
     """
-    options, new = settings.options, {}
+    new = {}
     if made is None and None in [slot.fill for slot in wanted]:
-        made = options.rule.first_state(param, masters.read(param, state, options), settings.group)
+        made = options.rule.first_state(param, masters.read(param, state, options), group)
     for slot in wanted:
         key, value = slot.key, (made or {})[slot.key] if slot.fill is None else slot.fill
         if slot.shape is Shape.SCALAR:
-            new[key] = counter(value, param, options, home, slot)
+            new[key] = counters.new_counter(value, param, options, home, slot)
         elif slot.shape is Shape.OTHER:
             new[key] = arrays.other(
                 slot, torch.as_tensor(value, device=param.device).expand(slot.own_shape), param, options
@@ -204,62 +206,40 @@ def _late_entry(slot: Slot, param: Tensor, state: State, options: Options) -> Te
     if slot is WEIGHT_EMA:
         return _average_from_weight(param, state, options)
     dtype, source = slot.dtype(param.dtype, options.state), state.get(slot.late_copy_of or "")
-    if source is not None and not arrays.problem(slot, source, param, options):
+    if source is not None and not slot.problem(source, param, options.state):
         return arrays.laid_out_like(param, source, dtype, options)
     return arrays.filled(param, 0.0, dtype, options, _is_by_rows(slot, param, options))
 
 
 def _average_from_weight(param: Tensor, state: State, options: Options) -> Tensor:
-    weight = masters.read(param, state, options).to(WEIGHT_EMA.dtype(param.dtype, options.state), copy=True)
-    values = as_real(shards.local(weight))
-    values.copy_(averaging.marked(TENSOR_OPS, values))
-    return arrays.laid_out_like(param, weight, weight.dtype, options)
+    dtype = WEIGHT_EMA.dtype(param.dtype, options.state)
+    return arrays.laid_out_like(
+        param, ema.started_at(masters.read(param, state, options), dtype), dtype, options
+    )
 
 
 def _is_kept(slot: Slot | None, value: Any, param: Tensor, options: Options) -> bool:
     if slot is None or not slot.is_disposable:
         return True
-    intact = not slot.is_master or masters.is_intact(slot, value, param, options)
+    intact = not slot.is_master or is_intact_master(slot, value, param, options.state)
     return intact and bool(slot.is_present(param.dtype, options.state))
 
 
-def add_what_torch_expects(param: Tensor, state: State, settings: Settings) -> None:
+def add_what_torch_expects(param: Tensor, state: State, options: Options, group: Group) -> None:
     """Catch up with options that were switched since the last step, so that a checkpoint is whole.
 
     Ordinary moments are packed here only if a user has put one beside packed ones: saving must lose nothing.
     """
-    options = settings.options
-    can_unpack = not arrays.problem(PACKED_MOMENTS, state.get(PACKED_MOMENTS.key), param, options)
+    can_unpack = not PACKED_MOMENTS.problem(state.get(PACKED_MOMENTS.key), param, options.state)
     if can_unpack and (
         slots.has_both_forms(state, options.rule.pair) or not slots.is_packed(param.dtype, options.state)
     ):
         replace_contents(state, packed_moments.converted(param, state, options))
-    for slot in settings.slots(param, state):
+    for slot in options.slots(param, group, state):
         if slot.key not in state:
             if not slot.late_copy_of:
                 return
             state[slot.key] = _late_entry(slot, param, state, options)
-
-
-def counter(
-    value: Any, param: Tensor, options: Options, device: torch.device | None = None, slot: Slot = STEP
-) -> Tensor:
-    """A new 0-d entry. Those that torch has too get torch's dtype."""
-    if device is None:
-        device = param.device if routing.puts_counters_on_device(param, options) else torch.device("cpu")
-    if slot.key not in options.rule.known:
-        dtype = slot.dtype(param.dtype, options.state)
-    elif isinstance(value, Tensor) and value.dtype in (torch.float32, torch.float64):
-        dtype = torch.float32 if options.fused and not param.is_cpu else value.dtype
-    else:
-        dtype = (
-            torch.float64
-            if torch.get_default_dtype() == torch.float64 and not options.fused
-            else torch.float32
-        )
-    if isinstance(value, Tensor):
-        return value.to(device, dtype, copy=True).reshape(())
-    return torch.scalar_tensor(float(value), dtype=dtype, device=device)
 
 
 def _is_frozen(tensor: Tensor) -> bool:
@@ -278,11 +258,15 @@ def _conformed_counter(slot: Slot, state: State, param: Tensor, options: Options
     if slot is not STEP and isinstance(step, Tensor):
         home = step.device
     if not isinstance(value, Tensor):
-        return counter(value, param, options, home, slot) if isinstance(value, int | float) else value
+        return (
+            counters.new_counter(value, param, options, home, slot)
+            if isinstance(value, int | float)
+            else value
+        )
     placed = value.device == home or (slot is STEP and value.device == param.device)
     has_right_dtype = value.dtype in (torch.float32, torch.float64) or _is_shared(value)
     fits = placed and has_right_dtype and not _is_frozen(value)
-    return value if fits or value.numel() != 1 else counter(value, param, options, home, slot)
+    return value if fits or value.numel() != 1 else counters.new_counter(value, param, options, home, slot)
 
 
 def _conformed_array(value: Tensor, param: Tensor, dtype: torch.dtype, options: Options) -> Tensor:

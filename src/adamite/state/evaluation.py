@@ -15,6 +15,7 @@ from adamite.engine import shards
 from adamite.kernels import offload
 from adamite.kernels.batch import Options, State
 from adamite.maths.coefficients import Scalar
+from adamite.maths.formats.slots import master_in
 from adamite.state import masters
 
 # Keys of the state in eval mode. A scheduler may change β₁ before it ends.
@@ -58,7 +59,7 @@ def leave(members: Members) -> None:
 
 def _held(param: Tensor, state: State, options: Options) -> Tensor:
     """The weight, in no wider a dtype than it needs."""
-    return masters.read(param, state, options) if masters.slot_of(param, state, options) else param.detach()
+    return masters.read(param, state, options) if master_in(state, param, options.state) else param.detach()
 
 
 def _towards_z(weight: Tensor, state: State, share: Scalar) -> Tensor:
@@ -68,7 +69,7 @@ def _towards_z(weight: Tensor, state: State, share: Scalar) -> Tensor:
 
 
 def _assign(param: Tensor, state: State, options: Options, weight: Tensor) -> None:
-    slot = masters.slot_of(param, state, options)
+    slot = master_in(state, param, options.state)
     if slot is not None and masters.is_narrow(param):
         masters.write(param, state, slot, weight)
         return

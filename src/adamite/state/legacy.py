@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from adamite.engine import counters
 from adamite.kernels.batch import Options, State
 from adamite.maths.adam import MU_PRODUCT
 from adamite.optimizers.arguments import OPTIONS, REQUIRED, Group
-from adamite.state import conform as states
 
 
 def migrate_group(saved: Mapping[str, Any], keys: tuple[str, ...]) -> Group:
@@ -43,7 +43,7 @@ def migrate_state(saved: Mapping[str, Any], param: Tensor, options: Options) -> 
             continue
         # Plain numbers up to torch 1.11; shape (1,) for capturable and fused steps up to 2.0.
         if isinstance(value, int | float):
-            state[key] = states.counter(value, param, options)
+            state[key] = counters.new_counter(value, param, options)
         elif isinstance(value, Tensor) and value.shape == (1,):
             state[key] = value.view(())  # Not a copy: other processes may share its memory.
     return state

@@ -10,15 +10,24 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from adamite import _torch, engine
-from adamite.kernels.batch import Settings, State
-from adamite.maths.formats.slots import PACKED_MOMENTS, SLOTS, STEP, WEIGHT_EMA, has_both_forms
+from adamite import _torch
+from adamite.engine.checks import check_options
+from adamite.engine.listing import describe
+from adamite.kernels.batch import State
+from adamite.maths.formats.slots import (
+    PACKED_MOMENTS,
+    SLOTS,
+    STEP,
+    WEIGHT_EMA,
+    has_both_forms,
+    is_left_over_master,
+)
 from adamite.maths.modifiers import CLIPPING, PEAK_LR
 from adamite.optimizers import arguments, values
 from adamite.optimizers.arguments import Group
-from adamite.optimizers.schema import Schema, describe
+from adamite.optimizers.schema import Schema
 from adamite.optimizers.stepping import Stepper
-from adamite.state import group_metadata, legacy, masters, matching, partial_loads, saved_state
+from adamite.state import group_metadata, legacy, matching, partial_loads, saved_state
 from adamite.state.conform import Preserved, with_preserved_dtype
 from adamite.state.partial_loads import Handout
 
@@ -44,7 +53,7 @@ class Loaded(NamedTuple):
     @property
     def has_left_over_masters(self) -> bool:
         states = [(param, state) for param, state in self.state.items() if isinstance(param, Tensor)]
-        return any(masters.is_left_over(SLOTS[key], p) for p, x in states for key in x.keys() & SLOTS.keys())
+        return any(is_left_over_master(SLOTS[key], p) for p, x in states for key in x.keys() & SLOTS.keys())
 
 
 def read(
@@ -126,7 +135,7 @@ def _read_states(
             state = _without_stray_moments(state, pair, handout, loaded)
             _preserve_dtype(param, pair, state, owned, stepper.preserved, loaded)
             own_options = with_preserved_dtype(options, param, loaded.preserved)
-            loaded.state[param] = saved_state.read(schema, param, state, owned, Settings(own_options, group))
+            loaded.state[param] = saved_state.read(schema, param, state, owned, own_options, group)
         except (TypeError, ValueError) as error:
             name = describe(optimizer.param_groups, position)
             raise ValueError(f"cannot load the state of {name}: {error}") from None
@@ -232,7 +241,7 @@ def _read_group(
     schema.complete_settings([group])
     schema.check_groups([group])
     loaded.warnings.extend(schema.warnings_for(index, saved, group, live))
-    engine.check_options(schema.options(group))
+    check_options(schema.options(group))
     return group
 
 

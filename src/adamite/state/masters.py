@@ -10,9 +10,8 @@ from adamite.kernels import offload
 from adamite.kernels.batch import Options, State
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.formats import rounding, storage
-from adamite.maths.formats.slots import MASTER_COPY, MASTER_REMAINDER, PARAM, SLOTS, Slot
+from adamite.maths.formats.slots import MASTER_COPY, MASTER_REMAINDER, PARAM, Slot, master_in
 from adamite.maths.formats.storage import Formats
-from adamite.state import arrays
 
 NARROW_DTYPES = {MASTER_REMAINDER.key: torch.bfloat16, MASTER_COPY.key: torch.float16}
 
@@ -21,33 +20,9 @@ def is_narrow(param: Tensor) -> bool:
     return param.dtype in storage.SIXTEEN_BIT
 
 
-def is_intact(slot: Slot, value: Any, param: Tensor, options: Options) -> bool:
-    """Whether a master is still usable.
-
-    torch's loader casts state to the parameter's dtype, which destroys it.
-    """
-    return isinstance(value, Tensor) and value.dtype == slot.dtype(param.dtype, options.state)
-
-
-def is_left_over(slot: Slot, param: Tensor) -> bool:
-    """Whether this is the master of a parameter that has since been widened, as by `model.float()`."""
-    return slot.is_master and param.dtype in (torch.float32, torch.float64)
-
-
-def slot_of(param: Tensor, state: State, options: Options) -> Slot | None:
-    """The master in `state` whose bits belong to the weight."""
-    for key in NARROW_DTYPES.keys() & state.keys():
-        slot, value = SLOTS[key], state[key]
-        applies = slot.is_present(param.dtype, options.state) or is_left_over(slot, param)
-        fits = is_intact(slot, value, param, options) and not arrays.problem(slot, value, param, options)
-        if applies and fits:
-            return slot
-    return None
-
-
 def read(param: Tensor, state: State, options: Options) -> Tensor:
     """The weight at the precision that it is trained in. It is a new tensor if that is not `param`'s."""
-    weight, slot = param.detach(), slot_of(param, state, options)
+    weight, slot = param.detach(), master_in(state, param, options.state)
     if slot is None:
         return weight.float() if is_narrow(param) else weight
     offload.wait_for([state[slot.key]])

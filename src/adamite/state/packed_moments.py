@@ -14,7 +14,6 @@ from adamite.kernels.batch import Options, State
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.formats import packing, slots
 from adamite.maths.formats.slots import PACKED_MOMENTS, Slot
-from adamite.state import arrays
 
 # Small on a GPU too, unlike a step's pieces: a load must add little to the device's peak memory.
 PIECE_ELEMENTS = 1 << 19
@@ -38,8 +37,7 @@ def converted(param: Tensor, state: State, options: Options) -> State:
         assigned = [(slot, state[slot.key]) for slot in ordinary if slot.key in state]
         state = _in_form([PACKED_MOMENTS], ordinary, param, state, options)
         for slot, value in assigned:
-            if problem := arrays.problem(slot, value, param, options):
-                raise ValueError(problem)
+            slot.check(value, param, options.state)
             state[slot.key].copy_(value.detach())
     if is_packed and not state.keys().isdisjoint(pair):
         state = _in_form(ordinary, [PACKED_MOMENTS], param, state, options)
@@ -66,8 +64,7 @@ def _checked(form: Sequence[Slot], state: State, param: Tensor, options: Options
     for slot in form:
         if slot.key not in state:
             raise ValueError(f"it has no {slot.key!r} entry, only {list(state)}")
-        if problem := arrays.problem(slot, state[slot.key], param, options):
-            raise ValueError(problem)
+        slot.check(state[slot.key], param, options.state)
     tensors = [state[slot.key] for slot in form]
     if len({(x.shape, x.device, getattr(x, "placements", None)) for x in tensors}) > 1:
         raise ValueError(f"{form[0].key} and {form[1].key} differ in shape, device or placements")

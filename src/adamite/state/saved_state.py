@@ -10,20 +10,19 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from adamite.engine import shards
+from adamite.engine import counters, shards
 from adamite.kernels import memory
-from adamite.kernels.batch import Options, Settings, State
+from adamite.kernels.batch import Options, State
 from adamite.maths.coefficients import as_scalar
 from adamite.maths.formats import slots
-from adamite.maths.formats.slots import Shape, Slot
+from adamite.maths.formats.slots import Shape, Slot, is_left_over_master
+from adamite.maths.tracing.groups import Group
 from adamite.optimizers.schema import Schema
-from adamite.state import arrays, bitsandbytes, foreign, legacy, masters, packed_moments
-from adamite.state import conform as states
+from adamite.state import arrays, bitsandbytes, foreign, legacy, packed_moments
 
 
-def read(schema: Schema, param: Tensor, saved: Any, owned: State, settings: Settings) -> State:
+def read(schema: Schema, param: Tensor, saved: Any, owned: State, options: Options, group: Group) -> State:
     """`owned` is the live state, whose tensors are kept if the file holds the very same."""
-    options = settings.options
     if not isinstance(saved, Mapping):
         raise ValueError(f"it is a {type(saved).__name__}, not a dict")
     if options.rule.traits.moments and bitsandbytes.is_its_state(saved):
@@ -41,9 +40,9 @@ def read(schema: Schema, param: Tensor, saved: Any, owned: State, settings: Sett
         }
         shape = getattr(slots.first_array_in(found), "shape", ())
         param = torch.empty(shape, dtype=param.dtype, device=param.device)
-        if options.rule.prediction(param, settings.group).slots is None:
+        if options.rule.prediction(param, group).slots is None:
             raise ValueError("first_state needs the parameter's values; run the model once first")
-    wanted, state = {slot.key: slot for slot in settings.slots(param, saved)}, {}
+    wanted, state = {slot.key: slot for slot in options.slots(param, group, saved)}, {}
     known = {key: Slot(key) for key in options.rule.pair} | options.rule.known | wanted
     for key, value in legacy.migrate_state(saved, param, options).items():
         if (slot := known.get(key)) is None or slot.is_counter:
@@ -52,9 +51,9 @@ def read(schema: Schema, param: Tensor, saved: Any, owned: State, settings: Sett
         array = _as_tensor(key, value)
         # Even an array that will be dropped is checked, since it shows whether the file belongs to this
         # model.
-        if slot.is_disposable and (problem := arrays.problem(slot, array, param, options)):
+        if slot.is_disposable and (problem := slot.problem(array, param, options.state)):
             raise ValueError(problem)
-        if key in wanted or not slot.is_disposable or masters.is_left_over(slot, param):
+        if key in wanted or not slot.is_disposable or is_left_over_master(slot, param):
             state[key] = array
     state = packed_moments.converted(param, state, options)
     foreign.check_state(state, wanted.keys(), schema.name)
@@ -108,13 +107,14 @@ def _read_counter(slot: Slot, value: Any, param: Tensor, options: Options, owned
         raise ValueError(f"{key} is {float(value)}, but must be a finite number of at least 0")
     if isinstance(owned, Tensor) and (_is_owned(value, owned) or _is_owned(value, owned.squeeze())):
         return owned
-    return states.counter(value.detach() if isinstance(value, Tensor) else value, param, options, slot=slot)
+    return counters.new_counter(
+        value.detach() if isinstance(value, Tensor) else value, param, options, slot=slot
+    )
 
 
 def _read_array(slot: Slot, value: Tensor, param: Tensor, options: Options, owned: Any) -> Tensor:
     key, dtype = slot.key, slot.dtype(param.dtype, options.state)
-    if problem := arrays.problem(slot, value, param, options):
-        raise ValueError(problem)
+    slot.check(value, param, options.state)
     if slot.shape is Shape.OTHER:
         return owned if _is_owned(value, owned) else arrays.other(slot, value, param, options)
     if param.is_complex() and not value.is_complex():

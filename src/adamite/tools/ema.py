@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from adamite.engine import averages, shards
+from adamite.engine import ema, shards
 from adamite.maths.formats.slots import WEIGHT_EMA
 from adamite.optimizers.base import internals
-from adamite.state import idle
 from adamite.tools import weights
 from adamite.tools.owners import Held, Holdings, Optimizers, check_model, reshard
 
@@ -114,14 +113,9 @@ def read_average(held: Held) -> Tensor:
         weight = weights.read_weight(held)
         return weight.clone() if held.options.state.ema else weight
     try:
-        sources = idle.sources_of(held.param, held.state, held.options)
+        return ema.read(held.param, held.state, held.options)
     except ValueError as error:
         raise RuntimeError(f"{held.name()}: {error}") from None
-    sources = {key: x.to(held.param.device, copy=key == WEIGHT_EMA.key) for key, x in sources.items()}
-    pair = held.options.rule.traits.moments
-    averages.start(averages.stored_of(held.param, sources, pair), pair)
-    average: Tensor = sources[WEIGHT_EMA.key]
-    return average
 
 
 @torch.no_grad()

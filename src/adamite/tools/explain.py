@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from adamite.engine import shards
+from adamite.engine.examine import predict_route
+from adamite.engine.listing import listings
 from adamite.optimizers.base import Optimizer, internals, unwrapped
-from adamite.tools.forecast import forecast
 
 _HEADINGS = ("group", "path", "reason", "dtype", "device", "tensors", "elements", "state bytes", "parameters")
 _NUMERIC = ("tensors", "elements", "state bytes")
@@ -65,17 +66,17 @@ def _names(rows: list[_Row]) -> str:
 
 def _rows(optimizer: Optimizer) -> Iterator[tuple[tuple[str, ...], _Row]]:
     schema, stepper, _ = internals(optimizer)
-    position = 0
-    for number, group in enumerate(optimizer.param_groups):
-        settings, names = schema.settings(group), group.get("param_names", ())
-        for index, param in enumerate(group["params"]):
-            state, local = optimizer.state.get(param, {}), shards.local(param)
-            if state and (route := stepper.cache.last_route(position, settings)):
-                path, reason = route.path.value, route.reason
-            else:
-                path, reason = forecast(param, state, settings)
-            size = sum(shards.local(x).nbytes for x in state.values() if isinstance(x, Tensor))
-            elements = 0 if is_lazy(param) else local.numel()
-            key = (str(number), path, reason, str(param.dtype).removeprefix("torch."), str(local.device))
-            yield key, _Row(str(names[index] if index < len(names) else index), elements, size)
-            position += 1
+    labels = [
+        str(group["param_names"][index] if index < len(group.get("param_names", ())) else index)
+        for group in optimizer.param_groups
+        for index in range(len(group["params"]))
+    ]
+    for position, group_id, group, param, state in listings(optimizer.param_groups, optimizer.state):
+        options, local = schema.options(group), shards.local(param)
+        if state and (route := stepper.planner.last_route(position, options, group)):
+            path, reason = route.kernel.name, route.reason
+        else:
+            path, reason = predict_route(param, state, options, group)
+        size = sum(shards.local(x).nbytes for x in state.values() if isinstance(x, Tensor))
+        key = (str(group_id), path, reason, str(param.dtype).removeprefix("torch."), str(local.device))
+        yield key, _Row(labels[position], 0 if is_lazy(param) else local.numel(), size)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from adamite.engine import shards
+from adamite.engine.listing import describe
 from adamite.kernels.batch import Options, State
 from adamite.maths.formats.slots import SLOTS, StateOptions
 from adamite.maths.modifiers import MODIFIERS, PEAK_LR
@@ -15,7 +16,6 @@ from adamite.maths.tracing.groups import CHECKED_KEYS
 from adamite.optimizers import arguments
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.base import internals, unwrapped
-from adamite.optimizers.schema import describe
 from adamite.state import packed_moments, saved_state
 from adamite.state.group_metadata import EMA_STEPS
 

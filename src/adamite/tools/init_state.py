@@ -6,11 +6,12 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from adamite import engine
-from adamite.kernels.batch import ParameterError, State
+from adamite.engine.checks import check_options
+from adamite.engine.listing import listings, named
+from adamite.kernels.batch import ParameterError
 from adamite.optimizers.base import Optimizer as Ours
 from adamite.optimizers.base import internals, unwrapped
-from adamite.optimizers.schema import describe
+from adamite.state.conform import PendingStates
 
 
 def init_state(optimizer: Optimizer) -> None:
@@ -36,18 +37,16 @@ def init_state(optimizer: Optimizer) -> None:
 
 def allocate(optimizer: Ours, is_wanted: Callable[[Tensor], bool]) -> None:
     """Give the wanted parameters the state that a step would, or raise and give it to none."""
-    (schema, stepper, _), groups = internals(optimizer), optimizer.param_groups
-    keeper = stepper.keeper(optimizer)
-    members = [(param, schema.settings(group)) for group in groups for param in group["params"]]
-    mended: dict[Tensor, State] = {}
+    schema, stepper, _ = internals(optimizer)
+    pending = PendingStates(stepper.preserved, stepper.has_stepped)
     try:
-        for position, (param, settings) in enumerate(members):
+        for position, _, group, param, state in listings(optimizer.param_groups, optimizer.state):
             if is_wanted(param):
                 if is_lazy(param):
                     raise ParameterError(position, "it has no shape yet; run the model once first")
-                engine.check_options(settings.options)
-                state = mended.get(param, optimizer.state.get(param, {}))
-                mended[param] = schema.finish_state(keeper.mended(param, state, settings, position), param)
+                check_options(options := schema.options(group))
+                new = pending.ensure_state(param, state, options, group, position)
+                new.update(schema.finish_state(new, param))
     except ParameterError as error:
-        raise RuntimeError(f"{describe(groups, error.position)}: {error.problem}") from None
-    keeper.keep(mended)
+        raise named(optimizer.param_groups, error) from None
+    pending.commit(optimizer.state)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from adamite.engine.listing import describe
 from adamite.kernels import offload
 from adamite.kernels.batch import Options, State
 from adamite.maths.formats.slots import StateOptions
@@ -18,7 +19,6 @@ from adamite.maths.rule import rule_of
 from adamite.optimizers.adam import Adam
 from adamite.optimizers.base import Optimizer as Ours
 from adamite.optimizers.base import innermost, internals, unwrapped
-from adamite.optimizers.schema import describe
 
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer]
 

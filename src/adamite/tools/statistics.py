@@ -4,7 +4,7 @@ from collections import Counter
 
 from torch.optim import Optimizer
 
-from adamite.engine import norm
+from adamite.engine import norms
 from adamite.maths.formats.storage import Squares, as_real
 from adamite.optimizers.base import internals, unwrapped
 from adamite.state import masters
@@ -45,7 +45,7 @@ def statistics(optimizer: Optimizer) -> dict[str | int, dict[str, float]]:
             if is_sparse and position < len(members):
                 param, group = members[position]
                 table = masters.read(param, ours.state.get(param, {}), schema.options(group))
-                weight = norm.of(as_real(table)).item()
+                weight = norms.of(as_real(table)).item()
             found[position] = {"grad_norm": grad / scale, "update_norm": update, "weight_norm": weight}
     return {name: found[position] for position, name in enumerate(_names(ours)) if position in found}
 

@@ -15,7 +15,7 @@ from adamite.engine import shards
 from adamite.kernels import offload
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.formats import rounding, slots
-from adamite.maths.formats.slots import Slot
+from adamite.maths.formats.slots import Slot, master_in
 from adamite.optimizers.base import Optimizer as Ours
 from adamite.state import masters
 from adamite.tools.init_state import allocate
@@ -112,7 +112,7 @@ def load_master_state_dict(model: Module, optimizer: Optimizers, state_dict: Map
 
 
 def has_master(held: Held) -> bool:
-    return masters.slot_of(held.param, held.state, held.options) is not None
+    return master_in(held.state, held.param, held.options.state) is not None
 
 
 def read_weight(held: Held) -> Tensor:

@@ -9,8 +9,9 @@ from torch.optim.optimizer import ParamsT
 
 from adamite import _torch
 from adamite.compat.caffe2 import policies, rules, settings
+from adamite.engine.listing import describe
 from adamite.kernels import sparse
-from adamite.kernels.batch import Batch, Entry, Settings, State
+from adamite.kernels.batch import Batch, Options, ParamTensors, State
 from adamite.maths.coefficients import Clock, Hyperparameters
 from adamite.maths.formats.storage import Formats
 from adamite.maths.tracing.program import Common
@@ -18,7 +19,6 @@ from adamite.optimizers import arguments, stepping, values
 from adamite.optimizers.adam_family import AdamFamily
 from adamite.optimizers.arguments import Group
 from adamite.optimizers.radam import radam_step_size
-from adamite.optimizers.schema import describe
 from adamite.optimizers.sparse_adam import sparse_adam_step_size
 
 _UNADAPTED = (1.0, 0.0)
@@ -147,7 +147,7 @@ class AdamOptimizer(AdamFamily):
         listed = [param for group in self.param_groups for param in group["params"]]
         positions: list[int] = []
         runs: list[int] = []
-        run_settings: list[Settings] = []
+        run_settings: list[tuple[Options, Group]] = []
         adapted: list[tuple[Group, rules.AdaptedRate]] = []
         stop = 0
         for group in self.param_groups:
@@ -176,8 +176,8 @@ class AdamOptimizer(AdamFamily):
             stepping.states_of(self, params),
             positions,
             runs,
-            [x.options for x in run_settings],
-            [x.group for x in run_settings],
+            [options for options, _ in run_settings],
+            [group for _, group in run_settings],
         )
         self._stepper.finish(self, self._schema, batch)
         for group, own in adapted:
@@ -187,7 +187,7 @@ class AdamOptimizer(AdamFamily):
 
     def _run_settings(
         self, group: Group, is_sparse: bool, rate: float, adapted: rules.AdaptedRate, params: list[Tensor]
-    ) -> Settings:
+    ) -> tuple[Options, Group]:
         options, own = self._schema.options(group), settings.as_caffe2_holds_them(group)
         formula = radam_step_size if is_sparse and group["enableRAdam"] else sparse_adam_step_size
         unit = formula(
@@ -204,14 +204,14 @@ class AdamOptimizer(AdamFamily):
                 "lr": rate,
                 "update": partial(self._decay_smartly, params, _bias_step(group), options.duplicates),
             }
-        return Settings(options._replace(rule=rules.rule_for(algorithm, "update" in own)), own)
+        return options._replace(rule=rules.rule_for(algorithm, "update" in own)), own
 
     def _decay_smartly(
         self,
         params: list[Tensor],
         t: int,
         duplicates: str,
-        entry: Entry,
+        entry: ParamTensors,
         formats: Formats,
         k: Common,
         group: Group,

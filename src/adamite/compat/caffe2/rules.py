@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from adamite.kernels import sparse
-from adamite.kernels.batch import Batch, Entry, Verdict
-from adamite.kernels.unfused import Whole
+from adamite.kernels.batch import Batch, ParamTensors
+from adamite.kernels.safeguards import ScaleAndSkip
+from adamite.kernels.unfused import Unfused
 from adamite.maths.adam import EXP_AVG, EXP_AVG_SQ, AdamRule
 from adamite.maths.coefficients import Algorithm, Clock, Hyperparameters, StepSize
 from adamite.maths.formats.slots import PARAM, STEP
@@ -41,14 +42,16 @@ class _MomentumOnly(AdamRule):
     _algorithm, _group_keys = MOMENTUM_ONLY, ()
 
 
-class _OwnKernel(Whole):
+class _OwnKernel(Unfused):
     """Hands each parameter to its group's `"update"`, which is one of the updates below."""
 
+    reads_counters = True
+
     @torch.no_grad()
-    def _update(self, batch: Batch, index: int, verdict: Verdict) -> None:
-        group, step = batch.settings_of(index).group, batch.states[index][STEP.key]
+    def _update(self, batch: Batch, index: int, scale_and_skip: ScaleAndSkip) -> None:
+        group, step = batch.group_of(index), batch.states[index][STEP.key]
         k = common(group, float(step) + 1)
-        group["update"](self.entry(batch, index), self.formats, k, group)
+        group["update"](self.tensors_of(batch, index), self.formats, k, group)
         step.fill_(k.step)
 
 
@@ -75,7 +78,7 @@ class AdaptedRate:
         self,
         algorithm: Algorithm,
         duplicates: str,
-        entry: Entry,
+        entry: ParamTensors,
         formats: Formats,
         k: Common,
         group: Mapping[str, Any],

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from adamite.kernels.batch import Verdict
-from adamite.kernels.scalars import HostTable
+from adamite.kernels.safeguards import ScaleAndSkip
+from adamite.kernels.scalars import HostScalars
 from adamite.maths.formats.storage import Formats
 from adamite.maths.tracing.program import MAY_FLUSH, SCALE, Body
 
@@ -39,10 +39,10 @@ _specialized: dict[tuple[Formats, Body], set[Any]] = {}
 _MOST_SPECIALIZED = 8
 
 
-def variant_of(formats: Formats, table: HostTable) -> Variant:
+def variant_of(formats: Formats, scalars: HostScalars) -> Variant:
     """Only the first few combinations get a loop. The one that knows no condition gives the same bits."""
-    program = table.program
-    known = tuple((i, x) for i, x in zip(program.settled, table.known) if x is not None)
+    program = scalars.program
+    known = tuple((i, x) for i, x in zip(program.settled, scalars.known) if x is not None)
     compiled = _specialized.setdefault((formats, program.body), set())
     if len(compiled) < _MOST_SPECIALIZED:
         compiled.add(known)
@@ -88,19 +88,19 @@ class RowsJob(NamedTuple):
     partials: Any
 
 
-def scalars_with(verdict: Verdict, table: HostTable) -> "array[float]":
+def scalars_with(scale_and_skip: ScaleAndSkip, scalars: HostScalars) -> "array[float]":
     """Denormals are flushed only if every row allows it."""
-    values: array[float] = table.values
-    width = table.program.body.width
-    if type(verdict.scale) is float and len(values) == width:
+    values: array[float] = scalars.values
+    width = scalars.program.body.width
+    if type(scale_and_skip.scale) is float and len(values) == width:
         return values
     is_scaled, is_mixed = (
-        isinstance(verdict.scale, Tensor),
+        isinstance(scale_and_skip.scale, Tensor),
         len(values) > width and 0 in values[MAY_FLUSH::width],
     )
     if is_scaled or is_mixed:
         values = values[:]
-        np.asarray(values)[SCALE::width] *= float(verdict.scale)
+        np.asarray(values)[SCALE::width] *= float(scale_and_skip.scale)
         np.asarray(values)[MAY_FLUSH::width] *= not is_mixed
     return values
 

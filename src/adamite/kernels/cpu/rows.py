@@ -1,21 +1,25 @@
 """The rows of one table that a sparse gradient lists. Time and scratch follow their number."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from adamite import _torch
-from adamite.kernels import addresses, sparse
-from adamite.kernels.batch import Batch, Verdict
+from adamite.kernels import addresses, obstacles, sparse
+from adamite.kernels.batch import Batch, ParamTensors
 from adamite.kernels.cpu import jobs, loader, threads
 from adamite.kernels.cpu.jobs import RowsJob, address_of
-from adamite.kernels.kernel import Kernel, Member, Run
-from adamite.kernels.scalars import HostTable
+from adamite.kernels.kernel import Kernel
+from adamite.kernels.param import Param
+from adamite.kernels.safeguards import ScaleAndSkip
+from adamite.kernels.scalars import HostScalars
 from adamite.maths.formats.storage import Squares, as_real
+from adamite.maths.tracing.groups import Numbers
 
 Integers: TypeAlias = NDArray[np.int64]
 
@@ -24,47 +28,55 @@ _BLOCK_ELEMENTS = 8192
 
 
 class Rows(Kernel):
-    def __init__(self, members: Sequence[Member], batch: Batch) -> None:
-        super().__init__(members, batch)
-        self._addresses = addresses.address_table(members, batch)
+    name = "fused rows"
+    reads_counters = takes_addresses = True
 
-    def prepare(self, batch: Batch, table: HostTable) -> Run:
-        entry = self.entry(batch, 0)
-        sparse.check_indices(entry, self.formats)
-        indices, values = _torch.sparse_parts(entry.grad.detach())
+    @classmethod
+    def obstacle(cls, param: Param, tensors: ParamTensors, counters: Mapping[str, Tensor]) -> str | None:
+        return obstacles.to_raw_memory(param, tensors, counters, by_rows=True) or loader.obstacle(
+            param.formats, param.program.body, required=param.options.insists_on_fused
+        )
+
+    def __init__(self, params: Sequence[Param], batch: Batch) -> None:
+        super().__init__(params, batch)
+        self._addresses = addresses.address_table(params, batch)
+
+    def scalars(self, batch: Batch, numbers: list[Numbers]) -> HostScalars:
+        return HostScalars(self, batch, numbers)
+
+    def check(self, batch: Batch, scalars: HostScalars) -> None:
+        sparse.check_indices(self.tensors_of(batch, 0), self.formats)
+        self._loop = loader.address("rows", jobs.variant_of(self.formats, scalars))
+
+    def run(self, batch: Batch, scalars: HostScalars, scale_and_skip: ScaleAndSkip) -> Tensor | None:
+        indices, values = _torch.sparse_parts(batch.grads[0].detach())
         values = as_real(values).resolve_neg().contiguous()
-        numbers, listings = _sort(sparse.row_numbers(tuple(indices), entry.param.shape).numpy())
+        numbers, listings = _sort(sparse.row_numbers(tuple(indices), batch.params[0].shape).numpy())
         bounds = _bounds(numbers)
         rows, width = len(bounds) - 1, math.prod(values.shape[1:])
         blocks = math.ceil(rows / _rows_in_block(width)) if width else 0
         # A thread sums into the scratch row of its first block.
         scratch = values.new_empty((blocks, width), dtype=self.formats.compute)
-        loop = loader.address("rows", jobs.variant_of(self.formats, table))
-
-        def run(verdict: Verdict) -> None:
-            scalars = jobs.scalars_with(verdict, table)
-            partials = np.zeros((blocks * self.formats.is_measured, len(Squares._fields)))
-            job = RowsJob(
-                numbers=address_of(numbers),
-                listings=address_of(listings),
-                rows=rows,
-                bounds=address_of(bounds),
-                rows_in_block=_rows_in_block(width),
-                width=width,
-                values=address_of(values),
-                value_stride=width * values.itemsize,
-                scratch=address_of(scratch),
-                scratch_stride=width * scratch.itemsize,
-                addresses=address_of(self._addresses),
-                scalars=address_of(scalars),
-                duplicates=jobs.DUPLICATES[batch.settings_of(0).options.duplicates],
-                partials=address_of(partials),
-            )
-            threads.parallel_for(blocks, 1, loop, job)
-            if self.formats.is_measured:
-                table.squares = torch.from_numpy(partials.sum(0, keepdims=True))
-
-        return run
+        columns = jobs.scalars_with(scale_and_skip, scalars)
+        partials = np.zeros((blocks * self.formats.is_measured, len(Squares._fields)))
+        job = RowsJob(
+            numbers=address_of(numbers),
+            listings=address_of(listings),
+            rows=rows,
+            bounds=address_of(bounds),
+            rows_in_block=_rows_in_block(width),
+            width=width,
+            values=address_of(values),
+            value_stride=width * values.itemsize,
+            scratch=address_of(scratch),
+            scratch_stride=width * scratch.itemsize,
+            addresses=address_of(self._addresses),
+            scalars=address_of(columns),
+            duplicates=jobs.DUPLICATES[batch.options_of(0).duplicates],
+            partials=address_of(partials),
+        )
+        threads.parallel_for(blocks, 1, self._loop, job)
+        return torch.from_numpy(partials.sum(0, keepdims=True)) if self.formats.is_measured else None
 
 
 def _rows_in_block(width: int) -> int:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from adamite.kernels import memory
-from adamite.kernels.batch import Entry
+from adamite.kernels.batch import ParamTensors
 from adamite.kernels.tensor_ops import packed, stochastic
 from adamite.maths.coefficients import Scalar, widest_float
 from adamite.maths.elementwise import TENSOR_OPS
@@ -52,7 +52,7 @@ def piece_limit(tensor: Tensor) -> int:
     return 1 << 19 if tensor.is_cpu else 1 << 24
 
 
-def pieces(entry: Entry) -> Iterator[Entry]:
+def pieces(entry: ParamTensors) -> Iterator[ParamTensors]:
     """Cut a large entry into flat slices, if its tensors are laid out alike."""
     param, limit = entry.param, piece_limit(entry.param)
     if param.numel() <= limit or not _can_be_flattened(entry):
@@ -64,16 +64,16 @@ def pieces(entry: Entry) -> Iterator[Entry]:
         yield flat.viewed(itemgetter(slice(start, start + limit)))._replace(shard=shard)
 
 
-def _can_be_flattened(entry: Entry) -> bool:
+def _can_be_flattened(entry: ParamTensors) -> bool:
     return memory.is_dense(entry.param) and all(
         type(tensor) in memory.PLAIN_TYPES and memory.same_layout(entry.param, tensor)
-        for tensor in entry.tensors().values()
+        for tensor in entry.by_key().values()
     )
 
 
-def buckets(entries: Iterable[Entry]) -> Iterator[list[tuple[int, Entry]]]:
+def buckets(entries: Iterable[ParamTensors]) -> Iterator[list[tuple[int, ParamTensors]]]:
     """Pieces of the entries, each with its entry's index, in lists that stay within the piece limit."""
-    bucket: list[tuple[int, Entry]] = []
+    bucket: list[tuple[int, ParamTensors]] = []
     filled = 0
     for index, entry in enumerate(entries):
         for piece in pieces(entry):
@@ -86,12 +86,12 @@ def buckets(entries: Iterable[Entry]) -> Iterator[list[tuple[int, Entry]]]:
     yield bucket
 
 
-def real_stored(entry: Entry) -> dict[str, Tensor]:
+def real_stored(entry: ParamTensors) -> dict[str, Tensor]:
     return {key: as_real(tensor) for key, tensor in entry.stored().items()}
 
 
 def load(
-    entry: Entry, formats: Formats, scale: Scalar, copy: bool = False
+    entry: ParamTensors, formats: Formats, scale: Scalar, copy: bool = False
 ) -> tuple[dict[str, Tensor], Tensor]:
     """The variables and the gradient, real and in the compute dtype. Without `copy`, they may be views."""
     stored = real_stored(entry)
@@ -115,12 +115,14 @@ def sum_of(x: Tensor) -> Tensor:
     return sum_of(flat[:whole].view(-1, ROW).sum(1, dtype=dtype)) + flat[whole:].sum(dtype=dtype)
 
 
-def weight_squares(entry: Entry, formats: Formats) -> Tensor:
+def weight_squares(entry: ParamTensors, formats: Formats) -> Tensor:
     return sum_of(storage.load_weight(TENSOR_OPS, real_stored(entry), formats.compute).square())
 
 
 @torch.no_grad()
-def squares_before_store(entry: Entry, formats: Formats, new: Tensor, skip: bool | Tensor) -> list[Tensor]:
+def squares_before_store(
+    entry: ParamTensors, formats: Formats, new: Tensor, skip: bool | Tensor
+) -> list[Tensor]:
     """The first two sums of `storage.Squares`, given the new weight while `entry` still has the old."""
     update = sum_of((new - storage.load_weight(TENSOR_OPS, real_stored(entry), formats.compute)).square_())
     if isinstance(skip, Tensor):
@@ -129,7 +131,12 @@ def squares_before_store(entry: Entry, formats: Formats, new: Tensor, skip: bool
 
 
 def store_unless(
-    skip: bool | Tensor, entry: Entry, formats: Formats, k: Common, values: dict[str, Tensor], grad: Tensor
+    skip: bool | Tensor,
+    entry: ParamTensors,
+    formats: Formats,
+    k: Common,
+    values: dict[str, Tensor],
+    grad: Tensor,
 ) -> Tensor | None:
     """`store`. If the formats are measured, `values` must be copies, and this gives `storage.Squares`."""
     first = squares_before_store(entry, formats, values[PARAM], skip) if formats.is_measured else None
@@ -137,13 +144,13 @@ def store_unless(
     return None if first is None else torch.stack([*first, weight_squares(entry, formats).detach()])
 
 
-def element_numbers(entry: Entry) -> Tensor:
+def element_numbers(entry: ParamTensors) -> Tensor:
     """Each element's number for the random bits: its place in memory, as the fused kernels count."""
     numbers = torch.arange(entry.param.numel(), device=entry.param.device) + entry.shard.first_element
     return memory.shaped_like(entry.param, numbers)
 
 
-def random_bits(entry: Entry, formats: Formats, step: Scalar, elements: Tensor) -> Tensor:
+def random_bits(entry: ParamTensors, formats: Formats, step: Scalar, elements: Tensor) -> Tensor:
     count = step.long() if isinstance(step, Tensor) else int(step)
     bits = rounding.random_bits(TENSOR_OPS, count, elements % stochastic.PERIOD)
     stirred: Tensor = storage.stirred(TENSOR_OPS, formats, bits, entry.arrays, entry.grad)
@@ -151,7 +158,7 @@ def random_bits(entry: Entry, formats: Formats, step: Scalar, elements: Tensor) 
 
 
 def store(
-    entry: Entry, formats: Formats, k: Common, values: dict[str, Tensor], grad: Tensor, copy: Copy
+    entry: ParamTensors, formats: Formats, k: Common, values: dict[str, Tensor], grad: Tensor, copy: Copy
 ) -> None:
     """`grad` is what `load` gave. It and the new `values` are used up."""
     if formats.stochastic and stochastic.applies(entry, formats):
@@ -168,7 +175,7 @@ def store(
     write(entry, values, copy)
 
 
-def write(entry: Entry, values: Mapping[str, Tensor], copy: Copy) -> None:
+def write(entry: ParamTensors, values: Mapping[str, Tensor], copy: Copy) -> None:
     for key, target in entry.stored().items():
         if (value := values[key]) is not target:
             copy(target, torch.view_as_complex(value.contiguous()) if target.is_complex() else value)

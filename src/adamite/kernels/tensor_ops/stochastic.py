@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from adamite.kernels import devices, memory
-from adamite.kernels.batch import Entry
+from adamite.kernels.batch import ParamTensors
 from adamite.kernels.tensor_ops import packed
 from adamite.maths.coefficients import Scalar
 from adamite.maths.elementwise import TENSOR_OPS
@@ -38,15 +38,15 @@ def _signed(word: int) -> int:
 _MOMENT_FACTOR = _signed(rounding.STIR_FACTOR << rounding.MOMENT_SHIFT)
 
 
-def applies(entry: Entry, formats: Formats) -> bool:
+def applies(entry: ParamTensors, formats: Formats) -> bool:
     """Otherwise the pure functions round. A compiler fuses those, and they suit any tensor subclass."""
     if is_compiling() or formats.compute != torch.float32:
         return False
-    return memory.PLAIN_TYPES.issuperset(map(type, entry.tensors().values()))
+    return memory.PLAIN_TYPES.issuperset(map(type, entry.by_key().values()))
 
 
 def round_(
-    pieces: Sequence[Entry], formats: Formats, step: Scalar, values: dict[str, Tensor], grad: Tensor
+    pieces: Sequence[ParamTensors], formats: Formats, step: Scalar, values: dict[str, Tensor], grad: Tensor
 ) -> None:
     """Round those of the new float32 `values` that `formats` wants rounded, and pack those it wants packed.
 
@@ -74,7 +74,7 @@ def round_(
         x.view(torch.int32).add_(nudges).bitwise_and_(_UPPER_HALF)
 
 
-def _stirred_bits(pieces: Sequence[Entry], formats: Formats, step: Scalar, grad: Tensor) -> Tensor:
+def _stirred_bits(pieces: Sequence[ParamTensors], formats: Formats, step: Scalar, grad: Tensor) -> Tensor:
     """`storage.stirred`. Scratch memory of its own would cost a tenth of the step."""
     bits = grad.view(torch.int32).mul_(_GRAD_FACTOR)
 

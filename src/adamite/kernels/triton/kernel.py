@@ -2,24 +2,23 @@
 
 import math
 from array import array
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from adamite.kernels import devices
-from adamite.kernels.batch import Batch, Safeguards, Verdict
-from adamite.kernels.kernel import Kernel, Member, Run
-from adamite.kernels.scalars import HostTable, Table
+from adamite.kernels import devices, obstacles
+from adamite.kernels.batch import Batch, ParamTensors
+from adamite.kernels.kernel import Kernel, Scalars
+from adamite.kernels.param import Param
+from adamite.kernels.safeguards import NO_SCALE_OR_SKIP, Safeguards, ScaleAndSkip
+from adamite.kernels.scalars import HostScalars
 from adamite.kernels.triton import layout, uploads
 from adamite.kernels.triton.layout import HEADER_WORD, Header
 from adamite.maths.formats.storage import Squares
 from adamite.maths.tracing.groups import Numbers
-
-_NO_VERDICT = Verdict()
 
 
 class _Resident(NamedTuple):
@@ -34,13 +33,20 @@ class _Resident(NamedTuple):
 class Triton(Kernel):
     """Takes any mix of formats on one device. If the counters stay there, its clock program advances them."""
 
-    def __init__(self, members: Sequence[Member], batch: Batch) -> None:
+    name = "triton"
+    takes_addresses = True
+
+    @classmethod
+    def obstacle(cls, param: Param, tensors: ParamTensors, counters: Mapping[str, Tensor]) -> str | None:
+        return obstacles.to_raw_memory(param, tensors, counters) or obstacles.to_aligned_access(tensors)
+
+    def __init__(self, params: Sequence[Param], batch: Batch) -> None:
         from adamite.kernels.triton import programs
 
-        super().__init__(members, batch)
-        self._programs, self._count = programs, len(members)
+        super().__init__(params, batch)
+        self._programs, self._count = programs, len(params)
         self._device, self._device_index = batch.params[0].device, batch.params[0].get_device()
-        self._rows = layout.Rows(members, batch, self._roster)
+        self._rows = layout.Rows(params, batch, self)
         by_dtype = self._rows.blocks_by_grad_dtype
         # Even a dtype whose tensors are all empty gets a program, so that some program completes the norm.
         shares = [min(max(end - first, 1), layout.NORM_PROGRAMS) for first, end in by_dtype.values()]
@@ -51,23 +57,20 @@ class Triton(Kernel):
         self._formats, self._blocks = [formats for formats, _ in launches], [blocks for _, blocks in launches]
         self._updates = [programs.update_variant(self._device, x, self.program.body) for x in self._formats]
         self._clocks = None
-        if self._on_device:
+        if self.counters_stay_on_device:
             dtypes = tuple(batch.states[0][key].dtype for key in self.program.counters)
             numbers = len(self.program.reader.numbers)
             self._clocks = programs.clocks_variant(self._device, self.program.scalars, numbers, dtypes)
         self._kept: tuple[int, _Resident] | None = None
 
-    def table(self, batch: Batch, numbers: list[Numbers]) -> Table:
-        return (Table if self._on_device else HostTable)(self._roster, batch, numbers)
+    def scalars(self, batch: Batch, numbers: list[Numbers]) -> Scalars:
+        return (Scalars if self.counters_stay_on_device else HostScalars)(self, batch, numbers)
 
-    def prepare(self, batch: Batch, table: Table) -> Run:
-        return partial(self._launch, batch, Header(), table)
-
-    def sums(self, batch: Batch, table: Table, stage: int, verdict: Verdict) -> Tensor:
-        body, sums = self.program.body, table.sums
+    def sums(self, batch: Batch, scalars: Scalars, stage: int, scale_and_skip: ScaleAndSkip) -> Tensor:
+        body, sums = self.program.body, scalars.sums
         if sums is None:
             sums = torch.empty((self._count, body.sum_count), dtype=torch.float64, device=self._device)
-        self._launch(batch, Header(), table, verdict, (stage, sums))
+        self._launch(batch, Header(), scalars, scale_and_skip, (stage, sums))
         return sums[:, body.sums_in(stage).start : body.sums_in(stage).stop]
 
     def gradient_norm(self, batch: Batch) -> Tensor:
@@ -75,40 +78,38 @@ class Triton(Kernel):
         self._launch(batch, Header(norm_address=norm.data_ptr()), None)
         return norm
 
-    def with_safeguards(
-        self, batch: Batch, table: Table, safeguards: Safeguards
-    ) -> Callable[[], Tensor | None] | None:
+    def can_apply(self, safeguards: Safeguards) -> bool:
         scaler = [x for x in (safeguards.grad_scale, safeguards.found_inf) if isinstance(x, Tensor)]
         # Only the clock program can unscale, or hold the counters back.
         if self.program.stages or (self._clocks is None and (scaler or safeguards.skip_nonfinite)):
-            return None
-        for x in scaler:
-            if not (layout.can_address(x, self._device) and x.dtype == torch.float32 and x.numel() == 1):
-                return None
-        return partial(self._run_with_safeguards, batch, table, safeguards)
+            return False
+        return all(
+            layout.can_address(x, self._device) and x.dtype == torch.float32 and x.numel() == 1
+            for x in scaler
+        )
 
-    def _run_with_safeguards(self, batch: Batch, table: Table, safeguards: Safeguards) -> Tensor | None:
-        norm = torch.empty((), dtype=torch.float64, device=self._device) if safeguards.need_norm() else None
+    def run(self, batch: Batch, scalars: Scalars, scale_and_skip: ScaleAndSkip) -> Tensor | None:
+        if (safeguards := scale_and_skip.left_to_kernel) is None:
+            return self._launch(batch, Header(), scalars, scale_and_skip)
         limit = safeguards.max_grad_norm
         header = Header(
             max_grad_norm=0.0 if limit is None or limit == math.inf else limit,
             skip_nonfinite=safeguards.skip_nonfinite,
-            norm_address=_address(norm),
+            norm_address=_address(scale_and_skip.norm),
             skipped_steps_address=_address(safeguards.skipped_steps),
             grad_scale_address=_address(safeguards.grad_scale),
             found_inf_address=_address(safeguards.found_inf),
         )
-        self._launch(batch, header, table)
-        return norm
+        return self._launch(batch, header, scalars)
 
     def _launch(
         self,
         batch: Batch,
         header: Header,
-        table: Table | None,
-        verdict: Verdict = _NO_VERDICT,
+        scalars: Scalars | None,
+        scale_and_skip: ScaleAndSkip = NO_SCALE_OR_SKIP,
         sums: tuple[int, Tensor] | None = None,
-    ) -> None:
+    ) -> Tensor | None:
         """Upload the step's words and launch its programs.
 
         Without a table only the norm is computed, and with `sums` only those of that stage.
@@ -117,13 +118,13 @@ class Triton(Kernel):
         # Copies that the clock program will read. They have to outlive the allocations below.
         converted: list[Tensor] = []
         table_start = 0
-        if isinstance(table, HostTable):
-            data += table.rows.tobytes()
+        if isinstance(scalars, HostScalars):
+            data += scalars.rows.tobytes()
             table_start = len(data) // layout.WORD
-            data += table.values.tobytes()
-        elif table is not None:
+            data += scalars.values.tobytes()
+        elif scalars is not None:
             data += layout.packed_numbers(
-                table.numbers, self.program.reader.has_tensors, self._device, converted
+                scalars.numbers, self.program.reader.has_tensors, self._device, converted
             )
 
         with torch.cuda.device(self._device_index):
@@ -133,37 +134,39 @@ class Triton(Kernel):
             words = uploads.upload(data, self._device, is_captured)
             if header.norm_address:
                 self._launch_norms(stream, resident, words)
-            if table is None:
-                return
-            if verdict is not _NO_VERDICT:
-                _write_verdict(verdict, words)
+            if scalars is None:
+                return None
+            if scale_and_skip is not NO_SCALE_OR_SKIP:
+                _write_verdict(scale_and_skip, words)
 
-            scalars = words
+            columns = words
             if self._clocks is not None:
                 if not is_captured:
                     uploads.reserve.refill(
                         (len(self._rows.packed) + len(data)) * (1 + self.program.stages), self._device
                     )
-                scalars, programs = resident.scalars, -(-self._count // layout.CLOCKS_IN_PROGRAM)
+                columns, programs = resident.scalars, -(-self._count // layout.CLOCKS_IN_PROGRAM)
                 arguments = (
-                    words if table.sums is None else table.sums,
+                    words if scalars.sums is None else scalars.sums,
                     self._count,
-                    len(self.groups),
+                    len(self.group_ids),
                     int(sums is None),
                 )
-                self._clocks.launch(stream, programs, resident.rows, words, scalars, *arguments)
-            tensors = resident.rows, resident.owners, words, scalars
+                self._clocks.launch(stream, programs, resident.rows, words, columns, *arguments)
+            tensors = resident.rows, resident.owners, words, columns
             if sums is not None:
                 stage, body = sums[0], self.program.body
                 variants = [self._programs.sums_variant(self._device, x, body, stage) for x in self._formats]
                 self._launch_and_sum(stream, variants, tensors, table_start, sums[1], body.sums_in(stage))
             elif self.formats.is_measured:
                 terms = range(len(Squares._fields))
-                table.squares = words.new_empty((self._count, len(terms)), dtype=torch.float64)
-                self._launch_and_sum(stream, self._updates, tensors, table_start, table.squares, terms)
+                squares = words.new_empty((self._count, len(terms)), dtype=torch.float64)
+                self._launch_and_sum(stream, self._updates, tensors, table_start, squares, terms)
+                return squares
             else:
                 for variant, (first, end) in zip(self._updates, self._blocks):
                     variant.launch(stream, end - first, *tensors, first, self._count, table_start)
+        return None
 
     def _launch_and_sum(
         self,
@@ -220,9 +223,9 @@ def _address(value: object) -> int:
     return value.data_ptr() if isinstance(value, Tensor) else 0
 
 
-def _write_verdict(verdict: Verdict, words: Tensor) -> None:
+def _write_verdict(scale_and_skip: ScaleAndSkip, words: Tensor) -> None:
     """For a verdict that tensor ops have reached, as they do across ranks or across kernels."""
-    if isinstance(verdict.scale, Tensor):
-        words.view(torch.float64)[HEADER_WORD["scale"]].copy_(verdict.scale.detach())
-    if isinstance(verdict.skip, Tensor):
-        words[HEADER_WORD["skip"]].copy_(verdict.skip)
+    if isinstance(scale_and_skip.scale, Tensor):
+        words.view(torch.float64)[HEADER_WORD["scale"]].copy_(scale_and_skip.scale.detach())
+    if isinstance(scale_and_skip.skip, Tensor):
+        words[HEADER_WORD["skip"]].copy_(scale_and_skip.skip)

@@ -23,9 +23,9 @@ from torch import Tensor
 
 from adamite.kernels import addresses
 from adamite.kernels.batch import Batch
-from adamite.kernels.kernel import Member
+from adamite.kernels.kernel import Kernel
 from adamite.kernels.memory import PLAIN_TYPES
-from adamite.kernels.scalars import Roster
+from adamite.kernels.param import Param
 from adamite.maths.formats.storage import Formats
 from adamite.maths.tracing.groups import Numbers
 
@@ -70,12 +70,12 @@ class Rows:
             their blocks, and how many blocks each of them has.
     """
 
-    def __init__(self, members: Sequence[Member], batch: Batch, roster: Roster) -> None:
+    def __init__(self, params: Sequence[Param], batch: Batch, kernel: Kernel) -> None:
         by_dtype: dict[torch.dtype, dict[Formats, list[int]]] = defaultdict(lambda: defaultdict(list))
-        for index, member in enumerate(members):
-            by_dtype[member.formats.grad][member.formats].append(index)
+        for index, param in enumerate(params):
+            by_dtype[param.formats.grad][param.formats].append(index)
 
-        rows = np.zeros((len(members), ROW_WIDTH), np.int64)
+        rows = np.zeros((len(params), ROW_WIDTH), np.int64)
         order: list[int] = []
         counts: list[int] = []
         self.blocks = 0
@@ -84,7 +84,7 @@ class Rows:
         for dtype, by_format in by_dtype.items():
             first_of_dtype = self.blocks
             for formats, indices in by_format.items():
-                table = addresses.address_table([members[index] for index in indices], batch.select(indices))
+                table = addresses.address_table([params[index] for index in indices], batch.select(indices))
                 width = len(table) // len(indices)
                 rows[indices, ADDRESS_ROW : ADDRESS_ROW + width] = np.reshape(table, (-1, width))
                 own = [-(-size // BLOCK) for size in table[addresses.SIZE :: width]]
@@ -95,9 +95,9 @@ class Rows:
             self.blocks_by_grad_dtype[dtype] = Blocks(first_of_dtype, self.blocks)
         rows[order, FIRST_BLOCK] = np.cumsum(counts) - counts
 
-        rows[:, GROUP], rows[:, WHOLE_SIZE] = roster.ranks, roster.sizes or 0
-        if members[0].counters_stay_on_device:
-            counters = np.array([member.counter_addresses for member in members], np.uint64)
+        rows[:, GROUP], rows[:, WHOLE_SIZE] = kernel.group_places, kernel.sizes or 0
+        if params[0].counters_stay_on_device:
+            counters = np.array([param.counter_addresses for param in params], np.uint64)
             rows[:, FIRST_COUNTER_ADDRESS:][:, : counters.shape[1]] = counters
         self.packed = rows.tobytes() + array("i", order + counts).tobytes()
 

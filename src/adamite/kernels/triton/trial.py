@@ -7,7 +7,6 @@ wrong result would ruin a model in silence.
 import importlib.util
 import os
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,9 @@ import torch
 from torch import Tensor
 
 from adamite.kernels import addresses, devices, offload
-from adamite.kernels.batch import Batch, Safeguards, Verdict
+from adamite.kernels.batch import Batch
+from adamite.kernels.param import Param
+from adamite.kernels.safeguards import Safeguards
 from adamite.kernels.triton.kernel import Triton
 from adamite.kernels.triton.layout import BLOCK
 from adamite.maths.adam import EXP_AVG, EXP_AVG_SQ, AdamRule
@@ -233,50 +234,45 @@ def _by_kernel(
     params, grads = ([tensors[key][case.elements] for case in _CASES] for key in (PARAM, GRAD))
     places = range(len(_CASES))
     states = [{key: tensors[key][index] for key in program.counters} for index in places]
-    members: list[Any] = [
-        SimpleNamespace(
+    checked = [
+        Param(
             program=program,
             formats=formats,
             counters_stay_on_device=on_device,
-            row=addresses.row(len(param), [tensors[key][case.elements].data_ptr() for key in formats.stored]),
+            address_row=addresses.row(
+                len(param), [tensors[key][case.elements].data_ptr() for key in formats.stored]
+            ),
             counter_addresses=[x.data_ptr() for x in state.values()],
-            cells=None,
         )
         for case, param, state in zip(_CASES, params, states)
     ]
-    batch = Batch(params, grads, states, places, places, (), (), (), [grad.data_ptr() for grad in grads])
+    batch = Batch(
+        params, grads, states, places, places, (), (), grad_addresses=[grad.data_ptr() for grad in grads]
+    )
     grad_scale = torch.full((), _GRAD_SCALE, dtype=torch.float32, device=device) if on_device else None
     safeguards = Safeguards(_MAX_GRAD_NORM if variant.has_norm else None, grad_scale=grad_scale)
 
-    kernel = Triton(members, batch)
+    kernel = Triton(checked, batch)
     with np.errstate(all="ignore"):
-        table = kernel.table(batch, numbers)
-        run = kernel.with_safeguards(batch, table, safeguards) or partial(
-            _with_sums, kernel, batch, table, safeguards
+        scalars = kernel.scalars(batch, numbers)
+        scale_and_skip = (
+            safeguards.defer(device)
+            if kernel.can_apply(safeguards)
+            else safeguards.decide(kernel.gradient_norm(batch) if variant.has_norm else None)
         )
-        norm = run()
-    table.advance(False)
-    if norm is not None:
-        tensors[_NORM] = norm
-    if table.squares is not None:
-        tensors |= {(_SQUARES, index): row[:2] for index, row in enumerate(table.squares)}
+        for stage in range(kernel.stages):
+            scalars.add_sums(stage, kernel.sums(batch, scalars, stage, scale_and_skip))
+        scalars.advance(False)
+        squares = kernel.run(batch, scalars, scale_and_skip)
+    if scale_and_skip.norm is not None:
+        tensors[_NORM] = scale_and_skip.norm
+    if squares is not None:
+        tensors |= {(_SQUARES, index): row[:2] for index, row in enumerate(squares)}
     # Waiting for an event, unlike a blocking copy, does not trip `torch.cuda.set_sync_debug_mode`.
     after = {key: x.to("cpu", non_blocking=True) for key, x in tensors.items()}
     if device.type != "cpu":
         torch.cuda.current_stream(device).record_event().synchronize()
     return after
-
-
-def _with_sums(kernel: Triton, batch: Batch, table: Any, safeguards: Safeguards) -> Tensor | None:
-    scale = batch.params[0].new_full(
-        (), 1.0 if safeguards.grad_scale is None else 1 / _GRAD_SCALE, dtype=torch.float64
-    )
-    norm = kernel.gradient_norm(batch) * scale if safeguards.need_norm() else None
-    verdict = Verdict(scale if norm is None else scale * _MAX_GRAD_NORM / (norm + 1e-6))
-    for stage in range(kernel.program.stages):
-        table.add_sums(stage, kernel.sums(batch, table, stage, verdict))
-    kernel.prepare(batch, table)(verdict)
-    return norm
 
 
 def _comparable(variant: Variant, tensors: dict[Any, Tensor]) -> dict[Any, Tensor]:

@@ -3,6 +3,7 @@
 A rule's own slots follow from its `first_state`. Those that the library adds to any rule are here.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, Final, Literal, NamedTuple, TypeAlias
@@ -96,6 +97,50 @@ class Slot(NamedTuple):
     def may_be_rowwise(self, options: StateOptions) -> bool:
         return self.shape is Shape.LIKE_PARAM_OR_ROWS and options.sparse == "rowwise"
 
+    def shape_problem(self, value: Any, param: Tensor, options: StateOptions) -> str | None:
+        """Say why `value` is not a tensor with a shape that this slot may have, or return None."""
+        if not isinstance(value, Tensor):
+            return f"is a {type(value).__name__}, not a tensor"
+        if self.shape is Shape.OTHER:
+            fits = value.shape == self.own_shape
+            return (
+                None if fits else f"has shape {tuple(value.shape)}, but first_state gives it {self.own_shape}"
+            )
+        is_rowwise = value.shape == param.shape[:1]
+        if value.shape == param.shape or (is_rowwise and self.may_be_rowwise(options)):
+            return None
+        hint = (
+            "; row-wise state needs sparse='rowwise'" if is_rowwise and self.key not in (PARAM, GRAD) else ""
+        )
+        return f"has shape {tuple(value.shape)}, but the parameter has {tuple(param.shape)}{hint}"
+
+    def problem(self, value: Any, param: Tensor, options: StateOptions) -> str | None:
+        """Say why `value` cannot fill this slot even after a copy or a cast, or return None."""
+        if problem := self.shape_problem(value, param, options):
+            return f"{self.key} {problem}"
+        if self.shape is Shape.OTHER:
+            return None
+        if (value.is_complex() and not param.is_complex()) or value.layout != torch.strided:
+            return f"{self.key} is {value.dtype} and {value.layout}, but the parameter is dense {param.dtype}"
+        if self is PACKED_MOMENTS and value.dtype != torch.int16 and not _holds_every_code(value):
+            return f"{self.key} holds bits and must be torch.int16, but has been cast to {value.dtype}"
+        return None
+
+    def check(self, value: Any, param: Tensor, options: StateOptions) -> None:
+        """Raise the `problem`, if there is one, as a ValueError."""
+        if problem := self.problem(value, param, options):
+            raise ValueError(problem)
+
+
+def _holds_every_code(cast: Any) -> bool:
+    """Tell whether a cast has surely lost nothing. torch's loader casts state to the parameter's dtype."""
+    if cast.itemsize < 2:
+        return False
+    cast = cast.to_local() if hasattr(cast, "to_local") else cast
+    # Below this, a float cannot be another integer that was rounded.
+    exact_below = 2 / torch.finfo(cast.dtype).eps if cast.is_floating_point() else math.inf
+    return bool(cast.is_meta or ((cast.short() == cast) & (cast.abs() < exact_below)).all())
+
 
 STEP = Slot("step", Shape.SCALAR)
 
@@ -134,6 +179,26 @@ ADDED = PACKED_MOMENTS, MASTER_REMAINDER, MASTER_COPY, WEIGHT_EMA
 SLOTS = {slot.key: slot for slot in (STEP, *ADDED)}
 
 
+def is_left_over_master(slot: Slot, param: Tensor) -> bool:
+    """Tell whether this is the master of a parameter that has since been widened, as by `model.float()`."""
+    return slot.is_master and param.dtype in (torch.float32, torch.float64)
+
+
+def is_intact_master(slot: Slot, value: Any, param: Tensor, options: StateOptions) -> bool:
+    """Tell whether a master is usable. torch's loader destroys one by casting it to the weight's dtype."""
+    return isinstance(value, Tensor) and value.dtype == slot.dtype(param.dtype, options)
+
+
+def master_in(state: Mapping[str, Any], param: Tensor, options: StateOptions) -> Slot | None:
+    """Find the slot of the master in `state` whose bits belong to the weight."""
+    for slot in (MASTER_REMAINDER, MASTER_COPY):
+        if slot.key in state and (slot.is_present(param.dtype, options) or is_left_over_master(slot, param)):
+            value = state[slot.key]
+            if is_intact_master(slot, value, param, options) and not slot.problem(value, param, options):
+                return slot
+    return None
+
+
 def first_array_in(state: Mapping[str, Any]) -> Tensor | None:
     """For Adam, the tensor that holds the first moment, packed or not."""
     own = (x for key, x in state.items() if key == PACKED_MOMENTS.key or key not in SLOTS)
@@ -143,12 +208,3 @@ def first_array_in(state: Mapping[str, Any]) -> Tensor | None:
 def has_both_forms(state: Mapping[str, Tensor], pair: Sequence[str]) -> bool:
     """Whether there is an ordinary moment beside packed ones."""
     return PACKED_MOMENTS.key in state and not state.keys().isdisjoint(pair)
-
-
-def unflatten(keys: Sequence[Sequence[str]], tensors: Sequence[Tensor]) -> list[dict[str, Tensor]]:
-    """States from the keys of each and the tensors of all, in which form they enter a compiled graph."""
-    states, start = [], 0
-    for own in keys:
-        states.append(dict(zip(own, tensors[start : start + len(own)])))
-        start += len(own)
-    return states

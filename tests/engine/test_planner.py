@@ -15,7 +15,7 @@ from helpers import (
     reference,
     train,
 )
-from internals import cache, record, step, threads
+from internals import Examination, checks, step, threads
 
 import adamite
 
@@ -29,8 +29,8 @@ def calls_to(monkeypatch, module, name):
 
 
 @pytest.fixture
-def records(monkeypatch):
-    return calls_to(monkeypatch, cache, "Record")
+def new_params(monkeypatch):
+    return calls_to(monkeypatch, Examination, "param_for")
 
 
 @pytest.fixture
@@ -47,15 +47,15 @@ def with_some_gradients(optimizer, steps):
     return optimizer
 
 
-def test_missing_gradients_cost_no_record(algorithm, records, launches):
+def test_missing_gradients_cost_no_new_param(algorithm, new_params, launches):
     params = parameters(SHAPES)
     theirs, ours = reference(algorithm, params), getattr(adamite, algorithm)(params)
     assert_agree(with_some_gradients(ours, 20), with_some_gradients(theirs, 20))
-    assert (len(records), len(launches)) == (len(params), 20)
+    assert (len(new_params), len(launches)) == (len(params), 20)
 
 
 def test_layers_that_look_alike_are_checked_and_routed_once(monkeypatch):
-    examined = calls_to(monkeypatch, record.checks, "check_entry")
+    examined = calls_to(monkeypatch, checks, "check_tensors")
     train(adamite.AdamW(parameters(SHAPES)), 3)
     assert len(examined) == len(set(SHAPES))
 
@@ -69,7 +69,7 @@ def test_a_fault_in_one_of_many_that_look_alike_is_found():
         optimizer.step()
 
 
-def test_a_moved_tensor_costs_its_own_record(records):
+def test_a_moved_tensor_costs_its_own_param(new_params):
     params = parameters(SHAPES)
     theirs, ours = reference("AdamW", params), adamite.AdamW(params)
     for optimizer in (theirs, ours):
@@ -78,16 +78,16 @@ def test_a_moved_tensor_costs_its_own_record(records):
             moved.data = moved.data.clamp(-0.5, 0.5)
             train(optimizer, 1, number)
     assert_agree(ours, theirs)
-    assert len(records) == len(params) + 5
+    assert len(new_params) == len(params) + 5
 
 
 @pytest.mark.filterwarnings("ignore:.*duplicate parameters")
-def test_a_parameter_listed_twice_slows_only_itself(records, launches):
+def test_a_parameter_listed_twice_slows_only_itself(new_params, launches):
     params, copies = parameters(SHAPES), parameters(SHAPES)
     theirs = train(torch.optim.AdamW([*copies, copies[9]], foreach=False), 4)
     ours = train(adamite.AdamW([*params, params[9]]), 4)
     assert_agree(ours, theirs)
-    assert (len(records), len(launches)) == (len(params) + 1, 4)
+    assert (len(new_params), len(launches)) == (len(params) + 1, 4)
     assert paths_taken(ours) == {"fused", "single-tensor"}
 
 
@@ -138,10 +138,10 @@ def functional_step(params, states):
         )
 
 
-def test_functions_remember_any_number_of_tensors_until_they_are_released(records):
-    shared = step._SHARED_CACHE
+def test_functions_remember_any_number_of_tensors_until_they_are_released(new_params):
+    shared = step._SHARED_PLANNER
     # What earlier tests have left could be forgotten at any moment, and spoil the count.
-    for key in list(shared._records):
+    for key in list(shared._params):
         shared._forget(key, None)
     params = parameters([(2,)] * 3000)
     states = [(torch.zeros(2), torch.zeros(2), torch.zeros(())) for _ in params]
@@ -150,11 +150,11 @@ def test_functions_remember_any_number_of_tensors_until_they_are_released(record
         give_gradients(params, number)
         functional_step(params, states)
     torch.testing.assert_close(params, params_of(theirs))
-    assert len(records) == len(shared._records) == len(params)
+    assert len(new_params) == len(shared._params) == len(params)
 
     del states
-    assert not shared._records
-    assert not shared._launches
+    assert not shared._params
+    assert not shared._plans
 
 
 def with_masters():

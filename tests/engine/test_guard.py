@@ -1,21 +1,12 @@
 """Kernels write through remembered addresses, so every change to a tensor has to be noticed."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 from helpers import assert_identical
-from internals import (
-    Batch,
-    Neighbours,
-    Options,
-    Record,
-    Settings,
-    StateOptions,
-    changed_in,
-    neighbours_in,
-    rule_of,
-)
+from internals import Batch, Examination, Options, StateOptions, guard, rule_of
 
 import adamite
 
@@ -53,35 +44,23 @@ def tensor():
 
 @pytest.fixture
 def batch():
-    settings = Settings(
-        Options(rule_of(adamite.Adam), StateOptions()), {"lr": 0.1, "betas": (0.9, 0.999), "eps": 1e-8}
-    )
+    options, group = Options(rule_of(adamite.Adam), StateOptions()), {"lr": 0.1, "betas": (0.9, 0.999)}
+    group |= {"eps": 1e-8, "weight_decay": 0.0}
     states = [{"step": torch.zeros(()), "exp_avg": tensor(), "exp_avg_sq": tensor()} for _ in range(3)]
     params, grads = ([tensor() for _ in range(3)] for _ in range(2))
-    return Batch(
-        params,
-        grads,
-        states,
-        range(3),
-        [0] * 3,
-        [settings.options],
-        [settings.group],
-        (),
-        [grad.data_ptr() for grad in grads],
-    )
+    return Batch(params, grads, states, range(3), [0] * 3, [options], [group])
 
 
 @pytest.fixture(params=[(False, 0), (True, 0), (True, 3)], ids=["plain", "new", "used"])
 def sight(request, batch):
-    """Neighbours are compared in another way once they have been used."""
-    are_together, uses = request.param
-    records = [
-        Record(batch, index, batch.settings_of(0).slots(batch.params[index], {})) for index in range(3)
-    ]
-    neighbours = neighbours_in(records) if are_together else [Neighbours(slice(0, 3), records)]
+    """A plan's guard compares all parameters at once after its first use."""
+    has_plan, uses = request.param
+    slots = batch.options_of(0).slots(batch.params[0], batch.group_of(0), {})
+    params = [Examination(batch, index, slots).param_for(batch, index, False) for index in range(3)]
+    find_stale = guard.Guard(params).find_stale if has_plan else partial(guard.find_stale, params)
 
     def sight():
-        changed = changed_in(neighbours, batch, written := [])
+        changed = find_stale(batch, written := [])
         return SimpleNamespace(changed=changed, written=written, grad_addresses=batch.grad_addresses)
 
     assert not any([sight().changed for _ in range(uses)])  # noqa: C419
