@@ -1,6 +1,9 @@
-"""The arguments of a rule that is called on real tensors, and the checks of what it does with them."""
+"""The arguments for an unfused call of a rule on plain tensors, and the checks of what it does with them.
 
-from collections.abc import Mapping
+They turn a misuse of the weight, the group or the state into an error that says what to do instead.
+"""
+
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -9,10 +12,21 @@ from torch import Tensor
 
 from adamite import _torch
 from adamite.maths.formats.slots import PARAM, STEP
-from adamite.maths.identity import IdentityError
+
+
+class IdentityError(TypeError):
+    """A rule asks which parameter its weight is. The argument says how it does so."""
+
+    def __str__(self) -> str:
+        return (
+            f"a rule's weight is not the parameter object itself, but {self.args[0]}. To treat some "
+            "parameters differently, put them in a group of their own, or give them an attribute"
+        )
 
 
 class GroupWriteError(TypeError):
+    """A rule writes to its group. The argument is the key."""
+
     def __str__(self) -> str:
         return (
             f"the rule writes to group[{self.args[0]!r}], but a rule's group does not support item "
@@ -20,8 +34,13 @@ class GroupWriteError(TypeError):
         )
 
 
+def real_shape(shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
+    """Return the shape that a rule sees, in which a complex number is a pair of reals."""
+    return (*shape, 2) if dtype.is_complex else (*shape,)
+
+
 class Weight(torch.nn.Parameter):
-    """A parameter's values as a user's rule gets them, with that parameter's Python attributes."""
+    """The weight that a user's rule gets: a parameter's values, with that parameter's Python attributes."""
 
     __slots__ = "_gradient", "_param"
     _gradient: Tensor | None
@@ -29,7 +48,8 @@ class Weight(torch.nn.Parameter):
 
     @staticmethod
     def of(param: Tensor, values: Tensor, gradient: Tensor | None = None) -> Tensor:
-        if type(values) is not Tensor:  # A subclass has to keep its own behaviour.
+        """Return `values` with the attributes of `param`, and with `gradient` as their `grad`."""
+        if type(values) is not Tensor:  # A tensor subclass has to keep its own behaviour.
             vars(values).update(vars(param) | vars(values))
             return values
         weight = values.as_subclass(Weight)
@@ -43,9 +63,12 @@ class Weight(torch.nn.Parameter):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """For `isinstance`. torch's classes are left out, as a DTensor's methods would not fit here."""
-        kind = type(self._param)
-        return Weight if kind.__module__.startswith("torch") else kind
+        """Report the parameter's class to `isinstance`.
+
+        torch's own classes are left out, since the methods of a DTensor would not work on this tensor.
+        """
+        param_class = type(self._param)
+        return Weight if param_class.__module__.startswith("torch") else param_class
 
     @property
     def grad(self) -> Tensor:  # type: ignore[override]
@@ -68,6 +91,8 @@ class Weight(torch.nn.Parameter):
 
 
 class ReadOnlyGroup(dict[str, Any]):
+    """A copy of a group that raises on any write, since the write would be lost."""
+
     def __setitem__(self, key: str, value: Any = None) -> NoReturn:
         raise GroupWriteError(key)
 
@@ -79,26 +104,26 @@ class ReadOnlyGroup(dict[str, Any]):
     __ior__ = clear = popitem = update
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy is the rule's own to change."""
+        """Make a copy of the group a plain dict, which the rule is free to change."""
         return dict, (dict(self),)
 
 
 def read_only(group: Mapping[str, Any]) -> ReadOnlyGroup:
-    """A tensor is copied, since a rule may compute in place."""
+    """Return the group that a rule gets. Tensors are cloned, since a rule may compute in place."""
     return ReadOnlyGroup({key: x.clone() if isinstance(x, Tensor) else x for key, x in group.items()})
 
 
 class CheckedState(dict[str, Any]):
-    """The state as a rule gets it. A wrong key or value is raised from the rule's own line."""
+    """The state that a rule gets. It raises for a wrong key or value at once, from the rule's own line."""
 
-    def __init__(self, given: Mapping[str, Tensor], update_rule: Any) -> None:
-        super().__init__(given)
-        self._shapes, self._update_rule = {key: x.shape for key, x in given.items()}, update_rule
-        self._integers = {key for key, x in given.items() if not (x.is_floating_point() or x.is_complex())}
-        self._step = (
-            given[STEP.key],
-            _torch.version(given[STEP.key]) if not given[STEP.key].is_inference() else None,
-        )
+    def __init__(self, state: Mapping[str, Tensor], update_rule: Any) -> None:
+        super().__init__(state)
+        self._shapes, self._update_rule = {key: x.shape for key, x in state.items()}, update_rule
+        self._integer_keys = {
+            key for key, x in state.items() if not (x.is_floating_point() or x.is_complex())
+        }
+        self._step = state[STEP.key]
+        self._step_version = None if self._step.is_inference() else _torch.version(self._step)
 
     def __missing__(self, key: str) -> Any:
         raise KeyError(
@@ -117,30 +142,33 @@ class CheckedState(dict[str, Any]):
                 value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu"
             )
         if not isinstance(value, Tensor) or value.shape != shape:
-            raise ValueError(f"state[{key!r}] must be a tensor of shape {(*shape,)}, not {_described(value)}")
-        if value.is_floating_point() and key in self._integers:
+            raise ValueError(f"state[{key!r}] must be a tensor of shape {(*shape,)}, not {_describe(value)}")
+        if value.is_floating_point() and key in self._integer_keys:
             raise ValueError(f"state[{key!r}] cannot hold {value.dtype}: first_state has made it of integers")
         return value
 
-    def with_weight(self, shape: torch.Size, weight: Any) -> dict[str, Tensor]:
-        """Also notices what has gone round `__setitem__`."""
-        where, (step, writes) = partial(_torch.place_of, self._update_rule), self._step
+    def checked_results(self, shape: torch.Size, weight: Any) -> dict[str, Tensor]:
+        """Check the `weight` that the rule has returned and the state that it has left, and return both.
+
+        This also catches changes that bypass `__setitem__`, such as those of `update` and `pop`.
+        """
+        where, step, version = partial(_torch.place_of, self._update_rule), self._step, self._step_version
         if not isinstance(weight, Tensor) or weight.shape != shape:
             raise ValueError(
-                f"{where()} must return the new weight, of shape {(*shape,)}, not {_described(weight)}"
+                f"{where()} must return the new weight, of shape {(*shape,)}, not {_describe(weight)}"
             )
         if missing := self._shapes.keys() - self.keys():
             raise ValueError(f"{where()} has removed {min(missing)!r} from the state")
-        if self[STEP.key] is not step or (writes is not None and _torch.version(step) != writes):
+        if self[STEP.key] is not step or (version is not None and _torch.version(step) != version):
             raise ValueError(
                 f"{where()} changes state['step'], which is supplied and already counts this update"
             )
         try:
-            new = {PARAM: weight, **{key: self._checked(key, value) for key, value in self.items()}}
+            results = {PARAM: weight, **{key: self._checked(key, value) for key, value in self.items()}}
         except (KeyError, ValueError) as error:
             raise type(error)(f"{where()}: {error.args[0]}") from None
-        return {key: x.as_subclass(Tensor) if type(x) is Weight else x for key, x in new.items()}
+        return {key: x.as_subclass(Tensor) if type(x) is Weight else x for key, x in results.items()}
 
 
-def _described(value: Any) -> str:
+def _describe(value: Any) -> str:
     return f"one of shape {(*value.shape,)}" if isinstance(value, Tensor) else repr(value)

@@ -1,81 +1,85 @@
-"""Python's `if` inside a rule, and so `min`, `max`, `and` and `or`.
+"""Decides each Python `if` in a rule that is being traced, and so each `min`, `max`, `and` and `or`.
 
-A condition on numbers that the host has, such as a group's, takes the branch that they take and leaves a
-guard. Any other condition, such as one on `step`, differs between parameters or lies on a device. There the
-rule is run once for each way, and the results are merged into one graph that chooses with `where`.
+A condition on numbers that the host knows, such as a group's, takes the branch that those numbers take and
+leaves a guard. Any other condition, such as one on `step`, may differ between parameters or lie on a device.
+For those the rule is run once for each outcome, and the results are merged into one graph with `where`.
 """
 
 from collections.abc import Callable
 from functools import cache
 
 from adamite.maths.floats import FLOATS
-from adamite.maths.tracing.graph import Graph, Node, Unfusable, formula, needed
+from adamite.maths.tracing.graph import Graph, Node, Unfusable, dependencies, make_formula
 
-# Six conditions that do not exclude each other give this many ways through a rule.
-MOST_PATHS = 64
+# Six independent conditions need this many runs of a rule.
+_MAX_RUNS = 64
 
 
 class Branches:
-    """Decides the conditions of one trace.
+    """The conditions of one trace, and their outcomes.
 
     Attributes:
-        values: The inputs whose value the host has, and which a guard may therefore read.
-        guards: The outcome of each condition on those.
-        paths: How many ways through the rule have been run.
+        host_values: The values of the inputs that a guard may read.
+        guards: The outcome of each condition that depends on those inputs alone.
+        run_count: How many times the rule has been run.
     """
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self.values: dict[Node, float] = {}
+        self.host_values: dict[Node, float] = {}
         self.guards: dict[Node, bool] = {}
-        self.paths = 0
-        # The outcomes of the other conditions on the way that is being run.
-        self._path: dict[Node, bool] = {}
+        self.run_count = 0
+        # The outcomes that the current run assumes for the conditions without a guard.
+        self._assumed: dict[Node, bool] = {}
 
     def decide(self, condition: Node) -> bool:
-        if condition not in self.guards and (outcome := self._outcome(condition)) is not None:
+        """Return a condition's outcome in the current run. One without a guard is first tried as true."""
+        if condition not in self.guards and (outcome := self._evaluate_on_host(condition)) is not None:
             self.guards[condition] = outcome
         if condition in self.guards:
             return self.guards[condition]
-        outcome = self._path.setdefault(condition, True)
-        if max(self.paths, len(self._path)) > MOST_PATHS:
-            raise Unfusable(
-                f"has more than {MOST_PATHS} ways through its branches (torch.where has no limit)"
-            )
+        outcome = self._assumed.setdefault(condition, True)
+        if max(self.run_count, len(self._assumed)) > _MAX_RUNS:
+            raise Unfusable(f"has more than {_MAX_RUNS} ways through its branches (torch.where has no limit)")
         return outcome
 
-    def _outcome(self, condition: Node) -> bool | None:
-        inputs = [node for node in needed([condition]) if node.op == "input"]
-        if not all(node in self.values for node in inputs):
+    def _evaluate_on_host(self, condition: Node) -> bool | None:
+        inputs = [node for node in dependencies([condition]) if node.op == "input"]
+        if not all(node in self.host_values for node in inputs):
             return None
         try:
-            return bool(*formula(inputs, [condition]).call(FLOATS, [*map(self.values.get, inputs)]))
+            return bool(*make_formula(inputs, [condition]).call(FLOATS, [*map(self.host_values.get, inputs)]))
         except (ArithmeticError, ValueError):  # The step will meet this error again, and report it.
             return None
 
-    def merged(self, run: Callable[[], list[Node]], given: dict[Node, bool] | None = None) -> list[Node]:
-        """What `run` gives, over all the ways that begin with the `given` outcomes."""
-        path = self._path = dict(given or {})
-        self.paths += 1
+    def run_and_merge(
+        self, run: Callable[[], list[Node]], fixed: dict[Node, bool] | None = None
+    ) -> list[Node]:
+        """Call `run` for each combination of outcomes that begins with `fixed`, and merge its outputs."""
+        assumed = self._assumed = dict(fixed or {})
+        self.run_count += 1
         outputs = run()
-        while len(path) > len(given or {}):
-            condition, _ = path.popitem()
-            others = self.merged(run, {**path, condition: False})
-            outputs = [*map(_chooser(self._graph, condition), outputs, others)]
+        while len(assumed) > len(fixed or {}):
+            condition, _ = assumed.popitem()
+            if_false = self.run_and_merge(run, {**assumed, condition: False})
+            outputs = _merge(self._graph, condition, outputs, if_false)
         return outputs
 
 
-def _chooser(g: Graph, condition: Node) -> Callable[[Node, Node], Node]:
-    """`where(condition, a, b)`, moved down to where a and b differ, so that what follows is computed once."""
+def _merge(graph: Graph, condition: Node, if_true: list[Node], if_false: list[Node]) -> list[Node]:
+    """Return `where(condition, a, b)` for each pair of outputs.
+
+    The `where` is moved to the operands in which a and b differ, so that what follows is computed once.
+    """
 
     @cache
     def choose(a: Node, b: Node) -> Node:
         if a is b:
             return a
-        is_alike = (a.op, a.is_bool) == (b.op, b.is_bool) and a.op not in ("input", "row_mean")
+        is_same_op = (a.op, a.is_bool) == (b.op, b.is_bool) and a.op not in ("input", "row_mean")
         # If one is computed from the other, as in `p = p - x`, the branch has only added a term.
-        if a.is_scalar or b.is_scalar or not is_alike or a in needed([b]) or b in needed([a]):
-            return g("where", condition, a, b)
-        return g(a.op, *map(choose, a.arguments, b.arguments))
+        if a.is_scalar or b.is_scalar or not is_same_op or a in dependencies([b]) or b in dependencies([a]):
+            return graph("where", condition, a, b)
+        return graph(a.op, *map(choose, a.arguments, b.arguments))
 
-    return choose
+    return [*map(choose, if_true, if_false)]

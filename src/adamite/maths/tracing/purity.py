@@ -1,4 +1,8 @@
-"""What is known to be pure: the constants, functions and Python statements that a traced rule may use."""
+"""The list of what the sandbox lets a rule use: the constants, functions and objects known to be pure.
+
+Anything that is not listed here makes the rule run unfused. `bytecode.impure_statement` does the same job for
+Python's statements.
+"""
 
 import argparse
 import builtins
@@ -8,16 +12,16 @@ import operator
 import sys
 from abc import ABC
 from collections import OrderedDict
+from collections.abc import Callable
 from enum import Enum, EnumMeta
-from itertools import pairwise
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Generic
 
 import numpy as np
 import torch
 
 from adamite.maths import coefficients
-from adamite.maths.bytecode import instructions
+from adamite.maths.tracing.tracer import Traced, intercepts
 
 _CONSTANT_TYPES = {
     *(type(None), bool, int, float, str, bytes, range, slice),
@@ -46,20 +50,24 @@ _PLAIN_BASES = {
 
 
 def is_constant(value: Any) -> bool:
-    """Whether the value can neither change nor lead to any code."""
+    """Tell whether a value is immutable and gives access to none of a user's code."""
     if type(value) in (tuple, frozenset):
         return all(map(is_constant, value))
     if isinstance(value, Enum):
         return is_constant(type(value))
     if isinstance(value, EnumMeta):
         members: list[Enum] = [*value.__members__.values()]
-        own = [vars(kind) for kind in value.__mro__ if not is_library(kind)]
-        has_code = any(_is_users_code(x[name]) for x in own for name in x.keys() - {"__str__", "__repr__"})
+        namespaces = [vars(base) for base in value.__mro__ if not is_library(base)]
+        has_code = any(
+            _is_user_method(namespace[name])
+            for namespace in namespaces
+            for name in namespace.keys() - {"__str__", "__repr__"}
+        )
         return not has_code and all(is_constant(member.value) for member in members)
     return type(value) in _CONSTANT_TYPES or isinstance(value, np.number | np.bool_)
 
 
-def _is_users_code(attribute: Any) -> bool:
+def _is_user_method(attribute: Any) -> bool:
     if not hasattr(type(attribute), "__get__"):
         return False
     function = getattr(attribute, "fget", None) or getattr(attribute, "__func__", attribute)
@@ -67,11 +75,11 @@ def _is_users_code(attribute: Any) -> bool:
 
 
 def is_pure_function(value: Any) -> bool:
-    return id(value) in _PURE_IDS or isinstance(value, np.ufunc)
+    return id(value) in _PURE_IDS or isinstance(value, np.ufunc) or intercepts(value)
 
 
 def is_built_in(function: Any) -> bool:
-    """Whether the function is part of a rule that Adamite ships, and so needs no sandbox."""
+    """Tell whether a function is part of a rule that Adamite ships, and so needs no sandbox."""
     function = function.__func__ if type(function) is MethodType else function
     module = function.__globals__.get("__name__") or "" if type(function) is FunctionType else ""
     return module.startswith(("adamite.maths.", "adamite.compat.")) or (
@@ -80,6 +88,7 @@ def is_built_in(function: Any) -> bool:
 
 
 def is_library(value: type | FunctionType | ModuleType) -> bool:
+    """Tell whether a class, function or module belongs to Python, torch or NumPy."""
     if isinstance(value, FunctionType):  # `functools.wraps` gives a wrapper the module of what it wraps.
         module = value.__globals__.get("__name__")
     else:
@@ -88,41 +97,53 @@ def is_library(value: type | FunctionType | ModuleType) -> bool:
 
 
 def is_readable_library(holder: Any) -> bool:
-    """Whether this is a namespace of Python's, torch's or NumPy's that has pure functions."""
+    """Tell whether `holder` is a namespace of Python, torch or NumPy in which a rule may look names up."""
     return holder is torch.Tensor or (type(holder) is ModuleType and holder.__name__ in _READABLE_MODULES)
 
 
 def is_plain(holder: Any) -> bool:
-    """Whether reading the object's attributes and items runs no code but that of its own class."""
+    """Tell whether reading an object's attributes and items runs no code but that of its own class."""
     if type(holder) is ModuleType:
         return not is_library(holder)
     return all(
-        kind in _PLAIN_BASES or (isinstance(holder, type) and kind in (type, type(ABC)))
-        if is_library(kind)
-        else vars(kind).keys().isdisjoint(("__getattribute__", "__missing__"))
-        for kind in type(holder).__mro__
+        base in _PLAIN_BASES or (isinstance(holder, type) and base in (type, type(ABC)))
+        if is_library(base)
+        else vars(base).keys().isdisjoint(("__getattribute__", "__missing__"))
+        for base in type(holder).__mro__
     )
 
 
-@functools.lru_cache(maxsize=256)
-def impure_statement(code: CodeType) -> str | None:
-    """What a function does that no proxy of the outside could notice. The text completes "the rule ..."."""
-    for this, following in pairwise(instructions(code)):
-        verb, _, place = this.opname.partition("_")
-        is_outer = place == "DEREF" and this.argval in code.co_freevars
-        if verb in ("STORE", "DELETE") and (place in ("ATTR", "GLOBAL") or is_outer):
-            return f"changes `{this.argval}`, which may be outside it"
-        if verb == "LOAD" and place.endswith(("ATTR", "METHOD")) and this.argval.startswith("__"):
-            return f"reads `{this.argval}`"
-        # A stand-in raises other exceptions than a real value, and matches other patterns.
-        is_handler = this.opname == "PUSH_EXC_INFO" and following.opname != "WITH_EXCEPT_START"
-        if is_handler or this.opname == "SETUP_FINALLY":
-            return "has a `try` statement"
-        if verb == "MATCH":
-            return "matches a sequence, a mapping or a class"
-    return None
+def _truncate(x: Any) -> Any:
+    return x.abs().floor() * x.sign()
 
 
-@functools.lru_cache(maxsize=256)
-def global_names(code: CodeType) -> tuple[str, ...]:
-    return (*dict.fromkeys(x.argval for x in instructions(code) if x.opname == "LOAD_GLOBAL"),)
+def _log(x: Any, base: Any = None) -> Any:
+    return x.log() if base is None else _call_traceable(math.log, x) / _call_traceable(math.log, base)
+
+
+# Python's functions that would ask a stand-in for its value, each in terms of tensor methods.
+_ON_STAND_INS: dict[Any, Callable[..., Any]] = {
+    float: lambda x: x + 0.0,
+    int: _truncate,
+    math.trunc: _truncate,
+    math.floor: lambda x: x.floor(),
+    math.ceil: lambda x: -(-x).floor(),
+    math.sqrt: lambda x: x.sqrt(),
+    np.sqrt: lambda x: x.sqrt(),
+    math.exp: lambda x: x.exp(),
+    math.log: _log,
+    math.pow: lambda x, y: x**y,
+    math.fabs: abs,
+    math.isnan: lambda x: x.isnan(),
+    math.isfinite: lambda x: x.isfinite(),
+}
+
+
+def _call_traceable(function: Any, *args: Any) -> Any:
+    if not any(type(arg) is Traced for arg in args):
+        return function(*args)
+    return _ON_STAND_INS[function](*[arg.item() if type(arg) is Traced else arg for arg in args])
+
+
+# What the sandbox gives a rule in place of each of those functions, by the function's `id`.
+SUBSTITUTES = {id(function): functools.partial(_call_traceable, function) for function in _ON_STAND_INS}

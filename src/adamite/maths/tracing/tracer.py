@@ -1,4 +1,7 @@
-"""Calling a rule on stand-ins for tensors, so that its torch calls build a graph."""
+"""The stand-ins for a rule's tensors, and the torch function mode that records their operations in a graph.
+
+An "array" here is a value with the parameter's shape, as opposed to a scalar.
+"""
 
 import math
 from functools import cache
@@ -15,24 +18,24 @@ from adamite.maths.tracing import torch_ops
 from adamite.maths.tracing.branches import Branches
 from adamite.maths.tracing.graph import Graph, Level, Node, Unfusable
 
-# A 0-d tensor passes for a number wherever torch takes one.
+# The tensor underneath every stand-in. It is 0-d, so that torch also accepts it wherever it takes a number.
 _NO_VALUE = torch.full((), math.nan, device="cpu")
 
 
 class Traced(Tensor, Symbol):
-    """A value inside a rule that is being traced.
+    """A stand-in for a tensor or a number inside a rule that is being traced.
 
     Attributes:
-        node: What it holds now. An in-place method replaces this, so every alias sees the change.
-        kind: The dtype that it has in a plain call, or `float` for a Python number.
-        is_spread: Whether it has the parameter's shape although `node` is a scalar, as `zeros_like` gives.
+        node: Its current value. An in-place method replaces this, so every alias sees the change.
+        kind: The dtype that it has in an unfused call, or `float` for a Python number.
+        is_broadcast: Whether it has the parameter's shape although `node` is a scalar, as `zeros_like` gives.
         is_per_row: Whether it is an array that has one value for each row.
     """
 
     tracer: "Tracer"
     node: Node
     kind: Any
-    is_spread: bool
+    is_broadcast: bool
     is_per_row = False
 
     def __hash__(self) -> int:
@@ -41,40 +44,47 @@ class Traced(Tensor, Symbol):
     def choose(self, if_true: Any, if_false: Any) -> Any:
         return self.tracer.elementwise("where", (self, if_true, if_false), {})
 
-    def mean_like(self, model: Any) -> Any:
+    def mean_like(self, like: Any) -> Any:
         tracer = self.tracer
-        return tracer.traced(tracer.graph("row_mean", self.node)) if model.is_per_row else self
+        return tracer.traced(tracer.graph("row_mean", self.node)) if like.is_per_row else self
 
 
 class Tracer(TorchFunctionMode):
-    """Within it, every torch call either adds to the graph or shows that the rule cannot be fused.
+    """A mode in which every torch call either adds to the graph or raises `Unfusable`.
 
     Attributes:
-        has_read_shape: Whether the graph is only good for parameters of this shape.
+        size: The input for the parameter's number of elements.
+        has_read_shape: Whether the graph holds only for parameters of this shape.
         has_read_values: Whether the rule has turned a number into a Python one, as `if` and `item` do.
         weight: The stand-in for the weight, which the caller sets.
-        raises: Whether Python's own arithmetic would have raised so far.
+        raises: A node that is true if Python's arithmetic would have raised by this point of the rule.
     """
 
     def __init__(self, dtype: torch.dtype, device: torch.device, shape: tuple[int, ...]) -> None:
         super().__init__()
         self.graph, self._dtype, self._device, self._shape = Graph(), dtype, device, torch.Size(shape)
-        self.size = self.graph.input(("size",), Level.TENSOR)  # Only the state's inputs have strings.
+        self.size = self.graph.input(("size",), Level.TENSOR)  # A tuple cannot clash with a state's key.
         self.branches = Branches(self.graph)
         self.has_read_shape = self.has_read_values = False
         self.weight: Traced | None = None
         self.raises = self.graph.constant(False)
-        self._composite = torch_ops.composites(self.graph)
+        self._composites = torch_ops.composites(self.graph)
 
-    def traced(self, node: Node, kind: Any = None, is_spread: bool = False) -> Traced:
-        x = _NO_VALUE.as_subclass(Traced)
-        is_array = is_spread or not node.is_scalar
+    def traced(self, node: Node, kind: Any = None, is_broadcast: bool = False) -> Traced:
+        """Return a new stand-in for a node."""
+        stand_in = _NO_VALUE.as_subclass(Traced)
+        is_array = is_broadcast or not node.is_scalar
         if node.is_bool and kind is not float:
             kind = torch.bool
         elif is_array or kind in (None, torch.bool):
             kind = self._dtype
-        x.tracer, x.node, x.kind, x.is_spread = self, node, kind, is_spread and node.is_scalar
-        return x
+        stand_in.tracer, stand_in.node, stand_in.kind, stand_in.is_broadcast = (
+            self,
+            node,
+            kind,
+            is_broadcast and node.is_scalar,
+        )
+        return stand_in
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = torch_ops.name_of(func)
@@ -83,22 +93,24 @@ class Tracer(TorchFunctionMode):
         if name.endswith("set_grad_enabled") or (name == "as_subclass" and args[0] is _NO_VALUE):
             return func(*args)
         if name in ("__bool__", "__float__", "__int__", "__index__"):
-            return self._truth(name, args[0])
+            return self._convert_to_python(name, args[0])
         try:
             return self._call(name, args, {**(kwargs or {})})
         except (TypeError, KeyError, ValueError):
             raise Unfusable(f"calls `{name.strip('_')}` in a way that is not elementwise") from None
 
-    def _truth(self, name: str, x: Traced) -> bool:
+    def _convert_to_python(self, name: str, x: Traced) -> bool:
+        """Handle the conversion `name` to a Python value. Only one to bool can be traced."""
         if is_array(self._detach_of(x)):
             raise Unfusable("takes a whole tensor for one number, as `if` does (torch.where can be fused)")
         if name != "__bool__":
-            kind = "float, as math.cos does" if name == "__float__" else "int, as range does"
-            raise Unfusable(f"needs a number as a Python {kind}")
+            wanted = "float, as math.cos does" if name == "__float__" else "int, as range does"
+            raise Unfusable(f"needs a number as a Python {wanted}")
         self.has_read_values = True
         return self.branches.decide(self.graph.truth(x.node))
 
     def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Record a torch call. An in-place or `out=` form is computed out of place, and then assigned."""
         op, is_in_place = name.strip("_"), name.endswith("_") and not name.endswith("__")
         if name.startswith(("__r", "__i")) and op[1:] in torch_ops.OPERATORS:
             op, is_in_place, args = op[1:], op[0] == "i", args[::-1] if op[0] == "r" else args
@@ -127,53 +139,59 @@ class Tracer(TorchFunctionMode):
         # `x *= 2` makes a new Python number, but changes a tensor.
         if target is None or (type(target) is Traced and isinstance(target.kind, type)):
             return result
-        self._node(target)
+        self._node(target)  # Refuses a target from outside.
         if is_array(result) and not is_array(target):
             raise Unfusable("writes an array into a single number")
-        target.is_spread = is_array(target) and result.node.is_scalar
+        target.is_broadcast = is_array(target) and result.node.is_scalar
         target.node = (self.graph.truth if target.kind == torch.bool else self.graph.number)(result.node)
         return target
 
     def elementwise(self, op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
-        g, given = self.graph, [x for x in (*args, *kwargs.values()) if type(x) is Traced]
-        is_scalar = not any(map(is_array, given))
-        kinds = [x.kind for x in given if not isinstance(x.kind, type)]
-        nodes, named = [*map(self._node, args)], {key: self._node(x) for key, x in kwargs.items()}
-        if op in torch_ops.JUMPS and is_scalar and set(kinds) == {torch.float32}:
-            nodes = [g("single", node) for node in nodes]
-        operands = [node for node in (*nodes, *named.values()) if node is not None]
+        """Record an elementwise operation, and return a stand-in with the dtype that torch would give."""
+        graph, stand_ins = self.graph, [x for x in (*args, *kwargs.values()) if type(x) is Traced]
+        is_scalar = not any(map(is_array, stand_ins))
+        kinds = [x.kind for x in stand_ins if not isinstance(x.kind, type)]
+        nodes, keywords = [*map(self._node, args)], {key: self._node(x) for key, x in kwargs.items()}
+        if op in torch_ops.DISCONTINUOUS and is_scalar and set(kinds) == {torch.float32}:
+            nodes = [graph("single", node) for node in nodes]
+        operands = [node for node in (*nodes, *keywords.values()) if node is not None]
         if kinds and all(node.is_bool for node in operands) and op not in torch_ops.TAKE_MASKS:
             if op not in torch_ops.ON_MASKS:
                 raise Unfusable(f"calls `{op}` on a mask")
             op = torch_ops.ON_MASKS[op]
 
-        if op in self._composite:
-            node = self._composite[op](*nodes, **named)
-        elif torch_ops.DIRECT.get(op) == len(operands) and named.keys() <= {"other", "weight", "exponent"}:
-            node = g(op, *operands)
-        elif op in torch_ops.ON_SCALARS and is_scalar and not named:
-            node = self._floor_divide(*nodes) if op == "floor_divide" else g(op, *nodes)
+        if op in self._composites:
+            node = self._composites[op](*nodes, **keywords)
+        elif torch_ops.DIRECT.get(op) == len(operands) and keywords.keys() <= torch_ops.OPERAND_KEYWORDS:
+            node = graph(op, *operands)
+        elif op in torch_ops.SCALAR_ONLY and is_scalar and not keywords:
+            node = self._floor_divide(*nodes) if op == "floor_divide" else graph(op, *nodes)
         else:
             raise Unfusable(f"calls `{op}`")
         if op in torch_ops.MAY_RAISE and not kinds:
-            self._note_if_not_finite(node, operands)
+            self._record_possible_error(node, operands)
         kind = next((x for x in (torch.float64, torch.float32, torch.bool) if x in kinds), float)
         return self.traced(node, kind, not is_scalar)
 
     def _floor_divide(self, x: Node, y: Node) -> Node:
-        """The rounded quotient may be a whole number that the true one falls short of, as in 1 // 0.1."""
-        g = self.graph
-        quotient = g("div", g("sub", x, g("remainder", x, y)), y)
-        return g("where", y, g("floor", g("add", quotient, 0.5)), g("div", x, y))
+        """Record `x // y` as Python computes it.
 
-    def _note_if_not_finite(self, result: Node, operands: list[Node]) -> None:
-        g, is_finite = self.graph, self._composite["isfinite"]
-        raises = g("not", is_finite(result))
+        `floor(x / y)` would be wrong where the quotient is rounded up to an integer, as in `1 // 0.1`.
+        """
+        graph = self.graph
+        quotient = graph("div", graph("sub", x, graph("remainder", x, y)), y)
+        return graph("where", y, graph("floor", graph("add", quotient, 0.5)), graph("div", x, y))
+
+    def _record_possible_error(self, result: Node, operands: list[Node]) -> None:
+        """Record that Python would raise if finite operands give a result that is not finite."""
+        graph, is_finite = self.graph, self._composites["isfinite"]
+        raises = graph("not", is_finite(result))
         for operand in operands:
-            raises = g("and", raises, is_finite(operand))
-        self.raises = g("or", self.raises, raises)
+            raises = graph("and", raises, is_finite(operand))
+        self.raises = graph("or", self.raises, raises)
 
     def _node(self, x: Any) -> Any:
+        """Return the node for an argument, or None for None. Raise for any that the graph cannot hold."""
         if type(x) is Traced:
             return x.node
         if isinstance(x, Tensor):
@@ -184,13 +202,15 @@ class Tracer(TorchFunctionMode):
             raise TypeError
         return self.graph.constant(bool(x) if isinstance(x, bool | np.bool_) else float(x))
 
-    # Each method below stands for the torch function or the attribute that it is named after.
+    # `_call` hands the torch function or attribute `name` to the method `_name_of`, if there is one below. A
+    # method raises `TypeError` for arguments that cannot be traced.
 
     def _sum_of(self, x: Traced) -> Traced:
-        g, node = self.graph, self._node(x)
+        graph, node = self.graph, self._node(x)
         if node.is_scalar:
-            return self.traced(g("mul", node, self.size) if x.is_spread else g.number(node), x.kind)
-        return self.traced(g.sum(node))
+            total = graph("mul", node, self.size) if x.is_broadcast else graph.number(node)
+            return self.traced(total, x.kind)
+        return self.traced(graph.sum(node))
 
     def _mean_of(self, x: Traced) -> Traced:
         return self.elementwise("div", (self._sum_of(x), self._numel_of(x)), {})
@@ -207,7 +227,7 @@ class Tracer(TorchFunctionMode):
         return self._norm_of(x, ord)
 
     def _linalg_norm_of(self, x: Traced) -> Traced:
-        """With an order, it would be a matrix norm."""
+        """Take no `ord`, since with one this would be a matrix norm."""
         return self._norm_of(x)
 
     def _to_of(self, x: Traced, *args: Any, **kwargs: Any) -> Traced:
@@ -222,20 +242,20 @@ class Tracer(TorchFunctionMode):
         if dtype is None or dtype == x.kind:
             return x
         if dtype == torch.bool:
-            return self.traced(self.graph.truth(node), dtype, x.is_spread)
+            return self.traced(self.graph.truth(node), dtype, x.is_broadcast)
         # A mask is exact in any float.
         if dtype not in (torch.float32, torch.float64) or (is_array(x) and not node.is_bool):
             raise Unfusable(f"converts to {dtype}")
         if dtype == torch.float32 and not is_array(x):
             node = self.graph("single", node)
-        return self.traced(self.graph.number(node), dtype, x.is_spread)
+        return self.traced(self.graph.number(node), dtype, x.is_broadcast)
 
     _type_as_of = _to_of
 
     def _tensor_of(self, x: Any, dtype: torch.dtype | None = None, device: Any = None) -> Traced:
         node = self._node(x)
         if type(x) is Traced and x.kind is not float:
-            return self._to_of(self.traced(node, x.kind, x.is_spread), dtype, device)
+            return self._to_of(self.traced(node, x.kind, x.is_broadcast), dtype, device)
         dtype = dtype or (None if node.is_bool else torch.get_default_dtype())
         return self._to_of(self.traced(node, torch.float64), dtype, device)
 
@@ -243,30 +263,29 @@ class Tracer(TorchFunctionMode):
         is_tensor = type(x) is Traced and not isinstance(x.kind, type)
         return self._to_of(x, dtype, device) if is_tensor else self._tensor_of(x, dtype, device)
 
-    def _full_like_of(self, model: Traced, fill_value: Any, **options: Any) -> Traced:
-        if (
-            self._to_of(self.traced(self._node(model), model.kind, model.is_spread), **options).kind
-            != model.kind
-        ):
+    def _full_like_of(self, like: Traced, fill_value: Any, **options: Any) -> Traced:
+        copy = self.traced(self._node(like), like.kind, like.is_broadcast)
+        if self._to_of(copy, **options).kind != like.kind:
             raise TypeError
         value = self._node(fill_value)
-        value = self.graph.truth(value) if model.kind == torch.bool else self.graph.number(value)
-        return self.traced(value, model.kind, is_array(model))
+        value = self.graph.truth(value) if like.kind == torch.bool else self.graph.number(value)
+        return self.traced(value, like.kind, is_array(like))
 
     _fill_of = _full_like_of
 
-    def _zeros_like_of(self, model: Traced, **options: Any) -> Traced:
-        return self._full_like_of(model, 0.0, **options)
+    def _zeros_like_of(self, like: Traced, **options: Any) -> Traced:
+        return self._full_like_of(like, 0.0, **options)
 
     _zero_of = _zeros_like_of
 
-    def _ones_like_of(self, model: Traced, **options: Any) -> Traced:
-        return self._full_like_of(model, 1.0, **options)
+    def _ones_like_of(self, like: Traced, **options: Any) -> Traced:
+        return self._full_like_of(like, 1.0, **options)
 
     def _copy_of(self, target: Traced, source: Traced) -> Traced:
         return self.traced(self._node(source), target.kind, is_array(target))
 
     def _detach_of(self, x: Traced) -> Traced:
+        """Return `x`, unless it is a tensor from outside. The other methods use this as that check."""
         self._node(x)
         return x
 
@@ -303,7 +322,7 @@ class Tracer(TorchFunctionMode):
         return self._device
 
     def _is_sparse_of(self, x: Traced) -> bool:
-        """A rule gets dense tensors of real numbers."""
+        """Answer no, since a rule always gets dense tensors of real numbers."""
         return False
 
     _is_complex_of = _is_sparse_of
@@ -315,27 +334,27 @@ class Tracer(TorchFunctionMode):
 
 
 def is_array(x: Traced) -> bool:
-    return x.is_spread or not x.node.is_scalar
+    return x.is_broadcast or not x.node.is_scalar
 
 
 def intercepts(value: Any) -> bool:
-    """Whether this is a function of torch's that a `TorchFunctionMode` sees, and that has no other effect."""
-    return id(value) in _intercepted()
+    """Tell whether `value` is a torch function that a `TorchFunctionMode` sees, and has no side effect."""
+    return id(value) in _intercepted_functions()
 
 
 @cache
-def _intercepted() -> dict[int, Any]:
+def _intercepted_functions() -> dict[int, Any]:
     handled = (name[1:-3] for name in vars(Tracer) if name.endswith("_of"))
     names = {
         *torch_ops.ALIASES,
         *torch_ops.DIRECT,
-        *torch_ops.ON_SCALARS,
+        *torch_ops.SCALAR_ONLY,
         *torch_ops.composites(Graph()),
         *handled,
         *torch_ops.FACTORIES,
     }
-    found = [
+    functions = [
         getattr(holder, name + end, None) for holder in (torch, Tensor) for name in names for end in ("", "_")
     ]
-    found += torch.linalg.norm, torch.linalg.vector_norm
-    return {id(x): x for x in found if callable(x) and not isinstance(x, type)}
+    functions += torch.linalg.norm, torch.linalg.vector_norm
+    return {id(func): func for func in functions if callable(func) and not isinstance(func, type)}
