@@ -1,7 +1,10 @@
-"""A traced rule, cut into the part that is computed once and the part that a kernel runs on each element."""
+"""`Program`, a traced rule with its guards, and the types that describe its inputs and outputs.
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+A program has two parts. `scalars` computes a row of scalars, such as the step size, once for each step or
+tensor. `body` takes that row as anonymous columns, and is what a kernel runs on each element.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,191 +12,273 @@ import torch
 
 from adamite.maths.coefficients import Scalar
 from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.floats import ARRAYS
+from adamite.maths.floats import ARRAYS, FLOATS
 from adamite.maths.formats import averaging
-from adamite.maths.tracing.captured import CapturedValues
-from adamite.maths.tracing.graph import Formula, Graph, Level, Node, formula, needed
-from adamite.maths.tracing.groups import Form, Group, Reader
+from adamite.maths.tracing.captured import CapturedValues, read_number, source_key
+from adamite.maths.tracing.graph import Formula, Graph, Level, Node, dependencies, make_formula
+from adamite.maths.tracing.groups import Group, GroupNumbers, SettingKind, TracedGroup
 
 
-class Common(NamedTuple):
-    """The scalars that the library needs around any rule. Every row of a table begins with them."""
+class CommonScalars(NamedTuple):
+    """The scalars that Adamite needs around any rule. Every row of scalars begins with them."""
 
-    # What the gradient is multiplied by. Clipping and unscaling join it once they are known.
+    # The factor on the gradient. Those of clipping and unscaling are multiplied in once they are known.
     scale: Scalar
-    # The new weight's share in the average of the weights.
+    # The new weight's share in the EMA.
     ema_share: Scalar
-    # 1 if an average that has not started is to copy the new weight, as in `AveragedModel`'s first update.
+    # 1 if an EMA that has not started is to copy the new weight, as in `AveragedModel`'s first update.
     ema_copies: Scalar
     # 1 if denormal numbers may be taken for zero.
     may_flush: Scalar
-    # The count after this update. The new values of the other counters follow.
+    # The count after this update. In a row, the new values of the other counters follow it.
     step: Scalar
 
 
-SCALE, MAY_FLUSH, FIRST_COUNTER = map(Common._fields.index, ("scale", "may_flush", "step"))
+SCALE, MAY_FLUSH, FIRST_COUNTER = map(CommonScalars._fields.index, ("scale", "may_flush", "step"))
 
 
-def common(group: Mapping[str, Any], step: Scalar, may_flush: Scalar = 0.0) -> Common:
+def common_scalars(group: Mapping[str, Any], step: Scalar, may_flush: Scalar = 0.0) -> CommonScalars:
     sign = -1.0 if group.get("maximize") else 1.0
-    return Common(sign, *averaging.shares(group.get("ema_decay"), step), may_flush, step)
+    return CommonScalars(sign, *averaging.shares(group.get("ema_decay"), step), may_flush, step)
 
 
-class Layout(NamedTuple):
-    """All that a trace can see of a parameter, but for its shape."""
+class InputSpec(NamedTuple):
+    """All that a trace can see of a parameter and its state, apart from the shape."""
 
     dtype: torch.dtype
     device: torch.device
-    # The keys of the arrays, and of those among them that have one value for each row.
+    # The keys of the arrays, which are the state tensors that a kernel updates element by element.
     arrays: tuple[str, ...]
+    # The keys of the arrays that have only one value for each row.
     per_row: tuple[str, ...]
     # The key and the dtype of `step`, and then of the rule's other 0-d entries.
     counters: tuple[tuple[str, torch.dtype], ...]
-    # The keys of the entries that no kernel can take.
+    # The keys of the entries that are neither arrays nor counters, and that no kernel can take.
     others: tuple[str, ...] = ()
 
 
-class Body(NamedTuple):
+class KernelBody(NamedTuple):
     """The part of a rule that runs on each element. Equal bodies share their compiled kernels.
 
-    Each formula takes a row of `width` columns, the arrays of `keys`, the gradient, and the row's mean.
+    Each formula takes a row of `width` scalars, the arrays of `keys`, the gradient, and the mean of
+    `row_term`.
     """
 
     keys: tuple[str, ...]
     width: int
-    # The columns that are bools.
-    conditions: tuple[int, ...]
-    # Gives the new arrays.
+    bool_columns: tuple[int, ...]
+    # Gives the new value of each array.
     update: Formula
-    # Each gives the terms of some sums, which need the sums of the stages before.
-    stages: tuple[Formula, ...]
-    # Gives the one term that is averaged over each row, if there is one.
+    # One formula for each pass that sums over the tensor. It gives the terms of that pass's sums, and may
+    # depend on the sums of earlier passes.
+    sum_stages: tuple[Formula, ...]
+    # Gives the one term that is averaged over each row of an embedding, if there is such a term.
     row_term: Formula | None
 
     def sums_in(self, stage: int) -> range:
-        """The places of a stage's sums among all."""
-        first = sum(len(earlier.outputs) for earlier in self.stages[:stage])
-        return range(first, first + len(self.stages[stage].outputs))
+        """Return the indices of one stage's sums among all sums."""
+        first = sum(len(earlier.outputs) for earlier in self.sum_stages[:stage])
+        return range(first, first + len(self.sum_stages[stage].outputs))
 
     @property
     def sum_count(self) -> int:
-        return sum(len(stage.outputs) for stage in self.stages)
+        return sum(len(stage.outputs) for stage in self.sum_stages)
 
 
-@dataclass(eq=False)
 class Program:
-    """What one trace has found. If there is an `obstacle`, the rule has to be called on whole tensors."""
+    """A traced rule, with the guards that tell whether the trace still holds.
 
-    name: str
-    reader: Reader
-    captured: CapturedValues
-    counters: tuple[str, ...]
-    # Whether the rule has any code that Adamite does not ship.
-    is_users: bool
-    obstacle: str | None = None
-    # Whether the obstacle is an exception that the plain call would raise too, on some way through the rule.
-    has_mistake: bool = False
-    # Gives a row of columns, from the group's numbers, the counters, the tensor's size and its sums.
-    scalars: Formula = field(init=False)
-    # From the same inputs: whether the plain call would raise, as Python's `1 / 0` and `math.sqrt(-1)` do.
-    raises: Formula = field(init=False)
-    body: Body = field(init=False)
-    # Whether several ways through the rule were merged, so that its scalars include those of ways not taken.
-    has_branches: bool = False
-    # Whether the rule has an `if` on a number, or the like. Dynamo could not trace such a rule itself.
-    reads_values: bool = False
-    # The conditions that are known before any sum, so that a kernel can be compiled for their values.
-    settled: tuple[int, ...] = ()
-    # How many passes its sums take.
-    stages: int = 0
-    # Whether each tensor needs a row of its own.
-    is_per_tensor: bool = False
-    # Whether any division by zero among the scalars is refused, even where a tensor would give infinity.
-    is_strict: bool = False
-    # The inputs of the last table that the host has made, its values and its known conditions.
-    last_table: Any = None, None, None
+    A trace assumes three things: the kind of each setting that the rule has read, the outcome of each
+    condition on their numbers, and the values that it has captured from outside. `fits` checks them all.
 
-    def fits(self, group: Group) -> bool:
-        return self.captured.are_unchanged() and self.reader.read(group) is not None
+    Attributes:
+        name: The algorithm's name in messages.
+        counters: The keys of the state's 0-d entries. The first is `step`.
+        has_user_code: Whether the rule has any code that Adamite does not ship.
+        obstacle: Why the rule cannot be fused, or None. Kernels use the formulas only if it is None.
+        has_mistake: Whether the obstacle is an exception that the unfused rule raises too, in some branch.
+        setting_kinds: The kind of each setting that the rule has read, by its key in the group.
+        number_kinds: The name and the kind of each number that `read_numbers` returns, in that order.
+        read_numbers: Returns the numbers of a group, or None if the group needs another trace.
+        captured_are_unchanged: Checks the captured values. They do not depend on the group, so a step calls
+            this once for each kernel, and `read_numbers` once for each group.
+        has_tensor_settings: Whether any of the numbers is a tensor.
+        has_captured_inputs: Whether the group's numbers are followed by some from outside the rule.
+        has_guarded_conditions: Whether the trace has assumed the outcome of a condition on the numbers.
+        scalars: Gives a row of scalars from the numbers, the counters, the tensor's size and its sums.
+        raises: Tells from the same inputs whether the unfused rule would raise, as Python's `1 / 0` does.
+        body: The formulas that a kernel runs on each element.
+        stage_count: How many passes over a tensor the sums take.
+        step_conditions: The bool columns that depend on no sum or size, so that a kernel can be specialised
+            for their values.
+        is_per_tensor: Whether each tensor needs its own row of scalars, because of its size or its sums.
+        has_branches: Whether several branches were merged, so that `scalars` also computes those not taken.
+        reads_values: Whether the rule has an `if` or an `item` on a number, which Dynamo cannot trace.
+        refuses_division_by_zero: Whether that is an error in `scalars` even where a tensor gives infinity.
+        last_scalars: The kernels' cache of the last row that the host has computed: its inputs, its values
+            and the outcomes of `step_conditions`.
+    """
 
-    def fits_but_for_guards(self, group: Group) -> bool:
-        return self.captured.are_unchanged() and self.reader.read_group(group) is not None
+    scalars: Formula
+    raises: Formula
+    body: KernelBody
+
+    def __init__(
+        self,
+        name: str,
+        counters: tuple[str, ...],
+        group: TracedGroup,
+        captured: CapturedValues,
+        has_user_code: bool,
+    ) -> None:
+        self.name, self.counters, self.has_user_code = name, counters, has_user_code
+        self.obstacle: str | None = None
+        self.has_mistake = False
+
+        self._captured, self.captured_are_unchanged = captured, captured.are_unchanged
+        self._captured_inputs, self._conditions = group.captured_sources(), group.guarded_conditions()
+        self._float32_names, self._read_group = group.float32_names(), group.make_reader()
+        self.setting_kinds = group.setting_kinds
+        self.number_kinds = group.number_kinds()
+        self.has_tensor_settings = not set(self.number_kinds.values()) <= {SettingKind.NUMBER}
+        for index in range(len(self._captured_inputs)):
+            self.number_kinds[f"outside number {index}"] = SettingKind.NUMBER
+        self.has_captured_inputs = bool(self._captured_inputs)
+        self.has_guarded_conditions = bool(self._conditions.outputs)
+        # Most rules need only the generated reader, which a step then calls directly.
+        is_simple = not (self.has_guarded_conditions or self.has_captured_inputs)
+        self.read_numbers: Callable[[Group], GroupNumbers | None] = (
+            self._read_group if is_simple else self._read_and_check_conditions
+        )
+
+        self.stage_count = 0
+        self.step_conditions: tuple[int, ...] = ()
+        self.is_per_tensor = self.has_branches = self.reads_values = self.refuses_division_by_zero = False
+        self.last_scalars: Any = None, None, None
+
+    def set_formulas(
+        self, scalar_inputs: list[Node], arrays: dict[str, Node], grad: Node, outputs: list[Node]
+    ) -> None:
+        """Partition a graph into `scalars`, `raises` and `body`.
+
+        `outputs` are the node for `raises`, the first columns of the row, and the new value of each array.
+        """
+        (raises, *first_columns), new_arrays = outputs[: -len(arrays)], outputs[-len(arrays) :]
+        nodes = dependencies(outputs)
+        # A node's depth is the length of the longest chain of sums that leads to it.
+        depth: dict[Node, int] = {}
+        for node in nodes:
+            depth[node] = max((depth[operand] for operand in node.operands), default=0) + (node.op == "sum")
+        sums = sorted((node for node in nodes if node.op == "sum"), key=depth.__getitem__)
+        terms_by_stage = [
+            [node.operands[0] for node in sums if depth[node] == stage + 1]
+            for stage in range(max(depth.values()))
+        ]
+        # Each scalar that an elementwise operation takes becomes a column.
+        operands = dict.fromkeys(operand for node in nodes if not node.is_scalar for operand in node.operands)
+        columns = first_columns + [node for node in operands if node.is_scalar and node not in first_columns]
+        row_mean = next((node for node in nodes if node.op == "row_mean"), None)
+        body_inputs = [*columns, *arrays.values(), grad, row_mean or Graph().input("unused", Level.ELEMENT)]
+
+        self.scalars = make_formula([*scalar_inputs, *sums], columns)
+        self.raises = make_formula([*scalar_inputs, *sums], [raises])
+        self.body = KernelBody(
+            keys=tuple(arrays),
+            width=len(columns),
+            bool_columns=tuple(index for index, node in enumerate(columns) if node.is_bool),
+            update=make_formula(body_inputs, new_arrays),
+            sum_stages=tuple(make_formula(body_inputs, terms) for terms in terms_by_stage),
+            row_term=make_formula(body_inputs, row_mean.operands) if row_mean else None,
+        )
+        self.stage_count = len(terms_by_stage)
+        self.step_conditions = tuple(i for i in self.body.bool_columns if columns[i].level < Level.TENSOR)
+        self.is_per_tensor = any(node.level is Level.TENSOR for node in nodes)
+
+    def set_obstacle(self, obstacle: str, has_mistake: bool, captured: CapturedValues) -> None:
+        """Mark the rule as unfused, for as long as the `captured` values are unchanged."""
+        self.obstacle, self.has_mistake = obstacle, has_mistake
+        self._captured, self.captured_are_unchanged = captured, captured.are_unchanged
 
     @property
-    def calls_users_code(self) -> bool:
-        """Whether each update calls a user's rule as it is written, which may raise or have any effect."""
-        return bool(self.obstacle) and self.is_users
+    def calls_user_code(self) -> bool:
+        """Whether each update calls a user's rule unfused, which may raise or have any side effect."""
+        return bool(self.obstacle) and self.has_user_code
 
     @property
-    def needs_whole_tensors(self) -> bool:
+    def needs_full_tensors(self) -> bool:
+        """Whether the update of an element may depend on the rest of its tensor."""
         return bool(self.obstacle) or self.is_per_tensor
 
     @property
-    def would_wait_on_the_host(self) -> bool:
-        """Whether its scalars depend on values that lie on the parameter's device."""
-        return not self.obstacle and (self.stages > 0 or Form.DEVICE_TENSOR in self.reader.numbers.values())
-
-    def does_the_same_as(self, other: "Program") -> bool:
-        def signature(x: Program) -> object:
-            work = x.obstacle or (x.scalars, x.raises, x.body)
-            return x.reader.signature, x.captured.places, x.counters, x.is_per_tensor, x.settled, work
-
-        return signature(self) == signature(other)
-
-    def make_formulas(
-        self, given: list[Node], arrays: dict[str, Node], grad: Node, outputs: list[Node]
-    ) -> None:
-        """Make the formulas from a graph whose scalar inputs are `given`.
-
-        The outputs are the node for `raises`, the first columns of a row, and the new value of each array.
-        """
-        (raises, *first), new = outputs[: -len(arrays)], outputs[-len(arrays) :]
-        everything = needed(outputs)
-        stage_of: dict[Node, int] = {}
-        for node in everything:
-            stage_of[node] = max((stage_of[x] for x in node.operands), default=0) + (node.op == "sum")
-        sums = sorted((node for node in everything if node.op == "sum"), key=stage_of.__getitem__)
-        stages = [
-            [node.operands[0] for node in sums if stage_of[node] == stage + 1]
-            for stage in range(max(stage_of.values()))
-        ]
-        operands = [x for node in everything if not node.is_scalar for x in node.operands if x.is_scalar]
-        columns = [*first, *(x for x in dict.fromkeys(operands) if x not in first)]
-        row_mean = next((node for node in everything if node.op == "row_mean"), None)
-        inputs = [*columns, *arrays.values(), grad, row_mean or Graph().input("unused", Level.ELEMENT)]
-
-        self.scalars, self.raises = formula([*given, *sums], columns), formula([*given, *sums], [raises])
-        self.is_per_tensor = any(node.level is Level.TENSOR for node in everything)
-        self.settled = tuple(
-            i for i, node in enumerate(columns) if node.is_bool and node.level < Level.TENSOR
-        )
-        self.stages = len(stages)
-        self.body = Body(
-            keys=tuple(arrays),
-            width=len(columns),
-            conditions=tuple(index for index, node in enumerate(columns) if node.is_bool),
-            update=formula(inputs, new),
-            stages=tuple(formula(inputs, terms) for terms in stages),
-            row_term=formula(inputs, row_mean.operands) if row_mean else None,
+    def needs_device_values(self) -> bool:
+        """Whether the scalars depend on sums or settings that the host could read only by synchronising."""
+        return not self.obstacle and (
+            self.stage_count > 0 or SettingKind.DEVICE_TENSOR in self.number_kinds.values()
         )
 
-    def row(
-        self, given: Sequence[float], inputs: Callable[[list[Any]], list[Any]], scale: float = 1.0
+    def fits(self, group: Group) -> bool:
+        return self.captured_are_unchanged() and self.read_numbers(group) is not None
+
+    def fits_but_for_conditions(self, group: Group) -> bool:
+        return self.captured_are_unchanged() and self._read_group(group) is not None
+
+    def changed_sources(self) -> set[Hashable]:
+        """Return the keys of the captured numbers that have changed since the trace."""
+        return self._captured.changed_numbers()
+
+    def _read_and_check_conditions(self, group: Group) -> GroupNumbers | None:
+        from_group, captured = self._read_group(group), [*map(read_number, self._captured_inputs)]
+        if from_group is None or None in captured:
+            return None
+        numbers: Any = (*from_group, *captured)
+        try:
+            return numbers if all(self._conditions.call(FLOATS, numbers)) else None
+        except (ArithmeticError, ValueError):
+            return None
+
+    def is_equivalent_to(self, other: "Program") -> bool:
+        """Tell whether two programs have the same guards and compute the same."""
+        return self._signature() == other._signature()
+
+    def _signature(self) -> object:
+        # Neither equality nor the repr is enough alone: a string equals its enum, and enums may share a name.
+        settings = repr(self.setting_kinds), [*self.setting_kinds.values()], self._float32_names
+        captured = self._captured.source_keys, [*map(source_key, self._captured_inputs)]
+        formulas = self.obstacle or (self.scalars, self.raises, self.body)
+        columns = self.counters, self.is_per_tensor, self.step_conditions
+        return settings, self._conditions, captured, columns, formulas
+
+    def describe_numbers(self, numbers: GroupNumbers) -> str:
+        """Format a result of `read_numbers` for a message, as in "lr=0.1, betas=(0.9, 0.99)"."""
+        by_key: dict[str, list[str]] = {}
+        for name, number in zip(self.number_kinds, numbers):
+            by_key.setdefault(name.partition("[")[0], []).append(f"{number:g}")
+        return ", ".join(
+            f"{key}={texts[0]}" if len(texts) == 1 else f"{key}=({', '.join(texts)})"
+            for key, texts in by_key.items()
+        )
+
+    def reference_scalars(
+        self,
+        scalar_inputs: Sequence[float],
+        body_inputs: Callable[[list[Any]], list[Any]],
+        scale: float = 1.0,
     ) -> list[Any]:
-        """One tensor's row of columns, computed in the plainest way, for checks to compare with.
+        """Compute one tensor's row of scalars in the simplest way, for checks to compare with.
 
         Args:
-            given: The group's numbers, the counters and the tensor's size.
-            inputs: Gives all that the body's formulas take, from a row.
-            scale: What clipping and unscaling multiply the gradient by.
+            scalar_inputs: The group's numbers, the counters and the tensor's size.
+            body_inputs: Given a row of scalars, returns all that the body's formulas take.
+            scale: The factor that clipping and unscaling put on the gradient.
         """
         body, sums = self.body, [1.0] * self.body.sum_count
-        for stage in range(len(body.stages) + 1):
+        for stage in range(len(body.sum_stages) + 1):
             with np.errstate(all="ignore"):
-                columns = self.scalars.call(ARRAYS, [*map(np.float64, [*given, *sums])])
-            row: list[Any] = [bool(x) if i in body.conditions else float(x) for i, x in enumerate(columns)]
+                columns = self.scalars.call(ARRAYS, [*map(np.float64, [*scalar_inputs, *sums])])
+            row: list[Any] = [bool(x) if i in body.bool_columns else float(x) for i, x in enumerate(columns)]
             row[SCALE] *= scale
-            for terms in body.stages[stage : stage + 1]:
-                for place, term in zip(body.sums_in(stage), terms.call(TENSOR_OPS, inputs(row))):
-                    sums[place] = term.double().sum().item()
+            if stage < len(body.sum_stages):
+                terms = body.sum_stages[stage].call(TENSOR_OPS, body_inputs(row))
+                for index, term in zip(body.sums_in(stage), terms):
+                    sums[index] = term.double().sum().item()
         return row

@@ -1,4 +1,4 @@
-"""Making a program from a rule: run it on stand-ins in a sandbox, cut up the graph, and check the result."""
+"""Makes a `Program` from a rule: runs it on stand-ins in a sandbox, partitions the graph, and checks it."""
 
 import os
 from collections.abc import Collection, Hashable, Sequence
@@ -8,15 +8,14 @@ from typing import Any
 import torch
 
 from adamite import _torch
-from adamite.maths import identity
+from adamite.maths import bytecode
 from adamite.maths.formats.slots import GRAD, PARAM, STEP
-from adamite.maths.identity import IdentityError
-from adamite.maths.plain_call import GroupWriteError
-from adamite.maths.tracing import check
-from adamite.maths.tracing.captured import CapturedValues, is_number, item_readers, place_of
+from adamite.maths.plain_call import GroupWriteError, IdentityError
+from adamite.maths.tracing.captured import CapturedValues, Source, is_number, item_sources, source_key
+from adamite.maths.tracing.check import compare_with_unfused
 from adamite.maths.tracing.graph import Level, Node, Unfusable
 from adamite.maths.tracing.groups import Group, TracedGroup
-from adamite.maths.tracing.program import Layout, Program, common
+from adamite.maths.tracing.program import InputSpec, Program, common_scalars
 from adamite.maths.tracing.sandbox import Sandbox
 from adamite.maths.tracing.tracer import Traced, Tracer, is_array
 from adamite.maths.traits import Traits
@@ -26,124 +25,132 @@ def trace(
     owner: Any,
     name: str,
     traits: Traits,
-    layout: Layout,
+    spec: InputSpec,
     shape: Sequence[int],
     group: Group,
     *,
     may_guard: bool,
-    varying: Collection[Hashable],
+    varying_sources: Collection[Hashable],
 ) -> tuple[Program, bool]:
-    """The program of a class's rule, and whether it is only good for this shape.
+    """Trace `owner.update_rule`. Return its program, and whether that holds only for this shape.
 
     A mistake in the rule is an obstacle like any other. It is raised when the rule meets real tensors.
 
     Args:
-        may_guard: If not, a condition on the group's numbers is treated like one on `step`.
-        varying: The places outside the rule whose number is to be an input, because it has changed before.
+        may_guard: If false, both branches of a condition on the group's numbers are traced, as for `step`.
+        varying_sources: The captured numbers that are to be inputs, because they have changed before.
     """
-    tracer = Tracer(layout.dtype, layout.device, (*shape,))
-    seen, counters = TracedGroup(group, tracer, may_guard), tuple(key for key, _ in layout.counters)
-    inputs = {key: tracer.graph.input(key, Level.STEP) for key in counters}
-    inputs |= {key: tracer.graph.input(key, Level.ELEMENT) for key in (PARAM, *layout.arrays, GRAD)}
+    tracer = Tracer(spec.dtype, spec.device, (*shape,))
+    traced_group = TracedGroup(group, tracer, may_guard)
+    sandbox = Sandbox(partial(_input_if_varying, traced_group, varying_sources))
+    counters = {key: tracer.graph.input(key, Level.STEP) for key, _ in spec.counters}
+    arrays = {key: tracer.graph.input(key, Level.ELEMENT) for key in (PARAM, *spec.arrays)}
+    grad = tracer.graph.input(GRAD, Level.ELEMENT)
+    inputs = counters | arrays | {GRAD: grad}
 
-    def as_input(read: partial[Any], value: Any) -> Any:
-        if place_of(read) not in varying:
-            return None
-        if type(value) is tuple and value and all(map(is_number, value)):
-            return (*map(seen.outside_number, item_readers(read, len(value))),)
-        return seen.outside_number(read) if is_number(value) else None
-
-    sandbox, outputs, obstacle, has_mistake = Sandbox(as_input), [], None, False
+    outputs, obstacle, has_mistake = [], None, False
     try:
         if traits.kernel:
             raise Unfusable("has an update of its own")
         with torch.no_grad(), tracer:
-            outputs = tracer.branches.merged(
-                partial(_run, owner, traits, sandbox, tracer, layout, inputs, seen)
-            )
+            run = partial(_run_once, owner, traits, sandbox, tracer, spec, inputs, traced_group)
+            outputs = tracer.branches.run_and_merge(run)
     except IdentityError:
         raise
     except Exception as error:
-        # Correct code can give these two as well, by meeting a stand-in or a proxy that it cannot use.
-        is_of_tracing = isinstance(error, Unfusable | TypeError | AttributeError)
-        has_mistake = isinstance(error, GroupWriteError) or not is_of_tracing
-        obstacle = _described(error, has_mistake)
-    if layout.others:
-        obstacle = f"keeps {layout.others[0]!r}, which is neither like the parameter nor a single float"
+        # Correct code can raise these too, when it meets a stand-in or a proxy that it cannot use.
+        may_be_from_tracing = isinstance(error, Unfusable | TypeError | AttributeError)
+        has_mistake = isinstance(error, GroupWriteError) or not may_be_from_tracing
+        obstacle = _describe_obstacle(error, has_mistake)
+    if spec.others:
+        obstacle = f"keeps {spec.others[0]!r}, which is neither like the parameter nor a single float"
         has_mistake = False
 
-    reader, numbers = seen.finish()
-    program = Program(name, reader, sandbox.captured, counters, sandbox.has_users_code)
+    program = Program(name, tuple(counters), traced_group, sandbox.captured, sandbox.has_user_code)
     if not obstacle:
-        program.has_branches, program.reads_values = tracer.branches.paths > 1, tracer.has_read_values
-        given = [*numbers, *(inputs[key] for key in counters), tracer.size]
-        program.make_formulas(
-            given, {key: inputs[key] for key in (PARAM, *layout.arrays)}, inputs[GRAD], outputs
-        )
-        if program.is_users:
-            reader.read(group)  # A setting that no step could take is no fault of the rule's.
+        scalar_inputs = [*traced_group.input_nodes(), *counters.values(), tracer.size]
+        program.set_formulas(scalar_inputs, arrays, grad, outputs)
+        program.has_branches, program.reads_values = tracer.branches.run_count > 1, tracer.has_read_values
+    program.refuses_division_by_zero = traits.refuses_division_by_zero and not program.has_branches
+
+    if program.has_user_code and not obstacle:
+        program.read_numbers(group)  # A bad setting is raised here, since it is no fault of the rule's.
+        try:
             read_shape = (*shape,) if tracer.has_read_shape else None
-            try:
-                check.compare(program, owner.update_rule, layout, read_shape, group)
-            except Exception as error:
-                has_mistake = not isinstance(error, Unfusable)
-                obstacle = _described(error, has_mistake)
+            compare_with_unfused(program, owner.update_rule, spec, read_shape, group)
+        except Exception as error:
+            has_mistake = not isinstance(error, Unfusable)
+            obstacle = _describe_obstacle(error, has_mistake)
+
     if obstacle:
-        if program.is_users:
-            identity.check_unfused(owner, "update_rule")
-        # An unfused rule reads the outside for itself, and may change it on every call.
-        program.captured = CapturedValues()
-        program.captured.add(partial(getattr, owner, "update_rule"), owner.update_rule)
-        program.obstacle, program.has_mistake = f"its rule {obstacle}", has_mistake
+        if program.has_user_code:
+            bytecode.refuse_identity_tests_in_module(owner, "update_rule")
+        # An unfused rule reads outside values for itself, and may change them on every call. So only a
+        # replacement of the function itself calls for a new trace.
+        captured = CapturedValues()
+        captured.add(partial(getattr, owner, "update_rule"), owner.update_rule)
+        program.set_obstacle(f"its rule {obstacle}", has_mistake, captured)
     return program, tracer.has_read_shape
 
 
-def _run(
+def _input_if_varying(
+    group: TracedGroup, varying_sources: Collection[Hashable], source: Source, value: Any
+) -> Any:
+    """Return a stand-in for a captured number or tuple of numbers that varies, and None for a constant."""
+    if source_key(source) not in varying_sources:
+        return None
+    if type(value) is tuple and value and all(map(is_number, value)):
+        return (*map(group.captured_input, item_sources(source, len(value))),)
+    return group.captured_input(source) if is_number(value) else None
+
+
+def _run_once(
     owner: Any,
     traits: Traits,
     sandbox: Sandbox,
     tracer: Tracer,
-    layout: Layout,
+    spec: InputSpec,
     inputs: dict[str, Node],
     group: TracedGroup,
 ) -> list[Node]:
-    """Run one way through the rule, and give the outputs that `Program.make_formulas` takes."""
-    g = tracer.graph
-    step = g("add", inputs[STEP.key], 1.0)
+    """Call the rule on fresh stand-ins, and return the outputs that `Program.set_formulas` takes."""
+    graph = tracer.graph
+    step = graph("add", inputs[STEP.key], 1.0)
     state: dict[str, Any] = {STEP.key: tracer.traced(step, torch.float64)}
-    state |= {key: tracer.traced(inputs[key], dtype) for key, dtype in layout.counters[1:]}
-    state |= {key: tracer.traced(inputs[key]) for key in layout.arrays}
-    for key in layout.per_row:
+    state |= {key: tracer.traced(inputs[key], dtype) for key, dtype in spec.counters[1:]}
+    state |= {key: tracer.traced(inputs[key]) for key in spec.arrays}
+    for key in spec.per_row:
         state[key].is_per_row = True
-    keys, weight = [*state], tracer.traced(inputs[PARAM])
+    keys, weight = set(state), tracer.traced(inputs[PARAM])
     sandbox.weight = tracer.weight = weight
-    tracer.raises = g.constant(False)
-    group.start_again()
+    tracer.raises = graph.constant(False)
+    group.start_run()
 
-    k = common(group, state[STEP.key], traits.may_flush(group) if traits.may_flush else 0.0)
-    scale, *rest = [g.number(x.node if type(x) is Traced else float(x)) for x in k]
-    scale = g("copy", scale)
-    weight = sandbox.proxy(owner).update_rule(
-        weight, tracer.traced(g("mul", scale, inputs[GRAD])), state, group
-    )
+    common = common_scalars(group, state[STEP.key], traits.may_flush(group) if traits.may_flush else 0.0)
+    scale, *other_common = [graph.number(x.node if type(x) is Traced else float(x)) for x in common]
+    scale = graph("copy", scale)  # Clipping changes this column, so no equal constant may share it.
+    grad = tracer.traced(graph("mul", scale, inputs[GRAD]))
+    weight = sandbox.proxy(owner).update_rule(weight, grad, state, group)
 
-    if state.keys() != set(keys) or getattr(state[STEP.key], "node", None) is not step:
+    if state.keys() != keys or getattr(state[STEP.key], "node", None) is not step:
         raise ValueError("it changes which entries the state has, or its step")
-    new = {}
+    results = {}
     for key, value in {PARAM: weight, **state}.items():
         if type(value) is not Traced and inputs[key].is_scalar and isinstance(value, float | int):
-            value = tracer.traced(g.constant(value))
+            value = tracer.traced(graph.constant(value))
         if type(value) is not Traced or is_array(value) == inputs[key].is_scalar:
             raise ValueError(f"it gives {key!r} a value of another shape or kind")
-        new[key] = g.spread(g.number(value.node), inputs[GRAD]) if is_array(value) else g.number(value.node)
-    counters = [new[key] for key, _ in layout.counters[1:]]
-    return [tracer.raises, scale, *rest, *counters, *(new[key] for key in (PARAM, *layout.arrays))]
+        node = graph.number(value.node)
+        results[key] = graph.broadcast(node, inputs[GRAD]) if is_array(value) else node
+    counters = [results[key] for key, _ in spec.counters[1:]]
+    return [tracer.raises, scale, *other_common, *counters, *(results[key] for key in (PARAM, *spec.arrays))]
 
 
-def _described(error: Exception, is_mistake: bool) -> str:
+def _describe_obstacle(error: Exception, is_mistake: bool) -> str:
+    """Return a text that completes "the rule ...", with the line of the user's code if there is one."""
     if isinstance(error, Unfusable):
-        what = str(error)
+        text = str(error)
     else:
-        what = f"{'raises' if is_mistake else 'cannot be traced, because of'} {type(error).__name__}: {error}"
-    place = _torch.innermost_user_line(error)
-    return what if place is None else f"{what}, at {os.path.basename(place[0])}:{place[1]}"
+        text = f"{'raises' if is_mistake else 'cannot be traced, because of'} {type(error).__name__}: {error}"
+    location = _torch.innermost_user_line(error)
+    return text if location is None else f"{text}, at {os.path.basename(location[0])}:{location[1]}"
