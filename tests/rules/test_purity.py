@@ -500,7 +500,7 @@ def test_an_entry_stays_when_the_setting_that_made_it_changes():
     resumed = WithMomentum([torch.nn.Parameter(p.detach().clone()) for p in params_of(whole)])
     train(whole, 2, 1)
     for restore in (lambda: resumed.load_state_dict(saved) or resumed, lambda: pickle.loads(pickled)):
-        rules.rule_of(WithMomentum)._predictions.clear()  # As in a new process.
+        rules.rule_of(WithMomentum).first_state._predictions.clear()  # As in a new process.
         assert_same_bits(train(restore(), 2, 1), whole)
     assert_identical(params_of(whole), params_of(train(WithMomentum(parameters()), 3)))
 
@@ -552,7 +552,7 @@ def test_a_random_first_state_resumes_and_is_checked_without_a_draw():
     generators = torch.get_rng_state(), GENERATOR.get_state()
     train(whole, 2, 2)
     for restore in (lambda: resumed.load_state_dict(saved) or resumed, lambda: pickle.loads(pickled)):
-        rules.rule_of(Projected)._seen_slots.clear()  # As in a new process.
+        rules.rule_of(Projected).first_state._observed.clear()  # As in a new process.
         assert_same_bits(train(restore(), 2, 2), whole)
     assert_identical([torch.get_rng_state(), GENERATOR.get_state()], generators)
 

@@ -1,4 +1,8 @@
-"""A rule is a class's `first_state` and `update_rule`, with all that has been found out about them."""
+"""`Rule`, which holds an optimizer class's `first_state` and `update_rule` and what it declares about them.
+
+A rule is the entry to the `tracing` package. It gives the slots of a parameter's state, and the `Program`
+that updates that parameter.
+"""
 
 import threading
 import weakref
@@ -7,201 +11,153 @@ from functools import partial
 from itertools import count
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from adamite.maths.formats.slots import ADDED, SLOTS, STEP, Slot, StateOptions, is_packed, moment_dtype
-from adamite.maths.formats.storage import as_real, compute_dtype
-from adamite.maths.tracing import first_state
+from adamite.maths.tracing.first_state import FirstState
 from adamite.maths.tracing.groups import Group
-from adamite.maths.tracing.program import Layout, Program
+from adamite.maths.tracing.program import InputSpec, Program
 from adamite.maths.tracing.trace import trace
 from adamite.maths.traits import Traits
 
-# A group's constants may be on a schedule, and so have no end.
-_MOST_REMEMBERED = 64
-# How often one optimizer may have a rule traced again because a condition has come out differently.
-_MOST_GUARDED_TRACES = 16
-_tracing = threading.RLock()
+# A group's constants may follow a schedule, so an unbounded cache could grow for ever.
+_MAX_CACHED_PROGRAMS = 64
+# How often one optimizer may have a rule traced again because a guarded condition has changed its outcome.
+# Later traces take both branches of such a condition.
+_MAX_GUARD_FAILURES = 16
+_trace_lock = threading.RLock()
 
 
 class Rule:
-    """Get one with `rule_of`.
+    """The algorithm of one optimizer class, with a cache of its programs. Get one from `rule_of`.
 
     Attributes:
-        owner: The class.
-        token: Finds the rule again from inside a compiled graph, which can hold only constants.
-        pair: The keys of the two moments that may be packed, if the class declares any.
-        known: The slots that are recognised in a state even while no option asks for them.
-        traits: What the class declares about its two functions.
+        owner: The class that has `first_state` and `update_rule`.
+        name: The algorithm's name in messages.
+        traits: What the class declares about those two functions.
+        packed_pair: The keys of the two moments that may be packed, or `()` if the class declares none.
+        known_slots: The slots that are recognised in a state even while no option asks for them.
+        first_state: Calls the class's `first_state`, and finds out which slots it makes.
+        token: The rule's key in `by_token`. A compiled graph holds this, since it can hold only constants.
     """
 
     by_token: ClassVar["weakref.WeakValueDictionary[str, Rule]"] = weakref.WeakValueDictionary()
     _tokens = count()
 
-    def __init__(self, cls: Any) -> None:
-        self.owner, self.token = cls, f"rule {next(self._tokens)}"
+    def __init__(self, owner: Any) -> None:
+        declared_slots: Mapping[str, Slot] = getattr(owner, "_declared_slots", {})
+        self.owner = owner
+        self.packed_pair = _declared_pair(owner)
+        self.traits = _declared_traits(owner)
+        self.name: str = self.traits.name or owner.__name__
+        self.known_slots = {**SLOTS, **declared_slots}
+        self.first_state = FirstState(owner, declared_slots)
+        self.token = f"rule {next(self._tokens)}"
         Rule.by_token[self.token] = self
-        self.pair = _declared_pair(cls)
-        self._declared: Mapping[str, Slot] = getattr(cls, "_declared_slots", {})
-        self.known = {**SLOTS, **self._declared}
-        definers = (_definer(cls.__mro__, name) for name in ("first_state", "update_rule"))
-        self.traits: Traits = (
-            cls._rule_traits() if all("_rule_traits" in vars(x) for x in definers) else Traits()
-        )
-        self.name: str = self.traits.name or cls.__name__
-        self._predictions: dict[Hashable, list[first_state.Prediction]] = {}
-        # The slots of a `first_state` that cannot be predicted, by what a state that has them looks like.
-        self._seen_slots: dict[Hashable, list[Slot]] = {}
-        self._programs: dict[tuple[Layout, Any], list[Program]] = {}
-        self._distinct: list[Program] = []
-        # The places outside the rule where a number has been seen to change.
-        self._varying: set[Hashable] = set()
-        self._guarded_traces = 0
+
+        # The shape in a key is None for the programs whose trace did not read it.
+        self._programs: dict[tuple[InputSpec, Sequence[int] | None], list[Program]] = {}
+        self._distinct_programs: list[Program] = []
+        # The captured numbers that have been seen to change. Later traces take them as inputs.
+        self._varying_sources: set[Hashable] = set()
+        self._guard_failures = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return rule_of, (self.owner,)
 
-    def slots(self, param: Tensor, options: StateOptions, own: Sequence[Slot]) -> list[Slot]:
-        """All that a parameter's state holds under these options, given the rule's `own_slots`."""
+    def slots(self, param: Tensor, options: StateOptions, rule_slots: Sequence[Slot]) -> list[Slot]:
+        """Return all slots of a parameter's state: `step`, those of `first_state`, and those of options."""
         dtype = param.dtype
         if is_packed(dtype, options):
-            if not {x.key for x in own if x.dtype is moment_dtype and not x.is_counter}.issuperset(self.pair):
+            moments = {slot.key for slot in rule_slots if slot.dtype is moment_dtype and not slot.is_counter}
+            if not moments.issuperset(self.packed_pair):
                 raise ValueError(f"{self.name}.packed_pair must name two entries that start as zeros_like(p)")
-            own = [slot for slot in own if slot.key not in self.pair]
-        return [STEP, *own, *[slot for slot in ADDED if slot.is_present(dtype, options)]]
+            rule_slots = [slot for slot in rule_slots if slot.key not in self.packed_pair]
+        return [STEP, *rule_slots, *[slot for slot in ADDED if slot.is_present(dtype, options)]]
 
-    def prediction(self, param: Tensor, group: Group) -> first_state.Prediction:
-        """What `first_state` will make for this parameter, if that can be told without its real call."""
-        known = self._predictions_for(param)
-        for prediction in known:
-            if prediction.holds_for(group):
-                return prediction
-        shape = real_shape(param.shape, param.dtype)
-        new = first_state.predict(self.owner, shape, compute_dtype(param.dtype), param.device, group)
-        new = new._replace(slots=new.slots and [*map(self._as_declared, new.slots)])
-        known[:] = [new, *known[:_MOST_REMEMBERED]]
-        return new
-
-    def _predictions_for(self, param: Tensor) -> list[first_state.Prediction]:
-        kind = param.shape, param.dtype, param.device, torch.get_default_dtype()
-        return self._predictions.setdefault(kind, [])
-
-    def own_slots(self, param: Tensor, group: Group, state: Mapping[str, Any]) -> list[Slot]:
-        """The slots that `first_state` has made for this state, which may come from a file."""
-        if state and self._seen_slots and (slots := self._seen_slots.get(_outline(param, state))) is not None:
-            return slots
-        if (slots := self.prediction(param, group).slots) is None:
-            with first_state.same_random_numbers(param.device):
-                _, slots = self.observe_first_state(param, param.detach(), group)
-            self.remember(param, state, slots)
-        elif unclaimed := state.keys() - self.known.keys() - {x.key for x in slots}:
-            # An entry stays the rule's own although the settings under which it was made have changed.
-            earlier = {x.key: x for other in self._predictions_for(param) for x in other.slots or ()}
-            slots = [*slots, *(earlier[key] for key in state if key in unclaimed and key in earlier)]
-        return slots
-
-    def first_state(self, param: Tensor, weight: Tensor, group: Group) -> dict[str, Tensor]:
-        """The real call. `weight` may be sharded, and is not written."""
-        return first_state.call(self.owner, param, _whole_copy(weight), group)
-
-    def observe_first_state(
-        self, param: Tensor, weight: Tensor, group: Group
-    ) -> tuple[dict[str, Tensor], list[Slot]]:
-        """The same, with the slots of its entries."""
-        entries, slots = first_state.observe(self.owner, param, _whole_copy(weight), group)
-        return entries, [*map(self._as_declared, slots)]
-
-    def remember(self, param: Tensor, state: Mapping[str, Any], slots: list[Slot]) -> None:
-        """Note the slots of a state, so that `own_slots` need not call `first_state` for one like it."""
-        if state:
-            self._seen_slots[_outline(param, state)] = slots
-
-    def start_afresh(self) -> None:
-        """For a new optimizer. What kept a user's rule from being fused for an earlier one may have gone."""
-        self._guarded_traces = 0
-        for known in self._programs.values():
-            known[:] = [program for program in known if not program.calls_users_code]
-
-    def _as_declared(self, slot: Slot) -> Slot:
-        declared = self._declared.get(slot.key, slot)
-        return declared if (declared.fill, declared.is_counter) == (slot.fill, slot.is_counter) else slot
-
-    def program(self, layout: Layout, shape: Sequence[int], group: Group) -> Program:
-        """Parameters that would get programs that do the same get the very same, and so share a kernel."""
-        earlier: list[Program] = [
-            *self._programs.get((layout, None), ()),
-            *self._programs.get((layout, shape), ()),
-        ]
-        for program in earlier:
+    def program(self, spec: InputSpec, shape: Sequence[int], group: Group) -> Program:
+        """Return the program for a parameter of this spec and shape. Trace it if no cached program fits."""
+        cached = self._programs.get((spec, None), []) + self._programs.get((spec, shape), [])
+        for program in cached:
             if program.fits(group):
                 return program
-        self._varying.update(*(x.captured.changed_numbers() for x in earlier))
-        may_guard = self._guarded_traces < _MOST_GUARDED_TRACES
-        self._guarded_traces += any(x.fits_but_for_guards(group) for x in earlier)
-        traced = partial(trace, self.owner, self.name, self.traits, layout, shape, group, may_guard=may_guard)
-        with _tracing:
-            new, is_for_shape = traced(varying=self._varying)
-            if new.obstacle and new.reader.reads_outside:
-                # The rule may need such a number as a constant, as `range` does.
-                new, is_for_shape = traced(varying=())
-        new.is_strict = self.traits.refuses_division_by_zero and not new.has_branches
-        same = (x for x in self._distinct if x.does_the_same_as(new) and x.captured.are_unchanged())
-        if (program := next(same, new)) is new:
-            self._distinct[:] = [new, *self._distinct[:_MOST_REMEMBERED]]
-        known = self._programs.setdefault((layout, shape if is_for_shape else None), [])
-        known[:] = [program, *known[:_MOST_REMEMBERED]]
-        program.reader.read(group)  # It refuses a number that no step could take.
+        program, depends_on_shape = self._trace(spec, shape, group, stale=cached)
+        program = self._deduplicate(program)
+        programs = self._programs.setdefault((spec, shape if depends_on_shape else None), [])
+        programs[:] = [program, *programs[:_MAX_CACHED_PROGRAMS]]
+        program.read_numbers(group)  # Raises for a setting that no step could take.
+        return program
+
+    def reset_for_new_optimizer(self) -> None:
+        """Give a user's unfused rule another chance, since its obstacle may have gone in the meantime."""
+        self._guard_failures = 0
+        for programs in self._programs.values():
+            programs[:] = [program for program in programs if not program.calls_user_code]
+
+    def _trace(
+        self, spec: InputSpec, shape: Sequence[int], group: Group, stale: list[Program]
+    ) -> tuple[Program, bool]:
+        """Trace the rule, in a more general way if that avoids what has made the `stale` programs fail."""
+        self._varying_sources.update(*(program.changed_sources() for program in stale))
+        may_guard = self._guard_failures < _MAX_GUARD_FAILURES
+        self._guard_failures += any(program.fits_but_for_conditions(group) for program in stale)
+        run = partial(trace, self.owner, self.name, self.traits, spec, shape, group, may_guard=may_guard)
+        with _trace_lock:
+            program, depends_on_shape = run(varying_sources=self._varying_sources)
+            if program.obstacle and program.has_captured_inputs:
+                # The rule may need a captured number as a constant, as `range` does.
+                return run(varying_sources=())
+        return program, depends_on_shape
+
+    def _deduplicate(self, program: Program) -> Program:
+        """Return an equivalent earlier program if there is one, so that the parameters share a kernel."""
+        for earlier in self._distinct_programs:
+            if earlier.is_equivalent_to(program) and earlier.captured_are_unchanged():
+                return earlier
+        self._distinct_programs[:] = [program, *self._distinct_programs[:_MAX_CACHED_PROGRAMS]]
         return program
 
 
-class _Kept:
-    """A class that is pickled by value, as by cloudpickle, leaves its rule behind."""
+class _RuleHolder:
+    """Keeps a rule on its class, but out of a pickle of that class by value, such as cloudpickle makes."""
 
     rule: Rule | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Kept, ()
+        return _RuleHolder, ()
 
 
 def rule_of(owner: Any) -> Rule:
-    """It is kept on the class, so that a new optimizer need not trace again."""
-    kept: _Kept = vars(owner).get("_adamite_rule") or _Kept()
-    if kept.rule is None:
-        kept.rule = Rule(owner)
-        setattr(owner, "_adamite_rule", kept)  # noqa: B010
-    return kept.rule
+    """Return the rule of a class. It is cached on the class, so that a new optimizer need not trace again."""
+    holder: _RuleHolder = vars(owner).get("_adamite_rule") or _RuleHolder()
+    if holder.rule is None:
+        holder.rule = Rule(owner)
+        setattr(owner, "_adamite_rule", holder)  # noqa: B010
+    return holder.rule
 
 
-def real_shape(shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
-    """A rule sees a complex tensor as pairs of reals."""
-    return (*shape, 2) if dtype.is_complex else (*shape,)
-
-
-def _whole_copy(weight: Any) -> Tensor:
-    whole: Tensor = weight.full_tensor() if hasattr(weight, "full_tensor") else weight
-    return as_real(whole).to(compute_dtype(whole.dtype), copy=True)
-
-
-def _outline(param: Tensor, state: Mapping[str, Any]) -> Hashable:
-    """Whether the parameter is sharded is part of it, so that its ranks all gather it or all do not."""
-    own = ((key, x.shape, x.dtype) for key, x in state.items() if key not in SLOTS and isinstance(x, Tensor))
-    return hasattr(param, "full_tensor"), param.shape, param.dtype, frozenset(own)
-
-
-def _definer(classes: Sequence[type], name: str) -> type:
-    return next(kind for kind in classes if name in vars(kind))
+def _declared_traits(owner: Any) -> Traits:
+    """Return the class's traits, or the defaults if either function comes from a class that declares none."""
+    for name in ("first_state", "update_rule"):
+        definer = next(base for base in owner.__mro__ if name in vars(base))
+        if "_rule_traits" not in vars(definer):
+            return Traits()
+    traits: Traits = owner._rule_traits()
+    return traits
 
 
 def _declared_pair(owner: Any) -> tuple[str, ...]:
-    """A declaration is about an update. So a subclass inherits it only if it keeps or calls that update."""
-    for kind in owner.__mro__:
-        if "packed_pair" in vars(kind):
-            pair = vars(kind)["packed_pair"] or ()
+    """Return the class's `packed_pair`.
+
+    The declaration describes one update, so a subclass inherits it only if it keeps or calls that update.
+    """
+    for base in owner.__mro__:
+        if "packed_pair" in vars(base):
+            pair = vars(base)["packed_pair"] or ()
             if isinstance(pair, str) or len(pair) not in (0, 2):
-                raise TypeError(f"{kind.__name__}.packed_pair must be two keys of the state, not {pair!r}")
+                raise TypeError(f"{base.__name__}.packed_pair must be two keys of the state, not {pair!r}")
             return tuple(pair)
-        code = getattr(getattr(kind, "update_rule", None), "__code__", None)
-        if "update_rule" in vars(kind) and "update_rule" not in getattr(code, "co_names", ()):
+        code = getattr(getattr(base, "update_rule", None), "__code__", None)
+        if "update_rule" in vars(base) and "update_rule" not in getattr(code, "co_names", ()):
             break
     return ()
