@@ -15,7 +15,7 @@ from helpers import (
     reference,
     train,
 )
-from internals import Examination, checks, step, threads
+from internals import Examination, Plan, checks, step, threads
 
 import adamite
 
@@ -120,14 +120,14 @@ def test_groups_share_a_call_and_get_the_bits_that_each_would_alone(algorithm, c
     assert_identical(params_of(together), [param for optimizer in alone for param in params_of(optimizer)])
 
 
-def test_a_cache_does_not_grow_with_the_number_of_steps():
-    def launches():
+def test_a_planner_does_not_grow_with_the_number_of_steps():
+    def plans():
         gc.collect()
-        return sum(type(found) is cache.Launch for found in gc.get_objects())
+        return sum(type(found) is Plan for found in gc.get_objects())
 
-    before = launches()
+    before = plans()
     optimizer = with_some_gradients(adamite.AdamW(parameters(SHAPES)), 200)
-    assert optimizer.state and launches() - before <= 10
+    assert optimizer.state and plans() - before <= 10
 
 
 def functional_step(params, states):

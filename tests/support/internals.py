@@ -11,6 +11,7 @@ _PLACES = {
     "checks": "adamite.engine.checks",
     "Examination": "adamite.engine.examine:Examination",
     "guard": "adamite.engine.guard",
+    "Plan": "adamite.engine.plan:Plan",
     "norms": "adamite.engine.norms",
     "shards": "adamite.engine.shards",
     "distribute_like": "adamite.engine.shards:distribute_like",

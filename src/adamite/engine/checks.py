@@ -41,7 +41,7 @@ def check_options(options: Options) -> None:
         )
     if options.differentiable and state.ema:
         raise RuntimeError("`ema_decay` does not support `differentiable`")
-    if state.state_dtype == PACKED and not options.rule.pair:
+    if state.state_dtype == PACKED and not options.rule.packed_pair:
         raise RuntimeError(
             f"state_dtype='packed' needs a pair of moments like Adam's, and {options.rule.name} has no such "
             "packed_pair; state_dtype=torch.bfloat16 works with any rule"
@@ -82,7 +82,7 @@ def check_tensors(
 
 def check_param(param: Tensor, options: Options, program: Program, position: int) -> None:
     """Make the checks that each parameter needs, even if another of its type and shape has passed."""
-    if program.needs_whole_tensors and _torch.is_flattened(param):
+    if program.needs_full_tensors and _torch.is_flattened(param):
         raise ParameterError(
             position,
             f"it is a flat piece that FullyShardedDataParallel or DeepSpeed has made, but {program.name} "

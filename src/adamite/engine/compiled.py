@@ -50,7 +50,7 @@ def update_in_graph(batch: Batch, safeguards: Safeguards) -> Tensor | None:
         options = batch.options_of(index)
         counter_keys = [key for key in state if key == MU_PRODUCT.key]
         tensors = batch.tensors_of(index, [key for key in state if key not in (STEP.key, MU_PRODUCT.key)])
-        formats = formats_for(tensors, options.rule.known.values(), options)
+        formats = formats_for(tensors, options.rule.known_slots.values(), options)
         unfused.update(batch, index, formats, counter_keys, scale_and_skip)
     return scale_and_skip.norm
 

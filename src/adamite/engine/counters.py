@@ -18,7 +18,7 @@ from adamite.kernels.kernel import Kernel
 from adamite.kernels.param import Param, program_for
 from adamite.maths.coefficients import widest_float
 from adamite.maths.formats.slots import STEP, Slot
-from adamite.maths.rule import real_shape
+from adamite.maths.plain_call import real_shape
 from adamite.maths.tracing.groups import Group
 from adamite.maths.tracing.program import Program
 
@@ -31,7 +31,7 @@ def new_counter(
     """Make a counter with this value. One that torch's classes have too gets the dtype that they give it."""
     if device is None:
         device = param.device if are_created_on_device(param, options) else _HOST
-    if slot.key not in options.rule.known:
+    if slot.key not in options.rule.known_slots:
         dtype = slot.dtype(param.dtype, options.state)
     elif isinstance(value, Tensor) and value.dtype in (torch.float32, torch.float64):
         dtype = torch.float32 if options.fused and not param.is_cpu else value.dtype
@@ -55,7 +55,7 @@ def home(param: Tensor, slots: Sequence[Slot], options: Options, group: Group) -
 def are_created_on_device(param: Tensor, options: Options, program: Program | None = None) -> bool:
     if options.capturable or options.fused:
         return True
-    if not (options.skip_nonfinite or (program and program.would_wait_on_the_host)):
+    if not (options.skip_nonfinite or (program and program.needs_device_values)):
         return False
     if not triton.is_wanted(param.device.type, options) or triton.trial.absence(param.device.type):
         return False

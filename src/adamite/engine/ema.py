@@ -27,7 +27,7 @@ from adamite.maths.formats import averaging, storage
 from adamite.maths.formats.slots import PARAM, SLOTS, STEP, WEIGHT_EMA, Slot, master_in
 from adamite.maths.formats.storage import as_real
 from adamite.maths.tracing.groups import Group, checked_number
-from adamite.maths.tracing.program import common
+from adamite.maths.tracing.program import common_scalars
 
 
 class IdleParam(NamedTuple):
@@ -98,7 +98,7 @@ def run_with_sparse_gradients(job: Job, scale_and_skip: ScaleAndSkip) -> Tensor 
     if scale_and_skip.skip:
         return squares
     for index, table, rows, old in zip(indices, tables, listed_rows, old_rows):
-        scalars = common(batch.group_of(index), float(batch.states[index][STEP.key]))
+        scalars = common_scalars(batch.group_of(index), float(batch.states[index][STEP.key]))
         scalars, average = scalars._replace(ema_share=float(scalars.ema_share)), table[WEIGHT_EMA.key]
         _advance(table, moment_keys, scalars.ema_share)
         # The listed rows are worked out again, because a kernel may have visited one several times.
@@ -134,7 +134,7 @@ def checked_sources(param: Tensor, state: State, options: Options) -> State:
     master = master_in(state, param, options.state) if param.dtype in storage.SIXTEEN_BIT else None
     sources = {}
     for key in _source_keys(state, options.rule.traits.moments):
-        slot = options.rule.known.get(key) or Slot(key)
+        slot = options.rule.known_slots.get(key) or Slot(key)
         if not slot.is_master or (master and key == master.key):
             slot.check(state[key], param, options.state)
             sources[key] = state[key]

@@ -20,7 +20,7 @@ from adamite.kernels.batch import Batch, Options, ParameterError, ParamTensors, 
 from adamite.kernels.param import Param, formats_for, keys_by_kind, program_for
 from adamite.kernels.triton.kernel import Triton
 from adamite.maths.formats.slots import GRAD, PACKED_MOMENTS, PARAM, STEP, Shape, Slot
-from adamite.maths.rule import real_shape
+from adamite.maths.plain_call import real_shape
 from adamite.maths.tracing.groups import Group
 
 # No real dtype needs its elements aligned to more bytes than this.
@@ -135,7 +135,7 @@ def predict_route(weight: Tensor, state: State, options: Options, group: Group) 
         return "none", "does not require a gradient"
     if offload.applies(weight, options) and (obstacle := offload.obstacle(weight)):
         return "none", obstacle
-    if not state and options.rule.prediction(weight, group).slots is None:
+    if not state and options.rule.first_state.predict(weight, group).slots is None:
         return "none", "not known until first_state has been called"
     local, slots = shards.local(weight.detach()), options.slots(weight, group, state)
     tensors = ParamTensors(local, local if weight.grad is None else shards.local(weight.grad), {})

@@ -55,7 +55,7 @@ class Plan:
         self._kernels = [self._build_kernel(indices, batch) for indices in self._share_out(batch)]
         self.packed = [*compress(range(len(params)), map(attrgetter("is_packed"), params))]
         self.tracks_norms = any(kernel.formats.is_measured for kernel, _, _ in self._kernels)
-        self.calls_users_code = any(kernel.program.calls_users_code for kernel, _, _ in self._kernels)
+        self.calls_user_code = any(kernel.program.calls_user_code for kernel, _, _ in self._kernels)
 
     def jobs(self, batch: Batch, only: slice | None = None) -> list[Job] | None:
         """Read the groups, compute each kernel's scalars, and let it check all that could still fail.
@@ -71,8 +71,8 @@ class Plan:
         jobs = []
         for kernel, indices, sparse_with_ema in self._kernels if only is None else self._kernels[only]:
             part, program = batch.select(indices), kernel.program
-            numbers: list[Any] = [*map(program.reader.read, map(batch.groups.__getitem__, kernel.group_ids))]
-            if None in numbers or not program.captured.are_unchanged():
+            numbers: list[Any] = [*map(program.read_numbers, map(batch.groups.__getitem__, kernel.group_ids))]
+            if None in numbers or not program.captured_are_unchanged():
                 return None
             scalars = kernel.scalars(part, numbers)
             kernel.check(part, scalars)

@@ -18,7 +18,7 @@ from adamite.kernels.torch_fused import TorchFused
 from adamite.kernels.triton.kernel import Triton
 from adamite.kernels.unfused import Unfused
 from adamite.maths.formats.slots import PARAM, STEP
-from adamite.maths.tracing.groups import Form
+from adamite.maths.tracing.groups import SettingKind
 
 
 class Route(NamedTuple):
@@ -53,7 +53,7 @@ def _unfused_route(param: Param, tensors: ParamTensors) -> Route | None:
     """Return the route of a rule that has to be called as it is written, or None for any other."""
     program, options = param.program, param.options
     own_kernel = options.rule.traits.kernel
-    if tensors.grad.is_sparse and program.needs_whole_tensors and not own_kernel:
+    if tensors.grad.is_sparse and program.needs_full_tensors and not own_kernel:
         cause = (
             program.obstacle
             or "its rule needs a sum over the tensor or its size, as caution and clipping_threshold do"
@@ -111,7 +111,9 @@ def _route_without_triton(
             return Route(Foreach, "torch's fused operator cannot round stochastically")
         if torch_fused.can_express(param, tensors, step):
             if any(
-                form is not Form.NUMBER for name, form in param.program.reader.numbers.items() if name != "lr"
+                form is not SettingKind.NUMBER
+                for name, form in param.program.number_kinds.items()
+                if name != "lr"
             ):
                 return Route(Foreach, "torch's fused operator takes only lr as a tensor")
             return Route(TorchFused, request)

@@ -145,7 +145,7 @@ def check_that_ranks_agree(programs: Sequence[Program], batch: Batch) -> None:
 
     An unfused rule gathers each tensor and a fused one does not, so such ranks would deadlock.
     """
-    indices = [index for index, program in enumerate(programs) if program.is_users]
+    indices = [index for index, program in enumerate(programs) if program.has_user_code]
     obstacles, part = [programs[index].obstacle for index in indices], batch.select(indices)
     votes = torch.tensor([[not x, bool(x)] for x in obstacles], dtype=torch.int32, device="cpu")
     add_across_ranks([(part.positions, part.shards, votes)])

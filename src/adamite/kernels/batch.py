@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import Tensor
 
 from adamite.maths.formats.slots import GRAD, PARAM, Slot, StateOptions
-from adamite.maths.rule import Rule, real_shape
+from adamite.maths.plain_call import real_shape
+from adamite.maths.rule import Rule
 from adamite.maths.tracing.groups import Group
 
 State: TypeAlias = dict[str, Any]
@@ -49,7 +50,7 @@ class Options(NamedTuple):
 
     def slots(self, param: Tensor, group: Group, state: Mapping[str, Any]) -> list[Slot]:
         """List every entry that the parameter's state should hold under these options."""
-        return self.rule.slots(param, self.state, self.rule.own_slots(param, group, state))
+        return self.rule.slots(param, self.state, self.rule.first_state.slots_in(param, group, state))
 
 
 class Shard(NamedTuple):

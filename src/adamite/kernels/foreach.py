@@ -19,7 +19,7 @@ from adamite.kernels.tensor_ops import load_store, packed, stochastic
 from adamite.maths.formats import storage
 from adamite.maths.formats.slots import GRAD, PACKED_MOMENTS, SLOTS
 from adamite.maths.formats.storage import SIXTEEN_BIT, Formats
-from adamite.maths.tracing.program import SCALE, Common
+from adamite.maths.tracing.program import SCALE, CommonScalars
 
 
 class ListOps(_torch.Foreach):
@@ -106,7 +106,7 @@ def _update_joined(
     formats: Formats,
     keys: Sequence[str],
     pieces: Sequence[ParamTensors],
-    k: Common,
+    k: CommonScalars,
 ) -> None:
     """Widen a bucket of 16-bit or packed tensors into one float32 tensor for each array, and update those.
 

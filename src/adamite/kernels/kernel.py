@@ -13,7 +13,7 @@ from adamite.kernels.batch import Batch, ParamTensors
 from adamite.kernels.param import Param
 from adamite.kernels.safeguards import Safeguards, ScaleAndSkip
 from adamite.maths.coefficients import widest_float
-from adamite.maths.tracing.groups import Numbers
+from adamite.maths.tracing.groups import GroupNumbers
 
 
 class Kernel(ABC):
@@ -52,7 +52,7 @@ class Kernel(ABC):
         first, count = params[0], len(params)
         self.program, self.formats = first.program, first.formats
         self.counters_stay_on_device = first.counters_stay_on_device
-        self.stages = self.program.stages
+        self.stages = self.program.stage_count
         self.group_ids = [*dict.fromkeys(batch.group_ids)]
         if len(self.group_ids) == 1:
             self.group_places = array("q", bytes(8 * count))
@@ -68,7 +68,7 @@ class Kernel(ABC):
     def tensors_of(self, batch: Batch, index: int) -> ParamTensors:
         return batch.tensors_of(index, [key for key, _ in self.formats.state])
 
-    def scalars(self, batch: Batch, numbers: list[Numbers]) -> "Scalars":
+    def scalars(self, batch: Batch, numbers: list[GroupNumbers]) -> "Scalars":
         """Make the scalars of the coming step, given the numbers of each group in `group_ids`."""
         return Scalars(self, batch, numbers)
 
@@ -106,9 +106,9 @@ class Scalars:
     # The sums that are known so far, with a line for each parameter. A kernel may write into it directly.
     sums: Tensor | None = None
 
-    def __init__(self, kernel: Kernel, batch: Batch, numbers: list[Numbers]) -> None:
+    def __init__(self, kernel: Kernel, batch: Batch, numbers: list[GroupNumbers]) -> None:
         self.program, self.numbers = kernel.program, numbers
-        if self.program.stages:
+        if self.program.stage_count:
             device, shape = batch.params[0].device, (len(batch.params), self.program.body.sum_count)
             self.sums = torch.ones(shape, dtype=widest_float(device), device=device)
 

@@ -11,7 +11,7 @@ from adamite.kernels.batch import Options, ParamTensors, State
 from adamite.maths.formats.slots import PACKED_MOMENTS, SLOTS, Shape, Slot, moment_dtype
 from adamite.maths.formats.storage import Formats, compute_dtype, formats_of
 from adamite.maths.tracing.groups import Group
-from adamite.maths.tracing.program import Layout, Program
+from adamite.maths.tracing.program import InputSpec, Program
 
 
 @dataclass(eq=False)
@@ -71,7 +71,7 @@ def keys_by_kind(slots: Sequence[Slot]) -> tuple[tuple[str, ...], ...]:
 
 def formats_for(tensors: ParamTensors, slots: Iterable[Slot], options: Options) -> Formats:
     rule, arrays = options.rule, tensors.arrays
-    pair = rule.pair if PACKED_MOMENTS.key in arrays else rule.traits.moments
+    pair = rule.packed_pair if PACKED_MOMENTS.key in arrays else rule.traits.moments
     moments = [slot.key for slot in slots if slot.key in arrays and slot.dtype is moment_dtype]
     return formats_of(
         tensors.param,
@@ -96,9 +96,9 @@ def program_for(
 ) -> Program:
     """Find or trace the program of a parameter with these slots. `rowwise` names those with a value a row."""
     stored, others, counters = keys_by_kind(slots)
-    packed = options.rule.pair if PACKED_MOMENTS.key in stored else ()
+    packed = options.rule.packed_pair if PACKED_MOMENTS.key in stored else ()
     arrays = *packed, *(key for key in stored if key not in SLOTS)
-    layout = Layout(
+    layout = InputSpec(
         compute_dtype(param.dtype), param.device, arrays, rowwise, (*zip(counters, counter_dtypes),), others
     )
     return options.rule.program(layout, full_shape, group)

@@ -22,7 +22,7 @@ from adamite.kernels.kernel import Kernel, Scalars
 from adamite.maths.coefficients import Scalar, widest_float
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.floats import ARRAYS, FLOATS
-from adamite.maths.tracing.groups import Numbers, checked_number
+from adamite.maths.tracing.groups import GroupNumbers, checked_number
 from adamite.maths.tracing.program import FIRST_COUNTER, Program
 
 # From this many rows on, NumPy is quicker than a loop.
@@ -56,10 +56,10 @@ class HostScalars(Scalars):
 
     on_device = False
 
-    def __init__(self, kernel: Kernel, batch: Batch, numbers: list[Numbers]) -> None:
+    def __init__(self, kernel: Kernel, batch: Batch, numbers: list[GroupNumbers]) -> None:
         program, ranks, sizes, cells = kernel.program, kernel.group_places, kernel.sizes, kernel.counter_cells
-        if program.reader.has_tensors:
-            names = program.reader.numbers
+        if program.has_tensor_settings:
+            names = program.number_kinds
             numbers = [(*map(checked_number, names, map(float, own)),) for own in numbers]
         if cells is None:
             cells = [[_Item(state[key]) for state in batch.states] for key in program.counters]
@@ -74,32 +74,32 @@ class HostScalars(Scalars):
         elif len(ranks) == 1 or all([column.count(column[0]) == len(column) for column in counts]):  # noqa: C419
             shared = (*map(_first_of, counts), 0.0)
             # With `functional` or `step_in_backward`, one parameter after another asks for the same row.
-            given, values, known = program.last_table
+            given, values, known = program.last_scalars
             if given != (numbers, shared):
                 values = _evaluated(program, numbers, shared)
                 known = _known(program, values)
                 if len(numbers) == 1:
-                    program.last_table = (numbers, shared), values, known
+                    program.last_scalars = (numbers, shared), values, known
             self.values, self.known = values, known
             return
         else:
             distinct: dict[tuple[Any, ...], int] = {}
             self.rows = array("q", [distinct.setdefault(key, len(distinct)) for key in zip(ranks, *counts)])
             inputs = [(*numbers[rank], *own, 0.0) for rank, *own in distinct]
-        self.values = _evaluated(program, inputs, (), lacks_sums=program.stages > 0)
+        self.values = _evaluated(program, inputs, (), lacks_sums=program.stage_count > 0)
         self.known = _known(program, self.values)
 
-    def _with_sums(self) -> list[Numbers]:
+    def _with_sums(self) -> list[GroupNumbers]:
         return [(*given, *sums) for given, sums in zip(self._given, self._sums.tolist())]
 
     def add_sums(self, stage: int, sums: Tensor) -> None:
         self._sums[:, self.program.body.sums_in(stage)] = sums.cpu().numpy()
-        self.values = _evaluated(self.program, self._with_sums(), (), stage + 1 < self.program.stages)
+        self.values = _evaluated(self.program, self._with_sums(), (), stage + 1 < self.program.stage_count)
 
     def row_of(self, index: int) -> list[Any]:
         body = self.program.body
         row: list[Any] = self.values[(start := self.rows[index] * body.width) : start + body.width].tolist()
-        for column in body.conditions:
+        for column in body.bool_columns:
             row[column] = row[column] != 0
         return row
 
@@ -125,13 +125,13 @@ class HostScalars(Scalars):
 
 def _known(program: Program, values: "array[float]") -> tuple[bool | None, ...]:
     if len(values) == program.body.width:
-        return (*map(bool, map(values.__getitem__, program.settled)),)
-    columns = [values[column :: program.body.width] for column in program.settled]
+        return (*map(bool, map(values.__getitem__, program.step_conditions)),)
+    columns = [values[column :: program.body.width] for column in program.step_conditions]
     return tuple([True if all(column) else None if any(column) else False for column in columns])
 
 
 def _evaluated(
-    program: Program, inputs: list[Numbers], shared: Numbers, lacks_sums: bool = False
+    program: Program, inputs: list[GroupNumbers], shared: GroupNumbers, lacks_sums: bool = False
 ) -> "array[float]":
     """Each row has its own `inputs`, and then the `shared` ones. With `lacks_sums`, some are still 1."""
     if len(inputs) >= _MANY_ROWS:
@@ -153,17 +153,19 @@ def _evaluated(
     return values
 
 
-def _after_fault(program: Program, inputs: Numbers, error: Exception, lacks_sums: bool) -> Iterator[float]:
+def _after_fault(
+    program: Program, inputs: GroupNumbers, error: Exception, lacks_sums: bool
+) -> Iterator[float]:
     """A float has raised. The plain call may not: it may have a tensor there, or take another branch."""
-    names = program.reader.numbers
+    names = program.number_kinds
     numbers, rest = inputs[: len(names)], inputs[len(names) :]
     # Adam's own numbers do not depend on its sums, and are judged before those are known.
-    if not (program.is_strict and (lacks_sums or not program.stages)):
+    if not (program.refuses_division_by_zero and (lacks_sums or not program.stage_count)):
         with suppress(ArithmeticError, ValueError), np.errstate(all="ignore"):
             wide = [*map(np.float64, inputs)]
             if lacks_sums or not program.raises.call(ARRAYS, wide)[0]:
                 return map(float, program.scalars.call(ARRAYS, wide))
-    listed = f" with {program.reader.described(numbers)}" if numbers else ""
+    listed = f" with {program.describe_numbers(numbers)}" if numbers else ""
     cause = "root of a negative number" if isinstance(error, ValueError) else error
     raise ValueError(f"{program.name} cannot take step {rest[0] + 1:g}{listed}: {cause}") from None
 
@@ -176,7 +178,7 @@ class DeviceScalars(Scalars):
     """
 
     @torch.no_grad()
-    def __init__(self, kernel: Kernel, batch: Batch, numbers: list[Numbers]) -> None:
+    def __init__(self, kernel: Kernel, batch: Batch, numbers: list[GroupNumbers]) -> None:
         super().__init__(kernel, batch, numbers)
         self._sizes = kernel.sizes
         self._members: list[list[int]] = [[] for _ in numbers]

@@ -22,7 +22,7 @@ from adamite.maths.coefficients import widest_float
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.formats import storage
 from adamite.maths.tracing.graph import Formula
-from adamite.maths.tracing.groups import Numbers
+from adamite.maths.tracing.groups import GroupNumbers
 from adamite.maths.tracing.program import SCALE
 
 
@@ -75,7 +75,7 @@ class SingleTensor(Kernel):
                 map(type, batch.tensors_of(index, self._keys).by_key().values())
             )
 
-    def scalars(self, batch: Batch, numbers: list[Numbers]) -> HostScalars | DeviceScalars:
+    def scalars(self, batch: Batch, numbers: list[GroupNumbers]) -> HostScalars | DeviceScalars:
         return (DeviceScalars if self.counters_stay_on_device else HostScalars)(self, batch, numbers)
 
     def check(self, batch: Batch, scalars: HostScalars | DeviceScalars) -> None:
@@ -130,7 +130,7 @@ class SingleTensor(Kernel):
         self, batch: Batch, scalars: HostScalars | DeviceScalars, stage: int, scale_and_skip: ScaleAndSkip
     ) -> Tensor:
         formats, body, found = self.formats, self.program.body, {}
-        for row in self._rows(batch, scalars, body.stages[stage], scale_and_skip):
+        for row in self._rows(batch, scalars, body.sum_stages[stage], scale_and_skip):
             for place, (index, entry) in enumerate(zip(row.indices, row.entries)):
                 columns, operands = row.of(place)
                 parts = []

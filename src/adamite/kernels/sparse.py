@@ -20,7 +20,7 @@ from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.formats import storage
 from adamite.maths.formats.slots import PARAM
 from adamite.maths.formats.storage import Formats
-from adamite.maths.tracing.program import Common
+from adamite.maths.tracing.program import CommonScalars
 
 # One tensor of coordinates for each sparse dimension.
 Index: TypeAlias = tuple[Tensor, ...]
@@ -96,7 +96,7 @@ def per_row(x: Tensor, like: Tensor) -> Tensor:
 
 
 def update_rows(
-    entry: ParamTensors, formats: Formats, k: Common, duplicates: str, row_rule: RowRule
+    entry: ParamTensors, formats: Formats, k: CommonScalars, duplicates: str, row_rule: RowRule
 ) -> Tensor | None:
     """If the formats are measured, this gives the `storage.Squares` of the listed rows."""
     squares = None

@@ -23,7 +23,7 @@ from adamite.maths import adam
 from adamite.maths.adam import EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ
 from adamite.maths.formats.slots import STEP
 from adamite.maths.modifiers import MODIFIERS
-from adamite.maths.tracing.groups import Form
+from adamite.maths.tracing.groups import SettingKind
 
 
 def serves(device: str) -> bool:
@@ -40,7 +40,7 @@ def can_express(param: Param, entry: ParamTensors, step: Tensor) -> bool:
     program, formats, options = param.program, param.formats, param.options
     return (
         options.rule.traits.matches_torch_fused
-        and {*map(program.reader.forms.get, MODIFIERS)} <= {Form.ABSENT, None, False}
+        and {*map(program.setting_kinds.get, MODIFIERS)} <= {SettingKind.ABSENT, None, False}
         and not formats.is_measured
         and formats.is_plain
         and not formats.stochastic

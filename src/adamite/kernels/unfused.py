@@ -19,9 +19,9 @@ from adamite.maths.coefficients import widest_float
 from adamite.maths.formats.slots import PARAM, STEP
 from adamite.maths.formats.storage import Formats
 from adamite.maths.plain_call import CheckedState, Weight, read_only
-from adamite.maths.tracing.first_state import same_random_numbers
-from adamite.maths.tracing.groups import CHECKED_KEYS, Form, checked_number, form_of, numbers_in
-from adamite.maths.tracing.program import Common, common
+from adamite.maths.tracing.first_state import preserve_rng_state
+from adamite.maths.tracing.groups import CHECKED_KEYS, SettingKind, checked_number, numbers_in, setting_kind
+from adamite.maths.tracing.program import CommonScalars, common_scalars
 from adamite.maths.tracing.purity import is_built_in
 
 
@@ -39,8 +39,8 @@ class Unfused(Kernel):
     def check(self, batch: Batch, scalars: Scalars) -> None:
         for group in map(batch.groups.__getitem__, self.group_ids):
             for key in group.keys() & CHECKED_KEYS:
-                for name, value, form in numbers_in(key, group[key], form_of(group[key])):
-                    if form is Form.NUMBER:
+                for name, value, form in numbers_in(key, group[key], setting_kind(group[key])):
+                    if form is SettingKind.NUMBER:
                         checked_number(name, value)
         for index in range(len(batch.params)):
             sparse.check_indices(self.tensors_of(batch, index), self.formats)
@@ -63,7 +63,7 @@ class Unfused(Kernel):
 def raise_mistake(batch: Batch, index: int, formats: Formats, extras: Sequence[str]) -> None:
     """Call a rule whose trace has raised, on copies, so that the error comes from the user's own line."""
     if not (batch.shards and batch.shards[index].spread):  # Another rank may not be gathering.
-        with same_random_numbers(batch.params[index].device), torch.no_grad():
+        with preserve_rng_state(batch.params[index].device), torch.no_grad():
             _called(batch, index, formats, extras, NO_SCALE_OR_SKIP, on_copies=True)
 
 
@@ -103,15 +103,15 @@ def _called(
     extras: Sequence[str],
     scale_and_skip: ScaleAndSkip,
     on_copies: bool,
-) -> tuple[ParamTensors, Common, Tensor, dict[str, Tensor], Tensor]:
+) -> tuple[ParamTensors, CommonScalars, Tensor, dict[str, Tensor], Tensor]:
     """What the rule makes of a parameter's tensors. The last is the gradient as it was loaded."""
     options, group, state = batch.options_of(index), batch.group_of(index), batch.states[index]
     entry, counter = batch.tensors_of(index, [key for key, _ in formats.state]), state[STEP.key]
     for key in formats.rowwise:
         entry.arrays[key] = sparse.per_row(entry.arrays[key], entry.param)
     step = counter.reshape(()).to(widest_float(counter.device)) + 1
-    k = common(group, step)
-    k = Common._make(
+    k = common_scalars(group, step)
+    k = CommonScalars._make(
         [*[_placed(x, entry.param, formats) for x in (k.scale * scale_and_skip.scale, *k[1:-1])], step]
     )
     old, grad = load_store.load(entry, formats, k.scale)
@@ -136,7 +136,7 @@ def _called(
         checked = CheckedState(given, update_rule)
         if not is_built_in(update_rule):
             weight = Weight.of((batch.distributed or batch).params[index], weight, scaled)
-        new = checked.with_weight(weight.shape, update_rule(weight, scaled, checked, read_only(group)))
+        new = checked.checked_results(weight.shape, update_rule(weight, scaled, checked, read_only(group)))
     del new[STEP.key]
     new = {key: _own_part(x, shard) if key in old else x for key, x in new.items()}
     return entry, k, step, new if on_copies else _safe_to_write(new, old), grad

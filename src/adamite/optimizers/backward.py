@@ -189,7 +189,7 @@ class BackwardHandle:
                 if number not in self._stamps:
                     keys = {
                         *schema.group_keys,
-                        *self._stepper.planner.param_at(position).program.reader.forms,
+                        *self._stepper.planner.param_at(position).program.setting_kinds,
                     } - {"params"}
                     self._stamps[number] = keys, _stamp(options[number], groups[number], keys)
             self._updated[id(param)] = param, replace_gradient(param, name_of)

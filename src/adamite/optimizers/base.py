@@ -132,7 +132,7 @@ class Optimizer(Safeguarded):
         defaults = {key: given.get(key) for key in (*self._group_keys, *self._schema.saved_while_set)}
         arguments.drop_unused_options(defaults, self._schema.saved_while_set, checks)
 
-        self._schema.rule.start_afresh()
+        self._schema.rule.reset_for_new_optimizer()
         self._adopted: set[tuple[int, str]] = set()
         self._stepper = stepping.Stepper()
         self._ensure_report()
@@ -332,7 +332,7 @@ class Optimizer(Safeguarded):
         if not is_built_in(self.first_state):
             for group in groups:
                 for param in filterfalse(is_lazy, group["params"]):
-                    self._schema.of(group).rule.prediction(param, group)
+                    self._schema.of(group).rule.first_state.predict(param, group)
 
 
 def _check_methods(kind: type[Optimizer]) -> None:

@@ -100,7 +100,7 @@ class Schema:
             if isinstance(state, Mapping) and not is_lazy(param):
                 own = {
                     *SLOTS,
-                    *self.rule.pair,
+                    *self.rule.packed_pair,
                     *(slot.key for slot in self.options(live).slots(param, live | saved, state)),
                 }
                 if extra := [key for key, x in state.items() if key not in own and isinstance(x, Tensor)]:

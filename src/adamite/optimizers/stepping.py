@@ -218,7 +218,7 @@ class Stepper:
         self.refuse_while_averaged("a step")
         step, new = self.plan(optimizer, batch)
         scale_and_skip = clip_and_check(step, safeguards)
-        if step.plan.calls_users_code:
+        if step.plan.calls_user_code:
             with undo.on_error(step.jobs, self.proven, optimizer.state, new):
                 run(step, scale_and_skip)
         else:

@@ -14,7 +14,7 @@ from adamite.engine.step import update
 from adamite.kernels.batch import Batch
 from adamite.maths.formats.slots import WEIGHT_EMA
 from adamite.maths.rule import Rule
-from adamite.maths.tracing.groups import Form, form_of
+from adamite.maths.tracing.groups import SettingKind, setting_kind
 from adamite.maths.tracing.program import Program
 from adamite.optimizers import stepping
 from adamite.optimizers.arguments import Group
@@ -69,7 +69,7 @@ def _can_be_in_a_graph(program: Program, rule: Rule, params: list[Tensor]) -> bo
     if rule.traits.dynamo_can_trace:  # Dynamo may be given the rule itself.
         return not program.reads_values
     # A graph keeps the group's numbers on the parameters' device, where no guard could read them.
-    has_unreadable_guards = program.reader.has_guards and not all(param.is_cpu for param in params)
+    has_unreadable_guards = program.has_guarded_conditions and not all(param.is_cpu for param in params)
     return compiled.can_be_one_operator(params) and not has_unreadable_guards
 
 
@@ -92,10 +92,12 @@ def list_for_tracing(
         dict.fromkeys(stepper.planner.param_at(x).program for x in batch.positions),
     )
     obstacles += [True for x in programs if not _can_be_in_a_graph(x, rule, [*batch.params])]
-    read = {key for program in programs for key in program.reader.forms}
+    read = {key for program in programs for key in program.setting_kinds}
     if not rule.traits.dynamo_can_trace:  # The operator finds the slots again.
-        entries = (rule.prediction(param, group).entries for param in batch.params)
-        read.update(key for each in entries for key, x in each.items() if form_of(x) is not Form.OTHER)
+        entries = (rule.first_state.predict(param, group).settings for param in batch.params)
+        read.update(
+            key for each in entries for key, x in each.items() if setting_kind(x) is not SettingKind.OTHER
+        )
     settings_read += [key for key in group if key in read]
     params += batch.params
     grads += batch.grads

@@ -61,6 +61,6 @@ def on_error(
 def _cases(job: Job) -> set[Hashable]:
     """Return each program, shape and group for which this job calls a user's rule."""
     program, batch = job.kernel.program, job.batch
-    if not program.calls_users_code:
+    if not program.calls_user_code:
         return set()
     return {(program, batch.full_shape(index), group_id) for index, group_id in enumerate(batch.group_ids)}

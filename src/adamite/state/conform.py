@@ -76,11 +76,11 @@ class PendingStates:
             return {key: x.clone() for key, x in template.items()}
 
         rule, made = options.rule, None
-        own = predicted = rule.prediction(param, group).slots
+        own = predicted = rule.first_state.predict(param, group).slots
         if STEP.key in state:
-            own = rule.own_slots(param, group, state)
+            own = rule.first_state.slots_in(param, group, state)
         elif own is None:
-            made, own = rule.observe_first_state(param, masters.read(param, state, options), group)
+            made, own = rule.first_state.observe(param, masters.read(param, state, options), group)
         wanted = rule.slots(param, options.state, own)
         home = counters.home(param, wanted, options, group)
         options = with_preserved_dtype(options, param, self._preserved)
@@ -98,7 +98,7 @@ class PendingStates:
             raise ParameterError(position, str(error)) from None
 
         if predicted is None:
-            rule.remember(param, new, own)
+            rule.first_state.remember(param, new, own)
         elif not state and self._can_be_copied(param, options, wanted):
             self._templates[kind] = new
         return new
@@ -181,7 +181,7 @@ def _first_entries(
     """
     new = {}
     if made is None and None in [slot.fill for slot in wanted]:
-        made = options.rule.first_state(param, masters.read(param, state, options), group)
+        made = options.rule.first_state.call(param, masters.read(param, state, options), group)
     for slot in wanted:
         key, value = slot.key, (made or {})[slot.key] if slot.fill is None else slot.fill
         if slot.shape is Shape.SCALAR:
@@ -232,7 +232,8 @@ def add_what_torch_expects(param: Tensor, state: State, options: Options, group:
     """
     can_unpack = not PACKED_MOMENTS.problem(state.get(PACKED_MOMENTS.key), param, options.state)
     if can_unpack and (
-        slots.has_both_forms(state, options.rule.pair) or not slots.is_packed(param.dtype, options.state)
+        slots.has_both_forms(state, options.rule.packed_pair)
+        or not slots.is_packed(param.dtype, options.state)
     ):
         replace_contents(state, packed_moments.converted(param, state, options))
     for slot in options.slots(param, group, state):

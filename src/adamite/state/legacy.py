@@ -39,7 +39,7 @@ def migrate_state(saved: Mapping[str, Any], param: Tensor, options: Options) -> 
     renamed = {"m_schedule": MU_PRODUCT.key} if options.rule.traits.moments else {}  # timm's.
     state = {renamed.get(key, key): value for key, value in saved.items()}
     for key, value in state.items():
-        if key not in options.rule.known or not options.rule.known[key].is_counter:
+        if key not in options.rule.known_slots or not options.rule.known_slots[key].is_counter:
             continue
         # Plain numbers up to torch 1.11; shape (1,) for capturable and fused steps up to 2.0.
         if isinstance(value, int | float):

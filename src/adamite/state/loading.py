@@ -93,7 +93,7 @@ def read(
 
     for key, value in unclaimed.values():
         if isinstance(value, Mapping) and value.keys() & {
-            (*schema.rule.pair, STEP.key)[0],
+            (*schema.rule.packed_pair, STEP.key)[0],
             PACKED_MOMENTS.key,
         }:
             raise ValueError(f"loaded state dict has moments under the key {key!r}, which no group lists")
@@ -114,7 +114,7 @@ def _read_states(
     """`found` has the saved state, or None, of each parameter in the last of the loaded groups."""
     group, live = loaded.groups[-1], optimizer.param_groups[len(loaded.groups) - 1]
     handout, options = stepper.handout, schema.options(group)
-    pair = schema.rule.pair
+    pair = schema.rule.packed_pair
     passed_over = (
         handout.passed_over(found, pair) if partial_loads.is_from_a_file(saved, live) else repeat(set())
     )

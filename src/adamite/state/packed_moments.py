@@ -27,12 +27,12 @@ def converted(param: Tensor, state: State, options: Options) -> State:
     Raises:
         ValueError: If the moments that have to be converted do not fit the parameter.
     """
-    is_packed, pair = slots.is_packed(param.dtype, options.state), options.rule.pair
+    is_packed, pair = slots.is_packed(param.dtype, options.state), options.rule.packed_pair
     if not (is_packed or PACKED_MOMENTS.key in state):
         return state
     if not pair:
         raise ValueError(f"it has packed moments, but {options.rule.name} has no packed_pair")
-    ordinary = [options.rule.known.get(key, Slot(key)) for key in pair]
+    ordinary = [options.rule.known_slots.get(key, Slot(key)) for key in pair]
     if PACKED_MOMENTS.key in state and (slots.has_both_forms(state, pair) or not is_packed):
         assigned = [(slot, state[slot.key]) for slot in ordinary if slot.key in state]
         state = _in_form([PACKED_MOMENTS], ordinary, param, state, options)
@@ -43,7 +43,9 @@ def converted(param: Tensor, state: State, options: Options) -> State:
         state = _in_form(ordinary, [PACKED_MOMENTS], param, state, options)
         # A maximum that is left over from amsgrad would take twice the room of the packed moments.
         state = {
-            key: x for key, x in state.items() if not options.rule.known.get(key, PACKED_MOMENTS).late_copy_of
+            key: x
+            for key, x in state.items()
+            if not options.rule.known_slots.get(key, PACKED_MOMENTS).late_copy_of
         }
     return state
 

@@ -36,14 +36,14 @@ def read(schema: Schema, param: Tensor, saved: Any, owned: State, options: Optio
         found = {
             key: _as_tensor(key, x)
             for key, x in saved.items()
-            if key in options.rule.known or isinstance(x, Tensor)
+            if key in options.rule.known_slots or isinstance(x, Tensor)
         }
         shape = getattr(slots.first_array_in(found), "shape", ())
         param = torch.empty(shape, dtype=param.dtype, device=param.device)
-        if options.rule.prediction(param, group).slots is None:
+        if options.rule.first_state.predict(param, group).slots is None:
             raise ValueError("first_state needs the parameter's values; run the model once first")
     wanted, state = {slot.key: slot for slot in options.slots(param, group, saved)}, {}
-    known = {key: Slot(key) for key in options.rule.pair} | options.rule.known | wanted
+    known = {key: Slot(key) for key in options.rule.packed_pair} | options.rule.known_slots | wanted
     for key, value in legacy.migrate_state(saved, param, options).items():
         if (slot := known.get(key)) is None or slot.is_counter:
             state[key] = value
@@ -102,7 +102,7 @@ def _is_owned(value: Any, owned: Any) -> bool:
 
 def _read_counter(slot: Slot, value: Any, param: Tensor, options: Options, owned: Any) -> Tensor:
     key, value = slot.key, as_scalar(slot.key, value)
-    is_a_count = key in options.rule.known and not (isinstance(value, Tensor) and value.is_meta)
+    is_a_count = key in options.rule.known_slots and not (isinstance(value, Tensor) and value.is_meta)
     if is_a_count and not (math.isfinite(value) and value >= 0):
         raise ValueError(f"{key} is {float(value)}, but must be a finite number of at least 0")
     if isinstance(owned, Tensor) and (_is_owned(value, owned) or _is_owned(value, owned.squeeze())):

@@ -72,7 +72,11 @@ def _state(param: Tensor, state: State, options: Options) -> State:
     on_cpu = {key: _copied(x) for key, x in state.items() if not (key in SLOTS and SLOTS[key].is_disposable)}
     exported = packed_moments.converted(param, on_cpu, Options(options.rule, StateOptions()))
     for key, value in exported.items():
-        if key in options.rule.known and not options.rule.known[key].is_counter and value.dim() < param.dim():
+        if (
+            key in options.rule.known_slots
+            and not options.rule.known_slots[key].is_counter
+            and value.dim() < param.dim()
+        ):
             # torch's fused operator takes it for granted that all state has the parameter's strides.
             whole = torch.empty_like(param, dtype=value.dtype, device=value.device)
             exported[key] = whole.copy_(value.view(-1, *[1] * (param.dim() - 1)))

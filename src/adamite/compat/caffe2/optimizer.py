@@ -14,7 +14,7 @@ from adamite.kernels import sparse
 from adamite.kernels.batch import Batch, Options, ParamTensors, State
 from adamite.maths.coefficients import Clock, Hyperparameters
 from adamite.maths.formats.storage import Formats
-from adamite.maths.tracing.program import Common
+from adamite.maths.tracing.program import CommonScalars
 from adamite.optimizers import arguments, stepping, values
 from adamite.optimizers.adam_family import AdamFamily
 from adamite.optimizers.arguments import Group
@@ -213,7 +213,7 @@ class AdamOptimizer(AdamFamily):
         duplicates: str,
         entry: ParamTensors,
         formats: Formats,
-        k: Common,
+        k: CommonScalars,
         group: Group,
     ) -> None:
         param = params[entry.position]

@@ -15,7 +15,7 @@ from adamite.maths.coefficients import Algorithm, Clock, Hyperparameters, StepSi
 from adamite.maths.formats.slots import PARAM, STEP
 from adamite.maths.formats.storage import Formats
 from adamite.maths.rule import Rule, rule_of
-from adamite.maths.tracing.program import Common, common
+from adamite.maths.tracing.program import CommonScalars, common_scalars
 from adamite.maths.traits import Traits
 
 Rows = dict[str, Tensor]
@@ -50,7 +50,7 @@ class _OwnKernel(Unfused):
     @torch.no_grad()
     def _update(self, batch: Batch, index: int, scale_and_skip: ScaleAndSkip) -> None:
         group, step = batch.group_of(index), batch.states[index][STEP.key]
-        k = common(group, float(step) + 1)
+        k = common_scalars(group, float(step) + 1)
         group["update"](self.tensors_of(batch, index), self.formats, k, group)
         step.fill_(k.step)
 
@@ -80,7 +80,7 @@ class AdaptedRate:
         duplicates: str,
         entry: ParamTensors,
         formats: Formats,
-        k: Common,
+        k: CommonScalars,
         group: Mapping[str, Any],
     ) -> None:
         """Move by the rate times Adam's direction d, and sum g·d, g·g and d·d on the way."""

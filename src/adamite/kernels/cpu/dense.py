@@ -17,7 +17,7 @@ from adamite.kernels.param import Param
 from adamite.kernels.safeguards import ScaleAndSkip
 from adamite.kernels.scalars import HostScalars
 from adamite.maths.formats.storage import Squares
-from adamite.maths.tracing.groups import Numbers
+from adamite.maths.tracing.groups import GroupNumbers
 
 
 class Dense(Kernel):
@@ -42,7 +42,7 @@ class Dense(Kernel):
         # By the known conditions: the loop of each stage of sums, and then that of the update.
         self._loops: dict[tuple[bool | None, ...], list[int]] = {}
 
-    def scalars(self, batch: Batch, numbers: list[Numbers]) -> HostScalars:
+    def scalars(self, batch: Batch, numbers: list[GroupNumbers]) -> HostScalars:
         return HostScalars(self, batch, numbers)
 
     def check(self, batch: Batch, scalars: HostScalars) -> None:
@@ -59,7 +59,7 @@ class Dense(Kernel):
     def _loops_for(self, scalars: HostScalars) -> list[int]:
         if (loops := self._loops.get(scalars.known)) is None:
             variant = jobs.variant_of(self.formats, scalars)
-            loops = [loader.address("sums", variant, stage) for stage in range(len(variant.body.stages))]
+            loops = [loader.address("sums", variant, stage) for stage in range(len(variant.body.sum_stages))]
             loops = self._loops[scalars.known] = [*loops, loader.address("update", variant)]
         return loops
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from adamite.kernels.safeguards import ScaleAndSkip
 from adamite.kernels.scalars import HostScalars
 from adamite.maths.formats.storage import Formats
-from adamite.maths.tracing.program import MAY_FLUSH, SCALE, Body
+from adamite.maths.tracing.program import MAY_FLUSH, SCALE, KernelBody
 
 # A tensor is cut into chunks of this many elements. A sum has a part for each, so threads cannot change it.
 CHUNK = 4096
@@ -29,20 +29,20 @@ class Variant(NamedTuple):
     """All that a compiled loop depends on."""
 
     formats: Formats
-    body: Body
+    body: KernelBody
     # The columns whose value is worked into the code, so that a term which no row has costs nothing.
     known: tuple[tuple[int, bool], ...] = ()
 
 
 # For each formats and body, the known conditions that have a loop of their own.
-_specialized: dict[tuple[Formats, Body], set[Any]] = {}
+_specialized: dict[tuple[Formats, KernelBody], set[Any]] = {}
 _MOST_SPECIALIZED = 8
 
 
 def variant_of(formats: Formats, scalars: HostScalars) -> Variant:
     """Only the first few combinations get a loop. The one that knows no condition gives the same bits."""
     program = scalars.program
-    known = tuple((i, x) for i, x in zip(program.settled, scalars.known) if x is not None)
+    known = tuple((i, x) for i, x in zip(program.step_conditions, scalars.known) if x is not None)
     compiled = _specialized.setdefault((formats, program.body), set())
     if len(compiled) < _MOST_SPECIALIZED:
         compiled.add(known)

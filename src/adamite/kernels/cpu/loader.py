@@ -9,7 +9,7 @@ import torch
 from adamite.kernels import devices
 from adamite.kernels.cpu import threads
 from adamite.maths.formats.storage import Formats
-from adamite.maths.tracing.program import Body
+from adamite.maths.tracing.program import KernelBody
 
 
 class CompileError(RuntimeError):
@@ -17,7 +17,7 @@ class CompileError(RuntimeError):
 
 
 # The cause, by the formats and the body that could not be compiled.
-_failures: dict[tuple[Formats, Body], str] = {}
+_failures: dict[tuple[Formats, KernelBody], str] = {}
 
 
 @functools.cache
@@ -43,7 +43,7 @@ def address(loop: str, variant: Any, *arguments: Any) -> int:
         raise CompileError(cause) from None
 
 
-def obstacle(formats: Formats, body: Body, required: bool) -> str | None:
+def obstacle(formats: Formats, body: KernelBody, required: bool) -> str | None:
     """Why the fused kernel cannot run on this machine, if it cannot."""
     loops, failure = _load()
     if failure := failure or _failures.get((formats, body)):

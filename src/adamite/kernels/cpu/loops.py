@@ -146,7 +146,7 @@ def update(variant: Variant, own_share: Word, _: Word, address: Word) -> None:
 
 def sums(variant: Variant, stage: int, own_share: Word, _: Word, address: Word) -> None:
     """It computes the terms as the update will, and writes nothing but their sums."""
-    formula = variant.body.stages[stage]
+    formula = variant.body.sum_stages[stage]
     with _updates(variant, own_share, address) as (job, piece, elements):
         _sum_each_chunk(
             job, piece, lambda xp, index: elements.dense_terms(formula, xp, index), len(formula.outputs)

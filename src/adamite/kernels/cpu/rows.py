@@ -19,7 +19,7 @@ from adamite.kernels.param import Param
 from adamite.kernels.safeguards import ScaleAndSkip
 from adamite.kernels.scalars import HostScalars
 from adamite.maths.formats.storage import Squares, as_real
-from adamite.maths.tracing.groups import Numbers
+from adamite.maths.tracing.groups import GroupNumbers
 
 Integers: TypeAlias = NDArray[np.int64]
 
@@ -41,7 +41,7 @@ class Rows(Kernel):
         super().__init__(params, batch)
         self._addresses = addresses.address_table(params, batch)
 
-    def scalars(self, batch: Batch, numbers: list[Numbers]) -> HostScalars:
+    def scalars(self, batch: Batch, numbers: list[GroupNumbers]) -> HostScalars:
         return HostScalars(self, batch, numbers)
 
     def check(self, batch: Batch, scalars: HostScalars) -> None:

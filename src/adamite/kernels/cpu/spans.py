@@ -16,7 +16,7 @@ from adamite.kernels.cpu.words import DOUBLE, INDEX, Variable, Word, for_
 from adamite.maths.formats import rounding, storage
 from adamite.maths.formats.slots import GRAD, PACKED_MOMENTS
 from adamite.maths.formats.storage import Formats, Squares
-from adamite.maths.tracing.graph import Formula, needed
+from adamite.maths.tracing.graph import Formula, dependencies
 from adamite.maths.tracing.program import FIRST_COUNTER
 
 WIDTH = 16
@@ -187,7 +187,7 @@ class Update:
 
     def dense_terms(self, formula: Formula, xp: VectorOps, index: Word) -> Sequence[Lanes]:
         """With hints for the arrays that the formula reads, and for no others."""
-        read = set(needed(formula.outputs))
+        read = set(dependencies(formula.outputs))
         keys = {
             key
             for key, node in zip((*self.body.keys, GRAD), formula.inputs[self.body.width :])
@@ -266,7 +266,7 @@ class Update:
     def _columns(self, xp: VectorOps) -> list[Any]:
         xp.compute = self.formats.compute
         columns: list[Any] = [xp.cast(xp.splat(x, torch.float64), self.formats.compute) for x in self.scalars]
-        for index in self.body.conditions:
+        for index in self.body.bool_columns:
             columns[index] = dict(self.known).get(index, columns[index] != 0.0)
         return columns
 

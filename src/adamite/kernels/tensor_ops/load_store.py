@@ -16,7 +16,7 @@ from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.formats import rounding, storage
 from adamite.maths.formats.slots import PACKED_MOMENTS, PARAM, WEIGHT_EMA
 from adamite.maths.formats.storage import Formats, as_real
-from adamite.maths.tracing.program import Common
+from adamite.maths.tracing.program import CommonScalars
 
 # Sums are taken over rows of this length. torch gives so short a row to a single thread, so the result does
 # not depend on the number of threads.
@@ -134,7 +134,7 @@ def store_unless(
     skip: bool | Tensor,
     entry: ParamTensors,
     formats: Formats,
-    k: Common,
+    k: CommonScalars,
     values: dict[str, Tensor],
     grad: Tensor,
 ) -> Tensor | None:
@@ -158,7 +158,12 @@ def random_bits(entry: ParamTensors, formats: Formats, step: Scalar, elements: T
 
 
 def store(
-    entry: ParamTensors, formats: Formats, k: Common, values: dict[str, Tensor], grad: Tensor, copy: Copy
+    entry: ParamTensors,
+    formats: Formats,
+    k: CommonScalars,
+    values: dict[str, Tensor],
+    grad: Tensor,
+    copy: Copy,
 ) -> None:
     """`grad` is what `load` gave. It and the new `values` are used up."""
     if formats.stochastic and stochastic.applies(entry, formats):

@@ -14,7 +14,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from adamite.maths.tracing.graph import Formula, Graph, Level, Node, formula, function, needed
+from adamite.maths.tracing.graph import (
+    Formula,
+    Graph,
+    Level,
+    Node,
+    compile_function,
+    dependencies,
+    make_formula,
+)
 
 
 class Kind(Enum):
@@ -93,18 +101,18 @@ def schedule(source: Formula, kinds: tuple[Kind, ...], is_update: bool) -> Sched
     ]
     # Building the graph again with these drops the branches not taken and the factors of 1.
     new = dict(zip(source.inputs, (*known, *arrays, grad)))
-    for node in needed(source.outputs, new.__contains__):
+    for node in dependencies(source.outputs, new.__contains__):
         if node not in new:
             new[node] = g(node.op, *[new[x] for x in node.arguments])
-    outputs = [g.spread(new[node], grad) for node in source.outputs]
+    outputs = [g.broadcast(new[node], grad) for node in source.outputs]
 
     steps = _Lowering(g, outputs, dict(zip(columns, kinds))).steps()
     lines, operands, is_whole = _written(steps, arrays, grad, outputs, is_update)
     parameters = ", ".join(["ops, dtype, k", *(f"a{index}" for index in range(len(arrays))), "grad"])
-    run = function(parameters, lines, one_by_one=_ONE_BY_ONE)
+    run = compile_function(parameters, lines, one_by_one=_ONE_BY_ONE)
     divided_by = {step.operands[1] for step in steps if step.op == "div"}
     divisors = tuple(i for i, x in enumerate(operands) if x in divided_by)
-    return Schedule(formula(columns, operands), is_whole, divisors, run)
+    return Schedule(make_formula(columns, operands), is_whole, divisors, run)
 
 
 class _Lowering:
@@ -191,7 +199,7 @@ class _Lowering:
     def _add_scaled(
         self, op: str, result: Hashable, base: Hashable, factor: Node, *terms: Hashable
     ) -> Hashable:
-        if any(self._kinds.get(x) is Kind.TENSOR_OR_LARGE for x in needed([factor])):
+        if any(self._kinds.get(x) is Kind.TENSOR_OR_LARGE for x in dependencies([factor])):
             return self._emit(op, base, self._emit("mul", terms[0], factor), *terms[1:], result=result)
         keyword = None if factor is self._one else ("alpha" if op == "add" else "value", factor)
         return self._emit(op, base, *terms, keyword=keyword, result=result)

@@ -18,7 +18,7 @@ from adamite.kernels.scalars import HostScalars
 from adamite.kernels.triton import layout, uploads
 from adamite.kernels.triton.layout import HEADER_WORD, Header
 from adamite.maths.formats.storage import Squares
-from adamite.maths.tracing.groups import Numbers
+from adamite.maths.tracing.groups import GroupNumbers
 
 
 class _Resident(NamedTuple):
@@ -59,11 +59,11 @@ class Triton(Kernel):
         self._clocks = None
         if self.counters_stay_on_device:
             dtypes = tuple(batch.states[0][key].dtype for key in self.program.counters)
-            numbers = len(self.program.reader.numbers)
+            numbers = len(self.program.number_kinds)
             self._clocks = programs.clocks_variant(self._device, self.program.scalars, numbers, dtypes)
         self._kept: tuple[int, _Resident] | None = None
 
-    def scalars(self, batch: Batch, numbers: list[Numbers]) -> Scalars:
+    def scalars(self, batch: Batch, numbers: list[GroupNumbers]) -> Scalars:
         return (Scalars if self.counters_stay_on_device else HostScalars)(self, batch, numbers)
 
     def sums(self, batch: Batch, scalars: Scalars, stage: int, scale_and_skip: ScaleAndSkip) -> Tensor:
@@ -81,7 +81,7 @@ class Triton(Kernel):
     def can_apply(self, safeguards: Safeguards) -> bool:
         scaler = [x for x in (safeguards.grad_scale, safeguards.found_inf) if isinstance(x, Tensor)]
         # Only the clock program can unscale, or hold the counters back.
-        if self.program.stages or (self._clocks is None and (scaler or safeguards.skip_nonfinite)):
+        if self.program.stage_count or (self._clocks is None and (scaler or safeguards.skip_nonfinite)):
             return False
         return all(
             layout.can_address(x, self._device) and x.dtype == torch.float32 and x.numel() == 1
@@ -124,7 +124,7 @@ class Triton(Kernel):
             data += scalars.values.tobytes()
         elif scalars is not None:
             data += layout.packed_numbers(
-                scalars.numbers, self.program.reader.has_tensors, self._device, converted
+                scalars.numbers, self.program.has_tensor_settings, self._device, converted
             )
 
         with torch.cuda.device(self._device_index):
@@ -143,7 +143,7 @@ class Triton(Kernel):
             if self._clocks is not None:
                 if not is_captured:
                     uploads.reserve.refill(
-                        (len(self._rows.packed) + len(data)) * (1 + self.program.stages), self._device
+                        (len(self._rows.packed) + len(data)) * (1 + self.program.stage_count), self._device
                     )
                 columns, programs = resident.scalars, -(-self._count // layout.CLOCKS_IN_PROGRAM)
                 arguments = (

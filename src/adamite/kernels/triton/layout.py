@@ -27,7 +27,7 @@ from adamite.kernels.kernel import Kernel
 from adamite.kernels.memory import PLAIN_TYPES
 from adamite.kernels.param import Param
 from adamite.maths.formats.storage import Formats
-from adamite.maths.tracing.groups import Numbers
+from adamite.maths.tracing.groups import GroupNumbers
 
 WORD = 8
 
@@ -133,7 +133,7 @@ def can_address(tensor: Tensor, device: torch.device) -> bool:
 
 
 def packed_numbers(
-    groups: list[Numbers], has_tensors: bool, device: torch.device, copies: list[Tensor]
+    groups: list[GroupNumbers], has_tensors: bool, device: torch.device, copies: list[Tensor]
 ) -> bytes:
     """Each group's numbers, and then their widths.
 

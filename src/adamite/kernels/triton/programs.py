@@ -18,7 +18,7 @@ from adamite.kernels.triton.expressions import TYPES
 from adamite.maths.formats.slots import WEIGHT_EMA
 from adamite.maths.formats.storage import Formats
 from adamite.maths.tracing.graph import Formula
-from adamite.maths.tracing.program import Body
+from adamite.maths.tracing.program import KernelBody
 
 # A program can read only those globals that are marked as constants.
 BLOCK, CLOCKS_IN_PROGRAM = tl.constexpr(layout.BLOCK), tl.constexpr(layout.CLOCKS_IN_PROGRAM)
@@ -380,7 +380,7 @@ def clocks_variant(
 
 
 @functools.cache
-def sums_variant(device: torch.device, formats: Formats, body: Body, stage: int) -> Variant:
+def sums_variant(device: torch.device, formats: Formats, body: KernelBody, stage: int) -> Variant:
     sum_block = _generated("sum_block", *source.sum_block(formats, body, stage))
     return Variant(partial_sums, sum_block, body.width, len(formats.stored))
 
@@ -391,7 +391,7 @@ def totals_variant(device: torch.device) -> Variant:
 
 
 @functools.cache
-def update_variant(device: torch.device, formats: Formats, body: Body) -> Variant:
+def update_variant(device: torch.device, formats: Formats, body: KernelBody) -> Variant:
     update_block = _generated("update_block", *source.update_block(formats, body))
     # A ragged or misaligned block is updated a slice at a time. It needs an address for every element, and
     # all of them at once would double the program's registers, so that half as many could run together.

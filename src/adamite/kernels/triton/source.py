@@ -11,7 +11,7 @@ from adamite.kernels.triton.expressions import TYPES, Expression, SourceOps
 from adamite.maths.formats import rounding, storage
 from adamite.maths.formats.storage import Formats
 from adamite.maths.tracing.graph import Formula
-from adamite.maths.tracing.program import FIRST_COUNTER, SCALE, Body
+from adamite.maths.tracing.program import FIRST_COUNTER, SCALE, KernelBody
 
 
 class _Block:
@@ -22,7 +22,7 @@ class _Block:
 
     PARAMETERS = "row, grad, k, late_scale, offsets, mask"
 
-    def __init__(self, formats: Formats, body: Body) -> None:
+    def __init__(self, formats: Formats, body: KernelBody) -> None:
         self.xp = xp = SourceOps(formats.compute)
 
         def pointers(address: str, dtype: torch.dtype) -> Expression:
@@ -42,12 +42,12 @@ class _Block:
         ]
         self.wide[SCALE] *= Expression(xp, "late_scale", torch.float64)
         self.row = [
-            xp.truth(x) if i in body.conditions else xp.cast(x, formats.compute)
+            xp.truth(x) if i in body.bool_columns else xp.cast(x, formats.compute)
             for i, x in enumerate(self.wide)
         ]
 
 
-def update_block(formats: Formats, body: Body) -> tuple[str, list[str]]:
+def update_block(formats: Formats, body: KernelBody) -> tuple[str, list[str]]:
     """Load a block of elements, run `maths.storage.step` on it, and store it.
 
     If the formats are measured, only the `written` elements change, and it returns `storage.Squares`.
@@ -76,11 +76,11 @@ def update_block(formats: Formats, body: Body) -> tuple[str, list[str]]:
     return f"{block.PARAMETERS}, written, ALIGNED: tl.constexpr", xp.lines + lines
 
 
-def sum_block(formats: Formats, body: Body, stage: int) -> tuple[str, list[str]]:
+def sum_block(formats: Formats, body: KernelBody, stage: int) -> tuple[str, list[str]]:
     """Load a block of elements, and store its part of each of a stage's sums."""
     block = _Block(formats, body)
     inputs = storage.inputs(block.xp, formats, body, block.row, block.stored, block.grad)
-    terms = body.stages[stage].call(block.xp, inputs)
+    terms = body.sum_stages[stage].call(block.xp, inputs)
     stores = [
         f"tl.store(own + {i} * blocks.to(tl.int64), as_word(total_of({x}, mask)))"
         for i, x in enumerate(terms)

@@ -26,7 +26,7 @@ from adamite.maths.formats import rounding, storage
 from adamite.maths.formats.slots import GRAD, PACKED_MOMENTS, PARAM, STEP
 from adamite.maths.formats.storage import Formats
 from adamite.maths.rule import rule_of
-from adamite.maths.tracing.program import FIRST_COUNTER, Common, Layout, Program
+from adamite.maths.tracing.program import FIRST_COUNTER, CommonScalars, InputSpec, Program
 
 
 class Variant(NamedTuple):
@@ -92,7 +92,7 @@ class _SimplestAdam(AdamRule):
 def works_at_all(device: torch.device) -> bool:
     """Try a simple rule, for a caller that has to know before it has a program of its own."""
     moments, single = (EXP_AVG.key, EXP_AVG_SQ.key), torch.float32
-    layout = Layout(single, device, moments, (), ((STEP.key, single),))
+    layout = InputSpec(single, device, moments, (), ((STEP.key, single),))
     program = rule_of(_SimplestAdam).program(layout, (), {"lr": 0.0, "betas": (0.0, 0.0), "eps": 0.0})
     formats = Formats(single, single, tuple((key, single) for key in moments), pair=moments)
     return failure(device, Variant(program, formats)) is None
@@ -106,7 +106,7 @@ def failure(device: torch.device, variant: Variant) -> str | None:
     # Asked to compile the norm's atomics for such a card, ptxas would print a thousand lines.
     if variant.has_norm and (capability := _nvidia_capability(device)) and capability < (7, 0):
         return "the Triton kernel's gradient norm needs compute capability 7.0, not {}.{}".format(*capability)
-    scope = device if variant.program.is_strict or device in _failures else key
+    scope = device if variant.program.refuses_division_by_zero or device in _failures else key
     if scope not in _failures:
         # The trial has to read its result back, which a capture does not allow.
         if devices.is_capturing(device):
@@ -179,13 +179,11 @@ def _scratch(variant: Variant) -> tuple[list[Any], dict[Any, Tensor]]:
         return torch.rand(count, generator=generator, dtype=formats.compute, device="cpu")
 
     # As NumPy's, they give NaN where Python's would raise for a rule that needs other numbers.
-    numbers = [
-        (*(case.lowest + 0.2 * noise(len(program.reader.numbers)).double().numpy()),) for case in _CASES
-    ]
+    numbers = [(*(case.lowest + 0.2 * noise(len(program.number_kinds)).double().numpy()),) for case in _CASES]
     values = {key: noise(_LENGTH) + 0.5 for key in program.body.keys} | {PARAM: 4 * noise(_LENGTH) - 2}
     zeros = {key: torch.zeros(_LENGTH, dtype=dtype, device="cpu") for key, dtype in formats.stored.items()}
     bits = torch.zeros(_LENGTH, dtype=torch.int64, device="cpu")
-    tensors = storage.store(TENSOR_OPS, formats, Common(1.0, 1.0, 1.0, 0.0, 1.0), zeros, values, bits)
+    tensors = storage.store(TENSOR_OPS, formats, CommonScalars(1.0, 1.0, 1.0, 0.0, 1.0), zeros, values, bits)
     tensors[GRAD] = (4 * noise(_LENGTH) - 2).to(formats.grad)
     for key, dtype in zip(program.counters, variant.counters or [torch.float64] * len(program.counters)):
         counts = [case.step if key == program.counters[0] else case.lowest / 2 for case in _CASES]
@@ -208,7 +206,7 @@ def _by_formulas(variant: Variant, numbers: list[Any], before: dict[str, Tensor]
         )
         given = [*numbers[index], *(before[key][index].item() for key in program.counters), len(grad)]
         inputs = partial(storage.inputs, TENSOR_OPS, formats, body, stored=stored, grad=grad)
-        row = program.row(given, inputs, scale)
+        row = program.reference_scalars(given, inputs, scale)
         bits = rounding.random_bits(
             TENSOR_OPS, int(row[FIRST_COUNTER]), torch.arange(len(grad), device="cpu")
         )

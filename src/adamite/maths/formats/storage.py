@@ -21,7 +21,7 @@ from adamite.maths.formats.slots import (
     WEIGHT_EMA,
     StateOptions,
 )
-from adamite.maths.tracing.program import Body, Common
+from adamite.maths.tracing.program import CommonScalars, KernelBody
 
 SIXTEEN_BIT = torch.bfloat16, torch.float16
 _REAL_DTYPES = {
@@ -179,7 +179,7 @@ def _float_bits(xp: Elementwise, x: Value) -> Value:
 def store(
     xp: Elementwise,
     formats: Formats,
-    k: Common,
+    k: CommonScalars,
     stored: Mapping[str, Value],
     new: Mapping[str, Value],
     bits: Value,
@@ -222,7 +222,7 @@ def load_average(xp: Elementwise, stored: Mapping[str, Value], pair: Sequence[st
 
 def next_average(
     xp: Elementwise,
-    k: Common,
+    k: CommonScalars,
     stored: Mapping[str, Value],
     pair: Sequence[str],
     weight: Value,
@@ -245,7 +245,7 @@ def _new_weight(xp: Elementwise, formats: Formats, exact: Value, rounded: Mappin
 def inputs(
     xp: Elementwise,
     formats: Formats,
-    body: Body,
+    body: KernelBody,
     row: Sequence[Value],
     stored: Mapping[str, Value],
     grad: Value,
@@ -259,7 +259,7 @@ def inputs(
 def step(
     xp: Elementwise,
     formats: Formats,
-    body: Body,
+    body: KernelBody,
     row: Sequence[Value],
     stored: Mapping[str, Value],
     grad: Value,
@@ -284,5 +284,5 @@ def step(
     )
 
 
-def common_of(row: Sequence[Value]) -> Common:
-    return Common._make(row[: len(Common._fields)])
+def common_of(row: Sequence[Value]) -> CommonScalars:
+    return CommonScalars._make(row[: len(CommonScalars._fields)])
