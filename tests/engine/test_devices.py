@@ -206,8 +206,8 @@ def test_the_warning_about_skips_reads_only_what_has_arrived(monkeypatch, norm, 
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for step in steps:
-                watch.see(torch.tensor(norm), torch.tensor(int(step * skips_a_step)), batch, False, str)
-        assert all(str(warning.message).endswith("for 7") for warning in caught)
+                watch.see(torch.tensor(norm), torch.tensor(int(step * skips_a_step)), batch, False, ())
+        assert all(str(warning.message).endswith("for parameter 7") for warning in caught)
         return len(caught)
 
     assert warnings_in(range(150), has_arrived=False) == 0

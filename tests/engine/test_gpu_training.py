@@ -18,7 +18,7 @@ from helpers import (
     reference,
     train,
 )
-from internals import optimizer_internals, uploads
+from internals import uploads
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.device_mesh import init_device_mesh
@@ -130,7 +130,7 @@ def test_a_replay_uploads_once_and_outlives_the_cache(gpu, monkeypatch):
     replay = gpu.capture(one_step(ours))
     assert upload.call_count == 1
 
-    optimizer_internals(ours).stepper.planner.clear()
+    ours._runtime_state.planner.clear()
     # These would take the place of any table that had been freed.
     train(adamite.AdamW(parameters([(5,)], device=gpu.device), capturable=True), 1)
     replay()

@@ -169,7 +169,7 @@ def test_a_class_that_is_pickled_by_value_keeps_its_own_rule():
 
     kind = type("Local", (adamite.AdamW,), {"update_rule": staticmethod(lambda p, g, state, group: p - g)})
     stepped = train(kind(parameters()), 1)
-    code = "import pickle, sys; print(pickle.loads(bytes.fromhex(sys.argv[1]))._schema.rule.name)"
+    code = "import pickle, sys; print(pickle.loads(bytes.fromhex(sys.argv[1]))._group_kind.rule.name)"
     assert run_python("-c", code, cloudpickle.dumps(stepped).hex()).strip() == "Local"
 
 

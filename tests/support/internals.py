@@ -47,8 +47,7 @@ _PLACES = {
     "StateOptions": "adamite.maths.formats.slots:StateOptions",
     "storage": "adamite.maths.formats.storage",
     "graph": "adamite.maths.tracing.graph",
-    "optimizer_internals": "adamite.optimizers.base:internals",
-    "SkipWatch": "adamite.optimizers.report:SkipWatch",
+    "SkipWatch": "adamite.optimizers.skip_warning:SkipWatch",
 }
 
 

@@ -4,19 +4,10 @@ from collections.abc import Iterable
 
 from torch.optim.optimizer import ParamsT
 
-from adamite.optimizers.adam_family import AdamSchema
-from adamite.optimizers.arguments import Group
+from adamite.maths.tracing.groups import Group
 from adamite.optimizers.nadam import NAdam
 
 __all__ = ["Nadam"]
-
-
-class _TimmSchema(AdamSchema):
-    def complete_settings(self, groups: Iterable[Group]) -> None:
-        for group in groups:
-            if "schedule_decay" in group:
-                group["momentum_decay"] = group.pop("schedule_decay")
-            super().complete_settings([group])
 
 
 class Nadam(NAdam):
@@ -24,8 +15,6 @@ class Nadam(NAdam):
 
     Groups and checkpoints hold it under torch's name.
     """
-
-    _schema_type = _TimmSchema
 
     def __init__(
         self,
@@ -40,5 +29,11 @@ class Nadam(NAdam):
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
-            self._schema.complete_settings([param_group])
+            self._complete_groups([param_group])
         super().add_param_group(param_group)
+
+    def _complete_groups(self, groups: Iterable[Group]) -> None:
+        for group in groups:
+            if "schedule_decay" in group:
+                group["momentum_decay"] = group.pop("schedule_decay")
+            super()._complete_groups([group])

@@ -40,6 +40,10 @@ class IdleParam(NamedTuple):
     moment_keys: tuple[str, ...]
 
 
+def any_in(states: Mapping[Tensor, Any]) -> bool:
+    return any([WEIGHT_EMA.key in state for state in states.values() if isinstance(state, dict)])  # noqa: C419
+
+
 def find_idle(
     groups: Sequence[Group],
     states: Mapping[Tensor, State],
@@ -51,8 +55,6 @@ def find_idle(
 
     A parameter without an EMA has not moved since averaging began, so its weight is its average.
     """
-    if not any([WEIGHT_EMA.key in state for state in states.values() if isinstance(state, dict)]):  # noqa: C419
-        return []
     idle, seen = [], set(active)
     for position, group_id, group, param, state in listings(groups, states):
         if only_group not in (None, group_id):

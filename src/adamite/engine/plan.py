@@ -43,7 +43,7 @@ class Plan:
         overlaps: The parameters that share memory. The last jobs are theirs, one each.
         packed: The indices of the parameters that have packed moments.
         tracks_norms: Whether any parameter has `track_norms`.
-        calls_users_code: Whether a user's rule will be called as it is written, and so may raise.
+        calls_user_code: Whether a user's rule will be called as it is written, and so may raise.
     """
 
     def __init__(self, params: Sequence[Param], batch: Batch, signature: object) -> None:

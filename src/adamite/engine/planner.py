@@ -38,6 +38,8 @@ class Step:
     # The tensors that the step will write.
     written: list[Tensor]
     jobs: list[Job]
+    # The indices of the parameters that had no state before this step.
+    new: Sequence[int] = ()
     has_traced_again: bool = False
 
 
@@ -101,6 +103,7 @@ class Planner:
         """
         batch, params = step.batch, [*step.params]
         given, keys = batch.distributed or batch, self._keys(batch)
+        step.new = [*step.new, *(index for index in step.stale if not given.states[index])]
         batch.states, given.states = [*batch.states], [*given.states]
         for index, state in zip(step.stale, states or map(given.states.__getitem__, step.stale)):
             weight, options, group = given.params[index], batch.options_of(index), batch.group_of(index)

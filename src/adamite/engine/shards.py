@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from adamite.kernels.batch import UNSHARDED, Batch, ParameterError, Shard, State
 from adamite.maths.formats.slots import Shape
@@ -170,3 +171,11 @@ def distribute_like(param: Any, full: Tensor) -> Tensor:
 def local(tensor: Any) -> Tensor:
     part: Tensor = tensor.to_local() if is_distributed(tensor) else tensor
     return part
+
+
+def reshard(model: Module) -> None:
+    """Make FSDP2 drop the whole copies that it keeps between passes, and show its sharded parameters."""
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        for module in model.modules():
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()

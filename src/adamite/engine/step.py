@@ -35,7 +35,7 @@ def clip_and_check(step: Step, safeguards: Safeguards) -> ScaleAndSkip:
     return norms.scale_and_skip(batch, [(job.kernel, job.batch) for job in jobs], safeguards)
 
 
-def run(step: Step, scale_and_skip: ScaleAndSkip) -> None:
+def run_kernels(step: Step, scale_and_skip: ScaleAndSkip) -> None:
     """Write the parameters and their state."""
     # A write through a raw pointer or a local shard would otherwise be hidden from autograd.
     increment_version(step.written)
@@ -100,7 +100,7 @@ def _update_eagerly(batch: Batch, safeguards: Safeguards) -> Tensor | None:
     while step.stale:
         _SHARED_PLANNER.renew(step)
     scale_and_skip = clip_and_check(step, safeguards)
-    run(step, scale_and_skip)
+    run_kernels(step, scale_and_skip)
     if step.plan.packed:
         _SHARED_RANGE_WATCH.see(step.batch.select(step.plan.packed), ())
     return scale_and_skip.norm

@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 from adamite import _torch
 from adamite.engine import shards
 from adamite.maths.formats.storage import as_real
-from adamite.optimizers.base import innermost
+from adamite.optimizers.base import check_model, innermost
 from adamite.optimizers.schedule_free import AdamWScheduleFree
 from adamite.state import masters
 from adamite.tools import ema, weights
-from adamite.tools.owners import Holdings, check_model, reshard
+from adamite.tools.owners import Holdings
 
 # The names under which the two sets of weights are saved.
 AVERAGE, FLOAT32 = "ema", "float32"
@@ -47,7 +47,7 @@ def in_state_dict(name: str, model: Module, holdings: Holdings) -> Iterator[set[
     Yields:
         The parameters that have such a value, until a state dict has been given it.
     """
-    holdings.refuse_while_averaged()
+    holdings.refuse_while_ema_is_held()
     readers: dict[Tensor, Callable[[], Tensor]]
     readers = {
         param: param.detach().float
@@ -84,7 +84,7 @@ def fingerprint(model: Module) -> list[int]:
 
     It stays when they are moved, widened or written again as they were, which DDP does.
     """
-    reshard(model)
+    shards.reshard(model)
     parts = (
         shards.local(param.detach()) for param in model.parameters() if not (is_lazy(param) or param.is_meta)
     )

@@ -20,13 +20,12 @@ from adamite import _torch
 from adamite.engine import shards
 from adamite.engine.checks import check_options
 from adamite.integrations import subclasses
+from adamite.maths.modifiers import MODIFIERS
 from adamite.maths.rule import rule_of
 from adamite.optimizers import arguments
 from adamite.optimizers.adam import Adam
-from adamite.optimizers.adam_family import AdamSchema, turn_into
 from adamite.optimizers.arguments import UpdateOptions
 from adamite.optimizers.base import Optimizer as Ours
-from adamite.optimizers.base import internals
 from adamite.optimizers.sparse_adam import SparseAdam
 from adamite.tools.counterparts import NAMESAKES
 
@@ -80,9 +79,8 @@ def checked(options: Mapping[str, Any]) -> dict[str, Any]:
     if unknown := options.keys() - UpdateOptions.__optional_keys__:
         known = ", ".join(UpdateOptions.__annotations__)
         raise TypeError(f"patch() got an unexpected keyword argument {min(unknown)!r}; it takes {known}")
-    schema = AdamSchema("Adam", rule_of(Adam), (), {}, arguments.unsaved_defaults(()))
-    plain = arguments.checked(options, schema.checks())
-    check_options(schema.options(plain))
+    plain = arguments.checked(options, arguments.checks_for(MODIFIERS))
+    check_options(arguments.read_options(plain, rule_of(Adam), (), arguments.unsaved_defaults(())))
     return {key: value for key, value in plain.items() if arguments.is_set(key, value)}
 
 
@@ -134,7 +132,8 @@ def _replacing_init(theirs: type[Optimizer]) -> Callable[..., None]:
             return original(self, *args, **kwargs)
 
         options = {} if ours is SparseAdam else active.options
-        turn_into(ours if kind is theirs else subclasses.combined(kind, ours), self)
+        self.__class__ = ours if kind is theirs else subclasses.combined(kind, ours)
+        vars(self)["_unsaved"] = {arguments.PATHS_ARE_HINTS: True}  # The constructor keeps this mark.
         ours.__init__(self, *args, **options | kwargs)
         with _lock:
             is_first, active.has_replaced = not active.has_replaced, True
@@ -162,7 +161,7 @@ def _elements_and_state_bytes(optimizer: Ours) -> tuple[int, int]:
     """Of what is trained on this rank, once every parameter has had a gradient."""
     count = size = 0
     for group in optimizer.param_groups:
-        options = internals(optimizer).schema.options(group)
+        options = optimizer._options_for_group(group)
         for param in group["params"]:
             if param.requires_grad and not is_lazy(param):
                 arrays = [slot for slot in options.slots(param, group, {}) if not slot.is_counter]

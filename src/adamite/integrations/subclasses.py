@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 from adamite import _torch
 from adamite.maths import bytecode
 from adamite.optimizers.arguments import NOT_PER_GROUP
-from adamite.optimizers.base import internals
 from adamite.tools.counterparts import NAMESAKES
 
 # A subclass may well have these attributes for its own loop.
@@ -136,7 +135,7 @@ class _Shared:
 
 
 def _has_safeguards(optimizer: Any) -> bool:
-    return any(internals(optimizer).schema.unsaved[key] for key in NOT_PER_GROUP)
+    return any(optimizer._unsaved[key] for key in NOT_PER_GROUP)
 
 
 @cache

@@ -1,3 +1,5 @@
+"""AdEMAMix: its class, with its state and its update, and the reading of other packages' checkpoints."""
+
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -11,26 +13,26 @@ from typing_extensions import Unpack
 from adamite.maths import modifiers
 from adamite.maths.adam import plus
 from adamite.maths.formats.slots import PACKED, Slot, StateOptions, moment_dtype
+from adamite.maths.tracing.groups import Group
 from adamite.optimizers import values
-from adamite.optimizers.arguments import AllOptions, Group
-from adamite.optimizers.base import Optimizer
-from adamite.optimizers.built_in import BuiltInSchema
-from adamite.state import bitsandbytes, foreign
+from adamite.optimizers.arguments import AllOptions
+from adamite.optimizers.built_in import BuiltInOptimizer
+from adamite.state import bitsandbytes, foreign, legacy
 
-_THEIR_KEYS = "step", "weight_decouple", "fixed_decay", "t_alpha_beta3"
+_FOREIGN_KEYS = "step", "weight_decouple", "fixed_decay", "t_alpha_beta3"
 # A lump takes 16% off v, which is little more than the distance between two packed values.
 _LOG_OF_LUMP = math.log(2**-0.25)
 
 
 def _slow_dtype(param: torch.dtype, options: StateOptions) -> torch.dtype:
-    """Its steps are so small that bfloat16 would lose them, if it were rounded to nearest."""
+    """Choose the slow average's dtype. Rounded to nearest, bfloat16 would lose its tiny changes."""
     dtype = moment_dtype(param, options)
     is_lossy = dtype == torch.bfloat16 and options.stochastic_rounding is False and not options.state_dtype
     return torch.float32 if is_lossy else dtype
 
 
 def _decay_in_lumps(beta2: float | Tensor, step: Tensor) -> Tensor:
-    """The factor of a packed v without a gradient. It is mostly 1, and over many steps it comes to β₂ᵗ.
+    """Return what a packed v without a gradient is multiplied by: mostly 1, and β₂ᵗ over many steps.
 
     Rounding a slightly smaller v on every step would add up to a large error, which no gradient corrects.
     Adam does not mind, because m soon dies away. But here s goes on moving the weight, divided by √v.
@@ -44,29 +46,15 @@ def _duration(name: str, value: Any) -> Any:
     return None if value is None or values.number(name, value) == 0 else values.number(name, value)
 
 
-class _AdEMAMixSchema(BuiltInSchema):
-    own_checks: ClassVar = {
-        "betas": partial(values.betas, count=3),
-        "alpha": values.number,
-        "t_alpha": _duration,
-        "t_beta3": _duration,
-    }
-
-    def translated(self, saved: Group, states: list[Any]) -> tuple[Group, list[Any]]:
-        foreign.refuse_other_maths(saved, self.name)
-        group, states = super().translated(saved, [*map(bitsandbytes.as_ademamix_state, states)])
-        return renamed(group), states
-
-
 def renamed(group: Group) -> Group:
-    """A group of pytorch-optimizer's or of bitsandbytes', with the keys that are used here."""
+    """Give a group of pytorch-optimizer's or of bitsandbytes' the keys that are used here."""
     implied = {"decoupled_weight_decay": group.get("weight_decouple", True)}
     if "t_alpha_beta3" in group:
         implied |= dict.fromkeys(("t_alpha", "t_beta3"), group["t_alpha_beta3"])
-    return implied | {key: value for key, value in group.items() if key not in _THEIR_KEYS}
+    return implied | {key: value for key, value in group.items() if key not in _FOREIGN_KEYS}
 
 
-class AdEMAMix(Optimizer):
+class AdEMAMix(BuiltInOptimizer):
     """AdEMAMix (Pagliardini et al., 2024): AdamW with a second, slow average of the gradients.
 
     It has bitsandbytes' arguments, and pytorch-optimizer's keys. With m and v as in [`Adam`][adamite.Adam]:
@@ -91,7 +79,12 @@ class AdEMAMix(Optimizer):
     """
 
     packed_pair = "exp_avg", "exp_avg_sq"
-    _schema_type = _AdEMAMixSchema
+    _setting_checks: ClassVar = {
+        "betas": partial(values.betas, count=3),
+        "alpha": values.number,
+        "t_alpha": _duration,
+        "t_beta3": _duration,
+    }
     _declared_slots: ClassVar = {"exp_avg_slow": Slot("exp_avg_slow", dtype=_slow_dtype)}
 
     def __init__(
@@ -150,3 +143,8 @@ class AdEMAMix(Optimizer):
             p = modifiers.kept_by_decay(p, direction, lr, group["weight_decay"], group) * p
         direction = modifiers.clipped(modifiers.cautioned(direction, g, group), g, divisor, group)
         return torch.sub(p, lr * direction / divisor)
+
+    def _read_saved_group(self, saved: Group, states: list[Any], live: Group) -> tuple[Group, list[Any]]:
+        foreign.refuse_other_maths(saved, type(self).__name__)
+        states = legacy.with_step([*map(bitsandbytes.as_ademamix_state, states)], saved.get("step"))
+        return super()._read_saved_group(renamed(saved), states, live)

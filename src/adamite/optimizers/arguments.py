@@ -4,15 +4,17 @@ import math
 from collections.abc import Iterable, Mapping
 from enum import Enum, auto
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 import torch
 
+from adamite.kernels.batch import Options
+from adamite.maths.formats.slots import StateOptions
+from adamite.maths.rule import Rule
+from adamite.maths.tracing.groups import Group
 from adamite.optimizers import values
 from adamite.optimizers.values import Check, choice, flag, number, optional_flag
-
-Group: TypeAlias = dict[str, Any]
 
 
 class Saved(Enum):
@@ -151,12 +153,17 @@ class AllOptions(UpdateOptions, total=False):
     capturable: bool
 
 
+DEFAULTS = {key: option.default for key, option in OPTIONS.items() if option.default is not REQUIRED}
 IN_EVERY_CLASS = {key: option.default for key, option in OPTIONS.items() if option.in_every_class}
 SAVED_WHILE_SET = tuple(key for key in IN_EVERY_CLASS if OPTIONS[key].saved is Saved.WHILE_SET)
 NOT_LOADED = tuple(
     key for key, option in OPTIONS.items() if option.saved in (Saved.BUT_NOT_LOADED, Saved.NEVER)
 )
 NOT_PER_GROUP = tuple(key for key, option in OPTIONS.items() if not option.per_group)
+# The keys of a group that the engine's `Options` have under the same name.
+ENGINE_KEYS = tuple(
+    x for x in (*StateOptions._fields, *Options._fields) if x in OPTIONS and OPTIONS[x].per_group
+)
 # Kept with the unsaved options of an optimizer that `patch` has built. Its groups have the script's `foreach`
 # and `fused`, so that a checkpoint means to torch what torch's own would.
 PATHS_ARE_HINTS = "paths_are_hints"
@@ -208,3 +215,45 @@ def drop_unused_options(group: Group, keys: Iterable[str], checks: Mapping[str, 
     for key in keys:
         if key in group and not is_set(key, group[key], checks):
             del group[key]
+
+
+def checks_for(keys: Iterable[str], for_checkpoint: bool = False) -> dict[str, Check]:
+    """Return the table's checks for these keys, and for the options that every class has."""
+    wanted = {*keys, *IN_EVERY_CLASS}
+    return {
+        key: (for_checkpoint and option.check_saved) or option.check
+        for key, option in OPTIONS.items()
+        if key in wanted
+    }
+
+
+def read_options(group: Group, rule: Rule, group_keys: tuple[str, ...], unsaved: Group) -> Options:
+    """Make the engine's options from a group, taking what it lacks from the optimizer's `unsaved` options."""
+    fields = {**unsaved}
+    for key in ENGINE_KEYS:
+        # A key that only another optimizer has, such as `amsgrad` in RAdam, is the user's own, as in torch.
+        if key in group_keys or OPTIONS[key].saved is not Saved.ALWAYS:
+            fields[key] = group.get(key, unsaved.get(key, OPTIONS[key].default))
+    # Only whether these two are set is an option. Their values may change on every step.
+    fields["ema"] = (decay := group.get("ema_decay")) is not None and decay is not False
+    fields["clips"] = fields["max_grad_norm"] is not None
+    # In torch 2.16, Dynamo swaps this value for one that becomes a constant only in an `if`.
+    fields["capturable"] = True if fields["capturable"] else False  # noqa: SIM210
+    if fields["stochastic_rounding"] is not None:  # A saved group has False as an empty dict.
+        fields["stochastic_rounding"] = bool(fields["stochastic_rounding"])
+    if fields.get(PATHS_ARE_HINTS):
+        # `fused=True` stays, because GradScaler and devices without Triton gain from it.
+        fields["foreach"], fields["fused"] = None, fields["fused"] or None
+    state = StateOptions(**{key: fields[key] for key in StateOptions._fields if key in fields})
+    return Options(rule, state, **{key: fields[key] for key in Options._fields if key in fields})
+
+
+def refuse_safeguards_in(groups: Iterable[Group], unsaved: Group) -> None:
+    """Refuse a group that sets, or opts out of, an option which looks at all gradients together."""
+    for key in NOT_PER_GROUP:
+        for group in groups:
+            if key in group and (group[key] or unsaved[key]):
+                raise ValueError(
+                    f"{key} looks at all gradients together, so it is not a group option: "
+                    "give it to the constructor"
+                )

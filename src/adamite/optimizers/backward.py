@@ -16,22 +16,22 @@ from torch.utils.hooks import RemovableHandle
 
 from adamite import _torch
 from adamite.engine import shards
-from adamite.engine.listing import describe
+from adamite.engine.listing import describe, params_in
 from adamite.engine.overlaps import Spans
 from adamite.kernels import memory
 from adamite.kernels.batch import Batch, Options
-from adamite.optimizers import arguments
-from adamite.optimizers.arguments import Group
-from adamite.optimizers.base import Optimizer, innermost, internals
+from adamite.kernels.safeguards import NO_SAFEGUARDS, NO_SCALE_OR_SKIP
+from adamite.maths.tracing.groups import Group
+from adamite.optimizers import arguments, step
+from adamite.optimizers.base import Optimizer, check_model, innermost
 from adamite.optimizers.freed_grad import (
-    SpentGradient,
-    is_spent,
+    FreedGradient,
+    is_freed,
     needs_all_gradients,
     refuse_scaling,
     replace_gradient,
     second_gradient,
 )
-from adamite.tools.owners import check_model
 
 _AVERAGED_LATER = (
     "step_in_backward cannot be combined with DistributedDataParallel or FullyShardedDataParallel: "
@@ -56,28 +56,28 @@ def step_in_backward(optimizer: torch.optim.Optimizer, model: Module | None = No
             `skip_nonfinite` or DistributedDataParallel. `clipping_threshold` clips without them.
     """
     optimizer = innermost(optimizer)
-    if not isinstance(optimizer, Optimizer) or not internals(optimizer).has_plain_step:
+    if not isinstance(optimizer, Optimizer) or not optimizer._has_plain_step:
         kind = type(optimizer)
         raise TypeError(
             "step_in_backward() needs an optimizer of Adamite's other than SparseAdam and Caffe2's, "
             f"not {kind.__module__}.{kind.__name__}"
         )
     if model is not None:
-        check_model(model, [param for group in optimizer.param_groups for param in group["params"]])
+        check_model(model, params_in(optimizer.param_groups))
     return BackwardHandle(optimizer, model)
 
 
 class _Places(NamedTuple):
-    """Where an optimizer lists a parameter, which may be more than once."""
+    """The places where an optimizer lists one parameter. There may be more than one."""
 
-    groups: list[int]
+    group_ids: list[int]
     indices_in_group: list[int]
     positions: list[int]
 
-    def hold(self, groups: list[Group], param: Tensor) -> bool:
+    def are_current(self, groups: list[Group], param: Tensor) -> bool:
         try:
-            for number, index in zip(self.groups, self.indices_in_group):
-                if groups[number]["params"][index] is not param:
+            for group_id, index in zip(self.group_ids, self.indices_in_group):
+                if groups[group_id]["params"][index] is not param:
                     return False
         except IndexError:
             return False
@@ -85,24 +85,24 @@ class _Places(NamedTuple):
 
 
 class BackwardHandle:
-    """What [`step_in_backward`][adamite.step_in_backward] returns."""
+    """The handle that [`step_in_backward`][adamite.step_in_backward] returns."""
 
     def __init__(self, optimizer: Optimizer, model: Module | None) -> None:
-        stepper = internals(optimizer).stepper
-        if stepper.before_step is not None:
+        runtime = optimizer._runtime_state
+        if runtime.finish_backward is not None:
             raise ValueError("this optimizer already steps in backward; remove() that handle first")
         _refuse_conflicts(optimizer, model)
-        # Weak, so that the parameters' hooks do not keep a discarded optimizer training.
+        # The reference is weak, so that the parameters' hooks do not keep a discarded optimizer training.
         self._optimizer = weakref.ref(optimizer)
-        # Only until the first update, for the same reason.
+        # The model is kept only until the first update, for the same reason.
         self._model = model
-        self._stepper = stepper
+        self._runtime = runtime
         # These two are keyed by `id`, because hashing a tensor is a call into Python.
         self._places: dict[int, _Places] = {}
-        self._updated: dict[int, tuple[Tensor, SpentGradient]] = {}
+        self._updated: dict[int, tuple[Tensor, FreedGradient]] = {}
         # For each group, the settings that this backward began with, so that `step()` can notice a change.
-        self._stamps: dict[int, Any] = {}
-        self._held = 0
+        self._settings_used: dict[int, Any] = {}
+        self._accumulating_depth = 0
         self._wrappers_checked = False
         # Each device has a backward thread of its own.
         self._lock = threading.Lock()
@@ -113,7 +113,7 @@ class BackwardHandle:
         modules = () if model is None else model.modules()
         self._forward_hooks = [module.register_forward_pre_hook(_refuse_inside_ddp) for module in modules]
         self._remove_hooks = weakref.finalize(optimizer, self._clean_up, hooks + self._forward_hooks)
-        stepper.before_step = self._before_step
+        runtime.finish_backward = self._finish_backward
         # This flag makes GradScaler pass its scale to `step()`, which can then notice the scaler and refuse
         # it.
         _torch.set_unscales_in_step(optimizer, True)
@@ -121,20 +121,21 @@ class BackwardHandle:
     @contextmanager
     def accumulating(self) -> Iterator[None]:
         """Within this block, backward only accumulates gradients. The next one outside it updates."""
-        self._held += 1
+        self._accumulating_depth += 1
         try:
             yield
         finally:
-            self._held -= 1
+            self._accumulating_depth -= 1
 
     def remove(self) -> None:
         """Go back to updating in `step()`."""
         optimizer = self._optimizer()
         if optimizer is not None and self._remove_hooks.alive:
             self._remove_hooks()
-            self._stepper.before_step = None
-            schema = internals(optimizer).schema
-            _torch.set_unscales_in_step(optimizer, bool(schema.options(optimizer.defaults).fused))
+            self._runtime.finish_backward = None
+            _torch.set_unscales_in_step(
+                optimizer, bool(optimizer._options_for_group(optimizer.defaults).fused)
+            )
 
     def _clean_up(self, hooks: list[RemovableHandle]) -> None:
         for hook in hooks:
@@ -143,7 +144,7 @@ class BackwardHandle:
 
     def _drop_stand_ins(self) -> None:
         for param, _ in self._updated.values():
-            if is_spent(param.grad):
+            if is_freed(param.grad):
                 param.grad = None
         self._updated = {}
 
@@ -162,9 +163,9 @@ class BackwardHandle:
             if id(param) in self._updated:
                 param.grad = None
                 raise RuntimeError(second_gradient(name_of()))
-            if self._held or grad is None:  # A custom Function may return None.
+            if self._accumulating_depth or grad is None:  # A custom Function may return None.
                 return
-            if is_spent(grad):
+            if is_freed(grad):
                 raise RuntimeError(
                     f"{name_of()}: another optimizer that steps in backward has taken its gradient"
                 )
@@ -174,54 +175,57 @@ class BackwardHandle:
                 for hook in self._forward_hooks:
                     hook.remove()
 
-            schema, groups, numbers = internals(optimizer).schema, optimizer.param_groups, places.groups
-            schema.complete_settings(own := [*map(groups.__getitem__, numbers)])
-            if not own[0].keys().isdisjoint(schema.watched):
-                schema.check_groups(own)
-            schema.check_update(own)
-            options = {number: schema.options(groups[number]) for number in numbers}
-            count, state = len(numbers), optimizer.state.get(param, {})
-            batch = Batch(
-                [param] * count, [grad] * count, [state] * count, places.positions, numbers, options, groups
-            )
-            self._stepper.update(optimizer, batch)
-            for number, position in zip(numbers, places.positions):
-                if number not in self._stamps:
-                    keys = {
-                        *schema.group_keys,
-                        *self._stepper.planner.param_at(position).program.setting_kinds,
-                    } - {"params"}
-                    self._stamps[number] = keys, _stamp(options[number], groups[number], keys)
+            self._step_parameter(optimizer, param, grad, places)
             self._updated[id(param)] = param, replace_gradient(param, name_of)
 
     _update_outside_dynamo = _torch.outside_dynamo(_update)
 
+    def _step_parameter(self, optimizer: Optimizer, param: Tensor, grad: Tensor, places: _Places) -> None:
+        """Collect, plan and run a step on one parameter, once for each place where it is listed."""
+        groups, group_ids = optimizer.param_groups, places.group_ids
+        its_groups = [*map(groups.__getitem__, group_ids)]
+        optimizer._complete_groups(its_groups)
+        if not its_groups[0].keys().isdisjoint(optimizer._watched_keys):
+            optimizer._check_groups(its_groups)
+        optimizer._before_update(its_groups)
+        options = {group_id: optimizer._options_for_group(groups[group_id]) for group_id in group_ids}
+        count, state = len(group_ids), optimizer.state.get(param, {})
+        batch = Batch(
+            [param] * count, [grad] * count, [state] * count, places.positions, group_ids, options, groups
+        )
+        planned = step.plan(optimizer, batch)
+        step.run(optimizer, planned, NO_SAFEGUARDS, NO_SCALE_OR_SKIP)
+        for group_id, checked in zip(group_ids, planned.params):
+            if group_id not in self._settings_used:
+                keys = {*optimizer._group_keys, *checked.program.setting_kinds} - {"params"}
+                self._settings_used[group_id] = keys, _snapshot(options[group_id], groups[group_id], keys)
+
     def _locate(self, optimizer: Optimizer, param: Tensor) -> _Places | None:
-        """Where the optimizer lists a parameter.
+        """Find where the optimizer lists a parameter.
 
         Users may edit the groups, so the remembered place is checked first.
         """
         groups, places = optimizer.param_groups, self._places.get(id(param))
-        if places is None or not places.hold(groups, param):
+        if places is None or not places.are_current(groups, param):
             self._places = {}
             listed = ((n, i, p) for n, group in enumerate(groups) for i, p in enumerate(group["params"]))
-            for position, (number, index, member) in enumerate(listed):
+            for position, (group_id, index, member) in enumerate(listed):
                 places = self._places.setdefault(id(member), _Places([], [], []))
-                places.groups.append(number)
+                places.group_ids.append(group_id)
                 places.indices_in_group.append(index)
                 places.positions.append(position)
         return self._places.get(id(param))
 
-    def _before_step(self) -> Collection[int]:
+    def _finish_backward(self) -> Collection[int]:
         """End this backward's updates, and return the `id` of each parameter that had one.
 
         `step()` then updates whatever still has a gradient.
         """
         optimizer = self._optimizer()
         assert optimizer is not None
-        updated, stamps = self._updated, self._stamps
+        updated, settings_used = self._updated, self._settings_used
         self._drop_stand_ins()
-        self._stamps = {}
+        self._settings_used = {}
         if not self._wrappers_checked:  # Under FullyShardedDataParallel the hooks are never called.
             _refuse_conflicts(optimizer, self._model)
         if hasattr(optimizer, "found_inf"):
@@ -230,30 +234,31 @@ class BackwardHandle:
                 "The last backward has applied scaled ones: restore the weights, "
                 "then remove() the handle or use bfloat16"
             )
-        for param, spent in updated.values():
+        for param, freed in updated.values():
             if param.grad is not None:
                 raise RuntimeError(
-                    f"{spent.name_of()} was updated in backward, but something has given it a gradient "
+                    f"{freed.name_of()} was updated in backward, but something has given it a gradient "
                     "since; step_in_backward cannot be combined with code that writes .grad"
                 )
-        refuse_scaling(spent for _, spent in updated.values())
-        for number, (keys, used) in stamps.items():
-            group = optimizer.param_groups[number]
-            if used != _stamp(internals(optimizer).schema.options(group), group, keys):
+        refuse_scaling(freed for _, freed in updated.values())
+        for group_id, (keys, used) in settings_used.items():
+            group = optimizer.param_groups[group_id]
+            if used != _snapshot(optimizer._options_for_group(group), group, keys):
                 raise RuntimeError(
-                    f"the settings of parameter group {number} changed between backward() and step(), after "
-                    "step_in_backward had used the old ones; set them before backward() or after step()"
+                    f"the settings of parameter group {group_id} changed between backward() and step(), "
+                    "after step_in_backward had used the old ones; set them before backward() or after "
+                    "step()"
                 )
         return updated
 
 
 def _ready_in_backward(optimizer: Optimizer) -> list[Tensor]:
-    """The parameters that can be updated during backward.
+    """List the parameters that can be updated during backward.
 
     Those that share memory cannot, because the backward of one may still need values that the update of
     another would change.
     """
-    params = list(dict.fromkeys(param for group in optimizer.param_groups for param in group["params"]))
+    params = list(dict.fromkeys(params_in(optimizer.param_groups)))
     spans = {p: span for p in params if (span := memory.span(shards.local(p))) and span.start and span.length}
     starts, ends = np.array(list(spans.values()), np.uint64).reshape(-1, 2).T
     placed = list(spans)
@@ -261,28 +266,28 @@ def _ready_in_backward(optimizer: Optimizer) -> list[Tensor]:
     return [param for param in params if param.requires_grad and param not in shared]
 
 
-def _stamp(options: Options, group: Group, keys: Collection[str]) -> list[Any]:
-    """Settings in a form that compares without reading a tensor."""
+def _snapshot(options: Options, group: Group, keys: Collection[str]) -> list[Any]:
+    """Copy a group's settings in a form that can be compared without reading a tensor."""
 
-    def stamped(value: Any) -> Any:
+    def comparable(value: Any) -> Any:
         if isinstance(value, Tensor):
             return id(value), _torch.version(value)
         if isinstance(value, np.ndarray):
             return value.tolist()
-        return [*map(stamped, value)] if isinstance(value, tuple | list) else value
+        return [*map(comparable, value)] if isinstance(value, tuple | list) else value
 
-    return [options, *[stamped(group.get(key)) for key in keys]]
+    return [options, *[comparable(group.get(key)) for key in keys]]
 
 
 def _refuse_conflicts(optimizer: Optimizer, model: Module | None) -> None:
     for key in arguments.NOT_PER_GROUP:
-        if internals(optimizer).schema.unsaved[key]:
+        if optimizer._unsaved[key]:
             raise ValueError(needs_all_gradients(key))
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise ValueError("step_in_backward cannot be combined with differentiable=True")
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return
-    params = [param for group in optimizer.param_groups for param in group["params"]]
+    params = params_in(optimizer.param_groups)
     modules = () if model is None else model.modules()
     if any(map(_torch.is_fsdp1_shard, params)) or any(map(_torch.averages_gradients, modules)):
         raise ValueError(_AVERAGED_LATER)

@@ -1,44 +1,46 @@
-"""The base of every Adamite optimizer: groups, pickling and loading. `stepping` holds the step."""
+"""`Optimizer`, the base of every class. `step.py` has its step, and `checkpoints.py` its state dict."""
 
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
-from itertools import filterfalse
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import repeat
 from types import FunctionType
 from typing import Any, ClassVar, NamedTuple, overload
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.nn.parameter import is_lazy
+from torch.nn import Module
 from torch.optim.optimizer import ParamsT
 
 from adamite import _torch
-from adamite.engine import packed_range
+from adamite.engine import packed_range, shards
 from adamite.engine.checks import check_options
-from adamite.engine.examine import predict_route
-from adamite.kernels import offload
-from adamite.maths.formats.slots import PACKED
+from adamite.engine.listing import listings, params_in
+from adamite.kernels.batch import Options, State
+from adamite.kernels.safeguards import Safeguards
+from adamite.maths.formats.slots import PACKED, STEP
 from adamite.maths.rule import Rule, rule_of
-from adamite.maths.tracing.purity import is_built_in
-from adamite.optimizers import arguments, stepping
-from adamite.optimizers.arguments import Group
-from adamite.optimizers.safeguarded import Safeguarded
-from adamite.optimizers.schema import Schema
-from adamite.optimizers.tracing import list_for_tracing, traced_step
-from adamite.state import conform as states
-from adamite.state import group_metadata, legacy, loading, masters
-from adamite.state.gathering import gatherable
-from adamite.state.partial_loads import Handout
-
-_step_outside_dynamo = _torch.outside_dynamo(stepping.Stepper.step_after_dynamo)
-
+from adamite.maths.tracing.groups import Group
+from adamite.optimizers import arguments, checkpoints, compiled_step, safeguard_settings, step, values
+from adamite.optimizers.runtime import RuntimeState
+from adamite.optimizers.values import Check
+from adamite.state import group_metadata, legacy, masters
+from adamite.state.conform import replace_contents
 
 # The keys that torch's optimizers have in common, which every group of a user's class gets too.
 _TORCHS_KEYS = "maximize", "foreach", "capturable", "fused"
 
 
-class Optimizer(Safeguarded):
+class GroupKind(NamedTuple):
+    """The algorithm of a group. It is the same for all groups, except in `Muon`."""
+
+    # The name of the class, for messages.
+    name: str
+    rule: Rule
+    # The keys that such a group always has.
+    keys: tuple[str, ...]
+
+
+class Optimizer(_torch.Optimizer):
     """The base class of an optimizer that is given by its first state and its update, in ordinary torch.
 
     A step computes what [`first_state`][adamite.Optimizer.first_state] and
@@ -71,12 +73,26 @@ class Optimizer(Safeguarded):
 
     # The keys that every group has. In a class that replaces one of torch's, they are exactly torch's.
     _group_keys: tuple[str, ...] = _TORCHS_KEYS
-    # Settings that define the class, whatever a checkpoint says.
+    # The keywords that the class takes beyond `OwnOptions`. A group has them only while they are set.
+    _optional_keys: ClassVar[tuple[str, ...]] = ()
+    # The settings that define the class, whatever a checkpoint says.
     _fixed_settings: ClassVar[Group] = {}
-    _schema_type: ClassVar[type[Schema]] = Schema
-    # False for classes whose step is more than an update of each parameter by itself. They can neither
-    # step in backward, nor clip, skip or unscale.
+    # The keys that `_make_options` depends on.
+    _option_keys: ClassVar[tuple[str, ...]] = arguments.ENGINE_KEYS
+    # A step calls `_check_groups` only if some group has one of these keys.
+    _watched_keys: ClassVar[tuple[str, ...]] = arguments.NOT_PER_GROUP
+    # False for a class whose step is more than an update of each parameter by itself. It can neither step in
+    # backward, nor clip, skip or unscale.
     _has_plain_step: ClassVar[bool] = True
+    # Whether its step may be part of a compiled graph.
+    _can_be_in_graph: ClassVar[bool] = True
+    # The safeguards whose names a subclass has given to arguments of its own constructor.
+    _named_by_subclass: ClassVar[frozenset[str]] = frozenset()
+    _is_under_zero = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._named_by_subclass |= _torch.constructor_arguments(cls).intersection(arguments.NOT_PER_GROUP)
 
     def __init__(self, params: ParamsT, defaults: Mapping[str, Any], **options: Any) -> None:
         if not isinstance(defaults, Mapping):
@@ -112,63 +128,52 @@ class Optimizer(Safeguarded):
         raise NotImplementedError
 
     def _set_up(self, params: ParamsT, settings: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+        """Do the constructor's work, given a class's named arguments and its other keywords."""
         _check_methods(type(self))
-        if unknown := options.keys() - {*arguments.OwnOptions.__optional_keys__, *self._schema_type.optional}:
+        if unknown := options.keys() - {*arguments.OwnOptions.__optional_keys__, *self._optional_keys}:
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {min(unknown)!r}")
-        # An extra group key would break distributed checkpoints, so these live beside the groups.
-        marks = vars(self).get("_unsaved", {}).keys() & {arguments.PATHS_ARE_HINTS}  # See `turn_into`.
-        self._unsaved = arguments.unsaved_defaults(self._group_keys)
-        assigned = self._safeguards_assigned_early(options)
+        assigned = safeguard_settings.take_early_assignments(self, options)
         given = {**arguments.IN_EVERY_CLASS, **assigned, **settings, **options, **self._fixed_settings}
-        self._schema = self._make_schema()
-        checks = self._schema.checks()
+        self._set_group_kind()
+        checks = self._checks_for_group({})
         given = arguments.checked(given, checks)
         self._is_under_zero = _torch.called_by_zero()
         for key in arguments.NOT_PER_GROUP:
-            self._check_safeguard(key, given[key])
-        self._unsaved = {key: given[key] for key in self._unsaved} | dict.fromkeys(marks, True)
-        self._unsaved |= arguments.first_lr(given)
-        self._schema = self._make_schema()
-        defaults = {key: given.get(key) for key in (*self._group_keys, *self._schema.saved_while_set)}
-        arguments.drop_unused_options(defaults, self._schema.saved_while_set, checks)
+            safeguard_settings.check(self, key, given[key])
 
-        self._schema.rule.reset_for_new_optimizer()
+        # An extra group key would break distributed checkpoints, so some options live beside the groups.
+        marks = vars(self).get("_unsaved", {}).keys() & {arguments.PATHS_ARE_HINTS}  # See `patch`.
+        self._unsaved = {key: given[key] for key in arguments.unsaved_defaults(self._group_keys)}
+        self._unsaved |= dict.fromkeys(marks, True) | arguments.first_lr(given)
+        defaults = {key: given.get(key) for key in (*self._group_keys, *self._keys_saved_while_set())}
+        arguments.drop_unused_options(defaults, self._keys_saved_while_set(), checks)
+
+        self._group_kind.rule.reset_for_new_optimizer()
         self._adopted: set[tuple[int, str]] = set()
-        self._stepper = stepping.Stepper()
-        self._ensure_report()
+        # A subclass may have assigned `grad_norm` or `skipped_steps` before it called `__init__`.
+        reports = vars(self)["_runtime_state"].reports() if "_runtime_state" in vars(self) else {}
+        self._runtime_state = RuntimeState()
+        vars(self._runtime_state).update(reports)
         torch.optim.Optimizer.__init__(self, params, defaults)
         self._announce_amp_support()
-
-    def _find_rule(self) -> Rule:
-        return rule_of(type(self))
-
-    def _make_schema(self) -> Schema:
-        name = type(self).__name__
-        return self._schema_type(
-            name, self._find_rule(), self._group_keys, self._fixed_settings, self._unsaved
-        )
-
-    # For an instance whose attributes were restored without `__setstate__`.
-    _schema = cached_property(_make_schema)
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group, whose settings are checked like the constructor's."""
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
-        schema = self._schema.of(param_group)
-        checks = schema.checks()
+        checks = self._checks_for_group(param_group)
         try:
             settings = arguments.checked(param_group, checks)
         except (TypeError, ValueError) as error:
             raise type(error)(f"parameter group {len(self.param_groups)}: {error}") from None
-        schema.complete_settings([whole := self.defaults | settings])
-        schema.check_groups([whole])
-        check_options(schema.options(whole))
+        self._complete_groups([with_defaults := self.defaults | settings])
+        self._check_groups([with_defaults])
+        check_options(self._options_for_group(with_defaults))
 
         torch.optim.Optimizer.add_param_group(self, param_group)
         param_group.update({key: settings[key] for key in checks if key in settings})
-        arguments.drop_unused_options(param_group, schema.saved_while_set, checks)
-        schema.complete_settings([param_group])
+        arguments.drop_unused_options(param_group, self._keys_saved_while_set(), checks)
+        self._complete_groups([param_group])
         if param_group.get("state_dtype") == PACKED:
             packed_range.check_betas(len(self.param_groups) - 1, param_group.get("betas"))
 
@@ -191,22 +196,18 @@ class Optimizer(Safeguarded):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._schema.complete_settings(self.param_groups)
+        self._complete_groups(self.param_groups)
         self._update_parameters()
         return loss
 
     def _update_parameters(self) -> None:
-        stepper, schema, report = self._stepper, self._schema, self._report
-        if not is_dynamo_compiling():
-            # Even when Dynamo has given up on tracing this function, it may still trace the next call.
-            step = _step_outside_dynamo if _torch.dynamo_is_watching() else stepping.Stepper.step
-            step(stepper, self, schema, report)
-        elif not (stepper.can_be_traced(self, schema) and traced_step(stepper, self, schema, report)):
-            _step_outside_dynamo(stepper, self, schema, report)
-
-    def _list_for_tracing(self, group: Group, *lists: list[Any]) -> None:
-        list_for_tracing(self._stepper, self, self._schema, group, *lists)
-        self._place_skip_count()
+        if is_dynamo_compiling():
+            if not compiled_step.traced_step(self):
+                compiled_step.step_outside_graph(self)
+        elif _torch.dynamo_is_watching():  # It has given up on this function, but would trace the next call.
+            compiled_step.step_outside_graph(self)
+        else:
+            step.step(self)
 
     def master_parameters(self) -> Iterator[Tensor]:
         """Yield each parameter, in group order, at the precision it is being trained in.
@@ -215,124 +216,181 @@ class Optimizer(Safeguarded):
         Any other comes detached, and shares its memory. For the model's names and order, use
         [`master_state_dict`][adamite.master_state_dict].
         """
-        self._stepper.refuse_while_averaged("master_parameters()")
-        for group in self.param_groups:
-            for param in group["params"]:
-                yield masters.read(param, self.state.get(param, {}), self._schema.options(group))
+        self._runtime_state.refuse_while_ema_is_held("master_parameters()")
+        for _, _, group, param, state in listings(self.param_groups, self.state):
+            yield masters.read(param, state, self._options_for_group(group))
 
     def state_dict(self) -> dict[str, Any]:
-        """The state and groups, in torch's format."""
-        self._stepper.refuse_while_averaged("state_dict()")
-        self._wait_for_offloaded_state()
-        self._schema.complete_settings(self.param_groups)
-        for group in self.param_groups:
-            options = self._schema.options(group)
-            for param in filter(self.state.get, group["params"]):
-                if not is_lazy(param):
-                    states.add_what_torch_expects(param, self.state[param], options, group)
-        note = group_metadata.of_averages(self.state.values()) if self._stepper.is_trained else None
-        state_dict = torch.optim.Optimizer.state_dict(self)
-        for group in state_dict.get("param_groups", ()):
-            for key in self._unsaved:
-                group.pop(key, None)
-            group.update(arguments.without_numpy(group))
-            group_metadata.write(group, note)
-        if "state" in state_dict:
-            state_dict["state"] = {key: gatherable(state) for key, state in state_dict["state"].items()}
-            self._stepper.handout = Handout(state_dict["state"].values(), note)
-        return state_dict
+        """Return the state and the groups, in torch's format."""
+        return checkpoints.save(self)
 
     @_torch.outside_dynamo
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a checkpoint of this algorithm, whole or not at all. It may be from any release of torch."""
-        self._stepper.refuse_while_averaged("load_state_dict()")
-        self._wait_for_offloaded_state()
-        if not isinstance(state_dict, Mapping):
-            raise ValueError(f"a state dict must be a dict, not a {type(state_dict).__name__}")
-        state_dict = dict(state_dict)
-        for pre_hook in _torch.load_pre_hooks(self):
-            adapted = pre_hook(self, state_dict)
-            state_dict = state_dict if adapted is None else adapted
-
-        self._learn_entries(self.param_groups)
-        loaded = loading.read(state_dict, self, self._schema, self._adopted, self._stepper)
-        for message in loaded.warnings:
-            # The level skips the two frames of `outside_dynamo`, to point at the user's call.
-            warnings.warn(message, stacklevel=4)
-        with torch.no_grad():
-            for tensor, value in loaded.refills:
-                tensor.fill_(value)
-        ours: dict[str, Any] = {"_adopted": loaded.adopted, "_preserved": loaded.preserved}
-        ours["_is_trained"] = any(map(group_metadata.in_group, state_dict["param_groups"]))
-        self.__setstate__({"state": loaded.state, "param_groups": loaded.groups, **ours})
-        # An old record might match the new addresses by chance, and the step would then overlook these
-        # masters.
-        if loaded.has_left_over_masters:
-            self._stepper.planner.clear()
-        self._prepare_for_capture()
-
-        for post_hook in _torch.load_post_hooks(self):
-            post_hook(self)
-
-    def _prepare_for_capture(self) -> None:
-        """A loaded optimizer may be captured at once, and no kernel can have its trial during a capture."""
-        self._place_skip_count()
-        for group in self.param_groups:
-            if (options := self._schema.options(group)).capturable:
-                for param in {(p.device, p.dtype): p for p in group["params"] if self.state.get(p)}.values():
-                    predict_route(param, self.state[param], options, group)
-
-    def _wait_for_offloaded_state(self) -> None:
-        held = (self.state.get(param, {}) for group in self.param_groups for param in group["params"])
-        offload.wait_for(value for state in held for value in state.values())
+        checkpoints.load(self, state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._stepper.refuse_while_averaged("copying or pickling the optimizer")
-        self._wait_for_offloaded_state()
-        # Plain values only: a pickle must not depend on where a private class lives.
+        runtime = self._runtime_state
+        checkpoints.prepare_to_copy_state(self, "copying or pickling the optimizer")
+        # These are plain values, because a pickle must not depend on where a private class lives.
         ours: dict[str, Any] = {
             "_unsaved": self._unsaved,
             "_adopted": self._adopted,
-            "_reported": vars(self._report),
+            "_reported": runtime.reports(),
         }
-        ours |= {"_preserved": self._stepper.preserved, "_is_trained": self._stepper.is_trained}
+        ours |= {"_preserved": runtime.preserved_dtypes, "_is_trained": runtime.is_trained}
         ours |= {key: vars(self)[key] for key in vars(self).keys() & {"_algorithm", "_group_keys"}}
         return torch.optim.Optimizer.__getstate__(self) | ours
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        torch.optim.Optimizer.__setstate__(self, state)
-        # The state of torch's class lacks all of these, and that of an earlier release may lack some.
-        own = vars(self).get("_unsaved", {})
-        first_lr = {} if arguments.FIRST_LR in own else arguments.first_lr(self.defaults)
-        self._unsaved = arguments.unsaved_defaults(self._group_keys) | first_lr | own
-        self._schema = self._make_schema()
+        """Restore a pickle, or finish a load. `state/legacy.py` migrates old groups and int steps."""
+        torch.optim.Optimizer.__setstate__(self, legacy.migrate_attributes(state))
+        # The pickle of torch's class lacks all of Adamite's attributes, and an older one may lack some.
+        unsaved = vars(self).get("_unsaved", {})
+        first_lr = {} if arguments.FIRST_LR in unsaved else arguments.first_lr(self.defaults)
+        self._unsaved = arguments.unsaved_defaults(self._group_keys) | first_lr | unsaved
         vars(self).setdefault("_adopted", set())
-        vars(self._ensure_report()).update(vars(self).pop("_reported", {}))
-        vars(self).setdefault("_stepper", stepping.Stepper())
-        self._stepper.preserved = vars(self).pop("_preserved", self._stepper.preserved)
-        self._stepper.is_trained = vars(self).pop("_is_trained", False)
-        self._stepper.has_stepped = group_metadata.highest_count(self.state.values()) > 0
+        runtime = safeguard_settings.ensure_runtime_state(self)
+        vars(runtime).update(vars(self).pop("_reported", {}))
+        runtime.preserved_dtypes = vars(self).pop("_preserved", runtime.preserved_dtypes)
+        runtime.is_trained = vars(self).pop("_is_trained", False)
+        runtime.has_stepped = group_metadata.highest_count(self.state.values()) > 0
+        self._set_group_kind()
         if "differentiable" not in self._group_keys:
-            # torch's `__setstate__` adds this key, which this class does not have.
-            del self.defaults["differentiable"]
+            del self.defaults["differentiable"]  # torch's `__setstate__` has just added it.
 
         for group in (self.defaults, *self.param_groups):
-            schema = self._schema.of(group)
-            states.replace_contents(group, legacy.migrate_group(group, schema.group_keys) | schema.fixed)
-        for group in self.param_groups:
-            options = self._schema.options(group)
-            for param in filter(self.state.get, group["params"]):
-                migrated = legacy.migrate_state(self.state[param], param, options)
-                self.state[param] = self._schema.finish_state(migrated, param)
-        self._learn_entries([self.defaults | {"params": group["params"]} for group in self.param_groups])
+            migrated = legacy.migrate_group(group, self._kind_of_group(group).keys, arguments.DEFAULTS)
+            replace_contents(group, migrated | self._fixed_settings)
+        for _, _, group, param, param_state in listings(self.param_groups, self.state):
+            if param_state:
+                migrated = legacy.migrate_state(param_state, param, self._options_for_group(group))
+                self.state[param] = self._finish_loaded_state(migrated, param)
+        checkpoints.learn_slots(self, [self.defaults | {"params": x["params"]} for x in self.param_groups])
         self._announce_amp_support()
 
-    def _learn_entries(self, groups: list[Group]) -> None:
-        """Tell a user's rule of the entries that a run began with. Its saved groups may not ask for them."""
-        if not is_built_in(self.first_state):
-            for group in groups:
-                for param in filterfalse(is_lazy, group["params"]):
-                    self._schema.of(group).rule.first_state.predict(param, group)
+    @property
+    def max_grad_norm(self) -> float | None:
+        """The constructor's argument. It can be set at any time, and is checked in the same way."""
+        limit: float | None = safeguard_settings.get(self, "max_grad_norm")
+        return limit
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, value: float | None) -> None:
+        safeguard_settings.assign(self, "max_grad_norm", value)
+
+    @property
+    def skip_nonfinite(self) -> bool:
+        """The constructor's argument. It can be set at any time, and is checked in the same way."""
+        skips: bool = safeguard_settings.get(self, "skip_nonfinite")
+        return skips
+
+    @skip_nonfinite.setter
+    def skip_nonfinite(self, value: bool) -> None:
+        safeguard_settings.assign(self, "skip_nonfinite", value)
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's gradient norm before clipping, as a float64 tensor.
+
+        It is None until a step with `max_grad_norm` or `skip_nonfinite` has measured one.
+        """
+        return self._runtime_state.grad_norm
+
+    @grad_norm.setter
+    def grad_norm(self, value: Tensor | None) -> None:
+        safeguard_settings.ensure_runtime_state(self).grad_norm = value
+
+    @property
+    def skipped_steps(self) -> Tensor:
+        """How many steps `skip_nonfinite` has skipped, as an int64 tensor."""
+        return self._runtime_state.skipped_steps
+
+    @skipped_steps.setter
+    def skipped_steps(self, value: Tensor | int) -> None:
+        # The tensor is refilled and not replaced, because a captured graph may still use it.
+        safeguard_settings.ensure_runtime_state(self).skipped_steps.fill_(int(value))
+
+    # A class with settings or state of its own overrides the methods from here to `_finish_loaded_state`.
+
+    def _kind_of_group(self, group: Mapping[str, Any]) -> GroupKind:
+        return self._group_kind
+
+    def _checks_for_group(self, group: Group, for_checkpoint: bool = False) -> dict[str, Check]:
+        """Return the check for each setting. A user's rule may give the names of Adam's other meanings."""
+        check = values.saved_setting if for_checkpoint else values.setting
+        return dict.fromkeys(self._group_keys, check) | arguments.checks_for(_TORCHS_KEYS)
+
+    def _complete_groups(self, groups: Iterable[Group]) -> None:
+        """Give groups the keys that follow from those that a user has written. Dynamo traces this."""
+
+    def _check_groups(self, groups: Sequence[Group]) -> None:
+        """Refuse settings that a user may write into a group at any time."""
+        arguments.refuse_safeguards_in(groups, self._unsaved)
+
+    def _make_options(self, group: Group) -> Options:
+        """Make the engine's options for a group. They may depend only on its `_option_keys`."""
+        kind = self._kind_of_group(group)
+        return arguments.read_options(group, kind.rule, kind.keys, self._unsaved)
+
+    def _before_update(self, groups: Sequence[Group]) -> None:
+        """Prepare these groups, or refuse them, before any of their parameters is updated outside a graph."""
+
+    def _after_step(self, safeguards: Safeguards, norm: Tensor | None) -> None:
+        """Update what the groups count. `safeguards.skips(norm)` tells whether the step was skipped."""
+
+    def _read_saved_group(self, saved: Group, states: list[Any], live: Group) -> tuple[Group, list[Any]]:
+        """Translate a saved group and its states from another package's format, or refuse them."""
+        states = legacy.with_step(states, saved.get(STEP.key))  # Many packages count in the group.
+        checkpoints.refuse_another_algorithm(self, saved, states, live)
+        return saved, states
+
+    def _warnings_for_loaded_group(self, index: int, saved: Group, loaded: Group, live: Group) -> list[str]:
+        return []
+
+    def _finish_loaded_state(self, state: State, param: Tensor) -> State:
+        """Adjust a parameter's state after a load, or refuse it with ValueError."""
+        return state
+
+    def _options_for_group(self, group: Group) -> Options:
+        """Return what `_make_options` does, from a cache, because a step reads every group."""
+        if is_dynamo_compiling():
+            return self._make_options(group)
+        has_ema = (decay := group.get("ema_decay")) is not None and decay is not False
+        written = has_ema, *map(group.get, self._option_keys, repeat(...))
+        known = self._runtime_state.known_options
+        try:
+            return known[written]
+        except KeyError:
+            return known.setdefault(written, self._make_options(group))
+        except TypeError:  # A value cannot be hashed.
+            return self._make_options(group)
+
+    def _set_group_kind(self, rule_owner: type | None = None) -> None:
+        self._group_kind = GroupKind(type(self).__name__, rule_of(rule_owner or type(self)), self._group_keys)
+        if runtime := vars(self).get("_runtime_state"):
+            runtime.known_options.clear()
+
+    def _keys_saved_while_set(self) -> tuple[str, ...]:
+        return *arguments.SAVED_WHILE_SET, *self._optional_keys
+
+    def _announce_amp_support(self) -> None:
+        # The step offers to unscale only with `fused=True`, because Lightning refuses to clip gradients for
+        # an optimizer that does.
+        if self._options_for_group(self.defaults).fused:
+            _torch.set_unscales_in_step(self, True)
+
+    def _must_unscale(self) -> bool:
+        # GradScaler refuses float16 gradients, because they would underflow in place.
+        with_masters = [group for group in self.param_groups if group.get("master_weights")]
+        grads = (param.grad for param in params_in(with_masters))
+        return self._has_plain_step and any(
+            grad is not None and grad.dtype == torch.float16 for grad in grads
+        )
+
+    def _list_for_tracing(self, group: Group, *lists: list[Any]) -> None:
+        compiled_step.list_group(self, group, *lists)
+        safeguard_settings.place_skip_count(self)
 
 
 def _check_methods(kind: type[Optimizer]) -> None:
@@ -347,28 +405,26 @@ def _check_methods(kind: type[Optimizer]) -> None:
             )
 
 
-class Internals(NamedTuple):
-    """What the package's functions need of an optimizer, beyond its public attributes."""
-
-    schema: Schema
-    stepper: stepping.Stepper
-    has_plain_step: bool
-
-
-def internals(optimizer: Optimizer) -> Internals:
-    return Internals(optimizer._schema, optimizer._stepper, optimizer._has_plain_step)
-
-
 def innermost(optimizer: Any) -> Any:
-    """The optimizer inside any wrappers of Accelerate's and Lightning's."""
+    """Return the optimizer inside any wrappers of Accelerate's and Lightning's."""
     while isinstance(getattr(optimizer, "optimizer", None), torch.optim.Optimizer):
         optimizer = optimizer.optimizer
     return optimizer
 
 
 def unwrapped(wrapped: Any, caller: str) -> Optimizer:
+    """Return the Adamite optimizer inside any wrappers, or raise in the name of the `caller`."""
     optimizer = innermost(wrapped)
     if not isinstance(optimizer, Optimizer):
         kind = type(optimizer)
         raise TypeError(f"{caller}() needs an Adamite optimizer, not a {kind.__module__}.{kind.__name__}")
     return optimizer
+
+
+def check_model(model: Module, params: Iterable[Tensor]) -> None:
+    """Raise unless it is a module with some of these parameters. An FSDP2 model is left resharded."""
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+    shards.reshard(model)
+    if set(map(id, params)).isdisjoint(map(id, model.parameters())):
+        raise ValueError("the optimizer has none of this model's parameters")

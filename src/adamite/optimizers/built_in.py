@@ -1,78 +1,56 @@
-"""What the schemas of Adamite's own classes share: strict checks, and the options of `maths.modifiers`."""
+"""What Adamite's own classes share: strict checks of their settings, and the modifiers of the update."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from adamite.kernels.safeguards import Safeguards
 from adamite.maths.coefficients import widest_float
 from adamite.maths.modifiers import CAUTIOUS_DECAY, CORRECTED_DECAY, MODIFIERS, PEAK_LR
+from adamite.maths.tracing.groups import Group
 from adamite.optimizers import arguments, values
-from adamite.optimizers.arguments import OPTIONS, Group
-from adamite.optimizers.schema import Schema
+from adamite.optimizers.arguments import OPTIONS
+from adamite.optimizers.base import Optimizer
 from adamite.optimizers.values import Check
 from adamite.state import foreign
 
 
-class BuiltInSchema(Schema):
-    optional: ClassVar[tuple[str, ...]] = MODIFIERS
-    watched = (*Schema.watched, *MODIFIERS)
-    # For the settings that the table of options lacks, or has with another meaning.
-    own_checks: ClassVar[Mapping[str, Check]] = {}
+class BuiltInOptimizer(Optimizer):
+    """The base of the classes that Adamite ships.
 
-    def checks(self, for_checkpoint: bool = False) -> dict[str, Check]:
-        return {
-            key: (for_checkpoint and option.check_saved) or option.check
-            for key, option in OPTIONS.items()
-            if option.in_every_class or key in self.group_keys or key in self.optional
-        } | dict(self.own_checks)
+    In these, each setting means what the table in `arguments.py` says. They take the options of
+    `maths/modifiers.py`, which are only names to a user's rule.
+    """
 
-    def warnings_for(self, index: int, saved: Group, loaded: Group, live: Group) -> list[str]:
+    _optional_keys: ClassVar[tuple[str, ...]] = MODIFIERS
+    _watched_keys = (*Optimizer._watched_keys, *MODIFIERS)
+    # The checks of the settings that the table lacks, or has with another meaning.
+    _setting_checks: ClassVar[Mapping[str, Check]] = {}
+
+    def _checks_for_group(self, group: Group, for_checkpoint: bool = False) -> dict[str, Check]:
+        keys = *self._kind_of_group(group).keys, *self._optional_keys
+        return arguments.checks_for(keys, for_checkpoint) | dict(self._setting_checks)
+
+    def _warnings_for_loaded_group(self, index: int, saved: Group, loaded: Group, live: Group) -> list[str]:
         return [*foreign.changes(index, saved, loaded, live)]
 
-    def complete_settings(self, groups: Iterable[Group]) -> None:
-        for group in groups:
-            if group.get(CORRECTED_DECAY):
-                if PEAK_LR not in group:
-                    group[PEAK_LR] = self.peak_lr(group)
-                if isinstance(lr := group["lr"], Tensor) and _must_move(group[PEAK_LR], lr):
-                    group[PEAK_LR] = _as_tensor(group[PEAK_LR], lr.device)
-
-    def after_step(self, groups: Sequence[Group], was_skipped: Callable[[], bool | Tensor]) -> None:
-        """Raise the peak rates. Only a step does, since a scheduler may replace a rate before it is used."""
-        for group in groups:
-            if group.get(CORRECTED_DECAY):
-                lr, peak = group["lr"], group[PEAK_LR]
-                if is_dynamo_compiling() and not isinstance(peak, Tensor):
-                    # A graph would be compiled again for each float that it writes into a group.
-                    peak = group[PEAK_LR] = _as_tensor(peak, torch.device("cpu"))
-                    # Dynamo pretends that every group is capturable, and an edit would make that true.
-                    if all([param.is_cpu for param in group["params"]]):  # noqa: C419
-                        group["capturable"] = False
-                if isinstance(peak, Tensor):
-                    rate = lr.detach().reshape(()) if isinstance(lr, Tensor) else lr * torch.ones_like(peak)
-                    peak.copy_(peak.maximum(rate))
-                elif lr > peak:
-                    group[PEAK_LR] = float(lr)
-
-    def peak_lr(self, group: Group) -> Any:
-        """As in timm, it starts as the constructor's, even for a group that has a rate of its own."""
-        return self.unsaved.get(arguments.FIRST_LR)
-
-    def check_groups(self, groups: Sequence[Group]) -> None:
-        super().check_groups(groups)
+    def _check_groups(self, groups: Sequence[Group]) -> None:
+        super()._check_groups(groups)
         for group in groups:
             for key in MODIFIERS:
                 if key in group and OPTIONS[key].check(key, group[key]):
-                    self.of(group).check_option(key, group)
+                    self._check_modifier(key, group)
 
-    def check_option(self, key: str, group: Group) -> None:
-        if key not in self.optional:
-            raise ValueError(f"{key} has no meaning for {self.name}")
-        if key in (CAUTIOUS_DECAY, CORRECTED_DECAY) and self._has_l2_decay(group):
+    def _check_modifier(self, key: str, group: Group) -> None:
+        """Refuse a modifier that is switched on in a group which cannot honour it."""
+        kind = self._kind_of_group(group)
+        if key not in self._optional_keys:
+            raise ValueError(f"{key} has no meaning for {kind.name}")
+        if key in (CAUTIOUS_DECAY, CORRECTED_DECAY) and _has_l2_decay(group, kind.keys):
             raise ValueError(f"{key} changes decoupled decay, so it needs decoupled_weight_decay=True")
         if (
             key == CORRECTED_DECAY
@@ -84,16 +62,51 @@ class BuiltInSchema(Schema):
                 f"give the group a {PEAK_LR!r}"
             )
 
-    def _has_l2_decay(self, group: Group) -> bool:
-        if "decoupled_weight_decay" not in self.group_keys or group.get("decoupled_weight_decay"):
-            return False
-        return isinstance(group["weight_decay"], Tensor) or bool(group["weight_decay"] != 0)
+    def _complete_groups(self, groups: Iterable[Group]) -> None:
+        """Give each group that has `corrected_weight_decay` its peak rate."""
+        for group in groups:
+            if group.get(CORRECTED_DECAY):
+                if PEAK_LR not in group:
+                    group[PEAK_LR] = self._first_peak_lr(group)
+                if isinstance(lr := group["lr"], Tensor) and _must_move(group[PEAK_LR], lr):
+                    group[PEAK_LR] = _as_tensor(group[PEAK_LR], lr.device)
+
+    def _first_peak_lr(self, group: Group) -> Any:
+        """Return the constructor's `lr`. As in timm, it holds even for a group with a rate of its own."""
+        return self._unsaved.get(arguments.FIRST_LR)
+
+    def _after_step(self, safeguards: Safeguards, norm: Tensor | None) -> None:
+        """Raise the peak rates. Only a step does, since a scheduler may replace a rate before it is used."""
+        for group in self.param_groups:
+            if group.get(CORRECTED_DECAY):
+                _raise_peak(group)
+
+
+def _raise_peak(group: Group) -> None:
+    lr, peak = group["lr"], group[PEAK_LR]
+    if is_dynamo_compiling() and not isinstance(peak, Tensor):
+        # A graph would be compiled again for each float that it writes into a group.
+        peak = group[PEAK_LR] = _as_tensor(peak, torch.device("cpu"))
+        # Dynamo pretends that every group is capturable, and an edit would make that true.
+        if all([param.is_cpu for param in group["params"]]):  # noqa: C419
+            group["capturable"] = False
+    if isinstance(peak, Tensor):
+        rate = lr.detach().reshape(()) if isinstance(lr, Tensor) else lr * torch.ones_like(peak)
+        peak.copy_(peak.maximum(rate))
+    elif lr > peak:
+        group[PEAK_LR] = float(lr)
+
+
+def _has_l2_decay(group: Group, keys: tuple[str, ...]) -> bool:
+    if "decoupled_weight_decay" not in keys or group.get("decoupled_weight_decay"):
+        return False
+    return isinstance(group["weight_decay"], Tensor) or bool(group["weight_decay"] != 0)
 
 
 def _must_move(peak: Any, lr: Tensor) -> bool:
-    """Beside a tensor `lr` the peak is a tensor too, so that a step can raise it without reading either.
+    """Tell whether the peak has yet to become a tensor beside `lr`, which lets a step raise it unread.
 
-    A value that `check_option` will refuse stays as it is.
+    A value that `_check_modifier` will refuse stays as it is.
     """
     if isinstance(peak, Tensor):
         is_in_place = lr.is_cpu or peak.device == lr.device
@@ -102,12 +115,12 @@ def _must_move(peak: Any, lr: Tensor) -> bool:
 
 
 def _as_tensor(peak: Any, device: torch.device) -> Tensor:
-    """It has one dimension, because the compiler takes a 0-d float64 for a float, and drops writes to it."""
+    """Make a tensor of shape (1,). The compiler takes a 0-d float64 for a float, and drops writes to it."""
     one = torch.ones(1, dtype=widest_float(device), device=device)
     return one.copy_(peak.detach().reshape(1)) if isinstance(peak, Tensor) else one * float(peak)
 
 
 def _can_read_peak(group: Group) -> bool:
-    """Whether it can be read without waiting for a device."""
+    """Tell whether the peak can be read without waiting for a device."""
     peak = group[PEAK_LR]
     return not isinstance(peak, Tensor) or (peak.is_cpu and not group.get("capturable"))

@@ -1,6 +1,6 @@
-"""What `step_in_backward` leaves in `.grad` until `step()`.
+"""The stand-in that `step_in_backward` leaves in `.grad` until `step()`.
 
-Code that clips or logs gradients passes over a `None`, and would then do nothing in silence.
+Code that clips or logs gradients passes over a `None`, and would then silently do nothing.
 """
 
 import functools
@@ -23,7 +23,7 @@ _FOR_EACH: dict[str, Callable[..., Tensor]] = {
 }
 
 
-class SpentGradient(Tensor):
+class FreedGradient(Tensor):
     """Stands for a gradient that has been applied and freed. It knows only its 2-norm.
 
     Attributes:
@@ -36,20 +36,20 @@ class SpentGradient(Tensor):
     factors: list[Any]
 
     @classmethod
-    def made(
+    def create(
         cls,
         shape: torch.Size,
         dtype: torch.dtype,
         norm: Tensor,
         name_of: Callable[[], str],
         factors: list[Any],
-    ) -> "SpentGradient":
-        spent = _without_memory(shape, dtype, norm.device).as_subclass(cls)
-        spent.two_norm, spent.name_of, spent.factors = norm, name_of, factors
-        return spent
+    ) -> "FreedGradient":
+        freed = _without_memory(shape, dtype, norm.device).as_subclass(cls)
+        freed.two_norm, freed.name_of, freed.factors = norm, name_of, factors
+        return freed
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"SpentGradient(norm={self.two_norm})"
+        return f"FreedGradient(norm={self.two_norm})"
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -65,10 +65,10 @@ class SpentGradient(Tensor):
                 return first.two_norm.to(keywords.get("dtype") or first.dtype.to_real(), copy=True)
             if name in ("detach", "alias", "view"):
                 shape = torch.empty(first.shape, device="meta").view(*rest).shape if rest else first.shape
-                return cls.made(shape, first.dtype, first.two_norm, first.name_of, first.factors)
+                return cls.create(shape, first.dtype, first.two_norm, first.name_of, first.factors)
             if name == "_to_copy":
                 norm = first.two_norm.to(keywords.get("device"))
-                return cls.made(first.shape, keywords.get("dtype") or first.dtype, norm, first.name_of, [])
+                return cls.create(first.shape, keywords.get("dtype") or first.dtype, norm, first.name_of, [])
             if name in ("mul_", "zero_"):
                 first.factors.extend(rest or [0])
                 return first
@@ -77,50 +77,50 @@ class SpentGradient(Tensor):
 
 @functools.lru_cache(maxsize=256)
 def _without_memory(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """No operator ever reads or writes it, so all stand-ins of a kind share it."""
+    """Make the tensor behind a stand-in. No operator reads or writes it, so those of one kind share it."""
     with torch.inference_mode(False):
         return torch.empty((), dtype=dtype, device=device).expand(shape)
 
 
-def replace_gradient(param: Any, name_of: Callable[[], str]) -> SpentGradient:
+def replace_gradient(param: Any, name_of: Callable[[], str]) -> FreedGradient:
     grad = part = param.grad.detach() if param.grad.requires_grad else param.grad
     if is_sharded := shards.is_distributed(grad):
         grad = grad.redistribute(placements=param.placements)  # The norm of a partial sum would say nothing.
         part = grad.to_local()
     values = sparse.summed(part).values() if part.is_sparse else part
     norm = torch.linalg.vector_norm(values, dtype=torch.float32 if values.dtype == torch.float16 else None)
-    spent = stand_in = SpentGradient.made(part.shape, part.dtype, norm, name_of, [])
+    freed = stand_in = FreedGradient.create(part.shape, part.dtype, norm, name_of, [])
     if is_sharded:
         layout = {"shape": grad.shape, "stride": grad.stride()}
-        stand_in = type(grad).from_local(spent, grad.device_mesh, grad.placements, **layout)
+        stand_in = type(grad).from_local(freed, grad.device_mesh, grad.placements, **layout)
     param.grad = stand_in
-    return spent
+    return freed
 
 
-def is_spent(grad: Tensor | None) -> bool:
-    return isinstance(shards.local(grad), SpentGradient)
+def is_freed(grad: Tensor | None) -> bool:
+    return isinstance(shards.local(grad), FreedGradient)
 
 
-def refuse_scaling(gradients: Iterable[SpentGradient]) -> None:
+def refuse_scaling(gradients: Iterable[FreedGradient]) -> None:
     """Raise if one has been multiplied by anything but 1. Clipping gives them all the same factor."""
-    distinct = {id(factor): (factor, spent) for spent in gradients for factor in spent.factors}
-    for factor, spent in distinct.values():
+    distinct = {id(factor): (factor, freed) for freed in gradients for factor in freed.factors}
+    for factor, freed in distinct.values():
         if torch.as_tensor(factor).ne(1).any():
             raise RuntimeError(
-                f"the gradient of {spent.name_of()} was clipped or scaled after step_in_backward had applied "
+                f"the gradient of {freed.name_of()} was clipped or scaled after step_in_backward had applied "
                 "it, so this step was not clipped. Either turn clipping off (max_grad_norm=0 in Hugging "
                 "Face's Trainer, gradient_clip_val=None in Lightning), or remove() the handle. "
                 f"{_HOW_TO_CLIP}"
             )
 
 
-def _asks_for_two_norm(spent: Tensor, order: float = 2, dims: Any = None, keeps_dims: bool = False) -> bool:
-    return order == 2 and not keeps_dims and (not dims or len(dims) == spent.dim())
+def _asks_for_two_norm(freed: Tensor, order: float = 2, dims: Any = None, keeps_dims: bool = False) -> bool:
+    return order == 2 and not keeps_dims and (not dims or len(dims) == freed.dim())
 
 
 def _refusal(op: str, args: Any) -> str:
     operands = [x for arg in args for x in (arg if isinstance(arg, list) else [arg])]
-    name = next((x.name_of() for x in operands if isinstance(x, SpentGradient)), "a parameter")
+    name = next((x.name_of() for x in operands if isinstance(x, FreedGradient)), "a parameter")
     if op in ("add", "add_"):
         return second_gradient(name)
     return (

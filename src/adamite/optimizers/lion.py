@@ -1,3 +1,5 @@
+"""Lion: its class, with its state and its update."""
+
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,29 +9,13 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from adamite.maths import modifiers
-from adamite.optimizers.arguments import AllOptions, Group
-from adamite.optimizers.base import Optimizer
-from adamite.optimizers.built_in import BuiltInSchema
-from adamite.state import foreign
+from adamite.maths.tracing.groups import Group
+from adamite.optimizers.arguments import AllOptions
+from adamite.optimizers.built_in import BuiltInOptimizer
+from adamite.state import foreign, legacy
 
 
-class _LionSchema(BuiltInSchema):
-    optional = modifiers.CAUTIOUS_DECAY, modifiers.CORRECTED_DECAY, modifiers.CAUTION
-
-    def saved_count(self, saved: Group) -> Any:
-        """The update needs no count, so most packages keep none."""
-        return saved.get("step", 1)
-
-    def check_saved(self, saved: Group, states: list[Any], live: Group) -> None:
-        super().check_saved(saved, states, live)
-        foreign.refuse_other_maths(saved, self.name)
-        if saved.get("weight_decay") and not saved.get("weight_decouple", True):
-            raise ValueError(
-                f"it was trained with weight_decouple=False, which {self.name} does not implement"
-            )
-
-
-class Lion(Optimizer):
+class Lion(BuiltInOptimizer):
     """Lion (Chen et al., 2023), in place of timm's and lion-pytorch's. It keeps one moment.
 
         p ← p·(1 − lr·λ) − lr·sign(β₁·m + (1 − β₁)·g)
@@ -43,7 +29,7 @@ class Lion(Optimizer):
         **options: As for [`Adam`][adamite.Adam], but for `clipping_threshold`.
     """
 
-    _schema_type = _LionSchema
+    _optional_keys = modifiers.CAUTIOUS_DECAY, modifiers.CORRECTED_DECAY, modifiers.CAUTION
 
     def __init__(
         self,
@@ -66,3 +52,12 @@ class Lion(Optimizer):
         state["exp_avg"] = state["exp_avg"].lerp(g, 1 - beta2)
         kept = modifiers.kept_by_decay(p, direction, lr, group["weight_decay"], group)
         return torch.sub(kept * p, lr * modifiers.cautioned(direction, g, group))
+
+    def _read_saved_group(self, saved: Group, states: list[Any], live: Group) -> tuple[Group, list[Any]]:
+        # The update needs no count, so most packages keep none.
+        saved, states = super()._read_saved_group(saved, legacy.with_step(states, saved.get("step", 1)), live)
+        name = type(self).__name__
+        foreign.refuse_other_maths(saved, name)
+        if saved.get("weight_decay") and not saved.get("weight_decouple", True):
+            raise ValueError(f"it was trained with weight_decouple=False, which {name} does not implement")
+        return saved, states

@@ -1,3 +1,5 @@
+"""Muon: its class and its update. The same class updates the rest of a model as AdamW does."""
+
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -8,22 +10,24 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from adamite.engine.listing import describe
-from adamite.kernels.batch import Options
+from adamite.engine.listing import describe, params_in
 from adamite.maths import modifiers
 from adamite.maths.formats.slots import PACKED
-from adamite.maths.rule import Rule, rule_of
+from adamite.maths.rule import rule_of
+from adamite.maths.tracing.groups import Group
 from adamite.optimizers import values
 from adamite.optimizers.adam import AdamW
-from adamite.optimizers.adam_family import AdamSchema
-from adamite.optimizers.arguments import AllOptions, Group
-from adamite.optimizers.base import Optimizer
-from adamite.optimizers.built_in import BuiltInSchema
+from adamite.optimizers.adam_family import read_saved_adam_group
+from adamite.optimizers.arguments import AllOptions
+from adamite.optimizers.base import GroupKind, Optimizer
+from adamite.optimizers.built_in import BuiltInOptimizer
+from adamite.optimizers.values import Check
+from adamite.state import legacy
 
 USE_MUON = "use_muon"
-_MUONS_OWN = "momentum", "nesterov", "ns_coefficients", "ns_steps", "adjust_lr_fn"
 # What a group of AdamW has unless it is given others. Muon's `eps` has another meaning.
 _ADAMW_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False, "decoupled_weight_decay": True}
+_ADAMW = GroupKind("AdamW", rule_of(AdamW), ("lr", "weight_decay", *_ADAMW_DEFAULTS))
 _FOR_ADAMW_ALONE = f"give it only to the groups that have {USE_MUON!r}: False"
 
 
@@ -38,87 +42,16 @@ def _adjustment(name: str, value: Any) -> str | None:
         raise ValueError(f"Adjust learning rate function {value} is not supported: {error}") from None
 
 
-class _OfEitherGroup(BuiltInSchema):
-    # torch's Muon lacks the last three, and distributed checkpoints need the same keys on both sides.
-    optional = (*modifiers.MODIFIERS, "maximize", "foreach", "capturable")
-
-    def peak_lr(self, group: Group) -> Any:
-        """The group's own, because the rates of Muon and of AdamW are far apart."""
-        return float(next(group[key] for key in ("max_lr", "initial_lr", "lr") if key in group))
-
-
-class _AdamWSchema(_OfEitherGroup, AdamSchema):
-    own_checks: ClassVar = {USE_MUON: values.flag}
+_MUON_CHECKS: dict[str, Check] = {
+    "momentum": values.number,
+    "nesterov": values.flag,
+    "ns_coefficients": _coefficients,
+    "ns_steps": partial(values.whole_number, below=100),
+    "adjust_lr_fn": _adjustment,
+}
 
 
-class _MuonSchema(_OfEitherGroup):
-    own_checks: ClassVar = {
-        USE_MUON: values.flag,
-        "momentum": values.number,
-        "nesterov": values.flag,
-        "ns_coefficients": _coefficients,
-        "ns_steps": partial(values.whole_number, below=100),
-        "adjust_lr_fn": _adjustment,
-    }
-
-    def __init__(self, name: str, rule: Rule, keys: tuple[str, ...], fixed: Group, unsaved: Group) -> None:
-        super().__init__(name, rule, keys, fixed, unsaved)
-        self._adamw = _AdamWSchema(
-            "AdamW", rule_of(AdamW), ("lr", "weight_decay", *_ADAMW_DEFAULTS), {}, unsaved
-        )
-
-    def of(self, group: Mapping[str, Any]) -> Any:
-        return self if group.get(USE_MUON, True) else self._adamw
-
-    def options(self, group: Group) -> Options:
-        return super().options(group) if self.of(group) is self else self._adamw.options(group)
-
-    def options_of_each(self, groups: Sequence[Group]) -> list[Options]:
-        self.check_groups(groups)
-        return [*map(self.options, groups)]
-
-    def complete_settings(self, groups: Iterable[Group]) -> None:
-        for group in groups:
-            # The schedulers that cycle the momentum write Muon's key into every group.
-            if "momentum" in group and self.of(group) is not self:
-                group["betas"] = group.pop("momentum"), group["betas"][1]
-            super().complete_settings([group])
-
-    def set_unsaved(self, key: str, value: Any) -> None:
-        super().set_unsaved(key, value)
-        self._adamw.set_unsaved(key, value)
-
-    def check_groups(self, groups: Sequence[Group]) -> None:
-        super().check_groups(groups)
-        if any(group.get("state_dtype") == PACKED and self.of(group) is self for group in groups):
-            raise RuntimeError(
-                f"state_dtype='packed' needs two moments, and Muon has one: {_FOR_ADAMW_ALONE}, or use "
-                "state_dtype=torch.bfloat16"
-            )
-
-    def check_update(self, groups: Sequence[Group]) -> None:
-        """The rule writes the momentum in place before it reads these, which a user may have edited."""
-        for group in groups:
-            for key in ("ns_coefficients", "ns_steps", "adjust_lr_fn") if self.of(group) is self else ():
-                group[key] = self.own_checks[key](key, group[key])
-
-    def check_option(self, key: str, group: Group) -> None:
-        if key == modifiers.CLIPPING:
-            raise ValueError(
-                f"{key} has no meaning for Muon, whose steps have one length: {_FOR_ADAMW_ALONE}"
-            )
-        super().check_option(key, group)
-
-    def saved_count(self, saved: Group) -> Any:
-        """The update needs no count, so torch keeps none."""
-        return 1
-
-    def check_saved(self, saved: Group, states: list[Any], live: Group) -> None:
-        if "conv_mode" in saved:
-            raise ValueError(f"it was saved by timm's Muon, not by {self.name}")
-
-
-class Muon(Optimizer, torch.optim.Muon):  # type: ignore[misc]
+class Muon(BuiltInOptimizer, torch.optim.Muon):  # type: ignore[misc]
     """Muon (Jordan et al., 2024), in place of `torch.optim.Muon`, and AdamW for the rest of the model.
 
         m ← μ·m + (1 − μ)·g
@@ -144,7 +77,11 @@ class Muon(Optimizer, torch.optim.Muon):  # type: ignore[misc]
             for the groups of AdamW alone.
     """
 
-    _schema_type = _MuonSchema
+    # torch's Muon lacks the last three, and distributed checkpoints need the same keys on both sides.
+    _optional_keys = (*modifiers.MODIFIERS, "maximize", "foreach", "capturable")
+    _option_keys = (*BuiltInOptimizer._option_keys, USE_MUON)
+    _watched_keys = (*BuiltInOptimizer._watched_keys, "state_dtype")
+    _setting_checks: ClassVar = {USE_MUON: values.flag}
     _group_keys = (
         *("lr", "weight_decay", "momentum", "nesterov"),
         *("ns_coefficients", "eps", "ns_steps", "adjust_lr_fn"),
@@ -173,12 +110,11 @@ class Muon(Optimizer, torch.optim.Muon):  # type: ignore[misc]
         if is_adamw:
             param_group |= _ADAMW_DEFAULTS | param_group
         Optimizer.add_param_group(self, param_group)
-        for key in _MUONS_OWN if is_adamw else ():
+        for key in _MUON_CHECKS if is_adamw else ():
             del param_group[key]
         for index, param in enumerate(() if is_adamw else param_group["params"]):
             if param.dim() != 2 or param.is_complex():
-                first = sum(len(group["params"]) for group in self.param_groups[:-1])
-                name = describe(self.param_groups, first + index)
+                name = describe(self.param_groups, len(params_in(self.param_groups[:-1])) + index)
                 self.param_groups.pop()
                 advice = f"Give its group {USE_MUON!r}: False, as muon_groups(model) does"
                 if param.dim() == 2:
@@ -191,7 +127,7 @@ class Muon(Optimizer, torch.optim.Muon):  # type: ignore[misc]
 
     @classmethod
     def update_rule(cls, p: Tensor, g: Tensor, state: dict[str, Tensor], group: Mapping[str, Any]) -> Tensor:
-        """It is not fused, so it works in place."""
+        # This rule is never fused, so it saves memory by working in place.
         lr, momentum, (rows, columns) = group["lr"], group["momentum"], p.shape
         m = state["momentum_buffer"].lerp_(g, 1 - momentum)
         direction = _orthogonalized(g.lerp(m, momentum) if group["nesterov"] else m, group)
@@ -207,9 +143,59 @@ class Muon(Optimizer, torch.optim.Muon):  # type: ignore[misc]
             p.addcmul_(direction, -length) if isinstance(length, Tensor) else p.sub_(direction, alpha=length)
         )
 
+    def _kind_of_group(self, group: Mapping[str, Any]) -> GroupKind:
+        return self._group_kind if _uses_muon(group) else _ADAMW
+
+    def _checks_for_group(self, group: Group, for_checkpoint: bool = False) -> dict[str, Check]:
+        return super()._checks_for_group(group, for_checkpoint) | (_MUON_CHECKS if _uses_muon(group) else {})
+
+    def _complete_groups(self, groups: Iterable[Group]) -> None:
+        for group in groups:
+            # The schedulers that cycle the momentum write that one key of Muon's into every group. A group
+            # that is only being added still has all of Muon's defaults.
+            if "momentum" in group and "ns_steps" not in group and not _uses_muon(group):
+                group["betas"] = group.pop("momentum"), group["betas"][1]
+            super()._complete_groups([group])
+
+    def _first_peak_lr(self, group: Group) -> Any:
+        """Return the group's own rate, because the rates of Muon and of AdamW are far apart."""
+        return float(next(group[key] for key in ("max_lr", "initial_lr", "lr") if key in group))
+
+    def _check_groups(self, groups: Sequence[Group]) -> None:
+        super()._check_groups(groups)
+        if any(group.get("state_dtype") == PACKED and _uses_muon(group) for group in groups):
+            raise RuntimeError(
+                f"state_dtype='packed' needs two moments, and Muon has one: {_FOR_ADAMW_ALONE}, or use "
+                "state_dtype=torch.bfloat16"
+            )
+
+    def _check_modifier(self, key: str, group: Group) -> None:
+        if key == modifiers.CLIPPING and _uses_muon(group):
+            raise ValueError(
+                f"{key} has no meaning for Muon, whose steps have one length: {_FOR_ADAMW_ALONE}"
+            )
+        super()._check_modifier(key, group)
+
+    def _before_update(self, groups: Sequence[Group]) -> None:
+        """Check settings that a user may have edited. The rule reads them only after it has written."""
+        for group in filter(_uses_muon, groups):
+            for key in ("ns_coefficients", "ns_steps", "adjust_lr_fn"):
+                group[key] = _MUON_CHECKS[key](key, group[key])
+
+    def _read_saved_group(self, saved: Group, states: list[Any], live: Group) -> tuple[Group, list[Any]]:
+        if not _uses_muon(live):
+            return read_saved_adam_group(_ADAMW, saved, states, live), states
+        if "conv_mode" in saved:
+            raise ValueError(f"it was saved by timm's Muon, not by {type(self).__name__}")
+        return saved, legacy.with_step(states, 1)  # The update needs no count, so torch keeps none.
+
+
+def _uses_muon(group: Mapping[str, Any]) -> bool:
+    return bool(group.get(USE_MUON, True))
+
 
 def _orthogonalized(matrix: Tensor, group: Mapping[str, Any]) -> Tensor:
-    """The matrix with its singular values brought close to 1, for which bfloat16 is exact enough."""
+    """Bring a matrix's singular values close to 1 by Newton-Schulz iteration. bfloat16 is exact enough."""
     linear, cubic, quintic = group["ns_coefficients"]
     is_tall = matrix.shape[0] > matrix.shape[1]  # Lying on its side, it has the smaller Gram matrix.
     x = (matrix.T if is_tall else matrix).bfloat16()

@@ -1,5 +1,7 @@
+"""Schedule-free AdamW: its class and its update. `state/evaluation.py` swaps the weights for `eval()`."""
+
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,16 +11,17 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from adamite.engine import counters
+from adamite.engine.listing import listings
 from adamite.kernels.batch import Options, State
+from adamite.kernels.safeguards import Safeguards
 from adamite.kernels.tensor_ops.load_store import copy_unless
 from adamite.maths import modifiers
 from adamite.maths.coefficients import Scalar, select, widest_float
+from adamite.maths.tracing.groups import Group
 from adamite.optimizers import values
-from adamite.optimizers.arguments import AllOptions, Group
-from adamite.optimizers.base import Optimizer
-from adamite.optimizers.built_in import BuiltInSchema
-from adamite.state import evaluation
-from adamite.state.partial_loads import Handout
+from adamite.optimizers.arguments import AllOptions
+from adamite.optimizers.built_in import BuiltInOptimizer
+from adamite.state import evaluation, legacy
 
 
 class _Progress(NamedTuple):
@@ -31,7 +34,7 @@ class _Progress(NamedTuple):
 
 
 def _next(group: Mapping[str, Any]) -> tuple[_Progress, Scalar]:
-    """A group's progress after the coming step, and the share of that step in the average."""
+    """Return a group's progress after the coming step, and the share of that step in the average."""
     step = group["k"] + 1
     lr = group["lr"] * (step / select(step < group["warmup_steps"], group["warmup_steps"], step))
     lr_max = select(lr > group["lr_max"], lr, group["lr_max"])
@@ -50,90 +53,7 @@ def _any_float(name: str, value: Any) -> float:
     return float(values.number(name, value, low=-math.inf))
 
 
-class _ScheduleFreeSchema(BuiltInSchema):
-    optional = (modifiers.CLIPPING,)
-    # A compiled graph would have each value of `k` as a constant.
-    can_be_traced = False
-    # The optimizer's last state dict.
-    handout = Handout()
-    own_checks: ClassVar = {
-        "betas": _betas,
-        "master_weights": values.optional_flag,
-        "warmup_steps": values.number,
-        "train_mode": values.flag,
-        "k": values.whole_number,
-        **dict.fromkeys(("r", "weight_lr_power", *_Progress._fields[1:]), _any_float),
-    }
-
-    def options(self, group: Group) -> Options:
-        # Here a group that lacks this key differs from one that has it as False.
-        return super().options({"master_weights": None} | group)
-
-    def make_options(self, written: Sequence[Any]) -> Options:
-        """Keep masters unless the user says otherwise.
-
-        The average is implied by y and z, so it takes in the rounding errors of both. No gradient corrects
-        them, because a step has an ever smaller share in it.
-        """
-        options = super().make_options(written)
-        if options.state.master_weights is not None or options.differentiable:
-            return options
-        # Rounded to nearest, a bfloat16 v would never decay, so it is then widened too.
-        widens_v = options.state.stochastic_rounding is False
-        return options._replace(state=options.state._replace(needs_master=True, master_weights=widens_v))
-
-    def saved_count(self, saved: Group) -> Any:
-        return saved.get("k")
-
-    def translated(self, saved: Group, states: list[Any]) -> tuple[Group, list[Any]]:
-        return super().translated(saved, [*map(self._without_unloaded_step, states)])
-
-    def _without_unloaded_step(self, state: Any) -> Any:
-        """Leave out a count that was not loaded although the rest was, so that the group's is taken.
-
-        Only a count of −0 can be one: see `_mark_new_counts`.
-        """
-        step = state.get("step") if isinstance(state, Mapping) else None
-        if not isinstance(step, Tensor) or step.is_meta or not step.eq(0).logical_and(step.signbit()).all():
-            return state
-        # The file may lack this parameter altogether. If a copy was filled, only the values can show that.
-        v = state.get("exp_avg_sq")
-        if self.handout.was_written(v) or (isinstance(v, Tensor) and not v.is_meta and v.any()):
-            return {key: value for key, value in state.items() if key != "step"}
-        return state
-
-    def check_update(self, groups: Sequence[Group]) -> None:
-        if not all(group["train_mode"] for group in groups):
-            raise RuntimeError(
-                f"{self.name} is not in train mode: call optimizer.train() before training, and "
-                "optimizer.eval() before evaluating or saving the model. To create its state for a "
-                "distributed checkpoint, call adamite.init_state(optimizer)"
-            )
-        self.place_progress(groups)
-
-    def place_progress(self, groups: Sequence[Group]) -> None:
-        """Where a step keeps its counters on the device, so as not to wait, the progress joins them."""
-        for group in groups:
-            if not group["params"] or ((param := group["params"][0]).is_cpu and not group["capturable"]):
-                continue
-            is_on_device = isinstance(group["lr"], Tensor) and not group["lr"].is_cpu
-            if is_on_device or counters.are_created_on_device(param, self.options(group)):
-                place = partial(torch.as_tensor, dtype=widest_float(param.device), device=param.device)
-                group.update({key: place(group[key]) for key in _Progress._fields})
-
-    @torch.no_grad()
-    def after_step(self, groups: Sequence[Group], was_skipped: Callable[[], bool | Tensor]) -> None:
-        skip = was_skipped()
-        for group in groups:
-            progress = _next(group)[0]._asdict()
-            if isinstance(group["k"], Tensor):
-                for key, value in progress.items():
-                    copy_unless(skip, group[key], value)
-            elif not skip:
-                group.update({key: x if key == "k" else float(x) for key, x in progress.items()})
-
-
-class AdamWScheduleFree(Optimizer):
+class AdamWScheduleFree(BuiltInOptimizer):
     """Schedule-free AdamW (Defazio et al., 2024), in place of the class in `schedulefree`.
 
     It needs no scheduler. Call `train()` before training, and `eval()` before evaluating or saving the model.
@@ -159,8 +79,16 @@ class AdamWScheduleFree(Optimizer):
         **options: As for `Adam`. Of those that change the update, it takes `clipping_threshold`.
     """
 
-    _schema_type = _ScheduleFreeSchema
-    _schema: _ScheduleFreeSchema
+    _optional_keys = (modifiers.CLIPPING,)
+    _setting_checks: ClassVar = {
+        "betas": _betas,
+        "master_weights": values.optional_flag,
+        "warmup_steps": values.number,
+        "train_mode": values.flag,
+        "k": values.whole_number,
+        **dict.fromkeys(("r", "weight_lr_power", *_Progress._fields[1:]), _any_float),
+    }
+    _can_be_in_graph = False  # A compiled graph would have each value of `k` as a constant.
 
     def __init__(  # type: ignore[misc]
         self,
@@ -203,12 +131,12 @@ class AdamWScheduleFree(Optimizer):
         self._switch(to_training=False)
 
     def _switch(self, to_training: bool) -> None:
-        if self._stepper.holds_averages:  # The end of `ema_weights` would undo it.
-            self._stepper.after_averages.append(partial(self._switch, to_training))
+        if self._runtime_state.holds_ema:  # The end of `ema_weights` would undo it.
+            self._runtime_state.after_ema.append(partial(self._switch, to_training))
             return
         groups = [group for group in self.param_groups if group["train_mode"] != to_training]
         members: dict[Tensor, tuple[State, Any, Any]] = {
-            param: (self.state[param], self._schema.options(group), group["betas"][0])
+            param: (self.state[param], self._options_for_group(group), group["betas"][0])
             for group in groups
             for param in group["params"]
             if self.state.get(param, {}).get("step")
@@ -219,11 +147,9 @@ class AdamWScheduleFree(Optimizer):
             group["train_mode"] = to_training
 
     def state_dict(self) -> dict[str, Any]:
-        """The state and groups, in torch's format."""
+        """Return the state and the groups, in torch's format."""
         self._mark_new_counts()
-        saved = super().state_dict()
-        self._schema.handout = self._stepper.handout
-        return saved
+        return super().state_dict()
 
     @torch.inference_mode()  # In which any tensor may be written.
     def _mark_new_counts(self) -> None:
@@ -232,11 +158,10 @@ class AdamWScheduleFree(Optimizer):
         `schedulefree` saves no `step`. A distributed load of its file leaves ours at 0, and the next update
         would discard z. The sign tells such a count from a 0 that a file really holds.
         """
-        for group in self.param_groups:
-            zero = -0.0 if not isinstance(group["k"], Tensor) and group["k"] == 0 else 0.0
-            for param in group["params"]:
-                if isinstance(step := self.state.get(param, {}).get("step"), Tensor):
-                    step.masked_fill_(step == 0, zero)
+        for _, _, group, _, state in listings(self.param_groups, self.state):
+            if isinstance(step := state.get("step"), Tensor):
+                is_new = not isinstance(group["k"], Tensor) and group["k"] == 0
+                step.masked_fill_(step == 0, -0.0 if is_new else 0.0)
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
@@ -247,7 +172,68 @@ class AdamWScheduleFree(Optimizer):
         self._align_groups()
 
     def _align_groups(self) -> None:
-        """A group that is added while training is trained too, though `schedulefree` does not mark it."""
+        """Put all groups in one mode. `schedulefree` trains a late group, but does not mark it so."""
         for group in self.param_groups:
             group["train_mode"] = self.param_groups[0]["train_mode"]
-        self._schema.place_progress(self.param_groups)
+        self._place_progress(self.param_groups)
+
+    def _place_progress(self, groups: Sequence[Group]) -> None:
+        """Move a group's progress to the device if its counters are there, so that a step need not wait."""
+        for group in groups:
+            if not group["params"] or ((param := group["params"][0]).is_cpu and not group["capturable"]):
+                continue
+            is_on_device = isinstance(group["lr"], Tensor) and not group["lr"].is_cpu
+            if is_on_device or counters.are_created_on_device(param, self._options_for_group(group)):
+                place = partial(torch.as_tensor, dtype=widest_float(param.device), device=param.device)
+                group.update({key: place(group[key]) for key in _Progress._fields})
+
+    def _make_options(self, group: Group) -> Options:
+        """Keep masters unless the group has `master_weights=False`.
+
+        The average is implied by y and z, so it takes in the rounding errors of both. No gradient corrects
+        them, because a step has an ever smaller share in it.
+        """
+        options = super()._make_options({"master_weights": None} | group)
+        if options.state.master_weights is not None or options.differentiable:
+            return options
+        # Rounded to nearest, a bfloat16 v would never decay, so it is then widened too.
+        widens_v = options.state.stochastic_rounding is False
+        return options._replace(state=options.state._replace(needs_master=True, master_weights=widens_v))
+
+    def _before_update(self, groups: Sequence[Group]) -> None:
+        if not all(group["train_mode"] for group in groups):
+            raise RuntimeError(
+                f"{type(self).__name__} is not in train mode: call optimizer.train() before training, and "
+                "optimizer.eval() before evaluating or saving the model. To create its state for a "
+                "distributed checkpoint, call adamite.init_state(optimizer)"
+            )
+        self._place_progress(groups)
+
+    @torch.no_grad()
+    def _after_step(self, safeguards: Safeguards, norm: Tensor | None) -> None:
+        skip = safeguards.skips(norm)
+        for group in self.param_groups:
+            progress = _next(group)[0]._asdict()
+            if isinstance(group["k"], Tensor):
+                for key, value in progress.items():
+                    copy_unless(skip, group[key], value)
+            elif not skip:
+                group.update({key: x if key == "k" else float(x) for key, x in progress.items()})
+
+    def _read_saved_group(self, saved: Group, states: list[Any], live: Group) -> tuple[Group, list[Any]]:
+        states = legacy.with_step([*map(self._without_unloaded_step, states)], saved.get("k"))
+        return super()._read_saved_group(saved, states, live)
+
+    def _without_unloaded_step(self, state: Any) -> Any:
+        """Leave out a count that was not loaded although the rest was, so that the group's is taken.
+
+        Only a count of −0 can be one: see `_mark_new_counts`.
+        """
+        step = state.get("step") if isinstance(state, Mapping) else None
+        if not isinstance(step, Tensor) or step.is_meta or not step.eq(0).logical_and(step.signbit()).all():
+            return state
+        # The file may lack this parameter altogether. If a copy was filled, only the values can show that.
+        v, saved_versions = state.get("exp_avg_sq"), self._runtime_state.saved_versions
+        if saved_versions.was_written(v) or (isinstance(v, Tensor) and not v.is_meta and v.any()):
+            return {key: value for key, value in state.items() if key != "step"}
+        return state

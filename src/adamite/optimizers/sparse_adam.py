@@ -1,21 +1,21 @@
 """SparseAdam. It gives its step size to the update in `maths/adam.py`, which it shares with Adam."""
 
-from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from adamite import _torch
-from adamite.engine.listing import describe
+from adamite.engine.listing import describe, params_in
 from adamite.kernels.batch import Options, State
 from adamite.maths.coefficients import Algorithm, Clock, Hyperparameters, StepSize
 from adamite.maths.formats.slots import STEP, StateOptions
 from adamite.maths.rule import rule_of
+from adamite.maths.tracing.groups import Group
 from adamite.optimizers import values
-from adamite.optimizers.adam_family import AdamFamily, AdamSchema
+from adamite.optimizers.adam_family import AdamFamily
 from adamite.optimizers.list_step import as_group, step_lists
 
 
@@ -55,19 +55,6 @@ def sparse_adam(
     step_lists(params, grads, state, as_group(lr, beta1, beta2, eps, maximize), options)
 
 
-class _SparseSchema(AdamSchema):
-    optional = ()
-    own_checks = {"eps": partial(values.positive, label="epsilon value")}  # noqa: RUF012
-
-    def make_options(self, written: Sequence[Any]) -> Options:
-        options = super().make_options(written)
-        return options._replace(state=options.state._replace(sparse=options.state.sparse or "lazy"))
-
-    def finish_state(self, state: State, param: Tensor) -> State:
-        """torch's class counts in integers, and its checkpoints have them."""
-        return state | {STEP.key: int(state[STEP.key])} if STEP.key in state else state
-
-
 class SparseAdam(AdamFamily, torch.optim.SparseAdam):
     """Adam on the entries that a sparse gradient lists, in place of `torch.optim.SparseAdam`.
 
@@ -82,7 +69,8 @@ class SparseAdam(AdamFamily, torch.optim.SparseAdam):
     _algorithm = SPARSE_ADAM
     _group_keys = ("lr", "betas", "eps", "maximize")
     _has_plain_step = False
-    _schema_type = _SparseSchema
+    _optional_keys = ()
+    _setting_checks: ClassVar = {"eps": partial(values.positive, label="epsilon value")}
 
     def __init__(
         self,
@@ -93,7 +81,7 @@ class SparseAdam(AdamFamily, torch.optim.SparseAdam):
         maximize: bool = False,
     ) -> None:
         AdamFamily.__init__(self, params, {"lr": lr, "betas": betas, "eps": eps, "maximize": maximize}, {})
-        for position, param in enumerate(param for group in self.param_groups for param in group["params"]):
+        for position, param in enumerate(params_in(self.param_groups)):
             if param.layout != torch.strided:
                 raise ValueError(
                     f"{describe(self.param_groups, position)}: SparseAdam requires dense parameter tensors"
@@ -105,9 +93,9 @@ class SparseAdam(AdamFamily, torch.optim.SparseAdam):
 
     @_torch.outside_dynamo
     def _update_parameters(self) -> None:
-        """The step turns each integer count into a tensor, and this turns it back."""
+        """Make a step, and turn each count back into an integer, which the step has made a tensor."""
         counts: dict[Tensor, int] = {}
-        for position, param in enumerate(param for group in self.param_groups for param in group["params"]):
+        for position, param in enumerate(params_in(self.param_groups)):
             if param.grad is None:
                 continue
             if not param.grad.is_sparse:
@@ -119,3 +107,11 @@ class SparseAdam(AdamFamily, torch.optim.SparseAdam):
         super()._update_parameters()
         for param, count in counts.items():
             self.state[param][STEP.key] = count
+
+    def _make_options(self, group: Group) -> Options:
+        options = super()._make_options(group)
+        return options._replace(state=options.state._replace(sparse=options.state.sparse or "lazy"))
+
+    def _finish_loaded_state(self, state: State, param: Tensor) -> State:
+        """Keep `step` an integer, as torch's class and its checkpoints do."""
+        return state | {STEP.key: int(state[STEP.key])} if STEP.key in state else state

@@ -3,33 +3,30 @@
 Such a rule may draw random numbers, count its calls or talk to other ranks, so it cannot be tried out first.
 """
 
-from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Iterator, MutableMapping
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from adamite.engine.plan import Job
+from adamite.engine.planner import Step
 from adamite.kernels import devices
 from adamite.kernels.batch import State
 from adamite.kernels.unfused import Unfused
 
 
 @contextmanager
-def on_error(
-    jobs: Sequence[Job],
-    proven: set[Hashable],
-    states: MutableMapping[Tensor, State],
-    new: Mapping[int, Tensor],
-) -> Iterator[None]:
+def on_error(step: Step, proven: set[Hashable], states: MutableMapping[Tensor, State]) -> Iterator[None]:
     """Restore the parameters and their state if the block raises, from copies that are kept on the host.
 
     Args:
-        jobs: What the block runs. Only those up to the last that has an unproven case are copied.
+        step: What the block runs. Only its jobs up to the last that has an unproven case are copied.
         proven: The cases on which the rule has run without raising. Those of this step are added.
-        states: The optimizer's `state`.
-        new: By position, the parameters that had no state before this step. They lose it again.
+        states: The optimizer's `state`. A parameter that had none before this step loses it again.
     """
+    jobs, given = step.jobs, step.batch.distributed or step.batch
+    new = {given.positions[index]: given.params[index] for index in step.new}
     unproven = [_cases(job) - proven for job in jobs]
     last = max((index for index, cases in enumerate(unproven) if cases), default=-1)
     tensors: list[Tensor] = []

@@ -16,7 +16,7 @@ from adamite.kernels.batch import Options, State
 from adamite.maths.adam import EXP_AVG, EXP_AVG_SQ
 from adamite.maths.formats import slots
 from adamite.maths.formats.slots import PACKED_MOMENTS
-from adamite.optimizers.arguments import Group
+from adamite.maths.tracing.groups import Group
 from adamite.state import packed_moments
 
 # Newer releases save the tensors one level down, under this key.

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 from adamite.maths.adam import MU_PRODUCT
-from adamite.optimizers.arguments import Group
+from adamite.maths.tracing.groups import Group
 from adamite.state import legacy
 
 _NOT_IN_NADAMW = "amsgrad", "differentiable", "fused", "decoupled_weight_decay", "momentum_decay"

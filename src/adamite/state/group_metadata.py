@@ -14,7 +14,7 @@ from torch import Tensor
 from adamite.kernels import memory
 from adamite.maths.formats.slots import STEP, WEIGHT_EMA
 from adamite.maths.modifiers import PEAK_LR
-from adamite.optimizers.arguments import Group
+from adamite.maths.tracing.groups import Group
 
 # It holds `{"1500 in 3": {}}` if three parameters have an average, and their step counts add up to 1,500.
 # torch's optimizers carry it along unchanged, so a higher sum shows that the averages have missed steps.

@@ -3,7 +3,7 @@
 Both `load_state_dict` and `__setstate__` come through here.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,12 @@ from torch import Tensor
 from adamite.engine import counters
 from adamite.kernels.batch import Options, State
 from adamite.maths.adam import MU_PRODUCT
-from adamite.optimizers.arguments import OPTIONS, REQUIRED, Group
+from adamite.maths.formats.slots import STEP
+from adamite.maths.tracing.groups import Group
 
 
-def migrate_group(saved: Mapping[str, Any], keys: tuple[str, ...]) -> Group:
-    """`keys` are those that a group of the loading class has."""
+def migrate_group(saved: Mapping[str, Any], keys: tuple[str, ...], defaults: Mapping[str, Any]) -> Group:
+    """Bring a group up to date. It needs these `keys`, and takes those that it lacks from `defaults`."""
     group = dict(saved)
     if "momentum_decay" in keys and "schedule_decay" in group:  # timm's Nadam.
         group["momentum_decay"] = group.pop("schedule_decay")
@@ -24,8 +25,8 @@ def migrate_group(saved: Mapping[str, Any], keys: tuple[str, ...]) -> Group:
         del group["buffer"]
         group["decoupled_weight_decay"] = True
     for key in keys:  # An older release did not have all of them yet.
-        if key in OPTIONS and OPTIONS[key].default is not REQUIRED:
-            group.setdefault(key, OPTIONS[key].default)
+        if key in defaults:
+            group.setdefault(key, defaults[key])
     return group
 
 
@@ -47,6 +48,33 @@ def migrate_state(saved: Mapping[str, Any], param: Tensor, options: Options) -> 
         elif isinstance(value, Tensor) and value.shape == (1,):
             state[key] = value.view(())  # Not a copy: other processes may share its memory.
     return state
+
+
+def with_step(states: Sequence[Any], count: Any) -> list[Any]:
+    """Give each saved state that has no `step` this count, for a package that keeps none there."""
+
+    def lacks_step(state: Any) -> bool:
+        return count is not None and isinstance(state, Mapping) and bool(state) and STEP.key not in state
+
+    return [{STEP.key: count, **state} if lacks_step(state) else state for state in states]
+
+
+def migrate_attributes(pickled: dict[str, Any]) -> dict[str, Any]:
+    """Bring an optimizer's pickled attributes up to date.
+
+    A subclass whose `__getstate__` returns `self.__dict__` has saved private objects of its release too.
+    """
+    attributes = {key: value for key, value in pickled.items() if not isinstance(value, Retired)}
+    if isinstance(report := pickled.get("_report"), Retired):
+        attributes["_reported"] = vars(report)
+    return attributes
+
+
+class Retired:
+    """Stands in for an object of a private class that an earlier release had, when a pickle names it."""
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
 
 
 def as_flag(value: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from adamite.optimizers.arguments import Group
+from adamite.maths.tracing.groups import Group
 
 _short = reprlib.repr
 

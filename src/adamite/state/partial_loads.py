@@ -19,7 +19,7 @@ from adamite.kernels import memory
 from adamite.kernels.batch import State
 from adamite.maths.formats.slots import SLOTS, STEP, WEIGHT_EMA, first_array_in
 from adamite.maths.formats.storage import as_real
-from adamite.optimizers.arguments import Group
+from adamite.maths.tracing.groups import Group
 from adamite.state import group_metadata
 
 MOMENTS_LEFT_OUT = (

@@ -17,12 +17,12 @@ from adamite.maths.coefficients import as_scalar
 from adamite.maths.formats import slots
 from adamite.maths.formats.slots import Shape, Slot, is_left_over_master
 from adamite.maths.tracing.groups import Group
-from adamite.optimizers.schema import Schema
 from adamite.state import arrays, bitsandbytes, foreign, legacy, packed_moments
 
 
-def read(schema: Schema, param: Tensor, saved: Any, owned: State, options: Options, group: Group) -> State:
-    """`owned` is the live state, whose tensors are kept if the file holds the very same."""
+def read(name: str, param: Tensor, saved: Any, owned: State, options: Options, group: Group) -> State:
+    """`name` is the class's, for messages. `owned` is
+    the live state, whose tensors are kept if the file holds the very same."""
     if not isinstance(saved, Mapping):
         raise ValueError(f"it is a {type(saved).__name__}, not a dict")
     if options.rule.traits.moments and bitsandbytes.is_its_state(saved):
@@ -56,7 +56,7 @@ def read(schema: Schema, param: Tensor, saved: Any, owned: State, options: Optio
         if key in wanted or not slot.is_disposable or is_left_over_master(slot, param):
             state[key] = array
     state = packed_moments.converted(param, state, options)
-    foreign.check_state(state, wanted.keys(), schema.name)
+    foreign.check_state(state, wanted.keys(), name)
     if saved and (
         missing := [key for key, slot in wanted.items() if not (slot.is_disposable or key in state)]
     ):
@@ -71,7 +71,7 @@ def read(schema: Schema, param: Tensor, saved: Any, owned: State, options: Optio
             new[key] = _read_counter(slot, value, param, options, owned.get(key))
         elif not _was_spoilt_by_torch(slot, value, param, options):
             new[key] = _read_array(slot, value, param, options, owned.get(key))
-    return schema.finish_state(new, param)
+    return new
 
 
 def _was_spoilt_by_torch(slot: Slot, value: Tensor, param: Tensor, options: Options) -> bool:

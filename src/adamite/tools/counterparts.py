@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from adamite.maths.tracing.groups import Group
 from adamite.optimizers import ademamix
 from adamite.optimizers.adam import Adam, AdamW
-from adamite.optimizers.arguments import Group
 from adamite.optimizers.lion import Lion
 from adamite.optimizers.muon import Muon
 from adamite.optimizers.nadam import NAdam

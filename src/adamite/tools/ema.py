@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 
 from adamite.engine import ema, shards
 from adamite.maths.formats.slots import WEIGHT_EMA
-from adamite.optimizers.base import internals
+from adamite.optimizers.base import check_model
 from adamite.tools import weights
-from adamite.tools.owners import Held, Holdings, Optimizers, check_model, reshard
+from adamite.tools.owners import Held, Holdings, Optimizers
 
 
 def ema_state_dict(model: Module, optimizer: Optimizers, *others: Optimizer) -> dict[str, Any]:
@@ -57,17 +57,17 @@ def ema_weights(optimizer: Optimizers, model: Module | None = None) -> Iterator[
         check_model(model, holdings.params)
         holdings.warn_of_the_rest(model, stacklevel=3)
     _check_shards_are_reached(holdings, model)
-    steppers = {(stepper := internals(ours).stepper): stepper.holds_averages for ours in holdings.ours}
+    runtimes = {(runtime := ours._runtime_state): runtime.holds_ema for ours in holdings.ours}
     try:
-        for stepper in steppers:
-            stepper.holds_averages = True
+        for runtime in runtimes:
+            runtime.holds_ema = True
         with swapped_in(readers, model):
             yield
     finally:
-        for stepper, is_nested in steppers.items():
-            stepper.holds_averages = is_nested
-            while stepper.after_averages and not is_nested:
-                stepper.after_averages.pop(0)()
+        for runtime, is_nested in runtimes.items():
+            runtime.holds_ema = is_nested
+            while runtime.after_ema and not is_nested:
+                runtime.after_ema.pop(0)()
     _check_shards_are_reached(holdings, model)  # A module above `model` may have gathered them in the block.
 
 
@@ -123,6 +123,6 @@ def _assign(values: Iterable[tuple[Tensor, Tensor]], model: Module | None) -> No
     """Overwrite the weights, and drop the copies that autocast and FSDP2 keep between forward passes."""
     torch.clear_autocast_cache()
     if model is not None:
-        reshard(model)
+        shards.reshard(model)
     for param, value in values:
         param.copy_(value)

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from adamite.engine import shards
 from adamite.engine.examine import predict_route
 from adamite.engine.listing import listings
-from adamite.optimizers.base import Optimizer, internals, unwrapped
+from adamite.optimizers.base import Optimizer, unwrapped
 
 _HEADINGS = ("group", "path", "reason", "dtype", "device", "tensors", "elements", "state bytes", "parameters")
 _NUMERIC = ("tensors", "elements", "state bytes")
@@ -65,15 +65,15 @@ def _names(rows: list[_Row]) -> str:
 
 
 def _rows(optimizer: Optimizer) -> Iterator[tuple[tuple[str, ...], _Row]]:
-    schema, stepper, _ = internals(optimizer)
+    runtime = optimizer._runtime_state
     labels = [
         str(group["param_names"][index] if index < len(group.get("param_names", ())) else index)
         for group in optimizer.param_groups
         for index in range(len(group["params"]))
     ]
     for position, group_id, group, param, state in listings(optimizer.param_groups, optimizer.state):
-        options, local = schema.options(group), shards.local(param)
-        if state and (route := stepper.planner.last_route(position, options, group)):
+        options, local = optimizer._options_for_group(group), shards.local(param)
+        if state and (route := runtime.planner.last_route(position, options, group)):
             path, reason = route.kernel.name, route.reason
         else:
             path, reason = predict_route(param, state, options, group)

@@ -12,10 +12,9 @@ from adamite.engine.listing import describe
 from adamite.kernels.batch import Options, State
 from adamite.maths.formats.slots import SLOTS, StateOptions
 from adamite.maths.modifiers import MODIFIERS, PEAK_LR
-from adamite.maths.tracing.groups import CHECKED_KEYS
+from adamite.maths.tracing.groups import CHECKED_KEYS, Group
 from adamite.optimizers import arguments
-from adamite.optimizers.arguments import Group
-from adamite.optimizers.base import internals, unwrapped
+from adamite.optimizers.base import unwrapped
 from adamite.state import packed_moments, saved_state
 from adamite.state.group_metadata import EMA_STEPS
 
@@ -41,20 +40,21 @@ def torch_state_dict(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         >>> torch.optim.AdamW([weight]).load_state_dict(torch_state_dict(optimizer))
     """
     ours = unwrapped(optimizer, "torch_state_dict")
-    schema, states = internals(ours).schema, {}
+    kind, states = ours._group_kind, {}
     if not (
-        isinstance(ours, torch.optim.Muon)
-        or (isinstance(ours, _TORCH_CLASSES) and schema.rule.traits.moments)
+        isinstance(ours, torch.optim.Muon) or (isinstance(ours, _TORCH_CLASSES) and kind.rule.traits.moments)
     ):
         raise TypeError(f"torch_state_dict() cannot serve {type(ours).__name__}, which torch.optim lacks")
-    if any(schema.of(group) is not schema for group in ours.param_groups):
+    if any(ours._kind_of_group(group) is not kind for group in ours.param_groups):
         raise ValueError(
             "torch_state_dict() cannot serve a group with use_muon=False, which torch's Muon lacks"
         )
     if isinstance(ours, torch.optim.Muon):
         _refuse_what_torchs_muon_ignores(ours.param_groups)
     saved = ours.state_dict()
-    members = [(param, schema.options(group)) for group in ours.param_groups for param in group["params"]]
+    members = [
+        (param, ours._options_for_group(group)) for group in ours.param_groups for param in group["params"]
+    ]
     keys = [key for group in saved["param_groups"] for key in group["params"]]
     for position, (key, (param, options)) in enumerate(zip(keys, members)):
         try:

@@ -15,7 +15,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from adamite import _torch
-from adamite.optimizers.arguments import Group
+from adamite.maths.tracing.groups import Group
 
 _LINK = "adamite_link"
 

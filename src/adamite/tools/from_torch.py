@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 
 from adamite import _torch
 from adamite.maths.modifiers import MODIFIERS
+from adamite.maths.tracing.groups import Group
 from adamite.optimizers import arguments
-from adamite.optimizers.arguments import Group
 from adamite.optimizers.base import Optimizer as Ours
-from adamite.optimizers.base import innermost, internals
+from adamite.optimizers.base import innermost
 from adamite.state import group_metadata
 from adamite.tools import counterparts, forwarding
 from adamite.tools.counterparts import NAMESAKES
@@ -47,7 +47,7 @@ def from_torch(optimizer: Optimizer, **options: Any) -> Ours:
     given = [{key: _own(options.get(key, x)) for key, x in group.items()} for group in groups]
     ours: Ours = kind(list(map(group_metadata.removed, given)), **settings | options)
 
-    if isinstance(live := innermost(theirs), Ours) and internals(live).stepper.before_step is not None:
+    if isinstance(live := innermost(theirs), Ours) and live._runtime_state.finish_backward is not None:
         raise ValueError(
             "from_torch() cannot convert an optimizer that steps in backward; remove() that first"
         )
@@ -109,7 +109,7 @@ def _source(theirs: Optimizer) -> _Source:
     names = {*_torch.constructor_arguments(kind), *MODIFIERS, "maximize", "capturable"}
     if isinstance(theirs, Ours):
         hints = dict.fromkeys(defaults.keys() & {"foreach", "fused"})
-        defaults, groups = internals(theirs).schema.unsaved | defaults | hints, [x | hints for x in groups]
+        defaults, groups = theirs._unsaved | defaults | hints, [x | hints for x in groups]
         names |= arguments.OwnOptions.__optional_keys__
     elif type(theirs) not in NAMESAKES:
         defaults, *groups = counterparts.settings_of(theirs)
@@ -136,7 +136,7 @@ def _namesake(optimizer: object) -> Any:
         return ours
     if isinstance(optimizer, Ours):
         # Under `patch`, this is what a script gets that builds torch's class in order to convert it.
-        if kind in NAMESAKES.values() and arguments.PATHS_ARE_HINTS in internals(optimizer).schema.unsaved:
+        if kind in NAMESAKES.values() and arguments.PATHS_ARE_HINTS in optimizer._unsaved:
             return kind
         raise TypeError(f"from_torch() was given Adamite's own {kind.__name__}, which needs no converting")
     if kind not in NAMESAKES:

@@ -10,7 +10,7 @@ from adamite.engine.checks import check_options
 from adamite.engine.listing import listings, named
 from adamite.kernels.batch import ParameterError
 from adamite.optimizers.base import Optimizer as Ours
-from adamite.optimizers.base import internals, unwrapped
+from adamite.optimizers.base import unwrapped
 from adamite.state.conform import PendingStates
 
 
@@ -37,16 +37,16 @@ def init_state(optimizer: Optimizer) -> None:
 
 def allocate(optimizer: Ours, is_wanted: Callable[[Tensor], bool]) -> None:
     """Give the wanted parameters the state that a step would, or raise and give it to none."""
-    schema, stepper, _ = internals(optimizer)
-    pending = PendingStates(stepper.preserved, stepper.has_stepped)
+    runtime = optimizer._runtime_state
+    pending = PendingStates(runtime.preserved_dtypes, runtime.has_stepped)
     try:
         for position, _, group, param, state in listings(optimizer.param_groups, optimizer.state):
             if is_wanted(param):
                 if is_lazy(param):
                     raise ParameterError(position, "it has no shape yet; run the model once first")
-                check_options(options := schema.options(group))
+                check_options(options := optimizer._options_for_group(group))
                 new = pending.ensure_state(param, state, options, group, position)
-                new.update(schema.finish_state(new, param))
+                new.update(optimizer._finish_loaded_state(new, param))
     except ParameterError as error:
         raise named(optimizer.param_groups, error) from None
     pending.commit(optimizer.state)

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from adamite.optimizers.arguments import Group
+from adamite.engine import shards
+from adamite.maths.tracing.groups import Group
 from adamite.optimizers.muon import USE_MUON
-from adamite.tools.owners import reshard
 
 Head: TypeAlias = str | nn.Module | Tensor
 
@@ -46,7 +46,7 @@ def muon_groups(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    reshard(model)
+    shards.reshard(model)
     named = dict(model.named_parameters())
     if lazy := [name for name, param in named.items() if is_lazy(param)]:
         raise ValueError(f"parameter {lazy[0]!r} has no shape yet; run the model once first")

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,7 +18,7 @@ from adamite.maths.formats.slots import StateOptions
 from adamite.maths.rule import rule_of
 from adamite.optimizers.adam import Adam
 from adamite.optimizers.base import Optimizer as Ours
-from adamite.optimizers.base import innermost, internals, unwrapped
+from adamite.optimizers.base import innermost, unwrapped
 
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer]
 
@@ -62,16 +62,20 @@ class Holdings:
         if not self.ours:
             unwrapped(listed[0] if listed else None, caller)
         for optimizer in listed:
-            schema = internals(optimizer.optim).schema if optimizer in self._zeros else None
             for group in optimizer.param_groups:
-                options = schema.options(group) if schema else _NO_OPTIONS
+                options = (
+                    optimizer.optim._options_for_group(group) if optimizer in self._zeros else _NO_OPTIONS
+                )
                 for param in group["params"]:
                     self.held.setdefault(id(param), [Held(param, {}, options)])
 
     def _add_ours(self, optimizer: Ours) -> None:
         self.ours.append(optimizer)
-        schema = internals(optimizer).schema
-        members = [(p, schema.options(group)) for group in optimizer.param_groups for p in group["params"]]
+        members = [
+            (p, optimizer._options_for_group(group))
+            for group in optimizer.param_groups
+            for p in group["params"]
+        ]
         for position, (param, options) in enumerate(members):
             held = Held(param, optimizer.state.get(param, {}), options, optimizer, position)
             self.held.setdefault(id(param), []).append(held)
@@ -87,9 +91,9 @@ class Holdings:
     def wait_for_offloaded_state(self) -> None:
         offload.wait_for(x for each in self.held.values() for held in each for x in held.state.values())
 
-    def refuse_while_averaged(self) -> None:
+    def refuse_while_ema_is_held(self) -> None:
         for optimizer in self.ours:
-            internals(optimizer).stepper.refuse_while_averaged(f"{self._caller}()")
+            optimizer._runtime_state.refuse_while_ema_is_held(f"{self._caller}()")
 
     def readers(
         self, has_value: Callable[[Held], object], read: Callable[[Held], Tensor]
@@ -135,23 +139,6 @@ def _from_rank(zero: Any, rank: int, param: Tensor, read: Callable[[], Tensor] |
         value.copy_(read())
     torch.distributed.broadcast(value, group=zero.process_group, group_src=rank)
     return value
-
-
-def check_model(model: Module, params: Iterable[Tensor]) -> None:
-    """Raise unless it is a module with some of these parameters. An FSDP2 model is left resharded."""
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    reshard(model)
-    if set(map(id, params)).isdisjoint(map(id, model.parameters())):
-        raise ValueError("the optimizer has none of this model's parameters")
-
-
-def reshard(model: Module) -> None:
-    """Make FSDP2 drop the whole copies that it keeps between passes, and show its sharded parameters."""
-    if fsdp := sys.modules.get("torch.distributed.fsdp"):
-        for module in model.modules():
-            if isinstance(module, fsdp.FSDPModule):
-                module.reshard()
 
 
 def some(names: Sequence[str]) -> str:

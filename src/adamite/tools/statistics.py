@@ -6,7 +6,7 @@ from torch.optim import Optimizer
 
 from adamite.engine import norms
 from adamite.maths.formats.storage import Squares, as_real
-from adamite.optimizers.base import internals, unwrapped
+from adamite.optimizers.base import unwrapped
 from adamite.state import masters
 
 
@@ -31,20 +31,22 @@ def statistics(optimizer: Optimizer) -> dict[str | int, dict[str, float]]:
         {'weight': {'grad_norm': 2.0, 'update_norm': 1.0, 'weight_norm': 5.0}}
     """
     ours = unwrapped(optimizer, "statistics")
-    schema, stepper, _ = internals(ours)
-    if not (stepper.measured or any(schema.options(group).track_norms for group in ours.param_groups)):
+    runtime = ours._runtime_state
+    if not (
+        runtime.measured or any(ours._options_for_group(group).track_norms for group in ours.param_groups)
+    ):
         raise ValueError(
             "statistics() needs an optimizer with track_norms=True, and no group of this one has it"
         )
     members = [(param, group) for group in ours.param_groups for param in group["params"]]
     found = {}
-    for positions, _, squares, grad_scale, are_sparse in stepper.measured:
+    for positions, _, squares, grad_scale, are_sparse in runtime.measured:
         scale = 1.0 if grad_scale is None else grad_scale.item()
         for position, row, is_sparse in zip(positions, squares.cpu().sqrt().tolist(), are_sparse):
             grad, update, weight = Squares._make(row)
             if is_sparse and position < len(members):
                 param, group = members[position]
-                table = masters.read(param, ours.state.get(param, {}), schema.options(group))
+                table = masters.read(param, ours.state.get(param, {}), ours._options_for_group(group))
                 weight = norms.of(as_real(table)).item()
             found[position] = {"grad_norm": grad / scale, "update_norm": update, "weight_norm": weight}
     return {name: found[position] for position, name in enumerate(_names(ours)) if position in found}

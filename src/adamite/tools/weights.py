@@ -17,9 +17,10 @@ from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.formats import rounding, slots
 from adamite.maths.formats.slots import Slot, master_in
 from adamite.optimizers.base import Optimizer as Ours
+from adamite.optimizers.base import check_model
 from adamite.state import masters
 from adamite.tools.init_state import allocate
-from adamite.tools.owners import Held, Holdings, Optimizers, check_model, some
+from adamite.tools.owners import Held, Holdings, Optimizers, some
 
 
 def master_state_dict(model: Module, optimizer: Optimizers, *others: Optimizer) -> dict[str, Any]:
@@ -43,7 +44,7 @@ def master_state_dict(model: Module, optimizer: Optimizers, *others: Optimizer) 
         torch.float32
     """
     holdings = Holdings([optimizer, *others], "master_state_dict")
-    holdings.refuse_while_averaged()
+    holdings.refuse_while_ema_is_held()
     return exported(model, holdings, has_master, read_weight)
 
 
@@ -64,7 +65,7 @@ def load_master_state_dict(model: Module, optimizer: Optimizers, state_dict: Map
         ValueError: If a key is missing or unexpected, or a value does not fit. Nothing has then changed.
     """
     holdings = Holdings([optimizer], "load_master_state_dict")
-    holdings.refuse_while_averaged()
+    holdings.refuse_while_ema_is_held()
     live, trained = _contents(model, holdings)
     values = _checked(state_dict, live)
 

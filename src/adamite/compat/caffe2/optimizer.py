@@ -1,4 +1,5 @@
 import warnings
+from collections.abc import Iterable
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -9,17 +10,18 @@ from torch.optim.optimizer import ParamsT
 
 from adamite import _torch
 from adamite.compat.caffe2 import policies, rules, settings
-from adamite.engine.listing import describe
+from adamite.engine.listing import describe, params_in
 from adamite.kernels import sparse
-from adamite.kernels.batch import Batch, Options, ParamTensors, State
+from adamite.kernels.batch import Options, ParamTensors, State
 from adamite.maths.coefficients import Clock, Hyperparameters
 from adamite.maths.formats.storage import Formats
+from adamite.maths.tracing.groups import Group
 from adamite.maths.tracing.program import CommonScalars
-from adamite.optimizers import arguments, stepping, values
+from adamite.optimizers import arguments, step, values
 from adamite.optimizers.adam_family import AdamFamily
-from adamite.optimizers.arguments import Group
 from adamite.optimizers.radam import radam_step_size
 from adamite.optimizers.sparse_adam import sparse_adam_step_size
+from adamite.state.conform import replace_contents
 
 _UNADAPTED = (1.0, 0.0)
 _NOT_FOR_GROUPS = {"weight_decay", "engine", "iter_val", "amsgrad", "maximize"}
@@ -57,7 +59,9 @@ class AdamOptimizer(AdamFamily):
 
     _algorithm = rules.ADAPTIVE
     _group_keys = tuple(settings.CHECKS)
-    _schema_type = settings.Caffe2Schema
+    _optional_keys = ()
+    _option_keys = (*AdamFamily._option_keys, "rowWise", "sparse_dedup_aggregator")
+    _setting_checks = settings.CHECKS
     _has_plain_step = False
 
     def __init__(
@@ -144,7 +148,7 @@ class AdamOptimizer(AdamFamily):
     @_torch.outside_dynamo
     def _update_parameters(self) -> None:
         """Each run of dense or of sparse gradients in a group is a group of its own to the engine."""
-        listed = [param for group in self.param_groups for param in group["params"]]
+        listed = params_in(self.param_groups)
         positions: list[int] = []
         runs: list[int] = []
         run_settings: list[tuple[Options, Group]] = []
@@ -169,26 +173,35 @@ class AdamOptimizer(AdamFamily):
                 run_settings.append(self._run_settings(group, is_sparse, rate, own, listed))
 
         params = [listed[position] for position in positions]
-        gradients: list[Any] = [param.grad for param in params]
-        batch = Batch(
-            params,
-            gradients,
-            stepping.states_of(self, params),
-            positions,
-            runs,
-            [options for options, _ in run_settings],
-            [group for _, group in run_settings],
-        )
-        self._stepper.finish(self, self._schema, batch)
+        options, groups = [options for options, _ in run_settings], [group for _, group in run_settings]
+        step.step(self, step.batch_of(self, params, positions, runs, options, groups))
         for group, own in adapted:
             group["adaption"] = own.factor, own.shift
         for group in self.param_groups:
             group["iteration"] += 1
 
+    def _make_options(self, group: Group) -> Options:
+        options = super()._make_options(group)
+        state = options.state._replace(sparse="rowwise" if group["rowWise"] else "lazy")
+        return options._replace(state=state, duplicates=group["sparse_dedup_aggregator"] or "each")
+
+    @_torch.outside_dynamo
+    def _complete_groups(self, groups: Iterable[Group]) -> None:
+        for group in groups:
+            replace_contents(group, settings.renamed(group, {}))
+
+    def _finish_loaded_state(self, state: State, param: Tensor) -> State:
+        if "last_seen" not in state:
+            return state
+        last_seen = torch.as_tensor(state["last_seen"], device=param.device)
+        if last_seen.shape != param.shape[:1] or last_seen.is_floating_point():
+            raise ValueError(f"last_seen must hold an integer for each of {len(param)} rows")
+        return state | {"last_seen": last_seen.long()}
+
     def _run_settings(
         self, group: Group, is_sparse: bool, rate: float, adapted: rules.AdaptedRate, params: list[Tensor]
     ) -> tuple[Options, Group]:
-        options, own = self._schema.options(group), settings.as_caffe2_holds_them(group)
+        options, own = self._options_for_group(group), settings.as_caffe2_holds_them(group)
         formula = radam_step_size if is_sparse and group["enableRAdam"] else sparse_adam_step_size
         unit = formula(
             Clock(_bias_step(group)), Hyperparameters(1.0, own["betas"][0], own["betas"][1], own["eps"])

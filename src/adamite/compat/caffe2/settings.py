@@ -1,22 +1,16 @@
 """The keys of an `AdamOptimizer` group: their checks, and what they mean to the engine."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from adamite import _torch
 from adamite.compat.caffe2 import policies
-from adamite.kernels.batch import Options, State
+from adamite.maths.tracing.groups import Group
 from adamite.optimizers import values
-from adamite.optimizers.adam_family import AdamSchema
-from adamite.optimizers.arguments import Group
 from adamite.optimizers.values import Check
-from adamite.state.conform import replace_contents
 
 _any_number = partial(values.number, low=-math.inf)
 
@@ -88,26 +82,3 @@ def as_caffe2_holds_them(group: Group) -> Group:
     """The numbers in float32, which for β₂ = 0.999 shifts v by 1.3e-5."""
     beta1, beta2, eps = (float(np.float32(x)) for x in (*group["betas"], group["eps"]))
     return {"betas": (beta1, beta2), "eps": eps, "ema_decay": group.get("ema_decay")}
-
-
-class Caffe2Schema(AdamSchema):
-    optional = ()
-    own_checks = CHECKS
-
-    def options(self, group: Group) -> Options:
-        options = super().options(group)
-        state = options.state._replace(sparse="rowwise" if group["rowWise"] else "lazy")
-        return options._replace(state=state, duplicates=group["sparse_dedup_aggregator"] or "each")
-
-    @_torch.outside_dynamo
-    def complete_settings(self, groups: Iterable[Group]) -> None:
-        for group in groups:
-            replace_contents(group, renamed(group, {}))
-
-    def finish_state(self, state: State, param: Tensor) -> State:
-        if "last_seen" not in state:
-            return state
-        last_seen = torch.as_tensor(state["last_seen"], device=param.device)
-        if last_seen.shape != param.shape[:1] or last_seen.is_floating_point():
-            raise ValueError(f"last_seen must hold an integer for each of {len(param)} rows")
-        return state | {"last_seen": last_seen.long()}

@@ -1,18 +1,24 @@
-"""Reading a state dict: match it to the parameters, check it, copy it. Nothing live is touched here."""
+"""Saving and loading a state dict. A load reads and checks all of it before it changes the optimizer.
+
+This module sees to the groups. `state/` has what is done to each parameter's state.
+"""
 
 import copy
+import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Set
-from itertools import repeat
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from itertools import filterfalse, repeat
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.nn.parameter import is_lazy
 
 from adamite import _torch
 from adamite.engine.checks import check_options
-from adamite.engine.listing import describe
+from adamite.engine.examine import predict_route
+from adamite.engine.listing import describe, listings
+from adamite.kernels import offload
 from adamite.kernels.batch import State
 from adamite.maths.formats.slots import (
     PACKED_MOMENTS,
@@ -23,13 +29,16 @@ from adamite.maths.formats.slots import (
     is_left_over_master,
 )
 from adamite.maths.modifiers import CLIPPING, PEAK_LR
-from adamite.optimizers import arguments, values
-from adamite.optimizers.arguments import Group
-from adamite.optimizers.schema import Schema
-from adamite.optimizers.stepping import Stepper
-from adamite.state import group_metadata, legacy, matching, partial_loads, saved_state
+from adamite.maths.tracing.groups import Group
+from adamite.maths.tracing.purity import is_built_in
+from adamite.optimizers import arguments, safeguard_settings, values
+from adamite.state import conform, group_metadata, legacy, matching, partial_loads, saved_state
 from adamite.state.conform import Preserved, with_preserved_dtype
+from adamite.state.gathering import gatherable
 from adamite.state.partial_loads import Handout
+
+if TYPE_CHECKING:
+    from adamite.optimizers.base import Optimizer
 
 _MOMENT_DTYPES = torch.float64, torch.float32, torch.bfloat16, torch.float16
 _FLOAT16_WARNING = "float16 moments would underflow, so they are loaded as float32 despite the dtype policy"
@@ -56,14 +65,102 @@ class Loaded(NamedTuple):
         return any(is_left_over_master(SLOTS[key], p) for p, x in states for key in x.keys() & SLOTS.keys())
 
 
-def read(
-    state_dict: Mapping[str, Any],
-    optimizer: Optimizer,
-    schema: Schema,
-    adopted: Set[tuple[int, str]],
-    stepper: Stepper,
-) -> Loaded:
-    """`adopted` is what the optimizer's last load left in `Loaded`."""
+def save(optimizer: "Optimizer") -> dict[str, Any]:
+    runtime = optimizer._runtime_state
+    prepare_to_copy_state(optimizer, "state_dict()")
+    optimizer._complete_groups(optimizer.param_groups)
+    for _, _, group, param, state in listings(optimizer.param_groups, optimizer.state):
+        if state and not is_lazy(param):
+            conform.add_what_torch_expects(param, state, optimizer._options_for_group(group), group)
+    note = group_metadata.of_averages(optimizer.state.values()) if runtime.is_trained else None
+    state_dict = torch.optim.Optimizer.state_dict(optimizer)
+    for group in state_dict.get("param_groups", ()):
+        for key in optimizer._unsaved:
+            group.pop(key, None)
+        group.update(arguments.without_numpy(group))
+        group_metadata.write(group, note)
+    if "state" in state_dict:
+        state_dict["state"] = {key: gatherable(state) for key, state in state_dict["state"].items()}
+        runtime.saved_versions = Handout(state_dict["state"].values(), note)
+    return state_dict
+
+
+def load(optimizer: "Optimizer", state_dict: dict[str, Any]) -> None:
+    prepare_to_copy_state(optimizer, "load_state_dict()")
+    if not isinstance(state_dict, Mapping):
+        raise ValueError(f"a state dict must be a dict, not a {type(state_dict).__name__}")
+    state_dict = dict(state_dict)
+    for pre_hook in _torch.load_pre_hooks(optimizer):
+        adapted = pre_hook(optimizer, state_dict)
+        state_dict = state_dict if adapted is None else adapted
+
+    learn_slots(optimizer, optimizer.param_groups)
+    loaded = _read(state_dict, optimizer)
+    for message in loaded.warnings:
+        # The level skips `load_state_dict` and the two frames of `outside_dynamo`, to reach the user's call.
+        warnings.warn(message, stacklevel=5)
+    with torch.no_grad():
+        for tensor, value in loaded.refills:
+            tensor.fill_(value)
+    ours: dict[str, Any] = {"_adopted": loaded.adopted, "_preserved": loaded.preserved}
+    ours["_is_trained"] = any(map(group_metadata.in_group, state_dict["param_groups"]))
+    optimizer.__setstate__({"state": loaded.state, "param_groups": loaded.groups, **ours})
+    # An old Param might match the new addresses by chance, and the step would then overlook these masters.
+    if loaded.has_left_over_masters:
+        optimizer._runtime_state.planner.clear()
+    _prepare_for_capture(optimizer)
+
+    for post_hook in _torch.load_post_hooks(optimizer):
+        post_hook(optimizer)
+
+
+def prepare_to_copy_state(optimizer: "Optimizer", action: str) -> None:
+    """Refuse the action while the parameters hold their EMA, and wait for any offloaded state."""
+    optimizer._runtime_state.refuse_while_ema_is_held(action)
+    states = (listing.state for listing in listings(optimizer.param_groups, optimizer.state))
+    offload.wait_for(value for state in states for value in state.values())
+
+
+def learn_slots(optimizer: "Optimizer", groups: list[Group]) -> None:
+    """Tell a user's rule of the entries that a run began with, which its saved groups may not ask for."""
+    if not is_built_in(optimizer.first_state):
+        for group in groups:
+            for param in filterfalse(is_lazy, group["params"]):
+                optimizer._kind_of_group(group).rule.first_state.predict(param, group)
+
+
+def refuse_another_algorithm(optimizer: "Optimizer", saved: Group, states: list[Any], live: Group) -> None:
+    """Refuse a saved group that has both a setting and a state entry which this algorithm lacks.
+
+    Either alone could be the user's own.
+    """
+    foreign_keys = (saved.keys() & arguments.OPTIONS.keys()) - live.keys() - arguments.IN_EVERY_CLASS.keys()
+    if not foreign_keys:
+        return
+    options = optimizer._options_for_group(live)
+    for param, state in zip(live["params"], states):
+        if isinstance(state, Mapping) and not is_lazy(param):
+            slots = options.slots(param, live | saved, state)
+            known = {*SLOTS, *options.rule.packed_pair, *(slot.key for slot in slots)}
+            if extra := [key for key, x in state.items() if key not in known and isinstance(x, Tensor)]:
+                name = optimizer._kind_of_group(live).name
+                raise ValueError(
+                    f"it has {min(foreign_keys)!r} and the state {extra[0]!r}, so {name} did not save it"
+                )
+
+
+def _prepare_for_capture(optimizer: "Optimizer") -> None:
+    """Try each kernel now. A loaded optimizer may be captured at once, and a capture allows no trial."""
+    safeguard_settings.place_skip_count(optimizer)
+    for group in optimizer.param_groups:
+        if (options := optimizer._options_for_group(group)).capturable:
+            one_of_each = {(p.device, p.dtype): p for p in group["params"] if optimizer.state.get(p)}
+            for param in one_of_each.values():
+                predict_route(param, optimizer.state[param], options, group)
+
+
+def _read(state_dict: Mapping[str, Any], optimizer: "Optimizer") -> Loaded:
+    """Match a state dict to the parameters, check it and copy it. Nothing live is touched here."""
     for key in ("state", "param_groups"):
         if key not in state_dict:
             raise ValueError(f"loaded state dict has no {key!r} entry; its keys are {list(state_dict)}")
@@ -78,34 +175,31 @@ def read(
     for index, (live, (saved, keys)) in enumerate(zip(optimizer.param_groups, matches)):
         found = [unclaimed.pop(str(key), (None, None))[1] for key in keys]
         try:
-            if (own := schema.of(live)) is not (other := schema.of(saved)):
-                raise ValueError(f"it was saved as a group of {other.name}, but is now one of {own.name}")
-            saved, found = own.translated(saved, found)
-            own.check_saved(saved, found, live)
-            group = _read_group(optimizer, own, adopted, index, saved, loaded)
+            if (kind := optimizer._kind_of_group(live)) is not (other := optimizer._kind_of_group(saved)):
+                raise ValueError(f"it was saved as a group of {other.name}, but is now one of {kind.name}")
+            saved, found = optimizer._read_saved_group(saved, found, live)
+            group = _read_group(optimizer, index, saved, loaded)
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"cannot load parameter group {index}: {error}") from None
         loaded.groups.append(group)
-        _read_states(optimizer, own, stepper, position, saved, found, loaded)
+        _read_states(optimizer, position, saved, found, loaded)
         saved_states |= zip(live["params"], found)
         position += len(live["params"])
-    _check_as_a_whole(optimizer, stepper, [saved for saved, _ in matches], saved_states, loaded)
+    _check_as_a_whole(optimizer, [saved for saved, _ in matches], saved_states, loaded)
 
     for key, value in unclaimed.values():
         if isinstance(value, Mapping) and value.keys() & {
-            (*schema.rule.packed_pair, STEP.key)[0],
+            (*optimizer._group_kind.rule.packed_pair, STEP.key)[0],
             PACKED_MOMENTS.key,
         }:
             raise ValueError(f"loaded state dict has moments under the key {key!r}, which no group lists")
         loaded.state[key] = copy.deepcopy(value)
-    _keep_live_tensors(optimizer.param_groups, schema, loaded)
+    _keep_live_tensors(optimizer, loaded)
     return loaded
 
 
 def _read_states(
-    optimizer: Optimizer,
-    schema: Schema,
-    stepper: Stepper,
+    optimizer: "Optimizer",
     first: int,
     saved: Group,
     found: list[Any],
@@ -113,8 +207,12 @@ def _read_states(
 ) -> None:
     """`found` has the saved state, or None, of each parameter in the last of the loaded groups."""
     group, live = loaded.groups[-1], optimizer.param_groups[len(loaded.groups) - 1]
-    handout, options = stepper.handout, schema.options(group)
-    pair = schema.rule.packed_pair
+    runtime, kind, options = (
+        optimizer._runtime_state,
+        optimizer._kind_of_group(live),
+        optimizer._options_for_group(group),
+    )
+    handout, pair = runtime.saved_versions, kind.rule.packed_pair
     passed_over = (
         handout.passed_over(found, pair) if partial_loads.is_from_a_file(saved, live) else repeat(set())
     )
@@ -126,16 +224,17 @@ def _read_states(
             if keys & {*pair[:1], PACKED_MOMENTS.key}:
                 raise ValueError(partial_loads.MOMENTS_LEFT_OUT)
             # Beside a step count from elsewhere, a user may have put a trained average there on purpose.
-            if keys and (handout.was_written(state.get(STEP.key)) or not stepper.is_trained):
+            if keys and (handout.was_written(state.get(STEP.key)) or not runtime.is_trained):
                 state = {
                     key: x
                     for key, x in state.items()
                     if not (key in keys & SLOTS.keys() and SLOTS[key].is_disposable)
                 }
             state = _without_stray_moments(state, pair, handout, loaded)
-            _preserve_dtype(param, pair, state, owned, stepper.preserved, loaded)
+            _preserve_dtype(param, pair, state, owned, runtime.preserved_dtypes, loaded)
             own_options = with_preserved_dtype(options, param, loaded.preserved)
-            loaded.state[param] = saved_state.read(schema, param, state, owned, own_options, group)
+            state = saved_state.read(kind.name, param, state, owned, own_options, group)
+            loaded.state[param] = optimizer._finish_loaded_state(state, param)
         except (TypeError, ValueError) as error:
             name = describe(optimizer.param_groups, position)
             raise ValueError(f"cannot load the state of {name}: {error}") from None
@@ -156,11 +255,12 @@ def _without_stray_moments(state: Any, pair: tuple[str, ...], handout: Handout, 
 
 
 def _check_as_a_whole(
-    optimizer: Optimizer, stepper: Stepper, saved: list[Group], states: dict[Tensor, Any], loaded: Loaded
+    optimizer: "Optimizer", saved: list[Group], states: dict[Tensor, Any], loaded: Loaded
 ) -> None:
     """Refuse moments that were never loaded, and restart averages that were not or are stale."""
+    runtime = optimizer._runtime_state
     is_from_a_file = any(map(partial_loads.is_from_a_file, saved, optimizer.param_groups))
-    if is_from_a_file and not stepper.is_trained:
+    if is_from_a_file and not runtime.is_trained:
         pairs = [(live, states[p]) for p, live in optimizer.state.items() if live and p in states]
         left_out = partial_loads.left_out_of_copies(pairs)
         if left_out - {WEIGHT_EMA.key}:
@@ -170,7 +270,7 @@ def _check_as_a_whole(
 
     note = next(filter(None, map(group_metadata.in_group, saved)), None)
     # A distributed load hands the optimizer's own note back, beside the file's step counts.
-    is_own = is_from_a_file and note is stepper.handout.note
+    is_own = is_from_a_file and note is runtime.saved_versions.note
     if (
         note
         and not is_own
@@ -203,27 +303,28 @@ def _preserve_dtype(
 
 
 def _read_group(
-    optimizer: Optimizer,
-    schema: Schema,
-    adopted: Set[tuple[int, str]],
+    optimizer: "Optimizer",
     index: int,
     saved: Group,
     loaded: Loaded,
 ) -> Group:
-    live, keys = optimizer.param_groups[index], schema.group_keys
-    checks = schema.checks(for_checkpoint=True)
+    live, adopted = optimizer.param_groups[index], optimizer._adopted
+    name, _, keys = optimizer._kind_of_group(live)
+    checks = optimizer._checks_for_group(live, for_checkpoint=True)
     saved = group_metadata.removed(saved)
     saved |= {key: legacy.as_flag(saved[key]) for key in saved if checks.get(key) in _FLAG_CHECKS}
-    group = legacy.migrate_group({key: saved_state.copied(value) for key, value in saved.items()}, keys)
+    group = legacy.migrate_group(
+        {key: saved_state.copied(value) for key, value in saved.items()}, keys, arguments.DEFAULTS
+    )
     if missing := [key for key in keys if key not in group]:
-        raise ValueError(f"it has no {missing[0]!r} entry, so {schema.name} did not save it")
+        raise ValueError(f"it has no {missing[0]!r} entry, so {name} did not save it")
     group = arguments.checked(group, checks)
 
     group["params"] = live["params"]
     if "param_names" in live:
         group.setdefault("param_names", live["param_names"])
     kept = list(arguments.NOT_LOADED)
-    for key in schema.saved_while_set:
+    for key in optimizer._keys_saved_while_set():
         is_saved = arguments.is_set(key, group.get(key), checks)
         if (key in live or key in optimizer.defaults) and (index, key) not in adopted:
             if not (is_saved and key in ("ema_decay", CLIPPING)):
@@ -233,19 +334,19 @@ def _read_group(
     for key in kept:
         group.pop(key, None)
     group |= {key: live[key] for key in kept if key in live}
-    arguments.drop_unused_options(group, schema.saved_while_set, checks)
+    arguments.drop_unused_options(group, optimizer._keys_saved_while_set(), checks)
     if PEAK_LR in live:
         group.setdefault(PEAK_LR, live[PEAK_LR])
 
-    group |= schema.fixed
-    schema.complete_settings([group])
-    schema.check_groups([group])
-    loaded.warnings.extend(schema.warnings_for(index, saved, group, live))
-    check_options(schema.options(group))
+    group |= optimizer._fixed_settings
+    optimizer._complete_groups([group])
+    optimizer._check_groups([group])
+    loaded.warnings.extend(optimizer._warnings_for_loaded_group(index, saved, group, live))
+    check_options(optimizer._options_for_group(group))
     return group
 
 
-def _keep_live_tensors(live_groups: list[Group], schema: Schema, loaded: Loaded) -> None:
+def _keep_live_tensors(optimizer: "Optimizer", loaded: Loaded) -> None:
     """Where a live hyperparameter is a tensor that can be refilled, keep it and note its new value."""
     refills: dict[int, tuple[Tensor, float]] = {}
 
@@ -259,7 +360,7 @@ def _keep_live_tensors(live_groups: list[Group], schema: Schema, loaded: Loaded)
         _, value = refills.setdefault(id(live), (live, float(saved)))
         return live if value == float(saved) else torch.full_like(live, float(saved))
 
-    for live, group in zip(live_groups, loaded.groups):
-        for key in live.keys() & group.keys() & {*schema.of(live).group_keys, "ema_decay", PEAK_LR}:
+    for live, group in zip(optimizer.param_groups, loaded.groups):
+        for key in live.keys() & group.keys() & {*optimizer._kind_of_group(live).keys, "ema_decay", PEAK_LR}:
             group[key] = kept(live[key], group[key])
     loaded.refills.extend(refills.values())

@@ -1,0 +1,177 @@
+"""An optimizer's step under `torch.compile`. `engine/compiled.py` puts the update itself into the graph.
+
+Dynamo cannot trace the checks or the creation of state. But it runs an optimizer's `_init_group` for real,
+once, and traces on with the lists that this has filled. So `list_group` plans the step as an eager one would,
+and `traced_step` makes a batch from what it has listed.
+"""
+
+import weakref
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from adamite import _torch
+from adamite.engine import compiled, ema
+from adamite.engine.listing import params_in
+from adamite.engine.step import update
+from adamite.kernels import offload
+from adamite.kernels.batch import Batch
+from adamite.maths.formats.slots import WEIGHT_EMA
+from adamite.maths.rule import Rule
+from adamite.maths.tracing.groups import Group, SettingKind, setting_kind
+from adamite.maths.tracing.program import Program
+from adamite.optimizers import arguments, step
+
+if TYPE_CHECKING:
+    from adamite.optimizers.base import Optimizer
+
+
+def traced_step(optimizer: "Optimizer") -> bool:
+    """Put the step into the graph. Return False, with nothing written, if it has to be made outside."""
+    if not _can_be_traced(optimizer):
+        return False
+    runtime = optimizer._runtime_state
+    batch: Any = Batch([], [], [], [], [], {}, {})
+    idle = []
+    with torch.no_grad():
+        for group_id, group in enumerate(optimizer.param_groups):
+            # Dynamo can be handed flat lists only, so each state is put together again here.
+            lists: tuple[list[Any], ...] = [], [], [], [], [], [], [], [], [], []
+            _torch.list_while_tracing(optimizer, group, *lists)
+            obstacles, setting_keys, params, grads, positions, keys, tensors, *of_idle = lists
+            if obstacles:
+                return False
+            for param, sources in zip(of_idle[0], compiled.unflatten(of_idle[1], of_idle[2])):
+                moment_keys = optimizer._kind_of_group(group).rule.traits.moments
+                idle.append(ema.IdleParam(param, sources, group["ema_decay"], moment_keys))
+            if params:
+                batch.params.extend(params)
+                batch.grads.extend(grads)
+                batch.states.extend(compiled.unflatten(keys, tensors))
+                batch.positions.extend(positions)
+                batch.group_ids.extend([group_id] * len(params))
+                batch.options[group_id] = optimizer._options_for_group(group)
+                batch.groups[group_id] = {key: group[key] for key in setting_keys}
+        arguments.refuse_safeguards_in(optimizer.param_groups, optimizer._unsaved)
+        safeguards = step.safeguards_for(optimizer, batch)
+        norm = update(batch, safeguards)
+        optimizer._after_step(safeguards, norm)
+        if idle:
+            ema.advance_idle(idle, {}, safeguards.skips(norm))
+        runtime.has_stepped = runtime.is_trained = True
+        if norm is not None:
+            runtime.grad_norm = norm
+    return True
+
+
+@_torch.outside_dynamo
+def step_outside_graph(optimizer: "Optimizer") -> None:
+    """Make an eager step while Dynamo is at work."""
+    for group in optimizer.param_groups:
+        # On a GPU, Dynamo makes each group without state capturable, which would bar sparse gradients.
+        is_new = not any(param in optimizer.state for param in group["params"])
+        if is_new and optimizer._options_for_group(group).state.sparse and "capturable" in optimizer.defaults:
+            group["capturable"] = optimizer.defaults["capturable"]
+    step.step(optimizer)
+
+
+def list_group(optimizer: "Optimizer", group: Group, *lists: list[Any]) -> None:
+    """Check one group and create its state as an eager step would, then fill `traced_step`'s lists."""
+    runtime = optimizer._runtime_state
+    group_id = next(index for index, other in enumerate(optimizer.param_groups) if other is group)
+    groups = _completed_copies(optimizer, optimizer.param_groups)
+    options = step.options_of_each(optimizer, groups)
+    group, first = groups[group_id], len(params_in(groups[:group_id]))
+    listed = range(first, first + len(group["params"]))
+    batch = step.batch_of(optimizer, [*group["params"]], listed, [group_id] * len(listed), options, groups)
+    planned = step.plan(optimizer, batch)
+
+    obstacles, setting_keys, params, grads, positions, keys, tensors, idle_params, idle_keys, idle_tensors = (
+        lists
+    )
+    rule, programs = options[group_id].rule, dict.fromkeys(param.program for param in planned.params)
+    obstacles += [True for program in programs if not _can_be_in_a_graph(program, rule, [*batch.params])]
+    keys_read = {key for program in programs for key in program.setting_kinds}
+    if not rule.traits.dynamo_can_trace:  # The operator finds the slots again, so `first_state` reads too.
+        for param in batch.params:
+            settings = rule.first_state.predict(param, group).settings
+            keys_read.update(key for key, x in settings.items() if setting_kind(x) is not SettingKind.OTHER)
+    setting_keys += [key for key in group if key in keys_read]
+    params += batch.params
+    grads += batch.grads
+    positions += batch.positions
+    for param in batch.params:
+        state = optimizer.state[param]
+        keys.append(tuple(slot.key for slot in options[group_id].slots(param, group, state)))
+        tensors += [state[key] for key in keys[-1]]
+    for param, sources, *_ in ema.find_idle(groups, optimizer.state, options, map(id, params), group_id):
+        if sources is None:
+            del optimizer.state[param][WEIGHT_EMA.key]
+        else:
+            idle_params.append(param)
+            idle_keys.append(tuple(sources))
+            idle_tensors += sources.values()
+    guard = _GraphGuard(optimizer, group_id, [*params, *idle_params], programs)
+    _torch.guard_trace(runtime.dynamo_guards.setdefault(guard.key, guard), "holds")
+
+
+class _GraphGuard:
+    """Makes Dynamo trace again when a parameter, its gradient or its program has changed.
+
+    Dynamo knows an optimizer's parameters by identity alone. After `model.float()` or a change of memory
+    format it would run the old graph on the new memory.
+    """
+
+    def __init__(
+        self, optimizer: "Optimizer", group_id: int, params: Sequence[Tensor], programs: Collection[Program]
+    ) -> None:
+        self._optimizer, self._group_id = weakref.ref(optimizer), group_id
+        self._params, self._programs = list(params), programs
+        self._layouts = self._layouts_now()
+        self.key = (group_id, *map(id, params), *programs, self._layouts)
+
+    @property
+    def holds(self) -> bool:
+        optimizer: Any = self._optimizer()
+        try:
+            (group,) = _completed_copies(optimizer, [optimizer.param_groups[self._group_id]])
+            return self._layouts_now() == self._layouts and all(x.fits(group) for x in self._programs)
+        except (AttributeError, IndexError, ValueError):  # The next trace raises what there is to raise.
+            return False
+
+    def _layouts_now(self) -> tuple[Any, ...]:
+        tensors = [x for param in self._params for x in (param, param.grad) if x is not None]
+        return tuple([(x.dtype, x.device, x.shape, x.is_sparse or x.stride()) for x in tensors])
+
+
+def _can_be_traced(optimizer: "Optimizer") -> bool:
+    """Tell whether the optimizer's options allow its step to be part of a graph.
+
+    Dynamo cannot trace sparse tensors, what hooks have done, or the keeping of norms. A compiled graph may
+    copy its inputs, and would do that to offloaded state without waiting for the device.
+    """
+    for group in optimizer.param_groups:
+        options = optimizer._options_for_group(group)
+        is_offloaded = any([offload.applies(param, options) for param in group["params"]])  # noqa: C419
+        if options.state.sparse or options.track_norms or is_offloaded:
+            return False
+    runtime = optimizer._runtime_state
+    return optimizer._can_be_in_graph and runtime.finish_backward is None and not runtime.holds_ema
+
+
+def _can_be_in_a_graph(program: Program, rule: Rule, params: list[Tensor]) -> bool:
+    if program.obstacle:
+        return False
+    if rule.traits.dynamo_can_trace:
+        return not program.reads_values
+    # A graph keeps the group's numbers on the parameters' device, where no guard could read them.
+    has_unreadable_guards = program.has_guarded_conditions and not all(param.is_cpu for param in params)
+    return compiled.can_be_one_operator(params) and not has_unreadable_guards
+
+
+def _completed_copies(optimizer: "Optimizer", groups: Sequence[Group]) -> list[Group]:
+    """Complete copies of the groups, because Dynamo's guards must find the real ones as they were."""
+    optimizer._complete_groups(copies := [*map(dict, groups)])
+    return copies
