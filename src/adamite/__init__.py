@@ -3,6 +3,7 @@
 from adamite.integrations import affinity  # isort: skip  # noqa: F401  (It has to come before torch.)
 
 from adamite import functional
+from adamite.compat import old_pickles
 from adamite.integrations.patching import patch
 from adamite.optimizers.adam import Adam, AdamW
 from adamite.optimizers.ademamix import AdEMAMix
@@ -24,6 +25,8 @@ from adamite.tools.statistics import statistics
 from adamite.tools.weights import load_master_state_dict, master_state_dict
 
 from adamite import optim  # isort: skip  (It re-exports the classes above.)
+
+old_pickles.register()
 
 __version__ = "0.3.0"
 

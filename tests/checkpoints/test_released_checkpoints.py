@@ -1,6 +1,9 @@
 """Checkpoints that released versions saved. Every later version must load them whole."""
 
+import pickle
+
 import pytest
+import record_whole_dicts
 import torch
 from helpers import RECORDINGS, assert_identical, in_train_mode, params_of, train, train_rows
 
@@ -41,3 +44,10 @@ def test_a_pickled_optimizer_loads_whole_and_continues(case):
     (train_rows if case["sparse"] else train)(in_train_mode(optimizer), 1, 3)
     torch.testing.assert_close(params_of(optimizer), case["next_params"])
     torch.testing.assert_close(optimizer.grad_norm, case["next_grad_norm"])
+
+
+@cases("*.whole_dict.pt", weights_only=False)
+def test_so_does_a_subclass_that_pickles_every_attribute(case):
+    for optimizer in (pickle.loads(pickle.dumps(case["optimizer"])), case["optimizer"]):
+        assert (optimizer.own_attribute, optimizer.grad_norm) == (7, case["grad_norm"])
+        torch.testing.assert_close(record_whole_dicts.step(optimizer), case["next_weight"])
