@@ -1,4 +1,4 @@
-"""Both moments of an element in one int16. This layout is stored data, so it can never change.
+"""Packed moments: both moments of an element in one int16. Checkpoints hold this layout, so it is fixed.
 
     bit 15         the sign of m
     bits 14 to 5   v, as a float with 7 exponent and 3 mantissa bits. Code 0 is zero.
@@ -30,10 +30,10 @@ KNEE, M_TOP = 0.125, 28.0
 INVERSE_ROOT = 382 << 3 | 7
 
 LARGEST_V = 1.75 * 2.0**30
-# From here on, v may have saturated.
+# A stored v of at least this may have saturated.
 NEARLY_FULL = 2.0**30
 
-# The range of √v, and so of the gradients' root mean square.
+# The range of √v that can be stored, and so of the gradients' root mean square.
 SMALLEST_ROOT, LARGEST_ROOT = (1.125 * 2.0**-97) ** 0.5, LARGEST_V**0.5
 # What `V_FIELD` holds for the smallest v above zero, and for one that is nearly full.
 SMALLEST_FIELD, NEARLY_FULL_FIELD = 1 << M_BITS, (97 + 30) << 3 << M_BITS
@@ -43,7 +43,7 @@ TO_NEAREST = 1 << 31 | 1 << 23
 
 
 def unpack(xp: Elementwise, packed: Value) -> tuple[Value, Value]:
-    """m and v as float32, which holds them exactly."""
+    """Decode m and v to float32, which holds them exactly."""
     word = xp.cast(packed, torch.int32)
     v_field = word & V_FIELD
     v_bits = (v_field << (V_DROPS - M_BITS)) + (V_BASE << V_DROPS)
@@ -69,7 +69,7 @@ def unpack(xp: Elementwise, packed: Value) -> tuple[Value, Value]:
 
 
 def nudges(xp: Elementwise, bits: Value) -> tuple[Value, Value]:
-    """Those of v and of m.
+    """Cut the nudges of v and of m out of 32 random bits.
 
     The highest bits of a nudge decide nearly every rounding. v has them in the fourth byte of `bits` and m in
     the third.
@@ -79,33 +79,34 @@ def nudges(xp: Elementwise, bits: Value) -> tuple[Value, Value]:
 
 
 def pack(xp: Elementwise, m: Value, v: Value, bits: Value) -> Value:
-    """Round float32 m and v, without bias if the 32 `bits` are random."""
+    """Encode float32 m and v as an int16. The rounding is unbiased if the 32 `bits` are random."""
     v_nudge, m_nudge = nudges(xp, bits)
 
     # A v that is too small must not become zero, or the next step would divide by ε alone.
     v_head = xp.at_least((_as_bits(xp, v) + v_nudge) >> V_DROPS, V_BASE + 1)
     v_head = xp.where(v != 0.0, v_head, V_BASE)
-    size = abs(m)
+    m_size = abs(m)
 
     def in_units(head: Value) -> Value:
-        return size * _as_float(xp, ((INVERSE_ROOT - head) >> 4) << 23) + KNEE
+        """Express |m| in the unit that this head of v gives, and add the knee."""
+        return m_size * _as_float(xp, ((INVERSE_ROOT - head) >> 4) << 23) + KNEE
 
-    def joined(head: Value, units: Value) -> Value:
+    def join_fields(head: Value, units: Value) -> Value:
         m_head = (_as_bits(xp, units) + m_nudge) >> M_DROPS
         magnitude = (head << M_BITS) + m_head - ((V_BASE << M_BITS) + M_BASE)
         return magnitude | ((_as_bits(xp, m) >> 16) & SIGN)
 
-    def saturated() -> Value:
+    def pack_out_of_range() -> Value:
         # A v that is too large shrinks, so m has to shrink by more than √v does. It is measured against 4·v,
         # and will be read against the stored v.
         units = in_units(xp.where(v_head <= V_TOP, v_head, v_head + (2 << 3)))
-        word = joined(xp.at_most(v_head, V_TOP), xp.at_most(units, M_TOP))
+        word = join_fields(xp.at_most(v_head, V_TOP), xp.at_most(units, M_TOP))
         word = xp.where(v <= _LARGEST_FLOAT32, word, INFINITY)
-        return xp.where((size <= _LARGEST_FLOAT32) & (v >= 0.0), word, NAN)
+        return xp.where((m_size <= _LARGEST_FLOAT32) & (v >= 0.0), word, NAN)
 
     units = in_units(v_head)
     limits = [(v, LARGEST_V), (units, M_TOP)]
-    return xp.cast(xp.shortcut(limits, lambda: joined(v_head, units), saturated), torch.int16)
+    return xp.cast(xp.shortcut(limits, lambda: join_fields(v_head, units), pack_out_of_range), torch.int16)
 
 
 def limit_gradient(xp: Elementwise, scale: Value, v: Value, grad: Value) -> Value:
@@ -115,12 +116,12 @@ def limit_gradient(xp: Elementwise, scale: Value, v: Value, grad: Value) -> Valu
     one of them with about three times its usual largest step.
     """
 
-    def limited() -> Value:
+    def clip_where_full() -> Value:
         limit = LARGEST_ROOT / (abs(scale) + 1e-30)
         clipped = xp.at_least(xp.at_most(grad, limit), -limit)
         return xp.where((v >= NEARLY_FULL) & (abs(grad) <= _LARGEST_FLOAT32), clipped, grad)
 
-    return xp.shortcut([(v, NEARLY_FULL / 2)], lambda: grad, limited)
+    return xp.shortcut([(v, NEARLY_FULL / 2)], lambda: grad, clip_where_full)
 
 
 def _as_float(xp: Elementwise, bits: Value) -> Value:

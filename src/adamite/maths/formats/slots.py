@@ -1,6 +1,7 @@
-"""The tensors of a parameter's state. Each is described by a slot.
+"""Slots: the declarations of the tensors in a parameter's state.
 
-A rule's own slots follow from its `first_state`. Those that the library adds to any rule are here.
+A rule's own slots follow from its `first_state`. The slots that options add to any rule are declared at the
+end of this module, one for each format that needs a tensor of its own.
 """
 
 import math
@@ -13,7 +14,7 @@ from torch import Tensor
 
 PACKED: Final = "packed"
 StateDtype: TypeAlias = torch.dtype | Literal["packed"] | None
-# What stands for the weight and its gradient, beside the keys of the state.
+# The keys of the weight and its gradient, where they are listed together with the state.
 PARAM, GRAD = "param", "grad"
 
 
@@ -22,7 +23,7 @@ class StateOptions(NamedTuple):
 
     amsgrad: bool = False
     master_weights: bool = False
-    # None is the default, which is on wherever it can be.
+    # The default, None, turns it on unless the step is differentiable.
     stochastic_rounding: bool | None = None
     state_dtype: StateDtype = None
     sparse: str | None = None
@@ -37,6 +38,8 @@ class StateOptions(NamedTuple):
 
 
 class Shape(Enum):
+    """The shape of a state tensor, relative to its parameter."""
+
     # A single float. These are called counters, and are kept wherever `step` is.
     SCALAR = auto()
     LIKE_PARAM = auto()
@@ -47,11 +50,12 @@ class Shape(Enum):
 
 
 def is_packed(param: torch.dtype, options: StateOptions) -> bool:
+    """Tell whether a parameter of this dtype has packed moments. Complex and float64 ones never do."""
     return options.state_dtype == PACKED and not (param.is_complex or param == torch.float64)
 
 
 def weight_dtype(param: torch.dtype, options: StateOptions) -> torch.dtype:
-    """For an array that needs as much precision as the weight."""
+    """Choose the dtype of a state array that needs as much precision as the weight."""
     if param.is_complex:
         return torch.promote_types(param, torch.complex64)
     # In float16, g² underflows for |g| below about 0.005, and eps with it.
@@ -60,23 +64,23 @@ def weight_dtype(param: torch.dtype, options: StateOptions) -> torch.dtype:
 
 
 def moment_dtype(param: torch.dtype, options: StateOptions) -> torch.dtype:
-    """For an array that starts at zero."""
+    """Choose the dtype of a state array that starts at zero. `state_dtype` applies only to these."""
     if isinstance(options.state_dtype, torch.dtype) and not param.is_complex:
         return options.state_dtype
     return param if param == torch.bfloat16 and not options.master_weights else weight_dtype(param, options)
 
 
 class Slot(NamedTuple):
-    """One tensor of a parameter's state.
+    """The declaration of one tensor of a parameter's state.
 
     Attributes:
         key: Its key in the state, and so in checkpoints.
-        dtype: Given the parameter's. Counters have the dtype that torch gives `step`.
+        dtype: Gives its dtype from the parameter's. Counters have the dtype that torch gives `step` instead.
         fill: The number that it starts as, or None if `first_state` has to be asked.
-        late_copy_of: The slot that it starts from if it is added to a state that has been stepped.
-        own_shape: For `Shape.OTHER`.
-        is_present: For a slot of the library: whether a parameter of this dtype has it.
-        is_disposable: If so, it can be added at any time, and is dropped when its option is switched off.
+        late_copy_of: The key of the tensor that it copies if it is added to a state that has been stepped.
+        own_shape: Its shape, if `shape` is `Shape.OTHER`.
+        is_present: Tells whether a parameter of this dtype has it. Only the slots in `ADDED` set this.
+        is_disposable: Whether it can be added at any time, and is dropped when its option is switched off.
         is_master: Whether it holds extra bits of a 16-bit weight, which a cast would destroy.
     """
 
@@ -144,10 +148,10 @@ def _holds_every_code(cast: Any) -> bool:
 
 STEP = Slot("step", Shape.SCALAR)
 
-# Stands in for a rule's pair of moments, in the format of `packing`.
+# A rule's first and second moment in one int16, which replaces both of their slots. See `packing`.
 PACKED_MOMENTS = Slot("packed_moments", dtype=lambda param, options: torch.int16, is_present=is_packed)
 
-# The lower half of the float32 weight, which rounding to bfloat16 drops.
+# The lower half of the float32 weight, which rounding to bfloat16 drops. See `master_bits`.
 MASTER_REMAINDER = Slot(
     "master_remainder",
     dtype=lambda param, options: torch.int16,
@@ -156,7 +160,8 @@ MASTER_REMAINDER = Slot(
     is_master=True,
 )
 
-# The whole float32 weight. It can start at zero, because a copy that does not match its weight is ignored.
+# The float32 value of a float16 weight. It can start at zero, because a copy that does not match its weight
+# is ignored.
 MASTER_COPY = Slot(
     "master_copy",
     dtype=lambda param, options: torch.float32,
@@ -165,8 +170,8 @@ MASTER_COPY = Slot(
     is_master=True,
 )
 
-# The moving average of the weight, in the format of `averaging`. It is zero until the first update copies the
-# weight into it. Added after the optimizer has stepped, it starts from the weight.
+# The EMA of the weight. See `averaging`. It is zero until the first update copies the weight into it. If it
+# is added after the optimizer has stepped, it starts from the weight.
 WEIGHT_EMA = Slot(
     "weight_ema",
     dtype=lambda param, options: torch.promote_types(param, torch.float32),
@@ -179,32 +184,12 @@ ADDED = PACKED_MOMENTS, MASTER_REMAINDER, MASTER_COPY, WEIGHT_EMA
 SLOTS = {slot.key: slot for slot in (STEP, *ADDED)}
 
 
-def is_left_over_master(slot: Slot, param: Tensor) -> bool:
-    """Tell whether this is the master of a parameter that has since been widened, as by `model.float()`."""
-    return slot.is_master and param.dtype in (torch.float32, torch.float64)
-
-
-def is_intact_master(slot: Slot, value: Any, param: Tensor, options: StateOptions) -> bool:
-    """Tell whether a master is usable. torch's loader destroys one by casting it to the weight's dtype."""
-    return isinstance(value, Tensor) and value.dtype == slot.dtype(param.dtype, options)
-
-
-def master_in(state: Mapping[str, Any], param: Tensor, options: StateOptions) -> Slot | None:
-    """Find the slot of the master in `state` whose bits belong to the weight."""
-    for slot in (MASTER_REMAINDER, MASTER_COPY):
-        if slot.key in state and (slot.is_present(param.dtype, options) or is_left_over_master(slot, param)):
-            value = state[slot.key]
-            if is_intact_master(slot, value, param, options) and not slot.problem(value, param, options):
-                return slot
-    return None
-
-
 def first_array_in(state: Mapping[str, Any]) -> Tensor | None:
-    """For Adam, the tensor that holds the first moment, packed or not."""
-    own = (x for key, x in state.items() if key == PACKED_MOMENTS.key or key not in SLOTS)
-    return max((x for x in own if isinstance(x, Tensor)), key=Tensor.dim, default=None)
+    """Find the rule's first array of the highest rank. For Adam that is the first moment, packed or not."""
+    values = (value for key, value in state.items() if key == PACKED_MOMENTS.key or key not in SLOTS)
+    return max((value for value in values if isinstance(value, Tensor)), key=Tensor.dim, default=None)
 
 
 def has_both_forms(state: Mapping[str, Tensor], pair: Sequence[str]) -> bool:
-    """Whether there is an ordinary moment beside packed ones."""
+    """Tell whether the state has an ordinary moment beside packed ones."""
     return PACKED_MOMENTS.key in state and not state.keys().isdisjoint(pair)
