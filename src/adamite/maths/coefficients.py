@@ -1,6 +1,6 @@
-"""How a member of the Adam family gives its step size, and the numbers that this is written in.
+"""The types in which a member of the Adam family defines its step size, and helpers for scalars.
 
-Everything here takes Python floats, float64 tensors, or the stand-ins of a trace.
+A scalar here is a Python float, a float64 tensor, or a stand-in for one while a rule is traced.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ Scalar: TypeAlias = float | Tensor
 
 
 def as_scalar(name: str, value: object) -> Scalar:
-    """A float for any real number, NumPy's included; a one-element tensor as it is."""
+    """Convert any real number, NumPy's included, to a float. Return a one-element tensor as it is."""
     if type(value) is float or isinstance(value, Symbol):
         return value  # type: ignore[return-value]
     if isinstance(value, Tensor):
@@ -49,14 +49,14 @@ class Hyperparameters(NamedTuple):
 
 
 class Clock(NamedTuple):
-    """How far one parameter has come, counting the update being made."""
+    """The counters of one parameter, including the update that is being made."""
 
     step: Scalar
     mu_product: Scalar = 1.0
 
 
 class StepSize(NamedTuple):
-    """A parameter moves by `(momentum·m + gradient·g) / (root_scale·√v + offset)`."""
+    """The coefficients of an update, which is `(momentum·m + gradient·g) / (root_scale·√v + offset)`."""
 
     momentum: Scalar
     root_scale: Scalar
@@ -65,7 +65,7 @@ class StepSize(NamedTuple):
 
 
 class Algorithm(NamedTuple):
-    """All that tells one member of the family from another."""
+    """The definition of one member of the Adam family."""
 
     name: str
     step_size: Callable[[Clock, Hyperparameters], StepSize]
@@ -74,29 +74,31 @@ class Algorithm(NamedTuple):
 
 
 def widest_float(device: torch.device) -> torch.dtype:
-    """The dtype of scalars that are computed on a device."""
+    """Return the dtype in which scalars are computed on a device: float64, if the device has it."""
     return torch.float32 if _lacks_float64(device) else torch.float64
 
 
 def _lacks_float64(device: torch.device) -> bool:
-    """As Apple's GPUs and Intel's Arc A cards do."""
+    """Tell whether a device has no float64. Apple's GPUs and Intel's Arc A cards have none."""
     if device.type == "xpu":
         return not torch.xpu.get_device_properties(device).has_fp64
     return device.type == "mps"
 
 
 class Symbol:
-    """A stand-in for a value, while a rule is traced."""
+    """The base class of the tracer's stand-ins, so that the maths can recognize one without importing it."""
 
     def choose(self, if_true: Any, if_false: Any) -> Any:
+        """Record a `select` with this value as the condition."""
         raise NotImplementedError
 
     def mean_like(self, model: Any) -> Any:
+        """Record the mean of each row if `model` has one value for each row, and otherwise return self."""
         raise NotImplementedError
 
 
 def select(condition: bool | Tensor, if_true: Scalar, if_false: Scalar) -> Scalar:
-    """A conditional expression that does not read a tensor condition back."""
+    """Choose between two values as `if` would, without reading a tensor condition back to the host."""
     if isinstance(condition, Symbol):
         chosen: Scalar = condition.choose(if_true, if_false)
         return chosen

@@ -1,7 +1,7 @@
-"""The options that change an update without changing its state, for the rules that Adamite ships.
+"""Options that change an update but not the state: cautious and corrected decay, caution and clipping.
 
-A group has their keys only while they are set. Signs are compared with one of the two made ±1, because the
-product of two tiny values would underflow to zero.
+The built-in rules call these functions. A group has a modifier's key only while it is set. To compare two
+signs, one of the values is first made ±1, because the product of two tiny values would underflow to zero.
 """
 
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from adamite.maths.coefficients import Scalar, Symbol, select
 CAUTIOUS_DECAY, CORRECTED_DECAY = "cautious_weight_decay", "corrected_weight_decay"
 CAUTION, CLIPPING = "caution", "clipping_threshold"
 MODIFIERS = CAUTIOUS_DECAY, CORRECTED_DECAY, CAUTION, CLIPPING
-# The rate at which corrected decay equals ordinary decay. timm's checkpoints have it under this key.
+# The key of the learning rate at which corrected decay equals ordinary decay. timm uses the same key.
 PEAK_LR = "max_lr_snapshot"
 
 
@@ -23,32 +23,35 @@ def is_on(group: Mapping[str, Any], key: str) -> bool:
     return value is not None and value is not False if key == CLIPPING else bool(value)
 
 
-def kept_by_decay(
+def decay_factor(
     p: Tensor, direction: Tensor, lr: Scalar, weight_decay: Scalar, group: Mapping[str, Any]
 ) -> Scalar:
-    """What decoupled decay multiplies a weight by, that is about to move against `direction`."""
+    """Return the factor by which decoupled decay multiplies a weight that will move by −`direction`."""
     rate = lr * weight_decay
     if is_on(group, CORRECTED_DECAY):
         peak = group[PEAK_LR]
         if not isinstance(peak, Symbol) and isinstance(peak, Tensor):
             peak = peak.reshape(())
-        # A rate above the peak is the new peak. The group is told after the step.
+        # A learning rate above the peak is the new peak. The optimizer records it after the step.
         rate = rate * lr / select(lr > peak, lr, peak)
     if is_on(group, CAUTIOUS_DECAY):
         rate = rate * (direction * p.sign() >= 0).to(p.dtype)
     return 1 - rate
 
 
-def cautioned(direction: Tensor, g: Tensor, group: Mapping[str, Any]) -> Tensor:
-    """Elements that oppose the gradient stand still, and the others make up for them."""
+def apply_caution(direction: Tensor, g: Tensor, group: Mapping[str, Any]) -> Tensor:
+    """Zero the elements of `direction` that oppose the gradient, and scale the others up to compensate."""
     if not is_on(group, CAUTION):
         return direction
     agrees = (direction * g.sign() > 0).to(g.dtype)
     return direction * agrees * _mean(agrees).clamp(min=1e-3).reciprocal()
 
 
-def clipped(direction: Tensor, g: Tensor, divisor: Tensor, group: Mapping[str, Any]) -> Tensor:
-    """Shortened by as much as the root mean square of g / (√v̂ + ε), the `divisor`, exceeds the threshold."""
+def clip_update(direction: Tensor, g: Tensor, divisor: Tensor, group: Mapping[str, Any]) -> Tensor:
+    """Shrink `direction` by the factor by which the RMS of g / `divisor` exceeds the threshold.
+
+    The divisor is √v̂ + ε.
+    """
     if not is_on(group, CLIPPING):
         return direction
     excess: Tensor = _mean((g / divisor).square()) / group[CLIPPING] ** 2
@@ -56,5 +59,5 @@ def clipped(direction: Tensor, g: Tensor, divisor: Tensor, group: Mapping[str, A
 
 
 def _mean(x: Tensor) -> Tensor:
-    """Zero for an empty tensor."""
+    """Return the mean, or zero for an empty tensor."""
     return x.sum() / select(x.numel() > 0, x.numel(), 1.0)
