@@ -1,6 +1,8 @@
-"""A step's scalars: reading the counters, computing a row of columns from them, and advancing them.
+"""A step's scalars: the numbers that are the same for all elements of a tensor, such as its step size.
 
-They are computed in float64 from each parameter's own step: in float32, RAdam rectifies at the wrong one.
+`Program.scalars` computes a row of them from a group's numbers and a parameter's counters, size and sums.
+The classes here read the counters, call that formula, and write the new counters back. They use float64 and
+each parameter's own step count, because in float32 RAdam would start to rectify at the wrong step.
 """
 
 from array import array
@@ -30,8 +32,8 @@ _MANY_ROWS = 12
 _first_of = itemgetter(0)
 
 
-class _Item:
-    """Stands for the memory of a counter that has no address."""
+class _TensorCell:
+    """Gives a counter that has no address the `value` attribute of a ctypes number."""
 
     def __init__(self, counter: Tensor) -> None:
         self._counter = counter.detach() if counter.requires_grad else counter
@@ -46,57 +48,65 @@ class _Item:
 
 
 class HostScalars(Scalars):
-    """For counters that the host can read. Parameters whose inputs are the same share a row.
+    """Scalars that are computed on the host. Parameters with the same inputs share a row of scalars.
 
     Attributes:
         values: The rows, end to end.
-        rows: Which of them each parameter takes.
-        known: For each of the program's settled conditions: its value, or None if the rows disagree.
+        rows: For each parameter, the index of its row.
+        known: The value of each condition that depends on no sum, or None if the rows disagree about it.
     """
 
     on_device = False
 
     def __init__(self, kernel: Kernel, batch: Batch, numbers: list[Numbers]) -> None:
-        program, ranks, sizes, cells = kernel.program, kernel.group_places, kernel.sizes, kernel.counter_cells
+        program, places = kernel.program, kernel.group_places
+        sizes, cells = kernel.sizes, kernel.counter_cells
         if program.reader.has_tensors:
             names = program.reader.numbers
-            numbers = [(*map(checked_number, names, map(float, own)),) for own in numbers]
+            numbers = [(*map(checked_number, names, map(float, values)),) for values in numbers]
         if cells is None:
-            cells = [[_Item(state[key]) for state in batch.states] for key in program.counters]
-        self.program, self._cells, self.rows = program, cells, ranks
+            cells = [[_TensorCell(state[key]) for state in batch.states] for key in program.counters]
+        self.program, self._cells, self.rows = program, cells, places
         counts = [[cell.value for cell in column] for column in cells]
 
         if sizes:
+            # The program needs each tensor's size or sums, so each has its own row. The sums start as 1.
             self.rows = array("q", range(len(sizes)))
-            self._given = [(*numbers[rank], *own) for rank, *own in zip(ranks, *counts, map(float, sizes))]
+            self._inputs = [
+                (*numbers[place], *rest) for place, *rest in zip(places, *counts, map(float, sizes))
+            ]
             self._sums = np.ones((len(sizes), program.body.sum_count))
-            inputs = self._with_sums()
-        elif len(ranks) == 1 or all([column.count(column[0]) == len(column) for column in counts]):  # noqa: C419
+            inputs = self._inputs_with_sums()
+        elif len(places) == 1 or all([column.count(column[0]) == len(column) for column in counts]):  # noqa: C419
+            # The usual case: all counters agree, so each group has one row. The 0.0 is the unused size.
             shared = (*map(_first_of, counts), 0.0)
             # With `functional` or `step_in_backward`, one parameter after another asks for the same row.
-            given, values, known = program.last_table
-            if given != (numbers, shared):
-                values = _evaluated(program, numbers, shared)
-                known = _known(program, values)
+            last_inputs, values, known = program.last_table
+            if last_inputs != (numbers, shared):
+                values = _compute_rows(program, numbers, shared)
+                known = _known_conditions(program, values)
                 if len(numbers) == 1:
                     program.last_table = (numbers, shared), values, known
             self.values, self.known = values, known
             return
         else:
+            # Each combination of a group and counter values has one row.
             distinct: dict[tuple[Any, ...], int] = {}
-            self.rows = array("q", [distinct.setdefault(key, len(distinct)) for key in zip(ranks, *counts)])
-            inputs = [(*numbers[rank], *own, 0.0) for rank, *own in distinct]
-        self.values = _evaluated(program, inputs, (), lacks_sums=program.stages > 0)
-        self.known = _known(program, self.values)
+            self.rows = array("q", [distinct.setdefault(key, len(distinct)) for key in zip(places, *counts)])
+            inputs = [(*numbers[place], *counters, 0.0) for place, *counters in distinct]
+        self.values = _compute_rows(program, inputs, (), lacks_sums=program.stages > 0)
+        self.known = _known_conditions(program, self.values)
 
-    def _with_sums(self) -> list[Numbers]:
-        return [(*given, *sums) for given, sums in zip(self._given, self._sums.tolist())]
+    def _inputs_with_sums(self) -> list[Numbers]:
+        return [(*inputs, *sums) for inputs, sums in zip(self._inputs, self._sums.tolist())]
 
     def add_sums(self, stage: int, sums: Tensor) -> None:
         self._sums[:, self.program.body.sums_in(stage)] = sums.cpu().numpy()
-        self.values = _evaluated(self.program, self._with_sums(), (), stage + 1 < self.program.stages)
+        lacks_sums = stage + 1 < self.program.stages
+        self.values = _compute_rows(self.program, self._inputs_with_sums(), (), lacks_sums)
 
     def row_of(self, index: int) -> list[Any]:
+        """Return a parameter's row of scalars, with bools for the conditions."""
         body = self.program.body
         row: list[Any] = self.values[(start := self.rows[index] * body.width) : start + body.width].tolist()
         for column in body.conditions:
@@ -104,11 +114,11 @@ class HostScalars(Scalars):
         return row
 
     def by_row(self) -> Iterator[tuple[list[Any], list[int]]]:
-        """Each row, with the indices of the parameters that take it."""
-        takers = defaultdict(list)
+        """Yield each row of scalars with the indices of the parameters that share it."""
+        indices_by_row = defaultdict(list)
         for index, row in enumerate(self.rows):
-            takers[row].append(index)
-        return ((self.row_of(indices[0]), indices) for indices in takers.values())
+            indices_by_row[row].append(index)
+        return ((self.row_of(indices[0]), indices) for indices in indices_by_row.values())
 
     def advance(self, skip: bool | Tensor) -> None:
         values, width = self.values, self.program.body.width
@@ -118,61 +128,73 @@ class HostScalars(Scalars):
                 for cell in cells:
                     cell.value = value
             else:
-                new = values[column::width].tolist()
+                counts = values[column::width].tolist()
                 for cell, row in zip(cells, self.rows):
-                    cell.value = new[row]
+                    cell.value = counts[row]
 
 
-def _known(program: Program, values: "array[float]") -> tuple[bool | None, ...]:
+def _known_conditions(program: Program, values: "array[float]") -> tuple[bool | None, ...]:
+    """Compute `HostScalars.known` from the rows."""
     if len(values) == program.body.width:
         return (*map(bool, map(values.__getitem__, program.settled)),)
     columns = [values[column :: program.body.width] for column in program.settled]
     return tuple([True if all(column) else None if any(column) else False for column in columns])
 
 
-def _evaluated(
+def _compute_rows(
     program: Program, inputs: list[Numbers], shared: Numbers, lacks_sums: bool = False
 ) -> "array[float]":
-    """Each row has its own `inputs`, and then the `shared` ones. With `lacks_sums`, some are still 1."""
+    """Compute the rows of scalars, end to end. Each takes its item of `inputs`, followed by `shared`.
+
+    `lacks_sums` says that some sums are not known yet, and that 1 stands in for them.
+    """
     if len(inputs) >= _MANY_ROWS:
         # An input that all rows share stays a float, so that most of the work is done once.
-        own = np.fromiter(chain.from_iterable(inputs), np.float64).reshape(len(inputs), -1).T
-        varies = (own != own[:, :1]).any(1).tolist()
-        columns = [*(x if is_own else first for x, is_own, first in zip(own, varies, inputs[0])), *shared]
-        table = np.empty((len(inputs), program.body.width))
+        matrix = np.fromiter(chain.from_iterable(inputs), np.float64).reshape(len(inputs), -1).T
+        varies = (matrix != matrix[:, :1]).any(1).tolist()
+        columns = [column if differs else first for column, differs, first in zip(matrix, varies, inputs[0])]
+        columns += shared
+        rows = np.empty((len(inputs), program.body.width))
+        # After an error, the loop below finds the row that has caused it.
         with suppress(ArithmeticError, ValueError), np.errstate(all="raise", under="ignore"):
             for index, column in enumerate(program.scalars.call(ARRAYS, columns)):
-                table[:, index] = column
-            return array("d", table.tobytes())
+                rows[:, index] = column
+            return array("d", rows.tobytes())
     values = array("d")
     for row in inputs:
         try:
             values.extend(program.scalars.call(FLOATS, row + shared))
         except (ArithmeticError, ValueError) as error:
-            values.extend(_after_fault(program, row + shared, error, lacks_sums))
+            values.extend(_row_after_error(program, row + shared, error, lacks_sums))
     return values
 
 
-def _after_fault(program: Program, inputs: Numbers, error: Exception, lacks_sums: bool) -> Iterator[float]:
-    """A float has raised. The plain call may not: it may have a tensor there, or take another branch."""
+def _row_after_error(
+    program: Program, inputs: Numbers, error: Exception, lacks_sums: bool
+) -> Iterator[float]:
+    """Compute a row whose Python floats have raised, or raise a ValueError if the rule itself would fail.
+
+    The unfused rule might not fail, because it may have a tensor in that place, or take another branch. The
+    row is then computed with infinities and NaNs.
+    """
     names = program.reader.numbers
     numbers, rest = inputs[: len(names)], inputs[len(names) :]
-    # Adam's own numbers do not depend on its sums, and are judged before those are known.
+    # Adam's own numbers do not depend on its sums, and are checked before those are known.
     if not (program.is_strict and (lacks_sums or not program.stages)):
         with suppress(ArithmeticError, ValueError), np.errstate(all="ignore"):
-            wide = [*map(np.float64, inputs)]
-            if lacks_sums or not program.raises.call(ARRAYS, wide)[0]:
-                return map(float, program.scalars.call(ARRAYS, wide))
-    listed = f" with {program.reader.described(numbers)}" if numbers else ""
+            floats = [*map(np.float64, inputs)]
+            if lacks_sums or not program.raises.call(ARRAYS, floats)[0]:
+                return map(float, program.scalars.call(ARRAYS, floats))
+    settings = f" with {program.reader.described(numbers)}" if numbers else ""
     cause = "root of a negative number" if isinstance(error, ValueError) else error
-    raise ValueError(f"{program.name} cannot take step {rest[0] + 1:g}{listed}: {cause}") from None
+    raise ValueError(f"{program.name} cannot take step {rest[0] + 1:g}{settings}: {cause}") from None
 
 
 class DeviceScalars(Scalars):
-    """For counters that stay on the device, because reading them would make the host wait.
+    """Scalars that are computed with tensor ops, because reading the counters would make the host wait.
 
-    A group's counters are stacked, so that its row costs the same few launches whatever its size. A column
-    that depends on them has an element for each of the group's parameters.
+    A group's counters are stacked, so that its row of scalars costs the same few launches whatever its size.
+    A column that depends on them has an element for each of the group's parameters.
     """
 
     @torch.no_grad()
@@ -180,24 +202,25 @@ class DeviceScalars(Scalars):
         super().__init__(kernel, batch, numbers)
         self._sizes = kernel.sizes
         self._members: list[list[int]] = [[] for _ in numbers]
-        for index, rank in enumerate(kernel.group_places):
-            self._members[rank].append(index)
+        for index, place in enumerate(kernel.group_places):
+            self._members[place].append(index)
         self._counters = [
-            [[_scalar(batch.states[index][key]) for index in members] for key in self.program.counters]
+            [[_as_0d(batch.states[index][key]) for index in members] for key in self.program.counters]
             for members in self._members
         ]
-        self._old = [[*map(torch.stack, counters)] for counters in self._counters]
+        self._old_counts = [[*map(torch.stack, counters)] for counters in self._counters]
         self._evaluate()
 
     def _evaluate(self) -> None:
+        """Compute each group's row of scalars from the sums that are known so far."""
         self._columns = []
-        for numbers, members, old in zip(self.numbers, self._members, self._old):
+        for numbers, members, old in zip(self.numbers, self._members, self._old_counts):
             device, dtype = old[0].device, widest_float(old[0].device)
-            inputs: list[Scalar] = [scalar_for(device, _scalar(x), dtype) for x in numbers]
+            inputs: list[Scalar] = [scalar_for(device, _as_0d(x), dtype) for x in numbers]
             if self.program.has_branches:  # A float could raise in a branch that is not taken.
                 inputs = [x if isinstance(x, Tensor) else old[0].new_full((), x, dtype=dtype) for x in inputs]
             inputs += [counter.to(dtype) for counter in old]
-            # Filled on the device, since a graph could not capture an upload.
+            # The sizes are filled in on the device, because a CUDA graph could not capture an upload.
             sizes = [old[0].new_full((), n, dtype=dtype) for n in self._sizes[members[0] : members[-1] + 1]]
             inputs.append(torch.stack(sizes) if sizes else 0.0)
             if self.sums is not None:
@@ -210,22 +233,23 @@ class DeviceScalars(Scalars):
         self._evaluate()
 
     def by_row(self) -> Iterator[tuple[list[Any], list[int]]]:
+        """Yield each group's row of scalars with the indices of its parameters."""
         return zip(self._columns, self._members)
 
     @torch.no_grad()
     def advance(self, skip: bool | Tensor) -> None:
-        for columns, counters, stacked in zip(self._columns, self._counters, self._old):
-            for new, own, old in zip(columns[FIRST_COUNTER:], counters, stacked):
+        for columns, counters, stacked in zip(self._columns, self._counters, self._old_counts):
+            for new, targets, old in zip(columns[FIRST_COUNTER:], counters, stacked):
                 new = new.to(old).expand_as(old) if isinstance(new, Tensor) else torch.full_like(old, new)
                 if isinstance(skip, Tensor):
                     new = torch.where(skip.to(old.device), old, new)
-                _torch.foreach.copy_(own, new.unbind())
+                _torch.foreach.copy_(targets, new.unbind())
 
 
-def _scalar(x: Any) -> Any:
-    return x.view(()) if isinstance(x, Tensor) and x.dim() else x
+def _as_0d(value: Any) -> Any:
+    return value.view(()) if isinstance(value, Tensor) and value.dim() else value
 
 
-def share_of(columns: Sequence[Any], place: int | slice) -> list[Any]:
-    """The part of a group's columns that is for some of its parameters."""
-    return [x[place] if isinstance(x, Tensor) and x.dim() else x for x in columns]
+def unstack(columns: Sequence[Any], place: int | slice) -> list[Any]:
+    """Select some of a group's parameters from each column that has an element for each parameter."""
+    return [column[place] if isinstance(column, Tensor) and column.dim() else column for column in columns]

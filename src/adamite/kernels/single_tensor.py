@@ -1,7 +1,19 @@
-"""The single-tensor path: a rule's operators run on one tensor at a time, in pieces of bounded size."""
+"""The single-tensor path: a rule runs as torch's operators, on one tensor at a time.
+
+This corresponds to `_single_tensor_adam` in torch.optim, but the operators are not written by hand. A step
+goes as follows:
+
+1. `scalars` computes the numbers that are the same for all elements, such as the bias-corrected step size.
+2. `_schedules` turns the elementwise part of the traced rule into a `Schedule`, which is a generated function
+   that calls `lerp_`, `addcmul_` and the like. `tensor_ops/schedule.py` shows the one for AdamW.
+3. `_update` cuts each parameter into pieces of bounded size, and calls that function on each. Tensors that
+   are not stored in the compute dtype are loaded and stored around it, by `tensor_ops/load_store.py`.
+
+`foreach.py` replaces only the third part. `sparse.py` has the updates that go row by row.
+"""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,49 +27,40 @@ from adamite.kernels.kernel import Kernel
 from adamite.kernels.memory import PLAIN_TYPES
 from adamite.kernels.param import Param
 from adamite.kernels.safeguards import ScaleAndSkip
-from adamite.kernels.scalars import DeviceScalars, HostScalars, share_of
+from adamite.kernels.scalars import DeviceScalars, HostScalars, unstack
 from adamite.kernels.tensor_ops import load_store
-from adamite.kernels.tensor_ops.schedule import kind_of, schedule
+from adamite.kernels.tensor_ops.schedule import ONE_TENSOR, kind_of, schedule_for
 from adamite.maths.coefficients import widest_float
 from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.formats import storage
+from adamite.maths.formats.element_update import common_of
 from adamite.maths.tracing.graph import Formula
 from adamite.maths.tracing.groups import Numbers
 from adamite.maths.tracing.program import SCALE
 
 
-class OneTensorOps:
-    """A schedule's operators on tensors."""
+class BoundSchedule(NamedTuple):
+    """A schedule with this step's scalars, and the parameters that share those scalars."""
 
-    def __getattr__(self, name: str) -> Any:
-        return vars(self).setdefault(name, getattr(Tensor, name))
-
-    def each(self, function: Callable[..., Tensor], *operands: Any) -> Any:
-        return function(*operands)
-
-
-ONE_TENSOR = OneTensorOps()
-
-
-class Share(NamedTuple):
-    """What is worked out once for all parameters that take a row of the table."""
-
+    # The index of each parameter in the batch, and its tensors.
     indices: list[int]
-    entries: list[ParamTensors]
+    tensors: list[ParamTensors]
+    # The row of scalars that the program has computed.
     columns: list[Any]
-    run: Callable[..., Any]
+    # `Schedule.run` and its scalar operands. With row-wise state there is no schedule, and `run` is None.
+    run: Any
     operands: Sequence[Any]
+    # Whether some scalars are tensors, which may have an element for each parameter.
     is_stacked: bool
 
-    def of(self, place: int) -> tuple[list[Any], Sequence[Any]]:
-        """The columns and the operands of one of its parameters."""
+    def scalars_of(self, place: int) -> tuple[list[Any], Sequence[Any]]:
+        """Return the columns and the operands of the parameter at this place in `tensors`."""
         if not self.is_stacked:
             return self.columns, self.operands
-        return share_of(self.columns, place), share_of(self.operands, place)
+        return unstack(self.columns, place), unstack(self.operands, place)
 
 
 class SingleTensor(Kernel):
-    """It takes any tensor that torch's own operators do."""
+    """The kernel that the others fall back to. It supports any tensor that torch's own operators do."""
 
     name = "single-tensor"
     is_sequential = True
@@ -66,12 +69,12 @@ class SingleTensor(Kernel):
         super().__init__(params, batch)
         self._keys = [key for key, _ in self.formats.state]
         self._is_real = not any(map(Tensor.is_complex, batch.params))
-        self._is_wide = self._is_real and load_store.is_wide(self.formats)
-        self._has_rows = bool(self.formats.rowwise) or any([grad.is_sparse for grad in batch.grads])  # noqa: C419
+        self._updates_in_place = self._is_real and load_store.can_update_in_place(self.formats)
+        self._may_go_by_rows = bool(self.formats.rowwise) or any([grad.is_sparse for grad in batch.grads])  # noqa: C419
         # A CPU op would convert a float anew for each tensor, which takes longer than a small op itself.
-        self._wants_tensor_scalars = batch.params[0].is_cpu and not self._has_rows
+        self._wants_tensor_operands = batch.params[0].is_cpu and not self._may_go_by_rows
         for index in range(len(params)):
-            self._wants_tensor_scalars &= PLAIN_TYPES.issuperset(
+            self._wants_tensor_operands &= PLAIN_TYPES.issuperset(
                 map(type, batch.tensors_of(index, self._keys).by_key().values())
             )
 
@@ -79,67 +82,9 @@ class SingleTensor(Kernel):
         return (DeviceScalars if self.counters_stay_on_device else HostScalars)(self, batch, numbers)
 
     def check(self, batch: Batch, scalars: HostScalars | DeviceScalars) -> None:
-        for index in range(len(batch.params) if self._has_rows else 0):
-            sparse.check_indices(batch.tensors_of(index, self._keys), self.formats)
-
-    def _rows(
-        self,
-        batch: Batch,
-        scalars: HostScalars | DeviceScalars,
-        formula: Formula,
-        scale_and_skip: ScaleAndSkip,
-    ) -> Iterator[Share]:
-        device, compute, scale = batch.params[0].device, self.formats.compute, scale_and_skip.scale
-        if isinstance(scale, Tensor):
-            must_wait = not scalars.on_device and (scale.is_cpu or device.type == "cpu")
-            scale = float(scale) if must_wait else scalar_for(device, scale, widest_float(device))
-        largest = torch.finfo(compute).max
-        for columns, indices in scalars.by_row():
-            # As in a kernel, a number beyond the range of the dtype becomes infinite.
-            columns = [x * math.inf if type(x) is float and abs(x) > largest else x for x in columns]
-            columns[SCALE] = columns[SCALE] * scale
-            entries = [batch.tensors_of(index, self._keys) for index in indices]
-            if self.formats.rowwise:
-                yield Share(
-                    indices, entries, self._narrowed(columns, device), formula.call, (), scalars.on_device
-                )
-                continue
-            made = schedule(formula, (*map(kind_of, columns),), formula is self.program.body.update)
-            operands: Sequence[Any] = made.operands.call(TENSOR_OPS, columns)
-            if scalars.on_device or isinstance(scale, Tensor):
-                columns, operands = self._narrowed(columns, device), self._narrowed(operands, device)
-            elif self._wants_tensor_scalars:
-                operands = [
-                    torch.tensor(x, dtype=compute, device=device) if is_whole else x
-                    for x, is_whole in zip(operands, made.is_whole)
-                ]
-            if made.divisors and device.type != "cpu":
-                operands = _with_safe_divisors(operands, made.divisors, device, compute)
-            yield Share(
-                indices, entries, columns, made.run, operands, scalars.on_device or isinstance(scale, Tensor)
-            )
-
-    def _narrowed(self, scalars: Sequence[Any], device: torch.device) -> list[Any]:
-        def dtype(x: Any) -> torch.dtype:
-            return torch.bool if getattr(x, "dtype", None) == torch.bool else self.formats.compute
-
-        return [scalar_for(device, x, dtype(x)) for x in scalars]
-
-    @torch.no_grad()
-    def sums(
-        self, batch: Batch, scalars: HostScalars | DeviceScalars, stage: int, scale_and_skip: ScaleAndSkip
-    ) -> Tensor:
-        formats, body, found = self.formats, self.program.body, {}
-        for row in self._rows(batch, scalars, body.stages[stage], scale_and_skip):
-            for place, (index, entry) in enumerate(zip(row.indices, row.entries)):
-                columns, operands = row.of(place)
-                parts = []
-                for piece in load_store.pieces(entry):
-                    old, grad = load_store.load(piece, formats, columns[SCALE])
-                    terms = row.run(ONE_TENSOR, formats.compute, operands, *map(old.get, body.keys), grad)
-                    parts.append(torch.stack([*map(load_store.sum_of, terms)]))
-                found[index] = sum(parts[1:], parts[0])
-        return torch.stack([found[index] for index in range(len(found))])
+        if self._may_go_by_rows:
+            for index in range(len(batch.params)):
+                sparse.check_indices(batch.tensors_of(index, self._keys), self.formats)
 
     @torch.no_grad()
     def run(
@@ -147,64 +92,110 @@ class SingleTensor(Kernel):
     ) -> Tensor | None:
         skip = scale_and_skip.skip if scalars.on_device else False
         squares: dict[int, Tensor] = {}
-        for row in self._rows(batch, scalars, self.program.body.update, scale_and_skip):
-            squares.update(zip(row.indices, self._update_all(row, batch, skip)))
-        if self.formats.is_measured and len(squares) == len(batch.params):
+        for schedule in self._schedules(batch, scalars, self.program.body.update, scale_and_skip):
+            squares.update(zip(schedule.indices, self._update(schedule, batch, skip)))
+        if self.formats.track_norms and len(squares) == len(batch.params):
             return torch.stack([squares[index] for index in range(len(squares))])
         return None
 
-    def _update_all(self, row: Share, batch: Batch, skip: bool | Tensor) -> list[Any]:
-        """Gives each parameter's `storage.Squares`, if the formats are measured."""
-        formats, keys, compute, squares = self.formats, self.program.body.keys, self.formats.compute, []
-        for place, entry in enumerate(row.entries):
-            columns, operands = row.of(place)
-            if self._has_rows and sparse.by_rows(entry, formats):
-                if skip:
-                    continue
-                advance = partial(self._advance_rows, row.run, columns, operands)
-                duplicates = batch.options_of(0).duplicates
-                squares.append(
-                    sparse.update_rows(entry, formats, storage.common_of(columns), duplicates, advance)
-                )
-            elif self._is_wide and skip is False:
-                for piece in load_store.pieces(entry):
-                    row.run(ONE_TENSOR, compute, operands, piece.param, *piece.arrays.values(), piece.grad)
+    def _update(self, schedule: BoundSchedule, batch: Batch, skip: bool | Tensor) -> list[Any]:
+        """Update the schedule's parameters in turn. With `track_norms`, return the `Squares` of each."""
+        formats, body, compute = self.formats, self.program.body, self.formats.compute
+        squares: list[Any] = []
+        for place, tensors in enumerate(schedule.tensors):
+            columns, operands = schedule.scalars_of(place)
+            if self._may_go_by_rows and (tensors.grad.is_sparse or formats.rowwise):
+                if not skip:
+                    rule = partial(sparse.run_program, body, compute, columns, schedule.run, operands)
+                    duplicates = batch.options_of(0).duplicates
+                    squares.append(sparse.update_rows(tensors, formats, common_of(columns), duplicates, rule))
+            elif self._updates_in_place and skip is False:
+                for piece in load_store.pieces(tensors):
+                    schedule.run(
+                        ONE_TENSOR, compute, operands, piece.param, *piece.arrays.values(), piece.grad
+                    )
             else:
+                # A step that may be skipped, or that tracks norms, still needs the old values afterwards.
+                on_copies = skip is not False or formats.track_norms
                 parts: list[Any] = []
-                for piece in load_store.pieces(entry):
-                    new, grad = load_store.load(
-                        piece, formats, columns[SCALE], skip is not False or formats.is_measured
-                    )
-                    row.run(ONE_TENSOR, compute, operands, *map(new.get, keys), grad)
-                    parts.append(
-                        load_store.store_unless(skip, piece, formats, storage.common_of(columns), new, grad)
-                    )
-                squares += [sum(parts[1:], parts[0])] if formats.is_measured else []
+                for piece in load_store.pieces(tensors):
+                    variables, grad = load_store.load(piece, formats, columns[SCALE], on_copies)
+                    schedule.run(ONE_TENSOR, compute, operands, *map(variables.get, body.keys), grad)
+                    common = common_of(columns)
+                    parts.append(load_store.store_unless(skip, piece, formats, common, variables, grad))
+                if formats.track_norms:
+                    squares.append(sum(parts[1:], parts[0]))
         return squares
 
-    def _advance_rows(
+    @torch.no_grad()
+    def sums(
+        self, batch: Batch, scalars: HostScalars | DeviceScalars, stage: int, scale_and_skip: ScaleAndSkip
+    ) -> Tensor:
+        formats, body, totals = self.formats, self.program.body, {}
+        for schedule in self._schedules(batch, scalars, body.stages[stage], scale_and_skip):
+            for place, (index, tensors) in enumerate(zip(schedule.indices, schedule.tensors)):
+                columns, operands = schedule.scalars_of(place)
+                parts = []
+                for piece in load_store.pieces(tensors):
+                    variables, grad = load_store.load(piece, formats, columns[SCALE])
+                    arrays = map(variables.get, body.keys)
+                    terms = schedule.run(ONE_TENSOR, formats.compute, operands, *arrays, grad)
+                    parts.append(torch.stack([*map(load_store.sum_of, terms)]))
+                totals[index] = sum(parts[1:], parts[0])
+        return torch.stack([totals[index] for index in range(len(totals))])
+
+    def _schedules(
         self,
-        run: Callable[..., Any],
-        columns: list[Any],
-        operands: Sequence[Any],
-        old: dict[str, Tensor],
-        grad: Tensor,
-        _: Any,
-    ) -> dict[str, Tensor]:
-        body = self.program.body
-        arrays = [*map(old.get, body.keys), grad]
-        if body.row_term is None:
-            run(ONE_TENSOR, self.formats.compute, operands, *arrays)
-            return old
-        (term,) = body.row_term.call(TENSOR_OPS, [*columns, *arrays, None])
-        mean = sparse.per_row(term.flatten(1).mean(1), grad)
-        return dict(zip(body.keys, run(TENSOR_OPS, [*columns, *arrays, mean])))
+        batch: Batch,
+        scalars: HostScalars | DeviceScalars,
+        formula: Formula,
+        scale_and_skip: ScaleAndSkip,
+    ) -> Iterator[BoundSchedule]:
+        """Find the formula's schedule for each row of scalars, and compute the operands that it takes."""
+        device, compute, scale = batch.params[0].device, self.formats.compute, scale_and_skip.scale
+        if isinstance(scale, Tensor):
+            read_on_host = not scalars.on_device and (scale.is_cpu or device.type == "cpu")
+            scale = float(scale) if read_on_host else scalar_for(device, scale, widest_float(device))
+        is_stacked, largest = scalars.on_device or isinstance(scale, Tensor), torch.finfo(compute).max
+        for columns, indices in scalars.by_row():
+            # As in a compiled kernel, a number beyond the range of the dtype becomes infinite.
+            columns = [x * math.inf if type(x) is float and abs(x) > largest else x for x in columns]
+            columns[SCALE] = columns[SCALE] * scale
+            tensors = [batch.tensors_of(index, self._keys) for index in indices]
+            if self.formats.rowwise:
+                columns = self._to_compute_dtype(columns, device)
+                yield BoundSchedule(indices, tensors, columns, None, (), scalars.on_device)
+                continue
+            schedule = schedule_for(formula, (*map(kind_of, columns),), formula is self.program.body.update)
+            operands: Sequence[Any] = schedule.operands.call(TENSOR_OPS, columns)
+            if is_stacked:
+                columns = self._to_compute_dtype(columns, device)
+                operands = self._to_compute_dtype(operands, device)
+            elif self._wants_tensor_operands:
+                operands = [
+                    torch.tensor(operand, dtype=compute, device=device) if may_be_tensor else operand
+                    for operand, may_be_tensor in zip(operands, schedule.may_be_tensor)
+                ]
+            if schedule.divisors and device.type != "cpu":
+                operands = _with_safe_divisors(operands, schedule.divisors, device, compute)
+            yield BoundSchedule(indices, tensors, columns, schedule.run, operands, is_stacked)
+
+    def _to_compute_dtype(self, scalars: Sequence[Any], device: torch.device) -> list[Any]:
+        """Cast the scalars that are tensors, apart from conditions, for use with tensors on `device`."""
+
+        def dtype(scalar: Any) -> torch.dtype:
+            return torch.bool if getattr(scalar, "dtype", None) == torch.bool else self.formats.compute
+
+        return [scalar_for(device, scalar, dtype(scalar)) for scalar in scalars]
 
 
 def _with_safe_divisors(
     operands: Sequence[Any], divisors: Sequence[int], device: torch.device, dtype: torch.dtype
 ) -> list[Any]:
-    """On a GPU torch divides by a float through its reciprocal, which overflows if the float is denormal."""
+    """Replace each denormal divisor by a tensor.
+
+    On a GPU, torch divides by a float through its reciprocal, which overflows if the float is denormal.
+    """
     safe = [*operands]
     for index in divisors:
         if type(safe[index]) is float and abs(safe[index]) < torch.finfo(dtype).tiny:

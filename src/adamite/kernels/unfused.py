@@ -1,4 +1,7 @@
-"""Calling a rule as it is written, on whole tensors: if it cannot be fused, for autograd and for Dynamo."""
+"""The unfused path: a rule's `update_rule` is called as it is written, on full tensors.
+
+It serves rules that cannot be traced, `differentiable=True`, and steps that Dynamo traces itself.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -26,21 +29,23 @@ from adamite.maths.tracing.purity import is_built_in
 
 
 class Unfused(Kernel):
+    """The kernel that calls the rule once for each parameter. The rule computes its own scalars and sums."""
+
     name = "whole tensors"
     is_sequential = True
 
     def __init__(self, params: Sequence[Param], batch: Batch) -> None:
         super().__init__(params, batch)
         self.stages = 0
-        # A skipped step does not call the rule.
+        # Whether a step has got through all parameters. A step that the host skips does not call the rule.
         self.has_called_rule = False
-        self._extras = *self.program.counters[1:], *params[0].other_keys
+        self._extra_keys = *self.program.counters[1:], *params[0].other_keys
 
     def check(self, batch: Batch, scalars: Scalars) -> None:
         for group in map(batch.groups.__getitem__, self.group_ids):
             for key in group.keys() & CHECKED_KEYS:
-                for name, value, form in numbers_in(key, group[key], form_of(group[key])):
-                    if form is Form.NUMBER:
+                for name, value, kind in numbers_in(key, group[key], form_of(group[key])):
+                    if kind is Form.NUMBER:
                         checked_number(name, value)
         for index in range(len(batch.params)):
             sparse.check_indices(self.tensors_of(batch, index), self.formats)
@@ -54,32 +59,25 @@ class Unfused(Kernel):
             self._update(batch, index, scale_and_skip) for index in range(len(batch.params))
         ]
         self.has_called_rule = True
-        return torch.stack(squares) if self.formats.is_measured else None
+        return torch.stack(squares) if self.formats.track_norms else None
 
     def _update(self, batch: Batch, index: int, scale_and_skip: ScaleAndSkip) -> Tensor | None:
-        return update(batch, index, self.formats, self._extras, scale_and_skip, self.program.has_mistake)
-
-
-def raise_mistake(batch: Batch, index: int, formats: Formats, extras: Sequence[str]) -> None:
-    """Call a rule whose trace has raised, on copies, so that the error comes from the user's own line."""
-    if not (batch.shards and batch.shards[index].spread):  # Another rank may not be gathering.
-        with same_random_numbers(batch.params[index].device), torch.no_grad():
-            _called(batch, index, formats, extras, NO_SCALE_OR_SKIP, on_copies=True)
+        """Update one parameter. A rule with a kernel of its own overrides this."""
+        return update(batch, index, self.formats, self._extra_keys, scale_and_skip, self.program.has_mistake)
 
 
 def update(
     batch: Batch,
     index: int,
     formats: Formats,
-    extras: Sequence[str],
+    extra_keys: Sequence[str],
     scale_and_skip: ScaleAndSkip,
     has_mistake: bool = False,
 ) -> Tensor | None:
-    """`extras` are the keys of the rule's entries that are not arrays.
-    A tensor in `scale_and_skip` is not read.
+    """Call the rule on one parameter and store the results. With `track_norms`, return its `Squares`.
 
-    A rule that `has_mistake` is given copies, so that it leaves nothing half written.
-    If the formats are measured, this gives the parameter's `storage.Squares`.
+    `extra_keys` name the rule's entries that are neither arrays nor `step`. The host does not read a tensor
+    in `scale_and_skip`. A rule that `has_mistake` may raise half way through, so it is given copies.
     """
     options, state = batch.options_of(index), batch.states[index]
     copy = partial(load_store.copy_unless, scale_and_skip.skip)
@@ -87,99 +85,134 @@ def update(
         on_copies = (
             has_mistake or is_compiling() or options.differentiable or scale_and_skip.skip is not False
         )
-        on_copies = on_copies or not (load_store.is_wide(formats) and memory.span(batch.params[index]))
-        entry, k, step, new, grad = _called(batch, index, formats, extras, scale_and_skip, on_copies)
-        for key, value in [(STEP.key, step), *[(key, new.pop(key)) for key in extras]]:
-            copy(state[key], value)
-        # Rounding works in place, and a rule may have returned any tensor.
-        new = {key: x.to(formats.compute, copy=len(formats.stochastic) > 0) for key, x in new.items()}
-        return load_store.store_unless(scale_and_skip.skip, entry, formats, k, new, grad)
+        on_copies = on_copies or not (
+            load_store.can_update_in_place(formats) and memory.span(batch.params[index])
+        )
+        tensors, scalars, results, grad = _call_rule(
+            batch, index, formats, extra_keys, scale_and_skip, on_copies
+        )
+        for key in (STEP.key, *extra_keys):
+            copy(state[key], results.pop(key))
+        # Stochastic rounding works in place, and a rule may have returned a tensor that it still uses.
+        variables = {
+            key: result.to(formats.compute, copy=len(formats.stochastic) > 0)
+            for key, result in results.items()
+        }
+        return load_store.store_unless(scale_and_skip.skip, tensors, formats, scalars, variables, grad)
 
 
-def _called(
+def raise_mistake(batch: Batch, index: int, formats: Formats, extra_keys: Sequence[str]) -> None:
+    """Call a rule whose trace has raised, on copies, so that the error comes from the user's own line."""
+    # A sharded tensor would have to be gathered, and the other ranks may not be making this call.
+    if not (batch.shards and batch.shards[index].spread):
+        with same_random_numbers(batch.params[index].device), torch.no_grad():
+            _call_rule(batch, index, formats, extra_keys, NO_SCALE_OR_SKIP, on_copies=True)
+
+
+def _call_rule(
     batch: Batch,
     index: int,
     formats: Formats,
-    extras: Sequence[str],
+    extra_keys: Sequence[str],
     scale_and_skip: ScaleAndSkip,
     on_copies: bool,
-) -> tuple[ParamTensors, Common, Tensor, dict[str, Tensor], Tensor]:
-    """What the rule makes of a parameter's tensors. The last is the gradient as it was loaded."""
+) -> tuple[ParamTensors, Common, dict[str, Tensor], Tensor]:
+    """Load a parameter and call the rule on it. Unless it is called `on_copies`, the rule may write in place.
+
+    Returns:
+        The parameter's tensors, the scalars for storing, the rule's results by key, and the loaded gradient.
+    """
     options, group, state = batch.options_of(index), batch.group_of(index), batch.states[index]
-    entry, counter = batch.tensors_of(index, [key for key, _ in formats.state]), state[STEP.key]
+    tensors, counter = batch.tensors_of(index, [key for key, _ in formats.state]), state[STEP.key]
     for key in formats.rowwise:
-        entry.arrays[key] = sparse.per_row(entry.arrays[key], entry.param)
+        tensors.arrays[key] = sparse.per_row(tensors.arrays[key], tensors.param)
     step = counter.reshape(()).to(widest_float(counter.device)) + 1
-    k = common(group, step)
-    k = Common._make(
-        [*[_placed(x, entry.param, formats) for x in (k.scale * scale_and_skip.scale, *k[1:-1])], step]
-    )
-    old, grad = load_store.load(entry, formats, k.scale)
+    scalars = common(group, step)
+    # The step is the last of the scalars, and keeps its width and its device.
+    others = scalars.scale * scale_and_skip.scale, *scalars[1:-1]
+    scalars = Common._make([*[_scalar_for_param(scalar, tensors.param, formats) for scalar in others], step])
+    variables, grad = load_store.load(tensors, formats, scalars.scale)
 
     traits = options.rule.traits
     dtype = widest_float(grad.device) if grad.dim() == 0 and traits.widens_0d_weights else formats.compute
-    shard = UNSHARDED if traits.is_elementwise and traits.is_elementwise(group) else entry.shard
-    given = {
-        key: _gathered(x.to(dtype, copy=True) if on_copies else x.detach().to(dtype), shard)
-        for key, x in old.items()
+    shard = UNSHARDED if traits.is_elementwise and traits.is_elementwise(group) else tensors.shard
+    rule_state = {
+        key: _gather(value.to(dtype, copy=True) if on_copies else value.detach().to(dtype), shard)
+        for key, value in variables.items()
     }
-    given[STEP.key] = step.clone()
-    for key in extras:
-        given[key] = state[key].clone()
-    weight, scaled = given.pop(PARAM), _gathered((k.scale * grad).to(dtype), shard)
+    rule_state[STEP.key] = step.clone()
+    for key in extra_keys:
+        rule_state[key] = state[key].clone()
+    weight, scaled_grad = rule_state.pop(PARAM), _gather((scalars.scale * grad).to(dtype), shard)
+
     update_rule = options.rule.owner.update_rule
     if is_compiling():
-        new = {PARAM: update_rule(weight, scaled, given, group), **given}
+        results = {PARAM: update_rule(weight, scaled_grad, rule_state, group), **rule_state}
     else:
         if weight.dim() == 0:  # A setting of shape (1,) would give the result that shape.
-            group = {key: x if key == "params" else _without_dimensions(x) for key, x in group.items()}
-        checked = CheckedState(given, update_rule)
+            group = {key: value if key == "params" else _as_0d(value) for key, value in group.items()}
+        checked = CheckedState(rule_state, update_rule)
         if not is_built_in(update_rule):
-            weight = Weight.of((batch.distributed or batch).params[index], weight, scaled)
-        new = checked.with_weight(weight.shape, update_rule(weight, scaled, checked, read_only(group)))
-    del new[STEP.key]
-    new = {key: _own_part(x, shard) if key in old else x for key, x in new.items()}
-    return entry, k, step, new if on_copies else _safe_to_write(new, old), grad
+            weight = Weight.of((batch.distributed or batch).params[index], weight, scaled_grad)
+        results = checked.with_weight(
+            weight.shape, update_rule(weight, scaled_grad, checked, read_only(group))
+        )
+
+    del results[STEP.key]
+    results = {
+        key: _local_shard(value, shard) if key in variables else value for key, value in results.items()
+    }
+    if not on_copies:
+        results = _without_aliases(results, variables)
+    results[STEP.key] = step  # The count is ours, whatever the rule has done with its copy.
+    return tensors, scalars, results, grad
 
 
-def _without_dimensions(setting: Any) -> Any:
+def _scalar_for_param(scalar: Any, param: Tensor, formats: Formats) -> Any:
+    if isinstance(scalar, Tensor):
+        return scalar_for(param.device, scalar.reshape(()), formats.compute)
+    return scalar
+
+
+def _as_0d(setting: Any) -> Any:
+    """Reshape each one-element tensor in a group's setting to have no dimensions."""
     if type(setting) in (tuple, list):
-        return type(setting)(map(_without_dimensions, setting))
+        return type(setting)(map(_as_0d, setting))
     return setting.reshape(()) if isinstance(setting, Tensor) and setting.numel() == 1 else setting
 
 
-def _safe_to_write(new: dict[str, Tensor], old: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A value that lies in an old array is either that array itself, or has to be copied before any write."""
+def _without_aliases(results: dict[str, Tensor], old: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Copy each result that storing could overwrite: one that lies in an old array, but is not its own."""
 
-    def safe(key: str, x: Tensor) -> Tensor:
-        if key in old and x.is_set_to(old[key]) and x.is_neg() == old[key].is_neg():
+    def unaliased(key: str, result: Tensor) -> Tensor:
+        if key in old and result.is_set_to(old[key]) and result.is_neg() == old[key].is_neg():
             return old[key]
-        return x.clone() if any(x.untyped_storage() is y.untyped_storage() for y in old.values()) else x
+        is_alias = any(result.untyped_storage() is array.untyped_storage() for array in old.values())
+        return result.clone() if is_alias else result
 
-    return {key: safe(key, x) for key, x in new.items()}
-
-
-def _placed(x: Any, param: Tensor, formats: Formats) -> Any:
-    return scalar_for(param.device, x.reshape(()), formats.compute) if isinstance(x, Tensor) else x
+    return {key: unaliased(key, result) for key, result in results.items()}
 
 
-def _gathered(part: Tensor, shard: Shard) -> Tensor:
+def _gather(local: Tensor, shard: Shard) -> Tensor:
+    """Return the full tensor of which this rank has the shard `local`."""
     if not shard.spread:
-        return part
+        return local
     from torch.distributed.tensor import DTensor
 
-    whole = torch.empty((*shard.shape, *part.shape[len(shard.shape) :]), device="meta")
-    layout: Any = {"shape": whole.shape, "stride": whole.stride()}
+    # The real view of a complex tensor has one more dimension than `shard.shape`.
+    full = torch.empty((*shard.shape, *local.shape[len(shard.shape) :]), device="meta")
+    layout: Any = {"shape": full.shape, "stride": full.stride()}
     return (
-        DTensor.from_local(part.contiguous(), shard.mesh, shard.placements, **layout)
+        DTensor.from_local(local.contiguous(), shard.mesh, shard.placements, **layout)
         .full_tensor()
-        .to(part.device)
+        .to(local.device)
     )
 
 
-def _own_part(whole: Tensor, shard: Shard) -> Tensor:
+def _local_shard(full: Tensor, shard: Shard) -> Tensor:
+    """Cut this rank's shard out of a full tensor, without communication."""
     if not shard.spread:
-        return whole
+        return full
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(whole, shard.mesh, shard.placements, src_data_rank=None).to_local()
+    return distribute_tensor(full, shard.mesh, shard.placements, src_data_rank=None).to_local()

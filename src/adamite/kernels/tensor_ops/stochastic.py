@@ -1,7 +1,8 @@
-"""The stochastic rounding of `maths.rounding` in a few in-place ops, for eager tensors.
+"""Stochastic rounding for eager tensors, in a few in-place ops.
 
 Each widened value is moved to a neighbour that its 16-bit dtype holds exactly, so the copy that stores it
-changes nothing more. The result has the bits that the pure functions give.
+changes nothing more. The results have the same bits as those of `maths/formats/rounding.py`, which is the
+definition. Calling that on tensors makes a step about five times as slow.
 """
 
 import functools
@@ -22,83 +23,91 @@ from adamite.maths.formats import rounding
 from adamite.maths.formats.slots import PACKED_MOMENTS
 from adamite.maths.formats.storage import Formats
 
-# Tensor ops number elements modulo this, so that their keys can come from a table of 2 MB.
+# Tensor ops number elements modulo this, so that `rounding.element_key` can be looked up in 2 MB.
 PERIOD = 1 << 19
 
 # An op would convert an int anew on each call, which takes longer than a small op itself.
-_GRAD_FACTOR, _HALF, _LOWER_HALF, _UPPER_HALF = (
-    torch.tensor(x, dtype=torch.int32, device="cpu") for x in (rounding.STIR_FACTOR, 16, 0xFFFF, -1 << 16)
+_GRAD_FACTOR, _SIXTEEN, _LOWER_HALF, _UPPER_HALF = (
+    torch.tensor(x, dtype=torch.int32, device="cpu") for x in (rounding.ENTROPY_FACTOR, 16, 0xFFFF, -1 << 16)
 )
 
 
 def _signed(word: int) -> int:
+    """Wrap an integer into the range of int32."""
     return (word + 2**31) % 2**32 - 2**31
 
 
-_MOMENT_FACTOR = _signed(rounding.STIR_FACTOR << rounding.MOMENT_SHIFT)
+_MOMENT_FACTOR = _signed(rounding.ENTROPY_FACTOR << rounding.MOMENT_SHIFT)
 
 
-def applies(entry: ParamTensors, formats: Formats) -> bool:
-    """Otherwise the pure functions round. A compiler fuses those, and they suit any tensor subclass."""
+def applies(tensors: ParamTensors, formats: Formats) -> bool:
+    """Tell whether these tensors can be rounded and packed in place.
+
+    Otherwise `storage.store` does it. torch.compile can fuse that, and it suits any tensor subclass.
+    """
     if is_compiling() or formats.compute != torch.float32:
         return False
-    return memory.PLAIN_TYPES.issuperset(map(type, entry.by_key().values()))
+    return memory.PLAIN_TYPES.issuperset(map(type, tensors.by_key().values()))
 
 
 def round_(
-    pieces: Sequence[ParamTensors], formats: Formats, step: Scalar, values: dict[str, Tensor], grad: Tensor
+    pieces: Sequence[ParamTensors], formats: Formats, step: Scalar, variables: dict[str, Tensor], grad: Tensor
 ) -> None:
-    """Round those of the new float32 `values` that `formats` wants rounded, and pack those it wants packed.
+    """Round the new float32 variables that are stochastic, and replace packed moments by their codes.
 
-    They and the widened `grad` are shaped like a single piece, or else hold the pieces end to end in memory
-    order. `grad` is used up. If `step` is a tensor, it has an element for each piece.
+    The variables and the widened `grad` are shaped like a single piece, or else hold the pieces end to end in
+    memory order. `grad` is overwritten. If `step` is a tensor, it has an element for each piece.
     """
-    bits, dtypes = _stirred_bits(pieces, formats, step, grad), formats.stored
+    bits, dtypes = _random_bits(pieces, formats, step, grad), formats.stored
     if PACKED_MOMENTS.key in dtypes:
-        values[PACKED_MOMENTS.key] = packed.pack(
-            values.pop(formats.pair[0]), values.pop(formats.pair[1]), bits
+        variables[PACKED_MOMENTS.key] = packed.pack(
+            variables.pop(formats.pair[0]), variables.pop(formats.pair[1]), bits
         )
-    if not (narrow := [key for key in formats.stochastic if key != PACKED_MOMENTS.key]):
+    if not (narrow_keys := [key for key in formats.stochastic if key != PACKED_MOMENTS.key]):
         return
-    nudges = bits.bitwise_right_shift_(_HALF).bitwise_and_(_LOWER_HALF)
+    nudges = bits.bitwise_right_shift_(_SIXTEEN).bitwise_and_(_LOWER_HALF)
     # A carry could turn a NaN into a zero. But a CPU hands on the NaNs that it is given, and those of
     # bfloat16 have nothing in their lower half.
     nans_are_safe = grad.is_cpu and {formats.grad, *dtypes.values()} == {torch.bfloat16}
-    for key in narrow:
-        x = values[key]
+    for key in narrow_keys:
+        value = variables[key]
         if dtypes[key] == torch.float16:
-            _round_to_float16(x, nudges)
+            _round_to_float16(value, nudges)
             continue
         if not nans_are_safe:
-            x.nan_to_num_(math.nan, math.inf, -math.inf)
-        x.view(torch.int32).add_(nudges).bitwise_and_(_UPPER_HALF)
+            value.nan_to_num_(math.nan, math.inf, -math.inf)
+        value.view(torch.int32).add_(nudges).bitwise_and_(_UPPER_HALF)
 
 
-def _stirred_bits(pieces: Sequence[ParamTensors], formats: Formats, step: Scalar, grad: Tensor) -> Tensor:
-    """`storage.stirred`. Scratch memory of its own would cost a tenth of the step."""
+def _random_bits(pieces: Sequence[ParamTensors], formats: Formats, step: Scalar, grad: Tensor) -> Tensor:
+    """Compute the bits of `storage.add_entropy` in the memory of `grad`.
+
+    Scratch memory of their own would cost a tenth of the step.
+    """
     bits = grad.view(torch.int32).mul_(_GRAD_FACTOR)
 
-    def joined(runs: list[Tensor]) -> Tensor:
+    def join(runs: list[Tensor]) -> Tensor:
         flat = torch.cat(runs) if len(runs) > 1 else runs[0]
         return flat if bits.dim() == 1 else memory.shaped_like(pieces[0].param, flat)
 
-    table = _new_table(grad.device) if devices.is_capturing(grad.device) else _table(grad.device)
-    runs = [_runs(table, piece.shard.first_element, piece.param.numel()) for piece in pieces]
+    keys = _new_keys(grad.device) if devices.is_capturing(grad.device) else _cached_keys(grad.device)
+    runs = [_runs(keys, piece.shard.first_element, piece.param.numel()) for piece in pieces]
     if isinstance(step, Tensor):
         seeds = rounding.mix(TENSOR_OPS, step.long()).int().view(-1)
-        bits.add_(joined([run * seed for own, seed in zip(runs, seeds) for run in own]))
+        bits.add_(join([run * seed for piece_runs, seed in zip(runs, seeds) for run in piece_runs]))
     else:
-        bits.add_(joined([*chain(*runs)]), alpha=_signed(rounding.mix(TENSOR_OPS, int(step))))
+        bits.add_(join([*chain(*runs)]), alpha=_signed(rounding.mix(TENSOR_OPS, int(step))))
     if PACKED_MOMENTS.key in formats.stochastic:
-        old = joined([memory.flat_like(piece.param, piece.arrays[PACKED_MOMENTS.key]) for piece in pieces])
-        bits.add_(old.int(), alpha=_signed(_MOMENT_FACTOR << 16))
-    elif formats.stirrer is not None:
-        old = joined([memory.flat_like(piece.param, piece.arrays[formats.stirrer]) for piece in pieces])
-        bits.add_(old.float().resolve_neg().view(torch.int32), alpha=_MOMENT_FACTOR)
+        moment = join([memory.flat_like(piece.param, piece.arrays[PACKED_MOMENTS.key]) for piece in pieces])
+        bits.add_(moment.int(), alpha=_signed(_MOMENT_FACTOR << 16))
+    elif formats.entropy_key is not None:
+        moment = join([memory.flat_like(piece.param, piece.arrays[formats.entropy_key]) for piece in pieces])
+        bits.add_(moment.float().resolve_neg().view(torch.int32), alpha=_MOMENT_FACTOR)
     return bits
 
 
 def _round_to_float16(x: Tensor, nudges: Tensor) -> None:
+    """Move each float32 in place to the value that `rounding.to_float16` would give."""
     # The comparisons give numbers, because ops on bools are several times slower on a CPU.
     size, drops = x.abs(), rounding.FLOAT16_DROPS
     in_range = torch.lt(size.view(torch.int32), rounding.LARGEST_FLOAT16_BITS, out=torch.empty_like(nudges))
@@ -108,17 +117,17 @@ def _round_to_float16(x: Tensor, nudges: Tensor) -> None:
     x.sub_(lift, alpha=rounding.SMALLEST_NORMAL_FLOAT16)
 
 
-def _runs(table: Tensor, first: int, count: int) -> list[Tensor]:
-    """The slices that list the keys of `count` elements, going round the table as often as it takes."""
-    head = table[first % PERIOD : first % PERIOD + count]
+def _runs(keys: Tensor, first: int, count: int) -> list[Tensor]:
+    """Return slices of `keys` for `count` elements from `first` on, wrapping around as often as needed."""
+    head = keys[first % PERIOD : first % PERIOD + count]
     rounds, rest = divmod(count - head.numel(), PERIOD)
-    return [head, *[table] * rounds, *([table[:rest]] if rest else [])]
+    return [head, *[keys] * rounds, *([keys[:rest]] if rest else [])]
 
 
-def _new_table(device: torch.device) -> Tensor:
-    table: Tensor = rounding.key(TENSOR_OPS, torch.arange(PERIOD, device=device)).int()
-    return table
+def _new_keys(device: torch.device) -> Tensor:
+    keys: Tensor = rounding.element_key(TENSOR_OPS, torch.arange(PERIOD, device=device)).int()
+    return keys
 
 
-# Not during a capture, where the table would stay unwritten until the first replay.
-_table = functools.cache(_new_table)
+# The cache is not used during a graph capture, where the keys would stay unwritten until the first replay.
+_cached_keys = functools.cache(_new_keys)
