@@ -1,4 +1,8 @@
-"""Pinned host memory for `offload_state`, which the GPU kernel reads and writes as it does the device's own.
+"""`offload_state`: optimizer state in pinned host memory, which the GPU reads and writes directly.
+
+No step copies anything. The Triton kernel is simply given host addresses, so offloading comes down to three
+calls: routing and allocation ask whether it `applies`, state is allocated by `zeros_like`, and any code that
+touches state on the host first calls `wait_for`.
 
 torch's pinned allocator rounds each block up to a power of two, and would hand a dropped one out again while
 a queued step still uses it. So the memory is mapped and pinned here, and released only after a wait.
@@ -26,17 +30,19 @@ DEVICES = {"cuda"}
 # unused end of a region is always less than a tenth of it.
 _SMALL_BYTES = 12 * mmap.PAGESIZE
 _SHARED_REGION_BYTES = 12 * _SMALL_BYTES
-# What the kernel needs for its widest loads.
+# The Triton kernel needs this alignment for its widest loads.
 _ALIGNMENT = 16
+# The flags cudaHostRegisterPortable and cudaHostRegisterMapped.
 _PORTABLE_AND_MAPPED = 0x01 | 0x02
 
 
 def applies(param: Tensor, options: Options) -> bool:
-    """The state of a parameter on the CPU is on the host already, and that of an empty one takes no room."""
+    """Tell whether a parameter's state is to be offloaded. There is no need if it is on the CPU or empty."""
     return options.offload_state and (not param.is_cpu or "cpu" in DEVICES) and param.numel() > 0
 
 
 def obstacle(param: Tensor) -> str | None:
+    """Say why this parameter's state cannot be offloaded, or return None if it can."""
     if type(param) not in memory.PLAIN_TYPES:
         name = type(param).__name__
         hint = "; give fully_shard its own CPUOffloadPolicy" if name == "DTensor" else ""
@@ -57,6 +63,7 @@ def unpin(address: int, device: torch.device) -> None:
 
 
 def _check(status: int, device: torch.device) -> None:
+    """Raise if a call of the CUDA runtime has failed."""
     if status:
         # CUDA keeps an error until it is asked for, and the user's next kernel would raise it. torch has no
         # call that only asks, but does so after each launch.
@@ -73,12 +80,13 @@ def synchronize(device: torch.device) -> None:
 class Region(mmap.mmap):
     """Pinned pages for one device. The tensors that are cut from a region keep it alive."""
 
-    # How many have been released. After that, ordinary memory may turn up at an address that was pinned.
+    # How many regions have been released. After a release, ordinary memory may turn up at the same address.
     releases: ClassVar[int] = 0
+    # The id of the process that has pinned it.
     _pinned_by: int | None = None
 
     def __new__(cls, size: int, device: torch.device) -> "Region":
-        return super().__new__(cls, -1, _rounded_up(size, mmap.PAGESIZE))
+        return super().__new__(cls, -1, _round_up(size, mmap.PAGESIZE))
 
     def __init__(self, size: int, device: torch.device) -> None:
         self.device, self.used = device, 0
@@ -92,9 +100,9 @@ class Region(mmap.mmap):
         self._pinned_by = os.getpid()
 
     def cut(self, count: int, dtype: torch.dtype) -> Tensor:
-        """Zeros, with a storage of just their size, so that saving them saves nothing else."""
+        """Allocate a flat tensor of zeros. Its storage has just its size, so saving it saves nothing else."""
         tensor = torch.frombuffer(self, dtype=dtype, count=count, offset=self.used)
-        self.used += _rounded_up(tensor.nbytes, _ALIGNMENT)
+        self.used += _round_up(tensor.nbytes, _ALIGNMENT)
         _regions[tensor.data_ptr()] = self
         return tensor
 
@@ -112,15 +120,16 @@ class Region(mmap.mmap):
             unpin(self.address, self.device)
 
 
-# By the address of each tensor that was cut from them.
+# The region of each offloaded tensor, by the tensor's address.
 _regions: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary()
 # For each device, the region that small tensors are being cut from.
 _shared: weakref.WeakValueDictionary[torch.device, Region] = weakref.WeakValueDictionary()
+# Regions that were dropped during a graph capture. They stay pinned until the process ends.
 _never_released: list[Region] = []
 
 
 def zeros_like(param: Tensor, dtype: torch.dtype) -> Tensor:
-    """On the host, with the strides that `torch.zeros_like` would give."""
+    """Allocate zeros in pinned host memory, with the strides that `torch.zeros_like` would give."""
     if problem := obstacle(param):
         raise ValueError(problem)
     device, size = param.device, param.numel() * dtype.itemsize
@@ -137,7 +146,7 @@ def zeros_like(param: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def device_of(value: object) -> torch.device | None:
-    """The device for which a tensor's memory was pinned here, if it was."""
+    """Return the device for which a tensor was offloaded, or None if `value` is no offloaded tensor."""
     if not (_regions and isinstance(value, Tensor) and value.is_cpu and memory.span(value)):
         return None
     region = _regions.get(value.untyped_storage().data_ptr())
@@ -145,11 +154,11 @@ def device_of(value: object) -> torch.device | None:
 
 
 def wait_for(values: Iterable[object]) -> None:
-    """Before the host touches these: if any is offloaded, let the steps that are queued finish."""
+    """Let queued steps finish if any of these values is offloaded, so that the host can touch them."""
     if _regions:
         for device in filter(None, set(map(device_of, values))):
             synchronize(device)
 
 
-def _rounded_up(size: int, unit: int) -> int:
+def _round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit

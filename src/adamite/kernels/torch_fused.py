@@ -1,7 +1,7 @@
-"""torch's own fused Adam operators, for `fused=True` on accelerators.
+"""The path through torch's own fused Adam operators, for `fused=True` on an accelerator without Triton.
 
-They walk raw memory without comparing layouts, so parameters reach them only through our routing.
-They work out their own scalars, from counters that already count this step.
+The operators walk raw memory without comparing layouts, so `obstacle` has to check those. They compute their
+own scalars, from counters that already include this step.
 """
 
 from collections import defaultdict
@@ -27,31 +27,34 @@ from adamite.maths.tracing.groups import Form
 
 
 def serves(device: str) -> bool:
-    """Whether torch's operator is used on this type of device. On the CPU Adamite has a kernel of its own."""
+    """Tell whether torch's operator is used on this type of device. The CPU has a kernel of our own."""
     return device != "cpu" and device in _torch.fused_devices()
 
 
 def heeds_scaler_arguments(device: str) -> bool:
-    """Whether the operator is known to use `found_inf` and `grad_scale`. It accepts them everywhere."""
+    """Tell whether the operator is known to use `found_inf` and `grad_scale`, which it always accepts."""
     return device in ("cpu", "cuda", "xpu") or (device == "mps" and torch.__version__ >= "2.13")
 
 
-def can_express(param: Param, entry: ParamTensors, step: Tensor) -> bool:
+def can_express(param: Param, tensors: ParamTensors, step: Tensor) -> bool:
+    """Tell whether the operator computes this parameter's update, with all its options and formats."""
     program, formats, options = param.program, param.formats, param.options
     return (
         options.rule.traits.matches_torch_fused
         and {*map(program.reader.forms.get, MODIFIERS)} <= {Form.ABSENT, None, False}
-        and not formats.is_measured
+        and not formats.track_norms
         and formats.is_plain
         and not formats.stochastic
         and set(formats.stored.values()) == {formats.grad}
-        and not entry.param.is_complex()
+        and not tensors.param.is_complex()
         and step.dtype == torch.float32
-        and step.device == entry.param.device
+        and step.device == tensors.param.device
     )
 
 
 class TorchFused(Kernel):
+    """The kernel that calls `torch._fused_adam_` or `torch._fused_adamw_` once for each group."""
+
     name = "torch fused"
 
     @classmethod
@@ -64,6 +67,7 @@ class TorchFused(Kernel):
         self._heeds_scaler_arguments = heeds_scaler_arguments(batch.params[0].device.type)
 
     def _operator(self, group: Batch) -> Any:
+        """Bind the operator to the settings of a batch that has only one group."""
         options, settings = group.options_of(0), group.group_of(0)
         hyper = adam.hyperparameters(options.rule.owner, settings)
         lr = hyper.lr
@@ -82,42 +86,43 @@ class TorchFused(Kernel):
 
     @torch.no_grad()
     def run(self, batch: Batch, scalars: Scalars, scale_and_skip: ScaleAndSkip) -> None:
-        if not self._heeds_scaler_arguments and scale_and_skip.skip:  # This waits for the device.
+        scale, skip = scale_and_skip.scale, scale_and_skip.skip
+        if not self._heeds_scaler_arguments and skip:  # This waits for the device.
             return
         indices_by_group = defaultdict(list)
         for index, group_id in enumerate(batch.group_ids):
             indices_by_group[group_id].append(index)
         for group in map(batch.select, indices_by_group.values()):
             operator = self._operator(group)
-            if self._heeds_scaler_arguments and isinstance(scale_and_skip.skip, Tensor):
-                operator = partial(
-                    operator, found_inf=scale_and_skip.skip.to(group.params[0].device, torch.float32)
-                )
+            if self._heeds_scaler_arguments and isinstance(skip, Tensor):
+                operator = partial(operator, found_inf=skip.to(group.params[0].device, torch.float32))
             steps = [state[STEP.key] for state in group.states]
-            if isinstance(scale_and_skip.skip, Tensor):
-                _torch.foreach.add_(
-                    steps, [1 - scale_and_skip.skip.to(steps[0].device, torch.float32)] * len(steps)
-                )
+            if isinstance(skip, Tensor):
+                _torch.foreach.add_(steps, [1 - skip.to(steps[0].device, torch.float32)] * len(steps))
             else:
                 _torch.foreach.add_(steps, 1)
-            if isinstance(scale_and_skip.scale, Tensor):
-                self._run_scaled(operator, group, steps, scale_and_skip.scale)
+            if isinstance(scale, Tensor):
+                self._run_scaled(operator, group, steps, scale)
             else:
                 operator(group.params, group.grads, *self._moments(group.states), steps)
 
-    def _run_scaled(self, operator: Any, group: Batch, steps: list[Tensor], factor: Tensor) -> None:
-        """The operator writes unscaled gradients back, so it gets copies, a bucket at a time."""
+    def _run_scaled(self, operator: Any, group: Batch, steps: list[Tensor], scale: Tensor) -> None:
+        """Update with gradients that are multiplied by `scale`.
+
+        The operator would write scaled gradients back, so it gets copies, one bucket at a time.
+        """
         device, dtype = group.params[0].device, group.params[0].dtype
-        # Scaling 16-bit copies would round them, so the operator is left to apply the factor.
+        # Scaling 16-bit copies would round them, so the operator is left to apply the scale.
         if self._heeds_scaler_arguments and dtype.itemsize == 2:
-            operator = partial(operator, grad_scale=factor.reciprocal().to(device, torch.float32))
-            factor = torch.ones_like(factor)
+            operator = partial(operator, grad_scale=scale.reciprocal().to(device, torch.float32))
+            scale = torch.ones_like(scale)
         for bucket in load_store.buckets(self.tensors_of(group, index) for index in range(len(steps))):
-            rows, pieces = zip(*bucket)
-            copies = _torch.foreach.mul([piece.grad for piece in pieces], factor.to(device, dtype))
+            indices, pieces = zip(*bucket)
+            copies = _torch.foreach.mul([piece.grad for piece in pieces], scale.to(device, dtype))
             moments = self._moments([piece.arrays for piece in pieces])
-            operator([piece.param for piece in pieces], copies, *moments, [steps[row] for row in rows])
+            operator([piece.param for piece in pieces], copies, *moments, [steps[index] for index in indices])
 
     def _moments(self, states: Sequence[dict[str, Tensor]]) -> list[list[Tensor]]:
+        """List the first moments, the second moments and their maxima, as the operator takes them."""
         first, second = ([state[slot.key] for state in states] for slot in (EXP_AVG, EXP_AVG_SQ))
         return [first, second, [state[MAX_EXP_AVG_SQ.key] for state in states] if self._amsgrad else []]
