@@ -88,7 +88,7 @@ def test_every_path_reads_and_writes_every_code(path, dtype):
     m, v = (x / 2 for x in unpack(CODES))
     bits = rounding.random_bits(TENSOR_OPS, 10**6 + 1, torch.arange(1 << 16))
     formats = storage.Formats(dtype, dtype, (), stochastic=("packed_moments",))
-    bits = storage.stirred(TENSOR_OPS, formats, bits, {"packed_moments": CODES}, torch.zeros(()))
+    bits = storage.add_entropy(TENSOR_OPS, formats, bits, {"packed_moments": CODES}, torch.zeros(()))
     assert_identical(unpack(packed), unpack(pack(m, v, bits)))
     torch.testing.assert_close(weights, (-m / (v.sqrt() + 2.0**-60)).to(dtype), equal_nan=True)
 

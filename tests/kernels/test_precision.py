@@ -16,7 +16,7 @@ from helpers import (
     through_a_file,
     train,
 )
-from internals import TENSOR_OPS, rounding
+from internals import TENSOR_OPS, master_bits, rounding
 
 import adamite
 
@@ -43,11 +43,11 @@ def test_weight_and_remainder_are_exactly_the_float32():
     x = (upper | torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)).view(torch.float32)
     weight, remainder = (
         rounding.to_bfloat16(TENSOR_OPS, x, rounding.TIES_AWAY),
-        rounding.remainder(TENSOR_OPS, x),
+        master_bits.remainder(TENSOR_OPS, x),
     )
     assert_identical(weight.isnan(), x.isnan())
     # Beside a zero weight a remainder is taken for stale, which loses magnitudes below 5e-41.
-    assert_identical(rounding.join(TENSOR_OPS, weight, remainder), torch.where(weight == 0, 0, x))
+    assert_identical(master_bits.join(TENSOR_OPS, weight, remainder), torch.where(weight == 0, 0, x))
     not_a_tie = remainder != -(2**15)
     assert_identical(weight[not_a_tie], x.bfloat16()[not_a_tie])
 

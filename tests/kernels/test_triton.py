@@ -49,7 +49,7 @@ def its_random_bits(monkeypatch):
         return values
 
     monkeypatch.setattr(rounding, "random_bits", random_bits)
-    monkeypatch.setattr(storage, "stirred", lambda xp, formats, bits, stored, grad: bits)
+    monkeypatch.setattr(storage, "add_entropy", lambda xp, formats, bits, stored, grad: bits)
     monkeypatch.setattr(storage, "store", store)
     monkeypatch.setattr(programs, "update_variant", programs.update_variant.__wrapped__)
 

@@ -81,9 +81,9 @@ def test_so_is_one_with_a_spike():
 
 
 def test_the_host_reads_only_what_has_arrived(monkeypatch):
-    stream, late_read = Mock(), devices.LateRead
+    stream, late_read = Mock(), devices.AsyncHostCopy
     monkeypatch.setattr(torch.accelerator, "current_stream", lambda device: stream)
-    monkeypatch.setattr(devices, "LateRead", lambda *tensors, has_stream: late_read(*tensors))
+    monkeypatch.setattr(devices, "AsyncHostCopy", lambda *tensors, has_stream: late_read(*tensors))
     stream.record_event().query.return_value = False
     optimizer = train(adamite.Adam(parameters(), **PACKED), 100, scale=1e6)
     stream.record_event().query.return_value = True

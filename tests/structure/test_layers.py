@@ -41,9 +41,7 @@ def test_there_is_no_import_cycle():
 
 
 def test_the_engine_and_all_below_it_know_no_optimizer():
-    below = [
-        module for module in MODULES if LAYERS.index("maths") <= layer(module) < LAYERS.index("state")
-    ]
+    below = [module for module in MODULES if LAYERS.index("maths") <= layer(module) < LAYERS.index("state")]
     attributes = {node.attr for module in below for node in nodes(module, ast.Attribute)}
     assert not attributes & {"Optimizer", "optim", "param_groups"}
     assert not [name for module in below for name in imported_names(module) if name.startswith("torch.optim")]

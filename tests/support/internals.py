@@ -41,6 +41,7 @@ _PLACES = {
     "rule_of": "adamite.maths.rule:rule_of",
     "coefficients": "adamite.maths.coefficients",
     "TENSOR_OPS": "adamite.maths.elementwise:TENSOR_OPS",
+    "master_bits": "adamite.maths.formats.master_bits",
     "packing": "adamite.maths.formats.packing",
     "rounding": "adamite.maths.formats.rounding",
     "rule": "adamite.maths.rule",

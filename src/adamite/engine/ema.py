@@ -24,8 +24,9 @@ from adamite.kernels.tensor_ops import load_store
 from adamite.maths.coefficients import Scalar, widest_float
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.formats import averaging, storage
-from adamite.maths.formats.slots import PARAM, SLOTS, STEP, WEIGHT_EMA, Slot, master_in
-from adamite.maths.formats.storage import as_real
+from adamite.maths.formats.dtypes import SIXTEEN_BIT, as_real
+from adamite.maths.formats.master_bits import master_in
+from adamite.maths.formats.slots import PARAM, SLOTS, STEP, WEIGHT_EMA, Slot
 from adamite.maths.tracing.groups import Group, checked_number
 from adamite.maths.tracing.program import common_scalars
 
@@ -117,7 +118,7 @@ def read(param: Tensor, state: State, options: Options) -> Tensor:
     for average, piece in _pieces(_stored(param, sources, moment_keys)):
         weight = storage.load_weight(TENSOR_OPS, piece, average.dtype)
         average.copy_(
-            storage.load_average(TENSOR_OPS, piece, moment_keys, weight) + 0.0
+            averaging.load_average(TENSOR_OPS, piece, moment_keys, weight) + 0.0
         )  # This turns −0 into 0.
     copy: Tensor = sources[WEIGHT_EMA.key]
     return copy
@@ -127,13 +128,13 @@ def started_at(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Make an EMA that starts from this weight, for a parameter that gets one in mid-run."""
     average = weight.to(dtype, copy=True)
     values = as_real(shards.local(average))
-    values.copy_(averaging.marked(TENSOR_OPS, values))
+    values.copy_(averaging.encode(TENSOR_OPS, values))
     return average
 
 
 def checked_sources(param: Tensor, state: State, options: Options) -> State:
     """Pick the entries that an EMA depends on. Raise ValueError if one of them does not fit the parameter."""
-    master = master_in(state, param, options.state) if param.dtype in storage.SIXTEEN_BIT else None
+    master = master_in(state, param, options.state) if param.dtype in SIXTEEN_BIT else None
     sources = {}
     for key in _source_keys(state, options.rule.traits.moments):
         slot = options.rule.known_slots.get(key) or Slot(key)
@@ -166,9 +167,9 @@ def _advance(
     """Move an EMA by this share of the way towards a weight that has not changed."""
     for average, piece in _pieces(stored):
         weight = storage.load_weight(TENSOR_OPS, piece, average.dtype)
-        old = storage.load_average(TENSOR_OPS, piece, moment_keys, weight)
+        old = averaging.load_average(TENSOR_OPS, piece, moment_keys, weight)
         new = torch.lerp(old, weight, share.to(old).reshape(()) if isinstance(share, Tensor) else share)
-        load_store.copy_unless(skip, average, averaging.marked(TENSOR_OPS, new))
+        load_store.copy_unless(skip, average, averaging.encode(TENSOR_OPS, new))
 
 
 def _pieces(stored: Mapping[str, Tensor]) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:

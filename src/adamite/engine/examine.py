@@ -183,7 +183,7 @@ def _route(param: Param, tensors: ParamTensors, counter_tensors: Mapping[str, Te
         param.program,
         param.kernel,
         # One Triton kernel takes all formats, so that they share an upload and a clock program.
-        param.formats.is_measured if param.kernel is Triton else param.formats,
+        param.formats.track_norms if param.kernel is Triton else param.formats,
         tensors.param.device,
         param.other_keys,
         param.options.duplicates,

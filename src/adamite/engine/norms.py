@@ -13,9 +13,9 @@ from adamite.kernels.batch import UNSHARDED, Batch
 from adamite.kernels.kernel import Kernel
 from adamite.kernels.safeguards import Safeguards, ScaleAndSkip
 from adamite.kernels.tensor_ops import load_store
-from adamite.kernels.tensor_ops.load_store import ROW
+from adamite.kernels.tensor_ops.load_store import SUM_BLOCK
 from adamite.maths.coefficients import widest_float
-from adamite.maths.formats.storage import as_real
+from adamite.maths.formats.dtypes import as_real
 
 
 @torch.no_grad()
@@ -46,7 +46,7 @@ def _gradient_norm(batch: Batch, parts: Sequence[tuple[Kernel | None, Batch]]) -
 
 
 def of_each(grads: Sequence[Tensor]) -> list[Tensor]:
-    values = [as_real(sparse.summed(g).values() if g.is_sparse else g) for g in grads]
+    values = [as_real(sparse.coalesce_wide(g).values() if g.is_sparse else g) for g in grads]
     if all(x.is_cuda and x.dtype != torch.float64 and type(x) in memory.PLAIN_TYPES for x in values):
         return list(_torch.foreach.norm(values, 2, dtype=torch.float64))
     return [of(x) for x in values]
@@ -72,10 +72,10 @@ def combined(norms: Sequence[Tensor]) -> Tensor:
 
 
 def _in_fixed_order(flat: Tensor, dtype: torch.dtype) -> Tensor:
-    if len(flat) <= ROW or torch.compiler.is_compiling():
+    if len(flat) <= SUM_BLOCK or torch.compiler.is_compiling():
         norm: Tensor = torch.linalg.vector_norm(flat, dtype=dtype)
         return norm
-    in_full_rows = len(flat) // ROW * ROW
-    blocks = flat[:in_full_rows].view(-1, ROW).split(load_store.piece_limit(flat) // ROW)
+    in_full_rows = len(flat) // SUM_BLOCK * SUM_BLOCK
+    blocks = flat[:in_full_rows].view(-1, SUM_BLOCK).split(load_store.piece_limit(flat) // SUM_BLOCK)
     rows = [torch.linalg.vector_norm(x, dim=1, dtype=dtype) for x in (*blocks, flat[None, in_full_rows:])]
     return _in_fixed_order(torch.cat(rows), dtype)

@@ -61,7 +61,7 @@ class RangeWatch:
 
     def __init__(self) -> None:
         self._updates: Counter[int] = Counter()
-        self._pending: list[tuple[list[int], devices.LateRead]] = []
+        self._pending: list[tuple[list[int], devices.AsyncHostCopy]] = []
         self._warned: set[str] = set()
 
     def see(self, batch: Batch, groups: Sequence[Group]) -> None:
@@ -83,7 +83,7 @@ class RangeWatch:
         for device in {batch.params[index].device for index in due}:
             on_device = [index for index in due if batch.params[index].device == device]
             flags = torch.stack([_sample(batch, index) for index in on_device])
-            sample = devices.LateRead(flags, has_stream=not flags.is_cpu)
+            sample = devices.AsyncHostCopy(flags, has_stream=not flags.is_cpu)
             self._pending.append(([batch.positions[index] for index in on_device], sample))
 
         while self._pending and (arrived := self._pending[0][1].values()):

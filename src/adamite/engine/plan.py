@@ -54,7 +54,7 @@ class Plan:
                 raise ParameterError(batch.positions[index], routing.offload_problem(routing.OVERLAPPING))
         self._kernels = [self._build_kernel(indices, batch) for indices in self._share_out(batch)]
         self.packed = [*compress(range(len(params)), map(attrgetter("is_packed"), params))]
-        self.tracks_norms = any(kernel.formats.is_measured for kernel, _, _ in self._kernels)
+        self.tracks_norms = any(kernel.formats.track_norms for kernel, _, _ in self._kernels)
         self.calls_user_code = any(kernel.program.calls_user_code for kernel, _, _ in self._kernels)
 
     def jobs(self, batch: Batch, only: slice | None = None) -> list[Job] | None:

@@ -21,7 +21,7 @@ class Measured(NamedTuple):
 
     positions: Sequence[int]
     shards: Sequence[Shard]
-    # A line for each parameter, with the columns of `storage.Squares`.
+    # A line for each parameter, with the columns of `Squares`.
     squares: Tensor
     # What GradScaler has multiplied the gradients by.
     grad_scale: Tensor | None
@@ -42,7 +42,7 @@ def collect(jobs: Sequence[Job], safeguards: Safeguards) -> list[Measured]:
             [grad.is_sparse for grad in job.batch.grads],
         )
         for job in jobs
-        if job.kernel.formats.is_measured
+        if job.kernel.formats.track_norms
     ]
 
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from adamite import _torch
 from adamite.engine import shards
-from adamite.maths.formats.storage import as_real
+from adamite.maths.formats.dtypes import as_real
 from adamite.optimizers.base import check_model, innermost
 from adamite.optimizers.schedule_free import AdamWScheduleFree
 from adamite.state import masters

@@ -81,7 +81,7 @@ class Kernel(ABC):
 
     @abstractmethod
     def run(self, batch: Batch, scalars: Any, scale_and_skip: ScaleAndSkip) -> Tensor | None:
-        """Update the parameters and their state. With `track_norms`, return the `storage.Squares` of each.
+        """Update the parameters and their state. With `track_norms`, return the `Squares` of each.
 
         `scalars` has advanced the counters by now. If those are on the host, a skipped step never runs.
         """

@@ -9,8 +9,8 @@ from adamite import _torch
 from adamite.kernels import memory
 from adamite.kernels.batch import ParamTensors
 from adamite.kernels.param import Param
+from adamite.maths.formats.dtypes import real_dtype
 from adamite.maths.formats.slots import STEP
-from adamite.maths.formats.storage import real_dtype
 
 
 def to_lists(param: Param, tensors: ParamTensors, counters: Mapping[str, Tensor]) -> str | None:

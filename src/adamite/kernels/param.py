@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from adamite.kernels.batch import Options, ParamTensors, State
+from adamite.maths.formats.dtypes import compute_dtype
 from adamite.maths.formats.slots import PACKED_MOMENTS, SLOTS, Shape, Slot, moment_dtype
-from adamite.maths.formats.storage import Formats, compute_dtype, formats_of
+from adamite.maths.formats.storage import Formats, formats_of
 from adamite.maths.tracing.groups import Group
 from adamite.maths.tracing.program import InputSpec, Program
 

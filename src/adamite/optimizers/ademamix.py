@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from adamite.maths import modifiers
-from adamite.maths.adam import plus
+from adamite.maths.adam import add_scaled
 from adamite.maths.formats.slots import PACKED, Slot, StateOptions, moment_dtype
 from adamite.maths.tracing.groups import Group
 from adamite.optimizers import values
@@ -130,7 +130,7 @@ class AdEMAMix(BuiltInOptimizer):
             first, last = (torch.as_tensor(beta, dtype=step.dtype).log() for beta in (beta1, beta3))
             beta3 = ((1 - done) / first + done / last).reciprocal().exp().clamp(max=beta3)
         if not group["decoupled_weight_decay"]:
-            g = plus(g, group["weight_decay"], p)
+            g = add_scaled(g, group["weight_decay"], p)
 
         is_packed = group.get("state_dtype") == PACKED and p.dtype == torch.float32
         kept = torch.where(g == 0, _decay_in_lumps(beta2, step), beta2) if is_packed else beta2
@@ -140,8 +140,8 @@ class AdEMAMix(BuiltInOptimizer):
         direction = m / (1 - beta1**step) + alpha * slow
         divisor = (1 - beta2**step) ** -0.5 * v.sqrt() + group["eps"]
         if group["decoupled_weight_decay"]:
-            p = modifiers.kept_by_decay(p, direction, lr, group["weight_decay"], group) * p
-        direction = modifiers.clipped(modifiers.cautioned(direction, g, group), g, divisor, group)
+            p = modifiers.decay_factor(p, direction, lr, group["weight_decay"], group) * p
+        direction = modifiers.clip_update(modifiers.apply_caution(direction, g, group), g, divisor, group)
         return torch.sub(p, lr * direction / divisor)
 
     def _read_saved_group(self, saved: Group, states: list[Any], live: Group) -> tuple[Group, list[Any]]:

@@ -20,14 +20,8 @@ from adamite.engine.examine import predict_route
 from adamite.engine.listing import describe, listings
 from adamite.kernels import offload
 from adamite.kernels.batch import State
-from adamite.maths.formats.slots import (
-    PACKED_MOMENTS,
-    SLOTS,
-    STEP,
-    WEIGHT_EMA,
-    has_both_forms,
-    is_left_over_master,
-)
+from adamite.maths.formats.master_bits import is_left_over_master
+from adamite.maths.formats.slots import PACKED_MOMENTS, SLOTS, STEP, WEIGHT_EMA, has_both_forms
 from adamite.maths.modifiers import CLIPPING, PEAK_LR
 from adamite.maths.tracing.groups import Group
 from adamite.maths.tracing.purity import is_built_in

@@ -87,7 +87,7 @@ def replace_gradient(param: Any, name_of: Callable[[], str]) -> FreedGradient:
     if is_sharded := shards.is_distributed(grad):
         grad = grad.redistribute(placements=param.placements)  # The norm of a partial sum would say nothing.
         part = grad.to_local()
-    values = sparse.summed(part).values() if part.is_sparse else part
+    values = sparse.coalesce_wide(part).values() if part.is_sparse else part
     norm = torch.linalg.vector_norm(values, dtype=torch.float32 if values.dtype == torch.float16 else None)
     freed = stand_in = FreedGradient.create(part.shape, part.dtype, norm, name_of, [])
     if is_sharded:

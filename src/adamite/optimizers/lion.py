@@ -50,8 +50,8 @@ class Lion(BuiltInOptimizer):
         lr, (beta1, beta2) = group["lr"], group["betas"]
         direction = state["exp_avg"].lerp(g, 1 - beta1).sign()
         state["exp_avg"] = state["exp_avg"].lerp(g, 1 - beta2)
-        kept = modifiers.kept_by_decay(p, direction, lr, group["weight_decay"], group)
-        return torch.sub(kept * p, lr * modifiers.cautioned(direction, g, group))
+        kept = modifiers.decay_factor(p, direction, lr, group["weight_decay"], group)
+        return torch.sub(kept * p, lr * modifiers.apply_caution(direction, g, group))
 
     def _read_saved_group(self, saved: Group, states: list[Any], live: Group) -> tuple[Group, list[Any]]:
         # The update needs no count, so most packages keep none.

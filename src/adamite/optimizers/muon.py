@@ -136,8 +136,8 @@ class Muon(BuiltInOptimizer, torch.optim.Muon):  # type: ignore[misc]
         else:
             least = 0 if group["adjust_lr_fn"] == "spectral_unclamped" else 1
             length = lr * max(least, rows / max(columns, 1)) ** 0.5
-        p.mul_(modifiers.kept_by_decay(p, direction, lr, group["weight_decay"], group))
-        direction = modifiers.cautioned(direction, g, group)
+        p.mul_(modifiers.decay_factor(p, direction, lr, group["weight_decay"], group))
+        direction = modifiers.apply_caution(direction, g, group)
         # A tensor cannot be an `alpha` without being read back.
         return (
             p.addcmul_(direction, -length) if isinstance(length, Tensor) else p.sub_(direction, alpha=length)

@@ -117,7 +117,7 @@ class AdamWScheduleFree(BuiltInOptimizer):
         (beta1, beta2), ((step, lr, *_), share) = group["betas"], _next(group)
         v = state["exp_avg_sq"] = beta2 * state["exp_avg_sq"] + (1 - beta2) * g * g
         divisor = (1 - beta2**step) ** -0.5 * v.sqrt() + group["eps"]
-        direction = modifiers.clipped(g / divisor, g, divisor, group) + group["weight_decay"] * p
+        direction = modifiers.clip_update(g / divisor, g, divisor, group) + group["weight_decay"] * p
         z = torch.where(state["step"] == 1, p, state["z"])  # Weights may have been loaded since `init_state`.
         state["z"] = z - lr * direction
         return torch.sub(p.lerp(z, share), lr * (1 - beta1 * (1 - share)) * direction)

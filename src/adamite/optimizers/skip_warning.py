@@ -10,7 +10,7 @@ from torch import Tensor
 from adamite.engine import norms, shards
 from adamite.engine.listing import describe
 from adamite.kernels.batch import Batch
-from adamite.kernels.devices import LateRead
+from adamite.kernels.devices import AsyncHostCopy
 from adamite.maths.tracing.groups import Group
 
 # A stray overflow is routine. This many in a row means that the run has stopped learning.
@@ -27,7 +27,7 @@ class SkipWatch:
         self._skips_in_a_row = self._steps = self._skips_at_last_read = 0
         # The positions of the parameters whose gradients have caused the present run of skips.
         self._causes: set[int] = set()
-        self._pending: tuple[LateRead, Sequence[int]] | None = None
+        self._pending: tuple[AsyncHostCopy, Sequence[int]] | None = None
 
     def see(
         self, norm: Tensor, skipped_steps: Tensor, batch: Batch, has_waited: bool, groups: Sequence[Group]
@@ -47,7 +47,7 @@ class SkipWatch:
         if self._pending is None:
             if self._steps % _STEPS_BETWEEN_READS == 0:
                 self._pending = (
-                    LateRead(norm, skipped_steps, _are_nonfinite(batch, norm.device)),
+                    AsyncHostCopy(norm, skipped_steps, _are_nonfinite(batch, norm.device)),
                     batch.positions,
                 )
         elif arrived := self._pending[0].values():

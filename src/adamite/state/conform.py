@@ -11,16 +11,8 @@ from adamite.engine import counters, ema, shards
 from adamite.kernels import memory, offload
 from adamite.kernels.batch import Options, ParameterError, State
 from adamite.maths.formats import slots
-from adamite.maths.formats.slots import (
-    PACKED_MOMENTS,
-    SLOTS,
-    STEP,
-    WEIGHT_EMA,
-    Shape,
-    Slot,
-    is_intact_master,
-    master_in,
-)
+from adamite.maths.formats.master_bits import is_intact_master, master_in
+from adamite.maths.formats.slots import PACKED_MOMENTS, SLOTS, STEP, WEIGHT_EMA, Shape, Slot
 from adamite.maths.tracing.groups import Group
 from adamite.state import arrays, masters, packed_moments
 

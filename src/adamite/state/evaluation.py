@@ -15,7 +15,7 @@ from adamite.engine import shards
 from adamite.kernels import offload
 from adamite.kernels.batch import Options, State
 from adamite.maths.coefficients import Scalar
-from adamite.maths.formats.slots import master_in
+from adamite.maths.formats.master_bits import master_in
 from adamite.state import masters
 
 # Keys of the state in eval mode. A scheduler may change β₁ before it ends.

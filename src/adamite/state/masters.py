@@ -10,14 +10,16 @@ from adamite.kernels import offload
 from adamite.kernels.batch import Options, State
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.formats import rounding, storage
-from adamite.maths.formats.slots import MASTER_COPY, MASTER_REMAINDER, PARAM, Slot, master_in
+from adamite.maths.formats.dtypes import SIXTEEN_BIT
+from adamite.maths.formats.master_bits import master_in
+from adamite.maths.formats.slots import MASTER_COPY, MASTER_REMAINDER, PARAM, Slot
 from adamite.maths.formats.storage import Formats
 
 NARROW_DTYPES = {MASTER_REMAINDER.key: torch.bfloat16, MASTER_COPY.key: torch.float16}
 
 
 def is_narrow(param: Tensor) -> bool:
-    return param.dtype in storage.SIXTEEN_BIT
+    return param.dtype in SIXTEEN_BIT
 
 
 def read(param: Tensor, state: State, options: Options) -> Tensor:

@@ -17,8 +17,8 @@ from adamite import _torch
 from adamite.engine import shards
 from adamite.kernels import memory
 from adamite.kernels.batch import State
+from adamite.maths.formats.dtypes import as_real
 from adamite.maths.formats.slots import SLOTS, STEP, WEIGHT_EMA, first_array_in
-from adamite.maths.formats.storage import as_real
 from adamite.maths.tracing.groups import Group
 from adamite.state import group_metadata
 

@@ -15,7 +15,8 @@ from adamite.kernels import memory
 from adamite.kernels.batch import Options, State
 from adamite.maths.coefficients import as_scalar
 from adamite.maths.formats import slots
-from adamite.maths.formats.slots import Shape, Slot, is_left_over_master
+from adamite.maths.formats.master_bits import is_left_over_master
+from adamite.maths.formats.slots import Shape, Slot
 from adamite.maths.tracing.groups import Group
 from adamite.state import arrays, bitsandbytes, foreign, legacy, packed_moments
 

@@ -5,7 +5,8 @@ from collections import Counter
 from torch.optim import Optimizer
 
 from adamite.engine import norms
-from adamite.maths.formats.storage import Squares, as_real
+from adamite.maths.formats.dtypes import as_real
+from adamite.maths.formats.element_update import Squares
 from adamite.optimizers.base import unwrapped
 from adamite.state import masters
 

@@ -15,7 +15,8 @@ from adamite.engine import shards
 from adamite.kernels import offload
 from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.formats import rounding, slots
-from adamite.maths.formats.slots import Slot, master_in
+from adamite.maths.formats.master_bits import master_in
+from adamite.maths.formats.slots import Slot
 from adamite.optimizers.base import Optimizer as Ours
 from adamite.optimizers.base import check_model
 from adamite.state import masters

@@ -16,7 +16,7 @@ from adamite.kernels.kernel import Kernel
 from adamite.kernels.param import Param
 from adamite.kernels.safeguards import ScaleAndSkip
 from adamite.kernels.scalars import HostScalars
-from adamite.maths.formats.storage import Squares
+from adamite.maths.formats.element_update import Squares
 from adamite.maths.tracing.groups import GroupNumbers
 
 
@@ -51,7 +51,7 @@ class Dense(Kernel):
 
     def run(self, batch: Batch, scalars: HostScalars, scale_and_skip: ScaleAndSkip) -> Tensor | None:
         loop = self._loops[scalars.known][-1]
-        if self.formats.is_measured:
+        if self.formats.track_norms:
             return self._totals(loop, len(Squares._fields), batch, scalars, scale_and_skip)
         self._call(loop, batch, scalars, 0, scale_and_skip)
         return None

@@ -84,7 +84,7 @@ class RowsJob(NamedTuple):
     addresses: Any
     scalars: Any
     duplicates: Any
-    # A row of `storage.Squares` for each block.
+    # A row of `Squares` for each block.
     partials: Any
 
 

@@ -124,7 +124,7 @@ def _updates(
 
 def _squares(variant: Variant, address: Word) -> spans.SumsOfSquares | None:
     formats = variant.formats
-    return spans.SumsOfSquares(address.builder, formats.compute) if formats.is_measured else None
+    return spans.SumsOfSquares(address.builder, formats.compute) if formats.track_norms else None
 
 
 def _sum_each_chunk(job: DenseJob, piece: _Piece, terms: Callable[..., Any], count: int) -> None:

@@ -18,7 +18,8 @@ from adamite.kernels.kernel import Kernel
 from adamite.kernels.param import Param
 from adamite.kernels.safeguards import ScaleAndSkip
 from adamite.kernels.scalars import HostScalars
-from adamite.maths.formats.storage import Squares, as_real
+from adamite.maths.formats.dtypes import as_real
+from adamite.maths.formats.element_update import Squares
 from adamite.maths.tracing.groups import GroupNumbers
 
 Integers: TypeAlias = NDArray[np.int64]
@@ -58,7 +59,7 @@ class Rows(Kernel):
         # A thread sums into the scratch row of its first block.
         scratch = values.new_empty((blocks, width), dtype=self.formats.compute)
         columns = jobs.scalars_with(scale_and_skip, scalars)
-        partials = np.zeros((blocks * self.formats.is_measured, len(Squares._fields)))
+        partials = np.zeros((blocks * self.formats.track_norms, len(Squares._fields)))
         job = RowsJob(
             numbers=address_of(numbers),
             listings=address_of(listings),
@@ -76,7 +77,7 @@ class Rows(Kernel):
             partials=address_of(partials),
         )
         threads.parallel_for(blocks, 1, self._loop, job)
-        return torch.from_numpy(partials.sum(0, keepdims=True)) if self.formats.is_measured else None
+        return torch.from_numpy(partials.sum(0, keepdims=True)) if self.formats.track_norms else None
 
 
 def _rows_in_block(width: int) -> int:

@@ -13,9 +13,10 @@ from adamite.kernels.cpu.jobs import Variant
 from adamite.kernels.cpu.lanes import Lanes, VectorOps
 from adamite.kernels.cpu.paired import PairedOps
 from adamite.kernels.cpu.words import DOUBLE, INDEX, Variable, Word, for_
-from adamite.maths.formats import rounding, storage
+from adamite.maths.formats import element_update, rounding
+from adamite.maths.formats.element_update import Squares
 from adamite.maths.formats.slots import GRAD, PACKED_MOMENTS
-from adamite.maths.formats.storage import Formats, Squares
+from adamite.maths.formats.storage import Formats
 from adamite.maths.tracing.graph import Formula, dependencies
 from adamite.maths.tracing.program import FIRST_COUNTER
 
@@ -183,7 +184,9 @@ class Update:
 
     def terms(self, formula: Formula, xp: VectorOps, index: Word, shared: Any = ()) -> Sequence[Lanes]:
         stored, grad = self._load(xp, index) | dict(shared), xp.load(self.grad, index, self.formats.grad)
-        return formula.call(xp, storage.inputs(xp, self.formats, self.body, self._columns(xp), stored, grad))
+        return formula.call(
+            xp, element_update.inputs(xp, self.formats, self.body, self._columns(xp), stored, grad)
+        )
 
     def dense_terms(self, formula: Formula, xp: VectorOps, index: Word) -> Sequence[Lanes]:
         """With hints for the arrays that the formula reads, and for no others."""
@@ -251,7 +254,7 @@ class Update:
     def _updated(self, xp: VectorOps, index: Word, shared: dict[str, Lanes], mean: Any) -> Updated:
         stored, grad = self._load(xp, index) | shared, xp.load(self.grad, index, self.formats.grad)
         bits = self._random_bits(xp, index) if self.formats.stochastic else None
-        return storage.step(xp, self.formats, self.body, self._columns(xp), stored, grad, bits, mean)
+        return element_update.step(xp, self.formats, self.body, self._columns(xp), stored, grad, bits, mean)
 
     def _load(self, xp: VectorOps, index: Word) -> dict[str, Lanes]:
         return {key: xp.load(self.row[key], index, dtype) for key, dtype in self.per_element.items()}

@@ -17,7 +17,7 @@ from adamite.kernels.safeguards import NO_SCALE_OR_SKIP, Safeguards, ScaleAndSki
 from adamite.kernels.scalars import HostScalars
 from adamite.kernels.triton import layout, uploads
 from adamite.kernels.triton.layout import HEADER_WORD, Header
-from adamite.maths.formats.storage import Squares
+from adamite.maths.formats.element_update import Squares
 from adamite.maths.tracing.groups import GroupNumbers
 
 
@@ -158,7 +158,7 @@ class Triton(Kernel):
                 stage, body = sums[0], self.program.body
                 variants = [self._programs.sums_variant(self._device, x, body, stage) for x in self._formats]
                 self._launch_and_sum(stream, variants, tensors, table_start, sums[1], body.sums_in(stage))
-            elif self.formats.is_measured:
+            elif self.formats.track_norms:
                 terms = range(len(Squares._fields))
                 squares = words.new_empty((self._count, len(terms)), dtype=torch.float64)
                 self._launch_and_sum(stream, self._updates, tensors, table_start, squares, terms)

@@ -310,7 +310,7 @@ def measured_update(
     WIDTH: tl.constexpr,
     ARRAYS: tl.constexpr,
 ):
-    """`update`, which also leaves `storage.Squares` as `partial_sums` would, even in a skipped step."""
+    """`update`, which also leaves `Squares` as `partial_sums` would, even in a skipped step."""
     block = first_block + tl.program_id(0)
     row, grad, k, start, size, is_regular = locate(
         rows, owners, words, table, block, count, table_start, WIDTH, ARRAYS
@@ -395,8 +395,8 @@ def update_variant(device: torch.device, formats: Formats, body: KernelBody) -> 
     update_block = _generated("update_block", *source.update_block(formats, body))
     # A ragged or misaligned block is updated a slice at a time. It needs an address for every element, and
     # all of them at once would double the program's registers, so that half as many could run together.
-    slices = 4 if WEIGHT_EMA.key in formats.stored or formats.is_measured else 2
-    program = measured_update if formats.is_measured else update
+    slices = 4 if WEIGHT_EMA.key in formats.stored or formats.track_norms else 2
+    program = measured_update if formats.track_norms else update
     return Variant(program, update_block, layout.BLOCK // slices, body.width, len(formats.stored))
 
 

@@ -8,7 +8,7 @@ import torch
 from adamite.kernels import addresses
 from adamite.kernels.triton import layout
 from adamite.kernels.triton.expressions import TYPES, Expression, SourceOps
-from adamite.maths.formats import rounding, storage
+from adamite.maths.formats import element_update, rounding, storage
 from adamite.maths.formats.storage import Formats
 from adamite.maths.tracing.graph import Formula
 from adamite.maths.tracing.program import FIRST_COUNTER, SCALE, KernelBody
@@ -48,9 +48,9 @@ class _Block:
 
 
 def update_block(formats: Formats, body: KernelBody) -> tuple[str, list[str]]:
-    """Load a block of elements, run `maths.storage.step` on it, and store it.
+    """Load a block of elements, run `element_update.step` on it, and store it.
 
-    If the formats are measured, only the `written` elements change, and it returns `storage.Squares`.
+    With `track_norms`, only the `written` elements change, and it returns `Squares`.
     """
     block, bits = _Block(formats, body), None
     xp = block.xp
@@ -61,7 +61,7 @@ def update_block(formats: Formats, body: KernelBody) -> tuple[str, list[str]]:
     if formats.stochastic:
         elements = word(f"tl.load(row + {addresses.FIRST_ELEMENT}) + offsets")
         bits = rounding.random_bits(xp, word(block.wide[FIRST_COUNTER]), elements)
-    new, squares = storage.step(xp, formats, body, block.row, block.stored, block.grad, bits)
+    new, squares = element_update.step(xp, formats, body, block.row, block.stored, block.grad, bits)
     mask = "mask" if squares is None else "written"
     lines = [f"tl.store({place}, {new[key]}, {mask})" for key, place in block.places.items()]
     if squares is None:
@@ -79,7 +79,7 @@ def update_block(formats: Formats, body: KernelBody) -> tuple[str, list[str]]:
 def sum_block(formats: Formats, body: KernelBody, stage: int) -> tuple[str, list[str]]:
     """Load a block of elements, and store its part of each of a stage's sums."""
     block = _Block(formats, body)
-    inputs = storage.inputs(block.xp, formats, body, block.row, block.stored, block.grad)
+    inputs = element_update.inputs(block.xp, formats, body, block.row, block.stored, block.grad)
     terms = body.sum_stages[stage].call(block.xp, inputs)
     stores = [
         f"tl.store(own + {i} * blocks.to(tl.int64), as_word(total_of({x}, mask)))"

@@ -22,7 +22,7 @@ from adamite.kernels.triton.layout import BLOCK
 from adamite.maths.adam import EXP_AVG, EXP_AVG_SQ, AdamRule
 from adamite.maths.coefficients import Algorithm, StepSize
 from adamite.maths.elementwise import TENSOR_OPS
-from adamite.maths.formats import rounding, storage
+from adamite.maths.formats import element_update, rounding, storage
 from adamite.maths.formats.slots import GRAD, PACKED_MOMENTS, PARAM, STEP
 from adamite.maths.formats.storage import Formats
 from adamite.maths.rule import rule_of
@@ -205,12 +205,12 @@ def _by_formulas(variant: Variant, numbers: list[Any], before: dict[str, Tensor]
             before[GRAD][case.elements],
         )
         given = [*numbers[index], *(before[key][index].item() for key in program.counters), len(grad)]
-        inputs = partial(storage.inputs, TENSOR_OPS, formats, body, stored=stored, grad=grad)
+        inputs = partial(element_update.inputs, TENSOR_OPS, formats, body, stored=stored, grad=grad)
         row = program.reference_scalars(given, inputs, scale)
         bits = rounding.random_bits(
             TENSOR_OPS, int(row[FIRST_COUNTER]), torch.arange(len(grad), device="cpu")
         )
-        new, squares = storage.step(TENSOR_OPS, formats, body, row, stored, grad, bits)
+        new, squares = element_update.step(TENSOR_OPS, formats, body, row, stored, grad, bits)
         for key, values in new.items():
             after[key][case.elements] = values
         if squares is not None:  # The weights' sum would show each rounding that has gone the other way.

@@ -18,8 +18,8 @@ from torch.overrides import TorchFunctionMode
 
 from adamite import _torch
 from adamite.maths import bytecode
+from adamite.maths.formats.dtypes import as_real, compute_dtype
 from adamite.maths.formats.slots import GRAD, PARAM, SLOTS, Shape, Slot, moment_dtype, weight_dtype
-from adamite.maths.formats.storage import as_real, compute_dtype
 from adamite.maths.plain_call import IdentityError, Weight, read_only, real_shape
 from adamite.maths.tracing.captured import CapturedValues, is_same
 from adamite.maths.tracing.graph import Unfusable

@@ -39,7 +39,7 @@ SCALE, MAY_FLUSH, FIRST_COUNTER = map(CommonScalars._fields.index, ("scale", "ma
 
 def common_scalars(group: Mapping[str, Any], step: Scalar, may_flush: Scalar = 0.0) -> CommonScalars:
     sign = -1.0 if group.get("maximize") else 1.0
-    return CommonScalars(sign, *averaging.shares(group.get("ema_decay"), step), may_flush, step)
+    return CommonScalars(sign, *averaging.ema_scalars(group.get("ema_decay"), step), may_flush, step)
 
 
 class InputSpec(NamedTuple):
