@@ -1,11 +1,12 @@
-"""The few operations, beyond Python's operators, that formulas and the storage formats are written in.
+"""The elementwise functions that formulas and storage formats need, beyond Python's operators.
 
-They are written against `xp`, an `Elementwise` namespace, so that the same lines compute with
-tensors, emit the vector instructions of the CPU kernel and write the source of the Triton kernel.
+Formulas and formats call these functions on `xp`, an `Elementwise` object, much as array API code does. So
+the same lines compute with tensors (`TensorOps`), emit the CPU kernel's vector instructions (`VectorOps`),
+and write the Triton kernel's source (`SourceOps`). `floats.py` has the functions for scalars on the host.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,74 +15,102 @@ from adamite import _torch
 from adamite.maths.coefficients import Scalar, select, widest_float
 from adamite.maths.floats import FLOATS
 
-# A tensor, or a variable of the kernel being generated.
+# A tensor, or a variable of the kernel that is being generated.
 Value: TypeAlias = Any
-# Pairs of a float32 value and the largest that it may be.
+# Pairs of a float32 value and its upper limit.
 Limits: TypeAlias = Sequence[tuple[Value, float]]
 
+_BFLOAT16_QUIET_NAN = 0x7FC0
 
-class Elementwise(Protocol):
-    def where(self, condition: Value, if_true: Value, if_false: Value) -> Value: ...
 
-    def sqrt(self, x: Value) -> Value: ...
+class Elementwise:
+    """The base class of every set of elementwise functions.
 
-    def maximum(self, x: Value, y: Value) -> Value:
-        """The larger of the two, or NaN if either is."""
+    A subclass implements the primitives. The other functions have defaults here, which it may override.
+    """
 
-    def minimum(self, x: Value, y: Value) -> Value: ...
+    # The primitives
 
-    def power(self, x: Value, y: Value) -> Value: ...
+    def where(self, condition: Value, if_true: Value, if_false: Value) -> Value:
+        raise NotImplementedError
+
+    def sqrt(self, x: Value) -> Value:
+        raise NotImplementedError
+
+    def power(self, x: Value, y: Value) -> Value:
+        raise NotImplementedError
 
     def number(self, condition: Value) -> Value:
-        """1 or 0."""
-
-    def at_most(self, x: Value, limit: Value) -> Value:
-        """Integers must not be negative, and a NaN gives any result."""
-
-    def at_least(self, x: Value, limit: Value) -> Value: ...
-
-    def shortcut(self, limits: Limits, quick: Callable[[], Value], general: Callable[[], Value]) -> Value:
-        """`general()`. `quick()` must equal it wherever each value is between zero and its limit.
-
-        Only the CPU loop gains by this. It takes the quick way for a vector whose elements all allow it.
-        """
-
-    def gate(self, coefficient: Value, x: Value) -> Value:
-        """`x`, or zero if its coefficient is, because 0·∞ would be NaN."""
-
-    def may_hold_zero(self, x: Value) -> bool:
-        """False only if it surely does not. Eager CPU tensors gain by this, since their `where` is slow."""
+        """Convert a condition to the float 1 or 0."""
+        raise NotImplementedError
 
     def cast(self, x: Value, dtype: torch.dtype) -> Value:
-        """Floats round to nearest even; integers keep their low bits."""
+        """Convert `x` to another dtype. Floats round to nearest even, and integers keep their low bits."""
+        raise NotImplementedError
 
-    def bitcast(self, x: Value, dtype: torch.dtype) -> Value: ...
+    def bitcast(self, x: Value, dtype: torch.dtype) -> Value:
+        raise NotImplementedError
+
+    # The functions that have defaults
+
+    def maximum(self, x: Value, y: Value) -> Value:
+        """Return the larger operand, or NaN if either is NaN."""
+        return self.where((x > y) | (x != x), x, y)
+
+    def minimum(self, x: Value, y: Value) -> Value:
+        """Return the smaller operand, or NaN if either is NaN."""
+        return self.where((x < y) | (x != x), x, y)
+
+    def at_most(self, x: Value, limit: Value) -> Value:
+        """Clamp `x` from above. The result is undefined for NaN and for negative integers."""
+        return self.where(x < limit, x, limit)
+
+    def at_least(self, x: Value, limit: Value) -> Value:
+        """Clamp `x` from below. The result is undefined for NaN and for negative integers."""
+        return self.where(x > limit, x, limit)
+
+    def gate(self, coefficient: Value, x: Value) -> Value:
+        """Return `x`, or zero if its coefficient is zero, because 0·∞ would be NaN."""
+        return self.where(coefficient != 0.0, x, 0.0)
+
+    def shortcut(self, limits: Limits, quick: Callable[[], Value], general: Callable[[], Value]) -> Value:
+        """Return `general()`, which `quick()` must equal wherever each value is between zero and its limit.
+
+        Only the CPU kernel takes the quick way. It does so for a vector whose elements all allow it.
+        """
+        return general()
+
+    def may_hold_zero(self, x: Value) -> bool:
+        """Return False only if `x` surely has no zero, so that eager CPU tensors can skip a slow `where`."""
+        return True
 
     def widened(self, x: Value) -> Value:
-        """The float32 of a 16-bit value that has just been rounded."""
+        """Convert a 16-bit float that has just been rounded back to float32."""
+        return self.cast(x, torch.float32)
 
     def low32(self, x: Value) -> Value:
-        """An integer modulo 2³²."""
+        """Reduce an integer modulo 2³². The integers of generated kernels wrap by themselves."""
+        return x
 
     def upper_half(self, bits: Value, x: Value) -> Value:
-        """The upper half of int32 `bits` as a bfloat16, or NaN where `x` is."""
-
-
-QUIET_NAN = 0x7FC0
-
-
-def upper_half(xp: Elementwise, bits: Value, x: Value) -> Value:
-    return xp.bitcast(xp.cast(xp.where(x == x, bits >> 16, QUIET_NAN), torch.int16), torch.bfloat16)
+        """Return the upper half of the int32 `bits` as a bfloat16, or NaN where `x` is NaN."""
+        upper = self.where(x == x, bits >> 16, _BFLOAT16_QUIET_NAN)
+        return self.bitcast(self.cast(upper, torch.int16), torch.bfloat16)
 
 
 def _for_floats_too(on_tensors: Callable[[Tensor], Tensor], on_floats: Callable[[float], float]) -> Any:
     return staticmethod(lambda x: on_tensors(x) if isinstance(x, Tensor) else on_floats(x))
 
 
-class TensorOps:
-    """Any operand may be a float, as a group's numbers are beside counters on a device."""
+class TensorOps(Elementwise):
+    """The elementwise functions as torch's operators.
 
-    exp, log = _for_floats_too(torch.exp, FLOATS.exp), _for_floats_too(torch.log, FLOATS.log)
+    An operand may also be a Python float, because a group's numbers stay floats when its counters are tensors
+    on a device.
+    """
+
+    exp = _for_floats_too(torch.exp, FLOATS.exp)
+    log = _for_floats_too(torch.log, FLOATS.log)
     floor = _for_floats_too(torch.floor, FLOATS.floor)
     single = _for_floats_too(lambda x: x.float().to(x.dtype), FLOATS.single)
     reciprocal = _for_floats_too(torch.reciprocal, FLOATS.reciprocal)
@@ -93,15 +122,15 @@ class TensorOps:
         chosen = select(condition, if_true, if_false)
         if isinstance(chosen, Tensor):
             return chosen
-        # What follows may need an array, as the other branch is.
+        # If the other branch is a tensor, later operations may need the result to be one too.
         other = if_false if condition else if_true
         return torch.full_like(other, chosen) if isinstance(other, Tensor) else chosen
 
     def sqrt(self, x: Value) -> Value:
         if not isinstance(x, Tensor):
             return FLOATS.sqrt(x)
-        if torch.is_grad_enabled():  # Only in a differentiable step.
-            # The root's derivative at zero is infinite, and that of the square inside it zero: 0·∞ is NaN.
+        if torch.is_grad_enabled():  # This is a differentiable step.
+            # At zero, the root's derivative is ∞ and the inner square's is 0. Their product would be NaN.
             is_zero = x == 0
             return (x.masked_fill(is_zero, 1) ** 0.5).masked_fill(is_zero, 0)
         return x**0.5
@@ -112,20 +141,17 @@ class TensorOps:
     def remainder(self, x: Value, y: Value) -> Value:
         return x % y
 
-    def maximum(self, x: Value, y: Value) -> Value:
-        return self.where((x > y) | (x != x), x, y)
+    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return x.to(dtype)
 
-    def minimum(self, x: Value, y: Value) -> Value:
-        return self.where((x < y) | (x != x), x, y)
+    def bitcast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return x.resolve_neg().view(dtype)
 
     def at_most(self, x: Tensor, limit: Scalar) -> Tensor:
         return x.clamp_max(limit)
 
     def at_least(self, x: Tensor, limit: Scalar) -> Tensor:
         return x.clamp_min(limit)
-
-    def shortcut(self, limits: Limits, quick: Callable[[], Value], general: Callable[[], Value]) -> Value:
-        return general()
 
     def gate(self, coefficient: Scalar, x: Tensor) -> Scalar:
         return select(coefficient == 0, 0.0, x)
@@ -135,21 +161,12 @@ class TensorOps:
             return True
         return x.numel() > 0 and not x.abs().amin().item() > 0
 
-    def cast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        return x.to(dtype)
-
-    def bitcast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        return x.resolve_neg().view(dtype)
-
     def widened(self, x: Tensor) -> Tensor:
         # Inductor drops a round trip through a 16-bit float, unless an integer operation stands in between.
         return (self.bitcast(x, torch.int16) | 0).view(x.dtype).float()
 
     def low32(self, x: Value) -> Value:
         return (x.long() if isinstance(x, Tensor) else x) & 0xFFFFFFFF
-
-    def upper_half(self, bits: Tensor, x: Tensor) -> Value:
-        return upper_half(self, bits, x)
 
 
 TENSOR_OPS = TensorOps()

@@ -1,4 +1,8 @@
-"""The functions that a formula of scalars needs on the host: for one row of floats, and for many at once."""
+"""The functions with which the host evaluates a formula of scalars.
+
+Either table can be the `xp` of `Formula.call`. `FLOATS` computes one row of scalars from Python floats.
+`ARRAYS` computes many rows at once with NumPy, which is quicker when there are many groups.
+"""
 
 import ctypes
 import math
@@ -11,11 +15,11 @@ import numpy as np
 
 
 def _reciprocal(x: float) -> float:
-    """It stands for a tensor's division by `x`, which never raises."""
+    """Return `1 / x`, or infinity for zero, because this stands for a tensor's division, which never raises."""
     return 1 / x if x else math.copysign(math.inf, x)
 
 
-# These raise where Python's arithmetic does.
+# These functions raise wherever Python's arithmetic does. `single` rounds to float32.
 FLOATS = SimpleNamespace(
     where=lambda condition, if_true, if_false: if_true if condition else if_false,
     maximum=lambda x, y: x if x > y or x != x else y,
@@ -33,16 +37,18 @@ FLOATS = SimpleNamespace(
 
 
 def _power(x: Any, y: Any) -> Any:
-    """NumPy's vectorised power may differ from Python's in the last bit. So each goes by itself."""
+    """Compute the powers one by one, because NumPy's vectorised power may differ in the last bit."""
     if type(x) is type(y) is float:
         return math.pow(x, y)
     if not (np.ndim(x) or np.ndim(y)):
         return np.float64(x) ** y
-    bases, exponents = (z.tolist() if np.ndim(z) else repeat(float(z)) for z in (x, y))
+    bases, exponents = (
+        operand.tolist() if np.ndim(operand) else repeat(float(operand)) for operand in (x, y)
+    )
     return np.array([*map(math.pow, bases, exponents)])
 
 
-# These give the same bits, and infinity or NaN as tensors do.
+# These functions give the same bits as `FLOATS`. On NumPy values they give infinity or NaN, as tensors do.
 ARRAYS = SimpleNamespace(
     where=np.where,
     maximum=np.maximum,

@@ -15,7 +15,7 @@ from llvmlite import ir
 
 from adamite.kernels.cpu.compiler import FEATURES
 from adamite.kernels.cpu.words import Word, intrinsic
-from adamite.maths.elementwise import Limits, upper_half
+from adamite.maths.elementwise import Elementwise, Limits
 from adamite.maths.formats import rounding
 
 _TYPES = {
@@ -107,7 +107,7 @@ class Lanes:
         return self.xp.call("fabs", self)
 
 
-class VectorOps:
+class VectorOps(Elementwise):
     """Emits instructions on `width` elements at a time."""
 
     # How many float32 a register holds.
@@ -189,21 +189,6 @@ class VectorOps:
     def sqrt(self, x: Lanes) -> Lanes:
         return self.call("sqrt", x)
 
-    def upper_half(self, bits: Lanes, x: Lanes) -> Any:
-        return upper_half(self, bits, x)
-
-    def maximum(self, x: Lanes, y: Lanes) -> Any:
-        return self.where((x > y) | (x != x), x, y)
-
-    def minimum(self, x: Lanes, y: Lanes) -> Any:
-        return self.where((x < y) | (x != x), x, y)
-
-    def at_most(self, x: Lanes, limit: Any) -> Any:
-        return self.where(x < limit, x, limit)
-
-    def at_least(self, x: Lanes, limit: Any) -> Any:
-        return self.where(x > limit, x, limit)
-
     def shortcut(self, limits: Limits, quick: Callable[[], Any], general: Callable[[], Any]) -> Any:
         if self.assumed is None:
             return general()
@@ -244,18 +229,6 @@ class VectorOps:
         """Within `assuming_shortcuts`: the result holds only if `x` is between zero and the limit."""
         assert self.assumed is not None
         self.assumed.append((x, limit))
-
-    def gate(self, coefficient: Lanes, x: Lanes) -> Any:
-        return self.where(coefficient != 0.0, x, 0.0)
-
-    def may_hold_zero(self, x: Lanes) -> bool:
-        return True
-
-    def widened(self, x: Lanes) -> Lanes:
-        return self.cast(x, torch.float32)
-
-    def low32(self, x: Lanes) -> Lanes:
-        return x
 
     def bitcast(self, x: Lanes, dtype: torch.dtype) -> Lanes:
         return Lanes(self, self.builder.bitcast(x.value, self.vector_type(dtype)), dtype)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from adamite.maths.elementwise import Limits, upper_half
+from adamite.maths.elementwise import Elementwise
 from adamite.maths.formats import rounding
 
 TYPES = {
@@ -64,7 +64,7 @@ class Expression:
         return self.xp.divide(other, self)
 
 
-class SourceOps:
+class SourceOps(Elementwise):
     def __init__(self, compute: torch.dtype = torch.float64) -> None:
         self._compute = compute
         self._assigned: dict[str, Expression] = {}
@@ -158,24 +158,6 @@ class SourceOps:
 
     def at_least(self, x: Expression, limit: Any) -> Expression:
         return self.assign(f"tl.maximum({x}, {limit})", x.dtype)
-
-    def shortcut(self, limits: Limits, quick: Callable[[], Any], general: Callable[[], Any]) -> Any:
-        return general()
-
-    def gate(self, coefficient: Expression, x: Expression) -> Expression:
-        return self.where(coefficient != 0, x, 0.0)
-
-    def may_hold_zero(self, x: Expression) -> bool:
-        return True
-
-    def widened(self, x: Expression) -> Any:
-        return self.cast(x, torch.float32)
-
-    def low32(self, x: Expression) -> Expression:
-        return x
-
-    def upper_half(self, bits: Expression, x: Expression) -> Any:
-        return upper_half(self, bits, x)
 
     def bitcast(self, x: Expression, dtype: torch.dtype) -> Expression:
         return self.assign(f"{x}.to({TYPES[dtype]}, bitcast=True)", dtype)
