@@ -15,7 +15,7 @@ import numpy as np
 
 
 def _reciprocal(x: float) -> float:
-    """Return `1 / x`, or infinity for zero, because this stands for a tensor's division, which never raises."""
+    """Return `1 / x`, or infinity for zero. This stands for a tensor's division, which never raises."""
     return 1 / x if x else math.copysign(math.inf, x)
 
 

@@ -1,4 +1,24 @@
-"""The fused CPU kernels: one pass over memory, compiled by LLVM, run on torch's thread pool."""
+"""The fused CPU kernels. Each makes one pass over memory, in a loop that LLVM compiles on first use.
+
+These modules run on every step, and do not import llvmlite:
+
+| Module | Has |
+|---|---|
+| `dense`, `rows` | the two kernels, which pack a loop's arguments and call it |
+| `abi` | the arguments that those kernels and the loops agree on |
+| `loader` | the cache of compiled loops, and the reasons why there may be none |
+| `threads` | the call into torch's thread pool |
+
+These generate a loop, from the outside in:
+
+| Module | Has |
+|---|---|
+| `compiler` | the call into LLVM, and what it knows of this processor |
+| `outer_loops` | the loops over tensors, or over the rows of a sparse gradient |
+| `inner_loops` | the loops over adjacent elements, and their tuning for each processor |
+| `vectors`, `paired` | the elementwise functions as vector instructions |
+| `words` | integer arithmetic and control flow |
+"""
 
 from adamite.kernels.cpu.dense import Dense
 from adamite.kernels.cpu.loader import CompileError

@@ -1,4 +1,4 @@
-"""Compiling a loop for this processor with llvmlite. That is quick, so nothing is stored on disk."""
+"""Compiles a loop for this processor with llvmlite. Compiling is quick, so nothing is cached on disk."""
 
 import threading
 from collections.abc import Callable
@@ -14,18 +14,18 @@ binding.check_jit_execution()  # SELinux may forbid running new code.
 
 TRIPLE, PROCESSOR = binding.get_process_triple(), binding.get_host_cpu_name()
 IS_X86, IS_ARM = TRIPLE.startswith("x86_64"), TRIPLE.startswith(("aarch64", "arm64"))
-# LLVM cannot always list the features of other processors than x86, so there they follow from the name. An
-# Arm core's name may imply SVE although the kernel or the vendor has switched it off, so we keep to NEON.
+# LLVM can reliably list a processor's features only on x86. Elsewhere it infers them from the name. An Arm
+# core's name may imply SVE although the operating system or the vendor has disabled it, so we keep to NEON.
 FEATURES = binding.get_host_cpu_features().flatten() if IS_X86 else "-sve" if IS_ARM else ""
 CONVERTS_FLOAT16 = "+f16c" in FEATURES or IS_ARM
 
 _lock = threading.Lock()
-# Each owns the machine code of a loop.
+# An execution engine owns its loop's machine code, so each one is kept for good.
 _engines: list[Any] = []
 
 
-def compiled(emit: Callable[[Word, Word, Word], None]) -> int:
-    """The address of a C function of three int64, whose body `emit` writes."""
+def compile_loop(emit: Callable[[Word, Word, Word], None]) -> int:
+    """Compile a C function of three int64, whose body `emit` writes, and return its address."""
     module = ir.Module()
     module.triple = TRIPLE
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [INDEX] * 3), "loop")
@@ -39,7 +39,7 @@ def compiled(emit: Callable[[Word, Word, Word], None]) -> int:
         parsed = binding.parse_assembly(str(module))
         parsed.data_layout = str(machine.target_data)
         parsed.verify()
-        # The loops are vectors already.
+        # The loops are already vectorised, at the widths that `inner_loops` chooses.
         tuning = binding.create_pipeline_tuning_options(speed_level=2)
         tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
         passes = binding.create_pass_builder(machine, tuning)

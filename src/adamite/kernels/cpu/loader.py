@@ -1,4 +1,4 @@
-"""Importing llvmlite and compiling loops: at the first fused step and not before."""
+"""Compiles and caches the CPU loops. llvmlite is imported here, at the first fused step and not before."""
 
 import functools
 import importlib
@@ -13,45 +13,53 @@ from adamite.maths.tracing.program import Body
 
 
 class CompileError(RuntimeError):
-    """From now on `obstacle` gives its cause, so a step that is routed again goes another way."""
+    """A loop failed to compile. `obstacle` now reports the cause, so routing will choose another kernel."""
 
 
-# The cause, by the formats and the body that could not be compiled.
+# The cause of each failure to compile, by formats and body.
 _failures: dict[tuple[Formats, Body], str] = {}
 
 
 @functools.cache
 def _load() -> tuple[Any, str | None]:
-    """The module of the loops, or what is missing and why."""
+    """Return the module `outer_loops` and None, or else None and a description of what failed to load."""
     needed = "torch's thread pool"
     try:
         threads.entry_point()
         needed = "llvmlite"
-        return importlib.import_module("adamite.kernels.cpu.loops"), None
+        return importlib.import_module("adamite.kernels.cpu.outer_loops"), None
     except Exception as error:  # A missing or mismatched library shows itself in many ways.
         return None, f"needs {needed}, which could not be loaded ({type(error).__name__}: {error})"
 
 
 @functools.cache
-def address(loop: str, variant: Any, *arguments: Any) -> int:
-    """The address of a function in `loops`, compiled for this `jobs.Variant`."""
-    loops, _ = _load()
+def address(name: str, spec: Any, *arguments: Any) -> int:
+    """Compile the loop that the function `name` of `outer_loops` emits, and return its address.
+
+    `spec` is an `abi.LoopSpec`, or else a tuple of what little the loop depends on.
+    """
+    outer_loops, _ = _load()
+    emit = functools.partial(getattr(outer_loops, name), spec, *arguments)
     try:
-        return int(loops.compiler.compiled(functools.partial(getattr(loops, loop), variant, *arguments)))
+        return int(outer_loops.compiler.compile_loop(emit))
     except RuntimeError as error:
-        _failures[variant[:2]] = cause = f"could not be compiled ({error})"
+        _failures[spec[:2]] = cause = f"could not be compiled ({error})"
         raise CompileError(cause) from None
 
 
 def obstacle(formats: Formats, body: Body, required: bool) -> str | None:
-    """Why the fused kernel cannot run on this machine, if it cannot."""
-    loops, failure = _load()
+    """Say why the fused kernel cannot run on this machine, or return None if it can.
+
+    A failure to load or to compile warns once. If the kernel is `required`, it raises instead.
+    """
+    outer_loops, failure = _load()
     if failure := failure or _failures.get((formats, body)):
         problem = f"Adamite's fused CPU kernel {failure}"
         if required:
             raise RuntimeError(f"fused=True cannot be honoured. {problem}")
         devices.warn_once(f"{problem}. Using tensor ops, which are slower.")
         return f"the fused kernel {failure.partition(' (')[0]}"
-    if not loops.compiler.CONVERTS_FLOAT16 and torch.float16 in (formats.grad, *formats.stored.values()):
+    has_float16 = torch.float16 in (formats.grad, *formats.stored.values())
+    if has_float16 and not outer_loops.compiler.CONVERTS_FLOAT16:
         return "this processor has no float16 conversion"
     return None

@@ -1,4 +1,4 @@
-"""The rows of one table that a sparse gradient lists. Time and scratch follow their number."""
+"""`Rows`: the fused CPU kernel for sparse gradients."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,8 +12,8 @@ from torch import Tensor
 from adamite import _torch
 from adamite.kernels import addresses, obstacles, sparse
 from adamite.kernels.batch import Batch, ParamTensors
-from adamite.kernels.cpu import jobs, loader, threads
-from adamite.kernels.cpu.jobs import RowsJob, address_of
+from adamite.kernels.cpu import abi, loader, threads
+from adamite.kernels.cpu.abi import RowsArguments, address_of
 from adamite.kernels.kernel import Kernel
 from adamite.kernels.param import Param
 from adamite.kernels.safeguards import ScaleAndSkip
@@ -23,11 +23,16 @@ from adamite.maths.tracing.groups import Numbers
 
 Integers: TypeAlias = NDArray[np.int64]
 
-# Threads share out blocks of rows with about this many elements.
+# A thread takes whole blocks of rows. A block has about this many elements.
 _BLOCK_ELEMENTS = 8192
 
 
 class Rows(Kernel):
+    """Updates the rows of one table that its gradient lists.
+
+    Its time and scratch memory grow with the number of those rows, and not with the size of the table.
+    """
+
     name = "fused rows"
     reads_counters = takes_addresses = True
 
@@ -46,56 +51,53 @@ class Rows(Kernel):
 
     def check(self, batch: Batch, scalars: HostScalars) -> None:
         sparse.check_indices(self.tensors_of(batch, 0), self.formats)
-        self._loop = loader.address("rows", jobs.variant_of(self.formats, scalars))
+        self._loop = loader.address("rows", abi.loop_spec(self.formats, scalars))
 
     def run(self, batch: Batch, scalars: HostScalars, scale_and_skip: ScaleAndSkip) -> Tensor | None:
         indices, values = _torch.sparse_parts(batch.grads[0].detach())
         values = as_real(values).resolve_neg().contiguous()
-        numbers, listings = _sort(sparse.row_numbers(tuple(indices), batch.params[0].shape).numpy())
-        bounds = _bounds(numbers)
-        rows, width = len(bounds) - 1, math.prod(values.shape[1:])
-        blocks = math.ceil(rows / _rows_in_block(width)) if width else 0
-        # A thread sums into the scratch row of its first block.
-        scratch = values.new_empty((blocks, width), dtype=self.formats.compute)
-        columns = jobs.scalars_with(scale_and_skip, scalars)
-        partials = np.zeros((blocks * self.formats.is_measured, len(Squares._fields)))
-        job = RowsJob(
-            numbers=address_of(numbers),
-            listings=address_of(listings),
-            rows=rows,
-            bounds=address_of(bounds),
-            rows_in_block=_rows_in_block(width),
+        row_numbers, positions = _sort(sparse.row_numbers(tuple(indices), batch.params[0].shape).numpy())
+        run_bounds = _run_bounds(row_numbers)
+        row_count, width = len(run_bounds) - 1, math.prod(values.shape[1:])
+        rows_per_block = _BLOCK_ELEMENTS // max(width, 1) + 1
+        block_count = math.ceil(row_count / rows_per_block) if width else 0
+        # Each thread uses the scratch row of its first block.
+        scratch = values.new_empty((block_count, width), dtype=self.formats.compute)
+        final_scalars = abi.final_scalars(scalars, scale_and_skip)
+        partial_sums = np.zeros((block_count * self.formats.is_measured, len(Squares._fields)))
+        arguments = RowsArguments(
+            row_numbers=address_of(row_numbers),
+            positions=address_of(positions),
+            row_count=row_count,
+            run_bounds=address_of(run_bounds),
+            rows_per_block=rows_per_block,
             width=width,
             values=address_of(values),
             value_stride=width * values.itemsize,
             scratch=address_of(scratch),
             scratch_stride=width * scratch.itemsize,
-            addresses=address_of(self._addresses),
-            scalars=address_of(columns),
-            duplicates=jobs.DUPLICATES[batch.options_of(0).duplicates],
-            partials=address_of(partials),
+            address_row=address_of(self._addresses),
+            scalars=address_of(final_scalars),
+            duplicates=abi.DUPLICATES[batch.options_of(0).duplicates],
+            partial_sums=address_of(partial_sums),
         )
-        threads.parallel_for(blocks, 1, self._loop, job)
-        return torch.from_numpy(partials.sum(0, keepdims=True)) if self.formats.is_measured else None
+        threads.parallel_for(block_count, 1, self._loop, arguments)
+        return torch.from_numpy(partial_sums.sum(0, keepdims=True)) if self.formats.is_measured else None
 
 
-def _rows_in_block(width: int) -> int:
-    return _BLOCK_ELEMENTS // max(width, 1) + 1
-
-
-def _bounds(numbers: Integers) -> Integers:
-    """Where each run of equal numbers starts, and where the last one ends."""
-    starts = np.ones(len(numbers) + 1, bool)
-    np.not_equal(numbers[1:], numbers[:-1], out=starts[1:-1])
-    return starts.nonzero()[0].astype(np.int64, copy=False)
+def _run_bounds(numbers: Integers) -> Integers:
+    """Return the index at which each run of equal numbers starts, and then the end of the last run."""
+    is_start = np.ones(len(numbers) + 1, bool)
+    np.not_equal(numbers[1:], numbers[:-1], out=is_start[1:-1])
+    return is_start.nonzero()[0].astype(np.int64, copy=False)
 
 
 def _sort(numbers: Integers) -> tuple[Integers, Integers]:
-    """The sorted row numbers and where each was listed, keeping equal ones in order."""
+    """Sort the row numbers stably, and return them with the position that each one had."""
     shift = len(numbers).bit_length()
     if int(numbers.max(initial=0)).bit_length() + shift > 63:
-        listings = numbers.argsort(kind="stable")
-        return numbers[listings], listings
-    # Sorting plain keys is vectorised, and several times faster than a stable argsort.
+        positions = numbers.argsort(kind="stable")
+        return numbers[positions], positions
+    # Each key holds a number and its position. A plain sort is vectorised, and several times faster.
     keys = np.sort(numbers << shift | np.arange(len(numbers)))
     return keys >> shift, keys & (1 << shift) - 1

@@ -1,4 +1,4 @@
-"""The int64 arithmetic and the control flow of the outer loops, as LLVM instructions."""
+"""Integer arithmetic, addressing and control flow for the CPU loops, emitted as LLVM instructions."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -9,12 +9,12 @@ from llvmlite import ir
 INDEX, DOUBLE = ir.IntType(64), ir.DoubleType()
 
 
-def _operator(instruction: str, *first: str) -> Callable[["Word", Any], "Word"]:
-    return lambda x, y: Word(x.builder, getattr(x.builder, instruction)(*first, x.value, x.like(y).value))
+def _operator(instruction: str, *predicate: str) -> Callable[["Word", Any], "Word"]:
+    return lambda x, y: Word(x.builder, getattr(x.builder, instruction)(*predicate, x.value, x.like(y).value))
 
 
 class Word:
-    """A number, an address, or the flag that a comparison gives."""
+    """An int64, an address or a comparison's flag in the generated code. Its operators emit instructions."""
 
     def __init__(self, builder: Any, value: Any) -> None:
         self.builder, self.value = builder, value
@@ -26,33 +26,35 @@ class Word:
     equals = _operator("icmp_signed", "==")
 
     def like(self, x: "Word | int") -> "Word":
+        """Return `x` as a Word of the same function as this one."""
         return x if isinstance(x, Word) else Word(self.builder, INDEX(x))
 
-    def choose(self, if_true: "Word | int", if_false: "Word | int") -> "Word":
+    def select(self, if_true: "Word | int", if_false: "Word | int") -> "Word":
         return Word(
             self.builder, self.builder.select(self.value, self.like(if_true).value, self.like(if_false).value)
         )
 
     def at_most(self, limit: "Word | int") -> "Word":
-        return (self < limit).choose(self, limit)
+        return (self < limit).select(self, limit)
 
     def at_least(self, limit: "Word | int") -> "Word":
-        return (self < limit).choose(limit, self)
+        return (self < limit).select(limit, self)
 
     def pointer(self, index: "Word | int", element: Any) -> Any:
+        """Return an LLVM pointer into the array at this address, whose elements have the given LLVM type."""
         first = self.builder.inttoptr(self.value, element.as_pointer())
         return self.builder.gep(first, [self.like(index).value], source_etype=element)
 
     def __getitem__(self, index: "Word | int") -> "Word":
-        """Of the int64 array at this address."""
+        """Load an element of the int64 array at this address."""
         return Word(self.builder, self.builder.load(self.pointer(index, INDEX), typ=INDEX))
 
-    def double(self, index: "Word | int") -> Any:
-        """Of the float64 array at this address, as an LLVM value."""
+    def load_double(self, index: "Word | int") -> Any:
+        """Load an element of the float64 array at this address, as an LLVM value."""
         return self.builder.load(self.pointer(index, DOUBLE), typ=DOUBLE)
 
-    def take_ticket(self, index: "Word") -> "Word":
-        """Add one to an int64 of this array, and give what it was. No two threads get the same number."""
+    def atomic_increment(self, index: "Word") -> "Word":
+        """Add one to an element of the int64 array at this address, and return its old value."""
         return Word(
             self.builder, self.builder.atomic_rmw("add", self.pointer(index, INDEX), INDEX(1), "monotonic")
         )
@@ -63,19 +65,19 @@ class Word:
 
 
 class Variable:
-    """An LLVM value that a loop can change."""
+    """A mutable variable in the generated code. It is a stack slot, which LLVM promotes to a register."""
 
-    def __init__(self, builder: Any, first: Any) -> None:
-        self._builder, self._type = builder, first.type
+    def __init__(self, builder: Any, initial: Any) -> None:
+        self._builder, self._type = builder, initial.type
         with builder.goto_entry_block():
-            self.place = builder.alloca(first.type)
-        self.set(first)
+            self.pointer = builder.alloca(initial.type)
+        self.set(initial)
 
     def set(self, value: Any) -> None:
-        self._builder.store(value, self.place)
+        self._builder.store(value, self.pointer)
 
     def get(self) -> Any:
-        return self._builder.load(self.place, typ=self._type)
+        return self._builder.load(self.pointer, typ=self._type)
 
     def word(self) -> Word:
         return Word(self._builder, self.get())
@@ -101,8 +103,9 @@ def for_(start: Word, stop: Word | int, step: int = 1) -> Iterator[Word]:
         index.set((current + step).value)
 
 
-def intrinsic(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+def intrinsic(builder: Any, name: str, result_type: Any, *arguments: Any) -> Any:
+    """Emit a call of an LLVM intrinsic, and declare it if this is its first use."""
+    signature = ir.FunctionType(result_type, [argument.type for argument in arguments])
     return builder.call(
         builder.module.globals.get(name) or ir.Function(builder.module, signature, name), arguments
     )
