@@ -1,16 +1,25 @@
-"""The GPU step: one upload and a few launches, for all parameters of a device.
+"""The GPU kernel. A step is one upload and a few launches, for all parameters of a device.
 
-`programs` is what runs on the device, with the parts that `source` generates. `kernel` lays out the tables
-that `layout` describes, and `uploads` sends them. `trial` tests each variant before it is trusted.
-Only `programs` imports Triton, and it is itself imported when a step first needs it.
+| Module | Has |
+|---|---|
+| `kernel` | the host's side of a step |
+| `abi` | the data that the host and the device agree on |
+| `uploads` | the copies to the device, in eager steps and in CUDA graphs |
+| `device_code` | the Triton functions that are launched, and their launchers |
+| `source` | the parts of those functions that are generated from a program |
+| `expressions` | the elementwise functions as Triton source |
+| `trial` | the test that the compiled code must pass before it touches a user's weights |
+
+Only `device_code` imports Triton, and it is itself imported when a step first needs it. Triton calls each
+member of a launch's grid a program instance. We say "instance" for that, and "program" for a traced rule.
 """
 
 from adamite.kernels.batch import Options
 from adamite.kernels.triton import trial
+from adamite.kernels.triton.abi import MOST_ARRAYS, MOST_COUNTERS
 from adamite.kernels.triton.kernel import Triton
-from adamite.kernels.triton.layout import MOST_ARRAYS, MOST_COUNTERS
 
-# The types of device on which it is the default. ROCm's are called "cuda" too.
+# The types of device on which this kernel is the default. ROCm's devices are called "cuda" too.
 DEVICES = {"cuda"}
 
 

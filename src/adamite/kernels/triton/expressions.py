@@ -1,4 +1,4 @@
-"""`Elementwise` for Triton: running a formula on these objects writes the kernel's source."""
+"""The elementwise functions as Triton source. Running a formula on `Expression`s writes its lines."""
 
 import math
 import struct
@@ -10,13 +10,14 @@ import torch
 from adamite.maths.elementwise import Elementwise
 from adamite.maths.formats import rounding
 
+# The Triton type in which the generated code holds each dtype.
 TYPES = {
     torch.float64: "tl.float64",
     torch.float32: "tl.float32",
     torch.float16: "tl.float16",
-    # bfloat16 travels as its bits, so that all its roundings are the integer ones of `maths.rounding`.
+    # A bfloat16 is held as its bits, so that it is always rounded by the integer code in `formats.rounding`.
     torch.bfloat16: "tl.uint16",
-    # Unsigned, so that it wraps and shifts in zeros, as the CPU kernel's does.
+    # An int32 is unsigned, so that it wraps and shifts in zeros, as in the CPU kernel.
     torch.int32: "tl.uint32",
     torch.int16: "tl.int16",
     torch.int64: "tl.int64",
@@ -24,15 +25,15 @@ TYPES = {
 
 
 def _operator(symbol: str, result: torch.dtype | None = None) -> Callable[["Expression", Any], Any]:
-    return lambda x, y: x.xp.assign(f"{x} {symbol} {x.xp.beside(x, y)}", result or x.dtype)
+    return lambda x, y: x.xp.assign(f"{x} {symbol} {x.xp.operand_for(x, y)}", result or x.dtype)
 
 
 def _reflected(symbol: str) -> Callable[["Expression", float], Any]:
-    return lambda x, y: x.xp.assign(f"{x.xp.beside(x, y)} {symbol} {x}", x.dtype)
+    return lambda x, y: x.xp.assign(f"{x.xp.operand_for(x, y)} {symbol} {x}", x.dtype)
 
 
 class Expression:
-    """A variable of the function being written. A Python number beside it takes its type."""
+    """A variable in the generated source. Its operators write lines, and Python operands take its type."""
 
     def __init__(self, xp: "SourceOps", name: str, dtype: torch.dtype) -> None:
         self.xp, self.name, self.dtype = xp, name, dtype
@@ -65,6 +66,8 @@ class Expression:
 
 
 class SourceOps(Elementwise):
+    """The elementwise functions that write the body of one Triton function, and collect it in `lines`."""
+
     def __init__(self, compute: torch.dtype = torch.float64) -> None:
         self._compute = compute
         self._assigned: dict[str, Expression] = {}
@@ -74,11 +77,14 @@ class SourceOps(Elementwise):
         return [f"{variable} = {text}" for text, variable in self._assigned.items()]
 
     def assign(self, text: str, dtype: torch.dtype) -> Expression:
-        """The same text gives the same variable, so all stores have to come after these lines."""
+        """Return a variable that holds the value of this source text.
+
+        The same text always gives the same variable, even for a load. So all stores must come after `lines`.
+        """
         return self._assigned.setdefault(text, Expression(self, f"x{len(self._assigned)}", dtype))
 
     def variable(self, x: Any) -> Expression:
-        """A Python number as a float64. By itself, Triton would take it for a float32."""
+        """Return `x` as a variable. A Python number becomes a float64; Triton would make it a float32."""
         if isinstance(x, Expression):
             return x
         if isinstance(x, bool):
@@ -89,16 +95,17 @@ class SourceOps(Elementwise):
         return self.bitcast(self.assign(f"tl.full((), {bits}, tl.int64)", torch.int64), torch.float64)
 
     def truth(self, x: Expression) -> Expression:
-        """By way of an integer, or Triton's interpreter would spread it over a block as a float."""
+        """Convert `x` to a bool through an integer, or Triton's interpreter would broadcast it as a float."""
         return self.assign(f"({x} != 0).to(tl.int32) != 0", torch.bool)
 
-    def beside(self, model: Expression, x: Any) -> Any:
+    def operand_for(self, model: Expression, x: Any) -> Any:
+        """Prepare `x` to be combined with `model`. Beside a float64, a literal would lose precision."""
         return self.variable(x) if model.dtype == torch.float64 else x
 
     def where(self, condition: Expression, if_true: Any, if_false: Any) -> Expression:
         if_true = self.variable(if_true)
         return self.assign(
-            f"tl.where({condition}, {if_true}, {self.beside(if_true, if_false)})", if_true.dtype
+            f"tl.where({condition}, {if_true}, {self.operand_for(if_true, if_false)})", if_true.dtype
         )
 
     def number(self, condition: Expression) -> Expression:
@@ -106,13 +113,13 @@ class SourceOps(Elementwise):
 
     def divide(self, x: Any, y: Any) -> Expression:
         dtype = next(operand.dtype for operand in (x, y) if isinstance(operand, Expression))
-        if dtype == torch.float32:  # There, Triton's plain division is approximate.
+        if dtype == torch.float32:  # Triton's plain division of float32 is approximate.
             return self.assign(f"tl.div_rn({x}, {y})", dtype)
         return self.assign(f"{self.variable(x)} / {self.variable(y)}", dtype)
 
     def sqrt(self, x: Any) -> Expression:
         x = self.variable(x)
-        # In float32, Triton's plain root is approximate.
+        # Triton's plain square root of a float32 is approximate.
         return self.assign(f"tl.sqrt_rn({x})" if x.dtype == torch.float32 else f"tl.sqrt({x})", x.dtype)
 
     def power(self, x: Any, y: Any) -> Any:
@@ -128,30 +135,6 @@ class SourceOps(Elementwise):
     def minimum(self, x: Any, y: Any) -> Expression:
         x = self.variable(x)
         return self.where(x != x, x, self.where(x < y, x, y))
-
-    # The next six are for scalars, which are float64.
-
-    def exp(self, x: Any) -> Expression:
-        return self.assign(f"tl.exp({self.variable(x)})", torch.float64)
-
-    def log(self, x: Any) -> Expression:
-        return self.assign(f"tl.log({self.variable(x)})", torch.float64)
-
-    def floor(self, x: Any) -> Expression:
-        return self.assign(f"tl.floor({self.variable(x)})", torch.float64)
-
-    def remainder(self, x: Any, y: Any) -> Any:
-        """Python's `%`. The rounded quotient may be one too large, which the exact residual then shows."""
-        x, y = self.variable(x), self.variable(y)
-        quotient = self.floor(x / y)
-        residual: Any = self.where(quotient == 0.0, x, self.assign(f"tl.fma({-quotient}, {y}, {x})", x.dtype))
-        return self.where((residual != 0.0) & ((residual < 0.0) ^ (y < 0.0)), residual + y, residual)
-
-    def reciprocal(self, x: Any) -> Expression:
-        return self.divide(1.0, self.variable(x))
-
-    def single(self, x: Any) -> Any:
-        return self.cast(self.cast(self.variable(x), torch.float32), torch.float64)
 
     def at_most(self, x: Expression, limit: Any) -> Expression:
         return self.assign(f"tl.minimum({x}, {limit})", x.dtype)
@@ -171,3 +154,27 @@ class SourceOps(Elementwise):
         if dtype == torch.bfloat16:
             return rounding.to_nearest_bfloat16(self, self.cast(x, torch.float32))
         return self.assign(f"{x}.to({TYPES[dtype]})", dtype)
+
+    # The remaining functions are only for scalars, which are float64.
+
+    def exp(self, x: Any) -> Expression:
+        return self.assign(f"tl.exp({self.variable(x)})", torch.float64)
+
+    def log(self, x: Any) -> Expression:
+        return self.assign(f"tl.log({self.variable(x)})", torch.float64)
+
+    def floor(self, x: Any) -> Expression:
+        return self.assign(f"tl.floor({self.variable(x)})", torch.float64)
+
+    def remainder(self, x: Any, y: Any) -> Any:
+        """Compute Python's `%`. If the rounded quotient is one too large, the exact residual shows it."""
+        x, y = self.variable(x), self.variable(y)
+        quotient = self.floor(x / y)
+        residual: Any = self.where(quotient == 0.0, x, self.assign(f"tl.fma({-quotient}, {y}, {x})", x.dtype))
+        return self.where((residual != 0.0) & ((residual < 0.0) ^ (y < 0.0)), residual + y, residual)
+
+    def reciprocal(self, x: Any) -> Expression:
+        return self.divide(1.0, self.variable(x))
+
+    def single(self, x: Any) -> Any:
+        return self.cast(self.cast(self.variable(x), torch.float32), torch.float64)

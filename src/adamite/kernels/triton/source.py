@@ -1,4 +1,8 @@
-"""The generated functions of the programs. Each comes as its parameters and the lines of its body."""
+"""Generates the Triton functions that depend on a program. `device_code` compiles them and calls them.
+
+Each generator returns a function's parameter list and the lines of its body. Those lines may use any name
+that `device_code` defines.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +10,7 @@ from typing import Any
 import torch
 
 from adamite.kernels import addresses
-from adamite.kernels.triton import layout
+from adamite.kernels.triton import abi
 from adamite.kernels.triton.expressions import TYPES, Expression, SourceOps
 from adamite.maths.formats import rounding, storage
 from adamite.maths.formats.storage import Formats
@@ -14,99 +18,111 @@ from adamite.maths.tracing.graph import Formula
 from adamite.maths.tracing.program import FIRST_COUNTER, SCALE, Body
 
 
-class _Block:
-    """The lines that load a block of elements.
+class _LoadedBlock:
+    """The first lines of a generated function, which load a block of each array and the row of scalars."""
 
-    `row` and `k` point at the parameter's addresses and scalars, and `grad` is its gradient's address.
-    """
-
-    PARAMETERS = "row, grad, k, late_scale, offsets, mask"
+    # `address_row` and `scalars` are pointers, and `grad` is an address. `late_scale` is the header's scale,
+    # which is not known until the norm is. `mask` is None if the whole block lies within the tensor.
+    PARAMETERS = "address_row, grad, scalars, late_scale, offsets, mask"
 
     def __init__(self, formats: Formats, body: Body) -> None:
         self.xp = xp = SourceOps(formats.compute)
 
-        def pointers(address: str, dtype: torch.dtype) -> Expression:
+        def pointers_to(address: str, dtype: torch.dtype) -> Expression:
             return xp.assign(f"pointers({address}, offsets, {TYPES[dtype]}, ALIGNED)", dtype)
 
-        def load(place: Expression) -> Expression:
-            return xp.assign(f"tl.load({place}, mask)", place.dtype)
+        def load(pointers: Expression) -> Expression:
+            return xp.assign(f"tl.load({pointers}, mask)", pointers.dtype)
 
-        self.places = {
-            key: pointers(f"tl.load(row + {column})", dtype)
+        self.pointers = {
+            key: pointers_to(f"tl.load(address_row + {column})", dtype)
             for column, (key, dtype) in enumerate(formats.stored.items(), addresses.FIRST_ADDRESS)
         }
-        self.stored = {key: load(place) for key, place in self.places.items()}
-        self.grad = load(pointers("grad", formats.grad))
-        self.wide = [
-            xp.bitcast(xp.assign(f"tl.load(k + {i})", torch.int64), torch.float64) for i in range(body.width)
+        self.stored = {key: load(pointers) for key, pointers in self.pointers.items()}
+        self.grad = load(pointers_to("grad", formats.grad))
+        self.float64_scalars = [
+            xp.bitcast(xp.assign(f"tl.load(scalars + {column})", torch.int64), torch.float64)
+            for column in range(body.width)
         ]
-        self.wide[SCALE] *= Expression(xp, "late_scale", torch.float64)
-        self.row = [
-            xp.truth(x) if i in body.conditions else xp.cast(x, formats.compute)
-            for i, x in enumerate(self.wide)
+        self.float64_scalars[SCALE] *= Expression(xp, "late_scale", torch.float64)
+        self.scalars = [
+            xp.truth(scalar) if column in body.conditions else xp.cast(scalar, formats.compute)
+            for column, scalar in enumerate(self.float64_scalars)
         ]
 
 
 def update_block(formats: Formats, body: Body) -> tuple[str, list[str]]:
-    """Load a block of elements, run `maths.storage.step` on it, and store it.
+    """Generate a function that loads a block of elements, runs `storage.step` on it, and stores it.
 
-    If the formats are measured, only the `written` elements change, and it returns `storage.Squares`.
+    For `track_norms`, the function takes a second mask and changes only the elements that are `written`. It
+    then returns the block's sums of `storage.Squares`.
     """
-    block, bits = _Block(formats, body), None
+    block, bits = _LoadedBlock(formats, body), None
     xp = block.xp
 
-    def word(value: object) -> Expression:
+    def as_int32(value: object) -> Expression:
         return xp.assign(f"({value}).to({TYPES[torch.int32]})", torch.int32)
 
     if formats.stochastic:
-        elements = word(f"tl.load(row + {addresses.FIRST_ELEMENT}) + offsets")
-        bits = rounding.random_bits(xp, word(block.wide[FIRST_COUNTER]), elements)
-    new, squares = storage.step(xp, formats, body, block.row, block.stored, block.grad, bits)
+        elements = as_int32(f"tl.load(address_row + {addresses.FIRST_ELEMENT}) + offsets")
+        bits = rounding.random_bits(xp, as_int32(block.float64_scalars[FIRST_COUNTER]), elements)
+    new, squares = storage.step(xp, formats, body, block.scalars, block.stored, block.grad, bits)
     mask = "mask" if squares is None else "written"
-    lines = [f"tl.store({place}, {new[key]}, {mask})" for key, place in block.places.items()]
+    lines = [f"tl.store({pointers}, {new[key]}, {mask})" for key, pointers in block.pointers.items()]
     if squares is None:
         return f"{block.PARAMETERS}, ALIGNED: tl.constexpr", xp.lines + lines
-    old = storage.load_weight(xp, block.stored, formats.compute)
+    old_weight = storage.load_weight(xp, block.stored, formats.compute)
     lines += [
         f"update, weight = {squares.update}, {squares.weight}",
         "if written is not None:",
-        f"    update, weight = tl.where(written, update, 0.0), tl.where(written, weight, {old})",
-        f"return {', '.join(f'total_of({x} * {x}, mask)' for x in (squares.grad, 'update', 'weight'))}",
+        f"    update, weight = tl.where(written, update, 0.0), tl.where(written, weight, {old_weight})",
+        f"return {', '.join(f'masked_sum({x} * {x}, mask)' for x in (squares.grad, 'update', 'weight'))}",
     ]
     return f"{block.PARAMETERS}, written, ALIGNED: tl.constexpr", xp.lines + lines
 
 
 def sum_block(formats: Formats, body: Body, stage: int) -> tuple[str, list[str]]:
-    """Load a block of elements, and store its part of each of a stage's sums."""
-    block = _Block(formats, body)
-    inputs = storage.inputs(block.xp, formats, body, block.row, block.stored, block.grad)
+    """Generate a function that loads a block of elements, and stores its part of each of a stage's sums."""
+    block = _LoadedBlock(formats, body)
+    inputs = storage.inputs(block.xp, formats, body, block.scalars, block.stored, block.grad)
     terms = body.stages[stage].call(block.xp, inputs)
     stores = [
-        f"tl.store(own + {i} * blocks.to(tl.int64), as_word(total_of({x}, mask)))"
-        for i, x in enumerate(terms)
+        f"tl.store(first_sum + {index} * block_count.to(tl.int64), as_word(masked_sum({term}, mask)))"
+        for index, term in enumerate(terms)
     ]
-    return f"{block.PARAMETERS}, own, blocks, ALIGNED: tl.constexpr", block.xp.lines + stores
+    return f"{block.PARAMETERS}, first_sum, block_count, ALIGNED: tl.constexpr", block.xp.lines + stores
 
 
-def tick(scalars: Formula, numbers: int, counters: Sequence[torch.dtype]) -> tuple[str, list[str]]:
-    """Compute each parameter's row of the table, and store its counters, whose dtypes are given."""
-    xp, sums = SourceOps(), len(scalars.inputs) - numbers - len(counters) - 1
-    places = [
-        xp.assign(f"tl.load(row + {column}).to(tl.pointer_type({TYPES[dtype]}))", dtype)
-        for column, dtype in enumerate(counters, layout.FIRST_COUNTER_ADDRESS)
+def tick(formula: Formula, number_count: int, counter_dtypes: Sequence[torch.dtype]) -> tuple[str, list[str]]:
+    """Generate a function that evaluates `Program.scalars`, with one lane for each parameter.
+
+    It stores the row of scalars where `is_live` is set, and the new counters where `advances` is.
+    """
+    # The formula takes the group's numbers, the counters, the full tensor's size, and the sums.
+    xp, sum_count = SourceOps(), len(formula.inputs) - number_count - len(counter_dtypes) - 1
+
+    def float64(text: str) -> Expression:
+        return xp.assign(text, torch.float64)
+
+    counters = [
+        xp.assign(f"tl.load(record + {column}).to(tl.pointer_type({TYPES[dtype]}))", dtype)
+        for column, dtype in enumerate(counter_dtypes, abi.FIRST_COUNTER_ADDRESS)
     ]
-    inputs = [xp.assign(f"group_number(group, widths, {index})", torch.float64) for index in range(numbers)]
-    inputs += [xp.cast(xp.assign(f"tl.load({place})", place.dtype), torch.float64) for place in places]
-    inputs.append(xp.assign(f"tl.load(row + {layout.WHOLE_SIZE}).to(tl.float64)", torch.float64))
-    inputs += [xp.assign(f"tl.load(sums + entry * {sums} + {index})", torch.float64) for index in range(sums)]
+    inputs = [float64(f"group_number(numbers, widths, {index})") for index in range(number_count)]
+    inputs += [
+        xp.cast(xp.assign(f"tl.load({counter})", counter.dtype), torch.float64) for counter in counters
+    ]
+    inputs.append(float64(f"tl.load(record + {abi.FULL_SIZE}).to(tl.float64)"))
+    inputs += [float64(f"tl.load(sums + param * {sum_count} + {index})") for index in range(sum_count)]
 
-    row: list[Any] = [*map(xp.variable, scalars.call(xp, inputs))]
-    row = [xp.number(x) if x.dtype == torch.bool else x for x in row]
-    row[SCALE] *= xp.assign("unscale", torch.float64)
+    scalars: list[Any] = [*map(xp.variable, formula.call(xp, inputs))]
+    scalars = [xp.number(scalar) if scalar.dtype == torch.bool else scalar for scalar in scalars]
+    scalars[SCALE] *= float64("unscale")
     stores = [
-        f"tl.store({place}, {xp.cast(x, place.dtype)}, advances)"
-        for place, x in zip(places, row[FIRST_COUNTER:])
+        f"tl.store({counter}, {xp.cast(count, counter.dtype)}, advances)"
+        for counter, count in zip(counters, scalars[FIRST_COUNTER:])
     ]
-    for column, x in enumerate(row):
-        stores.append(f"tl.store(table + entry * {len(row)} + {column}, {xp.bitcast(x, torch.int64)}, live)")
-    return "row, group, widths, unscale, entry, table, sums, live, advances", xp.lines + stores
+    for column, scalar in enumerate(scalars):
+        word = xp.bitcast(scalar, torch.int64)
+        stores.append(f"tl.store(scalar_rows + param * {len(scalars)} + {column}, {word}, is_live)")
+    return "record, numbers, widths, unscale, param, scalar_rows, sums, is_live, advances", xp.lines + stores

@@ -1,4 +1,4 @@
-"""Sending tables to the device without waiting for it, in eager steps and in captured ones."""
+"""Copies data to the device without waiting for it, in eager steps and during the capture of a CUDA graph."""
 
 import ctypes
 import threading
@@ -6,13 +6,17 @@ import threading
 import torch
 from torch import Tensor
 
-from adamite.kernels.triton.layout import WORD
+from adamite.kernels.triton.abi import WORD
 
+# The tensors that captured graphs read.
 _captured: list[Tensor] = []
 
 
 def keep_for_replays(*tensors: Tensor) -> None:
-    """A replay reads the same memory as its capture did, and nothing tells when a graph has been dropped."""
+    """Keep these tensors alive for good.
+
+    A replay reads the same memory as its capture did, and torch does not report when a graph is dropped.
+    """
     _captured.extend(tensors)
 
 
@@ -20,20 +24,22 @@ class _Reserve:
     """Pinned memory that is set aside for captures, because torch 2.10 cannot allocate any during one."""
 
     _FEWEST_BYTES = 1 << 20
-    # How many captures in a row it allows for, with no eager step in between to refill it.
+    # The reserve lasts for this many captures, even if no eager step refills it in between.
     _CAPTURES = 8
 
     def __init__(self) -> None:
         self._memory: Tensor
         self._bytes_left, self._lock = 0, threading.Lock()
 
-    def refill(self, bytes_of_a_step: int, device: torch.device) -> None:
-        if self._bytes_left < self._CAPTURES * bytes_of_a_step:
+    def refill(self, step_bytes: int, device: torch.device) -> None:
+        """Allocate a new reserve if too little is left for steps that upload this many bytes each."""
+        if self._bytes_left < self._CAPTURES * step_bytes:
             with self._lock:
-                self._memory = _pinned(max(2 * self._CAPTURES * bytes_of_a_step, self._FEWEST_BYTES), device)
+                self._memory = _pinned(max(2 * self._CAPTURES * step_bytes, self._FEWEST_BYTES), device)
                 self._bytes_left = self._memory.nbytes
 
     def take(self, size: int, device: torch.device) -> Tensor:
+        """Return `size` bytes of the reserve, or try to allocate them if it has too few left."""
         with self._lock:
             if size > self._bytes_left:
                 return _pinned(size, device)
@@ -49,10 +55,10 @@ def _pinned(size: int, device: torch.device) -> Tensor:
 
 
 def upload(data: bytes, device: torch.device, is_captured: bool) -> Tensor:
-    """Copy whole words to the device, through buffers that no later step writes to.
+    """Copy data to a new int64 tensor on the device, through a pinned buffer that no later step writes to.
 
-    torch's allocators hand neither buffer out again before the work queued on it has run. So the host
-    can be any number of steps ahead.
+    torch's allocators reuse neither buffer before the work that is queued on it has run. So the host can
+    be any number of steps ahead.
     """
     if is_captured:
         staged = reserve.take(len(data), device)
