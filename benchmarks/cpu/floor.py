@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from adamite.kernels.cpu import compiler, spans, threads
+from adamite.kernels.cpu import compiler, inner_loops, threads
 from adamite.kernels.cpu.words import Variable, for_
 
 
@@ -14,7 +14,7 @@ def emit(begin, end, job):
     with for_(job.like(0), job[0]) as tensor:
         row = job + 16 + tensor * 40
         grad, *written, length = (row[index] for index in range(5))
-        zero = job.builder.trunc(job[1].value, spans.ir.IntType(32))
+        zero = job.builder.trunc(job[1].value, inner_loops.ir.IntType(32))
 
         def visit(xp, index):
             nothing = xp.load(grad, index, torch.int32) & xp.splat(zero, torch.int32)
@@ -22,11 +22,11 @@ def emit(begin, end, job):
                 xp.store(array, index, xp.load(array, index, torch.int32) ^ nothing)
 
         start = (begin - first.word()).at_least(0)
-        spans.sweep(start, (end - first.word()).at_most(length).at_least(start), visit)
+        inner_loops.sweep(start, (end - first.word()).at_most(length).at_least(start), visit)
         first.set((first.word() + length).value)
 
 
-loop = functools.cache(lambda: compiler.compiled(emit))
+loop = functools.cache(lambda: compiler.compile_loop(emit))
 
 
 def cpu_loop(optimizer, workload):

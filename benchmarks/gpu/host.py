@@ -28,9 +28,9 @@ def main():
     args = parser.parse_args()
 
     use_cpu_as_gpu()
-    from adamite.kernels.triton import programs, trial
+    from adamite.kernels.triton import device_code, trial
 
-    programs.Variant.launch = trial.failure = lambda *_: None
+    device_code.Launcher.launch = trial.failure = lambda *_: None
     if args.profile:
         setup, step = contenders(args.profile[0])[args.profile[1]]
         profile = cProfile.Profile()

@@ -404,9 +404,9 @@ def test_another_kind_of_device_is_refused():
 
 @only_stand_in
 def test_a_device_that_sees_the_host_at_other_addresses_is_refused(gpu, monkeypatch):
-    from internals import programs
+    from internals import device_code
 
-    monkeypatch.setattr(programs, "own_address", {(1,): lambda word, **options: word.fill_(4096)})
+    monkeypatch.setattr(device_code, "store_own_address", {(1,): lambda word, **options: word.fill_(4096)})
     with pytest.raises(RuntimeError, match="does not see pinned memory at the host's address"):
         pair(gpu)
 

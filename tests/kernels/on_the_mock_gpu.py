@@ -52,26 +52,26 @@ def trained(algorithm, dtype, options):
     return {"values": [*weights, *moments, optimizer.skipped_steps], "norm": optimizer.grad_norm}
 
 
-def record_requests(programs):
+def record_requests(device_code):
     """Returns a list that gets each launch as Adamite asks for it."""
-    requests, launch = [], programs.Variant.launch
+    requests, launch = [], device_code.Launcher.launch
 
     def recorded(variant, stream, blocks, *arguments):
         words = [x.data_ptr() if isinstance(x, torch.Tensor) else x for x in arguments]
-        requests.append((variant.program.__name__, (blocks, 1, 1), driver.STREAM, words))
+        requests.append((variant.function.__name__, (blocks, 1, 1), driver.STREAM, words))
         launch(variant, stream, blocks, *arguments)
 
-    programs.Variant.launch = recorded
+    device_code.Launcher.launch = recorded
     return requests
 
 
 def main(file):
     with tempfile.TemporaryDirectory() as folder:
         device = driver.install(folder)
-        from internals import programs
+        from internals import device_code
 
-        trial.absence, programs.current_stream = lambda _: None, lambda _: driver.STREAM
-        requests = record_requests(programs)
+        trial.absence, device_code.current_stream = lambda _: None, lambda _: driver.STREAM
+        requests = record_requests(device_code)
         results = {
             name: trained(kind, dtype, options | {"backend": "triton"})
             for name, (kind, dtype, options) in CASES.items()

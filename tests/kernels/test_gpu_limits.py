@@ -6,14 +6,14 @@ from unittest.mock import Mock
 import pytest
 import torch
 from helpers import assert_agree, assert_same_bits, parameters, paths_taken, train
-from internals import devices, layout, offload, trial
+from internals import devices, offload, trial, triton_abi
 
 import adamite
 
 
 @pytest.mark.parametrize("options", [{}, {"caution": True, "track_norms": True, "max_grad_norm": 1}], ids=str)
 def test_a_launch_is_split_before_it_has_too_many_threads(gpu, monkeypatch, options):
-    from internals import Variant
+    from internals import Launcher
 
     def trained():
         params = [
@@ -22,15 +22,15 @@ def test_a_launch_is_split_before_it_has_too_many_threads(gpu, monkeypatch, opti
         ]
         return train(adamite.AdamW(params, **options), 2)
 
-    assert layout.MOST_PROGRAMS * layout.THREADS < 2**32
-    expected, launch, sizes = trained(), Variant.launch, []
+    assert triton_abi.MOST_INSTANCES * triton_abi.THREADS < 2**32
+    expected, launch, sizes = trained(), Launcher.launch, []
 
     def counted(variant, stream, programs, *arguments):
-        sizes.extend([programs] * variant.program.__name__.endswith("update"))
+        sizes.extend([programs] * variant.function.__name__.endswith("update"))
         launch(variant, stream, programs, *arguments)
 
-    monkeypatch.setattr(layout, "MOST_PROGRAMS", 3)
-    monkeypatch.setattr(Variant, "launch", counted)
+    monkeypatch.setattr(triton_abi, "MOST_INSTANCES", 3)
+    monkeypatch.setattr(Launcher, "launch", counted)
     assert_same_bits(split := trained(), expected)
     assert sizes == [3, 3, 2, 3, 1] * 2
     assert not options or adamite.statistics(split) == adamite.statistics(expected)

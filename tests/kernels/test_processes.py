@@ -154,7 +154,7 @@ def test_a_loop_that_cannot_be_compiled_gives_way_to_tensor_ops(monkeypatch):
     def fail(emit):
         raise RuntimeError("LLVM IR parsing error")
 
-    monkeypatch.setattr(compiler, "compiled", fail)
+    monkeypatch.setattr(compiler, "compile_loop", fail)
     monkeypatch.setattr(loader, "address", loader.address.__wrapped__)
     monkeypatch.setattr(loader, "_failures", {})
     theirs = train(reference("AdamW", parameters()), 2)

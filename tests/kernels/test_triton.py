@@ -17,7 +17,7 @@ from helpers import (
     reference,
     train,
 )
-from internals import TENSOR_OPS, layout, rounding, storage
+from internals import TENSOR_OPS, rounding, storage, triton_abi
 
 import adamite
 
@@ -34,11 +34,13 @@ def bits(tensor):
 @pytest.fixture
 def its_random_bits(monkeypatch):
     """That kernel hashed the step, the parameter's position and the element. Each array had its own nudge."""
-    from internals import programs
+    from internals import device_code
 
     def random_bits(xp, step, element):
         # Only the second parameter has five elements.
-        position = 0 if xp is TENSOR_OPS else xp.assign("(tl.load(row) == 5).to(tl.uint32)", torch.int32)
+        position = (
+            0 if xp is TENSOR_OPS else xp.assign("(tl.load(address_row) == 5).to(tl.uint32)", torch.int32)
+        )
         return rounding.mix(xp, rounding.mix(xp, rounding.mix(xp, step) + position) + element)
 
     def store(xp, formats, k, stored, new, bits, store=storage.store):
@@ -51,7 +53,7 @@ def its_random_bits(monkeypatch):
     monkeypatch.setattr(rounding, "random_bits", random_bits)
     monkeypatch.setattr(storage, "add_entropy", lambda xp, formats, bits, stored, grad: bits)
     monkeypatch.setattr(storage, "store", store)
-    monkeypatch.setattr(programs, "update_variant", programs.update_variant.__wrapped__)
+    monkeypatch.setattr(device_code, "update_launcher", device_code.update_launcher.__wrapped__)
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="recorded in the interpreter, which fuses no multiply-adds")
@@ -97,9 +99,9 @@ def test_aligned_and_misaligned_blocks_of_many_tensors():
     assert_agree(ours, theirs)
 
 
-@pytest.mark.parametrize("programs", [1, 2, layout.NORM_PROGRAMS])
+@pytest.mark.parametrize("programs", [1, 2, triton_abi.MOST_NORM_INSTANCES])
 def test_the_norm_covers_every_block_of_every_dtype(gpu, monkeypatch, programs):
-    monkeypatch.setattr(layout, "NORM_PROGRAMS", programs)
+    monkeypatch.setattr(triton_abi, "MOST_NORM_INSTANCES", programs)
     params = [
         *parameters([(3100,), (0,), (5,)], device=gpu.device),
         *parameters([(1025,)], torch.bfloat16, gpu.device),
@@ -131,7 +133,7 @@ def test_the_clock_program_gives_the_hosts_coefficients(gpu, algorithm, as_tenso
 
 
 def test_more_parameters_than_one_clock_program_takes(gpu):
-    params = parameters([(0,)] * 2 * layout.CLOCKS_IN_PROGRAM + [(3,)], device=gpu.device)
+    params = parameters([(0,)] * 2 * triton_abi.CLOCKS_PER_INSTANCE + [(3,)], device=gpu.device)
     theirs = train(reference("NAdam", params), 2)
     assert_agree(train(adamite.NAdam(params, capturable=True), 2), theirs)
 

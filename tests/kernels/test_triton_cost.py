@@ -20,14 +20,14 @@ NORM_TENSOR = ["aten::empty"]
 @pytest.fixture
 def cost(gpu, monkeypatch):
     """The programs that a step launches, and the torch ops that it calls."""
-    from internals import Variant
+    from internals import Launcher
 
     def measure(optimizer):
         launches = []
         with monkeypatch.context() as patch:
             # The variants have had their trial by now, and only what the host does is counted.
             adamite.explain(optimizer)
-            patch.setattr(Variant, "launch", lambda variant, *_: launches.append(variant.program.__name__))
+            patch.setattr(Launcher, "launch", lambda variant, *_: launches.append(variant.function.__name__))
             train(optimizer, 2)
             launches.clear()
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
@@ -87,13 +87,13 @@ def test_uneven_step_counts_cost_nothing(gpu, cost):
 @pytest.fixture
 def launched(gpu, monkeypatch):
     """The programs that a steady step launches, and the number of its uploads."""
-    from internals import Variant
+    from internals import Launcher
 
     def measure(optimizer):
         adamite.explain(optimizer)  # This tries the variants, which needs real launches.
         launches, upload = [], Mock(wraps=uploads.upload)
         with monkeypatch.context() as patch:
-            patch.setattr(Variant, "launch", lambda variant, *_: launches.append(variant.program.__name__))
+            patch.setattr(Launcher, "launch", lambda variant, *_: launches.append(variant.function.__name__))
             train(optimizer, 2)
             launches.clear()
             patch.setattr(uploads, "upload", upload)

@@ -18,7 +18,7 @@ from helpers import (
     snapshot,
     train,
 )
-from internals import devices, layout, torch_fused, trial
+from internals import devices, torch_fused, trial, triton_abi
 
 import adamite
 
@@ -35,15 +35,15 @@ def nothing_tried_yet(monkeypatch):
 @pytest.fixture
 def intercept(gpu, monkeypatch):
     """Calls `instead(launch, programs, *arguments)` for each launch of the named program."""
-    from internals import Variant
+    from internals import Launcher
 
     def install(name, instead):
-        def launch(variant, stream, *arguments, real=Variant.launch):
-            if variant.program.__name__ != name:
+        def launch(variant, stream, *arguments, real=Launcher.launch):
+            if variant.function.__name__ != name:
                 return real(variant, stream, *arguments)
             return instead(lambda *given: real(variant, stream, *given), *arguments)
 
-        monkeypatch.setattr(Variant, "launch", launch)
+        monkeypatch.setattr(Launcher, "launch", launch)
 
     return install
 
@@ -57,7 +57,7 @@ def without_the_last_program(launch, programs, *arguments):
 
 
 def with_the_wrong_sign(launch, programs, rows, owners, words, *arguments):
-    words.view(torch.float64)[layout.HEADER_WORD["scale"]].neg_()
+    words.view(torch.float64)[triton_abi.HEADER_WORD["scale"]].neg_()
     launch(programs, rows, owners, words, *arguments)
 
 
@@ -118,7 +118,7 @@ def test_a_variant_is_tried_once_and_on_scratch_tensors_first(gpu, intercept):
     (param,), parameter_counts = parameters([(9,)], device=gpu.device), []
 
     def note(launch, programs, rows, *arguments):
-        parameter_counts.append(len(rows) // layout.ROW_WIDTH)
+        parameter_counts.append(len(rows) // triton_abi.RECORD_WIDTH)
         launch(programs, rows, *arguments)
 
     intercept("update", note)

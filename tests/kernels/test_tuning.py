@@ -27,7 +27,7 @@ FORMATS = {
 @pytest.mark.parametrize("kind", FORMATS)
 def test_another_processor_s_tuning_gives_the_same_bits(kind, tuning, monkeypatch):
     # These import llvmlite, and the GPU tests must be collectable without it.
-    from internals import loader, spans
+    from internals import inner_loops, loader
 
     dtype, options = FORMATS[kind]
 
@@ -37,9 +37,9 @@ def test_another_processor_s_tuning_gives_the_same_bits(kind, tuning, monkeypatc
 
     expected = run()
     register, values = TUNINGS[tuning]
-    monkeypatch.setattr(spans.VectorOps, "REGISTER", register)
+    monkeypatch.setattr(inner_loops.VectorOps, "REGISTER", register)
     for name, value in zip(CONSTANTS, values, strict=True):
-        monkeypatch.setattr(spans, name, value)
+        monkeypatch.setattr(inner_loops, name, value)
     # The cache has to miss, or this processor's own loop would run again.
     monkeypatch.setattr(loader, "address", functools.cache(loader.address.__wrapped__))
     assert_identical(run(), expected)

@@ -45,7 +45,7 @@ KINDS = [
 def use_target(target):
     """Returns a list that gets the name of each kernel that is launched from now on."""
     import triton
-    from internals import programs
+    from internals import device_code
     from triton.backends.compiler import GPUTarget
 
     def launcher(source, metadata):
@@ -64,7 +64,7 @@ def use_target(target):
     driver.utils.get_device_properties.return_value = {"max_shared_mem": 1 << 16}
     driver.utils.load_binary.return_value = 1, 1, 32, 0, 1024
     triton.runtime.driver.set_active(driver)
-    for variants in (programs.norm_variant, programs.clocks_variant, programs.update_variant):
+    for variants in (device_code.norm_launcher, device_code.clocks_launcher, device_code.update_launcher):
         variants.cache_clear()
     return launched
 
@@ -96,37 +96,37 @@ def registers(cubin):
 
 
 def update_of(dtype, options):
-    from internals import layout, programs
+    from internals import device_code, triton_abi
 
     params = parameters([(5,)], dtype)
     give_gradients(params, 0)
-    with patch.object(programs, "update_variant", wraps=programs.update_variant) as asked:
+    with patch.object(device_code, "update_launcher", wraps=device_code.update_launcher) as asked:
         adamite.Adam(params, backend="triton", **options).step()
     device, formats, body = asked.call_args.args
-    variant = programs.update_variant(device, formats, body)
+    variant = device_code.update_launcher(device, formats, body)
     ptx, cubin = (variant._compiled.asm[key] for key in ("ptx", "cubin"))
 
     written = sum(dtype.itemsize for dtype in formats.stored.values())
-    per_thread = layout.BLOCK // (32 * variant._compiled.metadata.num_warps)
+    per_thread = triton_abi.BLOCK // (32 * variant._compiled.metadata.num_warps)
     wide = [len(re.findall(rf"{kind}\.global\.(v4\.[bf]32|v2\.[bf]64)", ptx)) for kind in ("ld", "st")]
     needed = [size * per_thread // 16 for size in (written + formats.grad.itemsize, written)]
     return str(formats), wide, needed, re.findall(r"(?:sqrt|div)\.(?:approx|full)", ptx), registers(cubin)
 
 
 def wide_stores_with_64_threads_in_a_warp():
-    from internals import programs
+    from internals import device_code
 
     use_target(TARGETS["gfx942"][0])
     give_gradients(params := parameters([(5,)], bf16), 0)
-    with patch.object(programs, "update_variant", wraps=programs.update_variant) as asked:
+    with patch.object(device_code, "update_launcher", wraps=device_code.update_launcher) as asked:
         adamite.Adam(params, backend="triton").step()
-    return programs.update_variant(*asked.call_args.args)._compiled.asm["amdgcn"].count("_store_dwordx4")
+    return device_code.update_launcher(*asked.call_args.args)._compiled.asm["amdgcn"].count("_store_dwordx4")
 
 
 def address_probe():
-    from internals import programs
+    from internals import device_code
 
-    return programs.own_address.warmup(torch.zeros(1, dtype=torch.int64), grid=(1,)).asm["ptx"]
+    return device_code.store_own_address.warmup(torch.zeros(1, dtype=torch.int64), grid=(1,)).asm["ptx"]
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from helpers import (
     snapshot,
     train,
 )
-from internals import jobs, loader
+from internals import cpu_abi, loader
 from internals import rule as rules
 from rules import Plain, follow, rule, zeros
 
@@ -195,7 +195,7 @@ def test_many_conditions_take_one_trace_and_few_kernels(count, choose):
 
 def test_the_kernel_that_knows_no_condition_gives_the_same_bits(monkeypatch):
     specialized = train(Radam(parameters()), 8), train(adamite.RAdam(parameters(), weight_decay=0.1), 8)
-    monkeypatch.setattr(jobs, "_specialized", {}), monkeypatch.setattr(jobs, "_MOST_SPECIALIZED", 0)
+    monkeypatch.setattr(cpu_abi, "_specialized", {}), monkeypatch.setattr(cpu_abi, "_MOST_SPECIALIZED", 0)
     assert_same_bits(train(Radam(parameters()), 8), specialized[0])
     assert_same_bits(train(adamite.RAdam(parameters(), weight_decay=0.1), 8), specialized[1])
 

@@ -89,11 +89,11 @@ class StandIn:
 
     @contextlib.contextmanager
     def _queued(self):
-        from internals import Variant
+        from internals import Launcher
 
-        queue, launch = [], Variant.launch
+        queue, launch = [], Launcher.launch
         with self._monkeypatch.context() as patch:
-            patch.setattr(Variant, "launch", lambda *arguments: queue.append(partial(launch, *arguments)))
+            patch.setattr(Launcher, "launch", lambda *arguments: queue.append(partial(launch, *arguments)))
             yield queue, patch
 
     @contextlib.contextmanager

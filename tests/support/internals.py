@@ -1,7 +1,7 @@
 """Every internal name that tests use, so that moving one changes a single line here.
 
 A name is looked up each time it is imported. Some modules need Triton or llvmlite, which not every test may
-load, and the mock GPU swaps `programs` for another copy.
+load, and the mock GPU swaps `device_code` for another copy.
 """
 
 import pkgutil
@@ -21,10 +21,10 @@ _PLACES = {
     "Options": "adamite.kernels.batch:Options",
     "compiler": "adamite.kernels.cpu.compiler",
     "IS_X86": "adamite.kernels.cpu.compiler:IS_X86",
-    "jobs": "adamite.kernels.cpu.jobs",
-    "BLOCK": "adamite.kernels.cpu.jobs:BLOCK",
+    "cpu_abi": "adamite.kernels.cpu.abi",
+    "BLOCK": "adamite.kernels.cpu.abi:BLOCK",
     "loader": "adamite.kernels.cpu.loader",
-    "spans": "adamite.kernels.cpu.spans",
+    "inner_loops": "adamite.kernels.cpu.inner_loops",
     "threads": "adamite.kernels.cpu.threads",
     "devices": "adamite.kernels.devices",
     "offload": "adamite.kernels.offload",
@@ -33,9 +33,9 @@ _PLACES = {
     "stochastic": "adamite.kernels.tensor_ops.stochastic",
     "torch_fused": "adamite.kernels.torch_fused",
     "triton": "adamite.kernels.triton",
-    "layout": "adamite.kernels.triton.layout",
-    "programs": "adamite.kernels.triton.programs",
-    "Variant": "adamite.kernels.triton.programs:Variant",
+    "triton_abi": "adamite.kernels.triton.abi",
+    "device_code": "adamite.kernels.triton.device_code",
+    "Launcher": "adamite.kernels.triton.device_code:Launcher",
     "trial": "adamite.kernels.triton.trial",
     "uploads": "adamite.kernels.triton.uploads",
     "rule_of": "adamite.maths.rule:rule_of",

@@ -144,7 +144,7 @@ def _trial_failure(param: Param, weight: Tensor, counter_tensors: list[Tensor]) 
         )
     on_device = counters.stay_on_device(Triton, param, weight, counter_tensors[0])
     dtypes = tuple(counter.dtype for counter in counter_tensors if on_device)
-    variant = triton.trial.Variant(
+    variant = triton.trial.Candidate(
         param.program, param.formats, options.clips or options.skip_nonfinite, dtypes
     )
     failure = triton.trial.failure(weight.device, variant)

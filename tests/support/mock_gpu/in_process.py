@@ -10,11 +10,11 @@ from internals import triton as kernel
 
 from mock_gpu import driver
 
-PROGRAMS = "adamite.kernels.triton.programs"
+PROGRAMS = "adamite.kernels.triton.device_code"
 
 
 class Compiled:
-    """A second copy of `programs`, which keeps its compiled variants from test to test."""
+    """A second copy of `device_code`, which keeps its compiled variants from test to test."""
 
     def __init__(self, folder):
         import triton
@@ -25,8 +25,8 @@ class Compiled:
         with mock.patch.dict(os.environ):
             driver.install(folder)
             self._variables = {key: value for key, value in os.environ.items() if key.startswith("TRITON_")}
-            self.programs = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(self.programs)
+            self.device_code = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(self.device_code)
             # Functions such as `tl.sum` are written in Triton, and were imported for the interpreter.
             self._language = [
                 (module, name, triton.jit(function.fn))
@@ -34,15 +34,15 @@ class Compiled:
                 for name, function in vars(module).items()
                 if isinstance(function, InterpretedFunction)
             ]
-        assert not self.programs.INTERPRETED
+        assert not self.device_code.INTERPRETED
 
     def swap_in(self, monkeypatch):
-        """A fixture that imports `programs` has to come after this, or it gets the interpreted copy."""
+        """A fixture that imports `device_code` has to come after this, or it gets the interpreted copy."""
         for key, value in self._variables.items():
             monkeypatch.setenv(key, value)
         for module, name, function in self._language:
             monkeypatch.setattr(module, name, function)
-        monkeypatch.setitem(sys.modules, PROGRAMS, self.programs)
-        monkeypatch.setattr(kernel, "programs", self.programs)
+        monkeypatch.setitem(sys.modules, PROGRAMS, self.device_code)
+        monkeypatch.setattr(kernel, "device_code", self.device_code)
         absence = trial.absence
         monkeypatch.setattr(trial, "absence", lambda device: None if device == "cpu" else absence(device))

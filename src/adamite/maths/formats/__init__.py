@@ -46,5 +46,5 @@ If it replaces arrays of the rule, follow `PACKED_MOMENTS`, `PACKED` and `is_pac
 | `kernels/triton/trial.py` | allows for their coarser rounding |
 | `optimizers/base.py`, `muon.py`, `ademamix.py` | refuse them, or adapt a rule to them |
 | `kernels/tensor_ops/`, `kernels/foreach.py` | only for speed: unpack and pack with in-place ops |
-| `kernels/cpu/spans.py`, `paired.py` | only for speed: vector width, prefetching and 16-bit lanes |
+| `kernels/cpu/inner_loops.py`, `paired.py` | only for speed: vector width, prefetching and 16-bit lanes |
 """
