@@ -1,4 +1,8 @@
-"""Allocating a parameter's state, and bringing it in line with the parameter. The slots say what it holds."""
+"""Creates a parameter's state, and conforms existing state to the parameter and its options.
+
+Between steps a user may move or cast the model, switch an option, or assign to `optimizer.state`. The slots
+say what the state must then hold. A step and `init_state` both come here through `PendingStates`.
+"""
 
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import partial
@@ -7,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from adamite.engine import counters, ema, shards
+from adamite.engine import counters, ema
 from adamite.kernels import memory, offload
 from adamite.kernels.batch import Options, ParameterError, State
 from adamite.maths.formats import slots
@@ -24,28 +28,28 @@ from adamite.maths.formats.slots import (
 from adamite.maths.tracing.groups import Group
 from adamite.state import arrays, masters, packed_moments
 
-# For each parameter that was loaded under `torch.optim.preserve_state_dtype_on_load()`: its own dtype at that
-# time, and the dtype that its moments keep for as long as it has that one.
-Preserved: TypeAlias = dict[Tensor, tuple[torch.dtype, torch.dtype]]
+# Maps each parameter that was loaded under `torch.optim.preserve_state_dtype_on_load()` to its dtype at that
+# time and to the dtype of its moments. The moments keep theirs until the parameter's changes.
+PreservedDtypes: TypeAlias = dict[Tensor, tuple[torch.dtype, torch.dtype]]
 
 
-def with_preserved_dtype(options: Options, param: Tensor, preserved: Preserved) -> Options:
-    """The options by which to allocate this parameter's state. An explicit `state_dtype` comes first."""
-    own, moments = preserved.get(param, (None, None)) if preserved else (None, None)
-    if own != param.dtype or options.state.state_dtype is not None:
+def with_preserved_dtype(options: Options, param: Tensor, preserved: PreservedDtypes) -> Options:
+    """Return the options with the parameter's preserved dtype as `state_dtype`, unless the user set one."""
+    param_dtype, moment_dtype = preserved.get(param, (None, None)) if preserved else (None, None)
+    if param_dtype != param.dtype or options.state.state_dtype is not None:
         return options
-    return options._replace(state=options.state._replace(state_dtype=moments))
+    return options._replace(state=options.state._replace(state_dtype=moment_dtype))
 
 
 class PendingStates:
-    """New and repaired states for one step. They reach the optimizer once all checks have passed."""
+    """The new and repaired states of one step, held back so that a refused step changes nothing."""
 
-    def __init__(self, preserved: Preserved, has_stepped: bool) -> None:
+    def __init__(self, preserved: PreservedDtypes, has_stepped: bool) -> None:
         self._preserved, self._has_stepped = preserved, has_stepped
         self._pending: dict[Tensor, State] = {}
-        # The parameters that have been widened while their extra bits were in the state.
+        # The parameters that were cast to a wider dtype while a master held their extra bits.
         self._widened: dict[Tensor, Options] = {}
-        # New states that a parameter of the same kind can copy, which is quicker than making its own.
+        # Many layers of a model are alike, and cloning a new state is quicker than building another.
         self._templates: dict[Any, State] = {}
 
     def ensure_state(
@@ -53,13 +57,14 @@ class PendingStates:
     ) -> State:
         """Return the state that the parameter's next update needs. `state` itself is left as it is."""
         # A parameter may be listed twice, and must not get two new states.
-        new = self._pending[param] = self._conformed(
+        new_state = self._pending[param] = self._create_or_conform(
             param, self._pending.get(param, state), options, group, position
         )
-        return new
+        return new_state
 
     def commit(self, states: MutableMapping[Tensor, State]) -> None:
         """Put the pending states into the optimizer's `state`."""
+        # A widened parameter takes in its extra bits before its master is dropped.
         for param, options in self._widened.items():
             param.detach().copy_(masters.read(param, states[param], options))
         for param, state in self._pending.items():
@@ -67,168 +72,97 @@ class PendingStates:
             if live is not state:  # Users may hold on to the old dict.
                 replace_contents(live, state)
 
-    def _conformed(self, param: Tensor, state: State, options: Options, group: Group, position: int) -> State:
+    def _create_or_conform(
+        self, param: Tensor, state: State, options: Options, group: Group, position: int
+    ) -> State:
         if param.layout != torch.strided:
             raise ParameterError(position, f"it has layout {param.layout}, but must be dense")
-        # Many layers of a model are alike.
-        kind = param.shape, param.dtype, param.device, id(group), param.is_contiguous()
-        if not state and (template := self._templates.get(kind)) and type(param) in memory.PLAIN_TYPES:
-            return {key: x.clone() for key, x in template.items()}
+        template_key = param.shape, param.dtype, param.device, id(group), param.is_contiguous()
+        if (
+            not state
+            and (template := self._templates.get(template_key))
+            and type(param) in memory.PLAIN_TYPES
+        ):
+            return {key: tensor.clone() for key, tensor in template.items()}
 
-        rule, made = options.rule, None
-        own = predicted = rule.first_state.predict(param, group).slots
+        first_state, rule_entries = options.rule.first_state, None
+        rule_slots = predicted_slots = first_state.predict(param, group).slots
         if STEP.key in state:
-            own = rule.first_state.slots_in(param, group, state)
-        elif own is None:
-            made, own = rule.first_state.observe(param, masters.read(param, state, options), group)
-        wanted = rule.slots(param, options.state, own)
-        home = counters.home(param, wanted, options, group)
+            rule_slots = first_state.slots_in(param, group, state)
+        elif rule_slots is None:
+            rule_entries, rule_slots = first_state.observe(param, masters.read(param, state, options), group)
+        all_slots = options.rule.slots(param, options.state, rule_slots)
+        counter_device = counters.home(param, all_slots, options, group)
         options = with_preserved_dtype(options, param, self._preserved)
-        first_entries = partial(_first_entries, param, state, options, group, home, self._has_stepped, made)
+        create = partial(self._create_entries, param, state, options, group, counter_device, rule_entries)
         try:
             if state:
                 if not masters.is_narrow(param) and master_in(state, param, options.state):
                     self._widened[param] = options
                 with torch.set_grad_enabled(options.differentiable):
-                    converted = packed_moments.converted(param, state, options)
-                    new = _conformed(wanted, param, converted, options, home, first_entries)
+                    new_state = _conform(state, param, all_slots, options, counter_device, create)
             else:
-                new = first_entries(wanted)
+                new_state = create(all_slots)
         except ValueError as error:
             raise ParameterError(position, str(error)) from None
 
-        if predicted is None:
-            rule.first_state.remember(param, new, own)
-        elif not state and self._can_be_copied(param, options, wanted):
-            self._templates[kind] = new
-        return new
+        if predicted_slots is None:
+            first_state.remember(param, new_state, rule_slots)
+        elif not state and self._can_be_template(param, options, all_slots):
+            self._templates[template_key] = new_state
+        return new_state
 
-    def _can_be_copied(self, param: Tensor, options: Options, wanted: Sequence[Slot]) -> bool:
-        """Whether the parameter's new state would do for any other of its kind."""
+    def _create_entries(
+        self,
+        param: Tensor,
+        state: State,
+        options: Options,
+        group: Group,
+        counter_device: torch.device,
+        rule_entries: State | None,
+        new_slots: Sequence[Slot],
+    ) -> State:
+        """Create the entries that `new_slots` have before a parameter's first update.
+
+        `rule_entries` is the result of `first_state`, if that has been called. Otherwise it is called only if
+        some slot does not start as a constant, which spares a float32 copy of every entry.
+        """
+        entries = {}
+        if rule_entries is None and None in [slot.fill for slot in new_slots]:
+            rule_entries = options.rule.first_state.call(param, masters.read(param, state, options), group)
+        for slot in new_slots:
+            value = (rule_entries or {})[slot.key] if slot.fill is None else slot.fill
+            if slot.shape is Shape.SCALAR:
+                entries[slot.key] = counters.new_counter(value, param, options, counter_device, slot)
+            elif slot.shape is Shape.OTHER:
+                value = torch.as_tensor(value, device=param.device).expand(slot.own_shape)
+                entries[slot.key] = arrays.copy_into_place(slot, value, param, options)
+            elif slot is WEIGHT_EMA and self._has_stepped:
+                entries[slot.key] = _ema_from_weight(param, state, options)
+            elif isinstance(value, Tensor):
+                value = torch.view_as_complex(value.contiguous()) if param.is_complex() else value
+                entries[slot.key] = arrays.copy_into_place(slot, value, param, options)
+            else:
+                entries[slot.key] = arrays.filled(slot, value, param, options)
+        return entries
+
+    def _can_be_template(self, param: Tensor, options: Options, all_slots: Sequence[Slot]) -> bool:
+        """Tell whether a clone of this parameter's new state would suit any parameter like it."""
+        # A clone is neither pinned nor on huge pages. The other three cases differ between parameters.
         is_special = options.offload_state or options.state.sparse or options.state.ema or self._preserved
         is_ordinary = (
             type(param) in memory.PLAIN_TYPES
             and param.is_contiguous()
             and not memory.can_use_huge_pages(param)
         )
-        return is_ordinary and not is_special and None not in [slot.fill for slot in wanted]
+        return is_ordinary and not is_special and None not in [slot.fill for slot in all_slots]
 
 
-def replace_contents(live: dict[str, Any], new: Mapping[str, Any]) -> None:
-    """Make one dict equal to another, in an order that loses nothing if Ctrl-C comes in between."""
-    live.update(new)
-    for key in live.keys() - new.keys():
-        del live[key]
+def complete_for_saving(param: Tensor, state: State, options: Options, group: Group) -> None:
+    """Update a live state for the options that were switched since the last step, so that torch can load it.
 
-
-def _conformed(
-    wanted: Sequence[Slot],
-    param: Tensor,
-    state: State,
-    options: Options,
-    home: torch.device,
-    first_entries: Callable[[Sequence[Slot]], State],
-) -> State:
-    """The state as the next update needs it.
-
-    Tensors that fit are kept. So are those beyond repair, so that the engine can report what is wrong with
-    them.
-    """
-    new = {key: value for key, value in state.items() if _is_kept(SLOTS.get(key), value, param, options)}
-    if all(slot.is_disposable or slot.key not in new for slot in wanted):
-        new |= first_entries([slot for slot in wanted if slot.key not in new])
-    for slot in wanted:
-        if slot.key not in new:
-            if not (slot.is_disposable or slot.late_copy_of):
-                break
-            new[slot.key] = _late_entry(slot, param, state | new, options)
-        elif slot.is_counter:
-            new[slot.key] = _conformed_counter(slot, new, param, options, home)
-        elif not slot.problem(value := new[slot.key], param, options.state):
-            if slot.shape is Shape.OTHER:
-                fits = value.device == param.device and not _is_frozen(value)
-                new[slot.key] = value if fits else arrays.other(slot, value, param, options)
-                continue
-            if _is_by_rows(slot, param, options) and value.dim() > 1:
-                offload.wait_for([value])
-                value = value.flatten(1).mean(1)
-            new[slot.key] = _conformed_array(value, param, slot.dtype(param.dtype, options.state), options)
-    return new
-
-
-def _is_by_rows(slot: Slot, param: Tensor, options: Options) -> bool:
-    return (
-        slot.may_be_rowwise(options.state)
-        and param.dim() > 1
-        and param.grad is not None
-        and param.grad.is_sparse
-    )
-
-
-def _first_entries(
-    param: Tensor,
-    state: State,
-    options: Options,
-    group: Group,
-    home: torch.device,
-    has_stepped: bool,
-    made: State | None,
-    wanted: Sequence[Slot],
-) -> State:
-    """`made` is what `first_state` has returned, if it has been called.
-
-    Otherwise it is called only for what is no mere fill, which spares a float32 copy of the rest.
-    """
-    new = {}
-    if made is None and None in [slot.fill for slot in wanted]:
-        made = options.rule.first_state.call(param, masters.read(param, state, options), group)
-    for slot in wanted:
-        key, value = slot.key, (made or {})[slot.key] if slot.fill is None else slot.fill
-        if slot.shape is Shape.SCALAR:
-            new[key] = counters.new_counter(value, param, options, home, slot)
-        elif slot.shape is Shape.OTHER:
-            new[key] = arrays.other(
-                slot, torch.as_tensor(value, device=param.device).expand(slot.own_shape), param, options
-            )
-        elif slot is WEIGHT_EMA and has_stepped:
-            new[key] = _average_from_weight(param, state, options)
-        elif isinstance(value, Tensor):
-            value = torch.view_as_complex(value.contiguous()) if param.is_complex() else value
-            new[key] = arrays.laid_out_like(param, value, slot.dtype(param.dtype, options.state), options)
-        else:
-            by_rows = _is_by_rows(slot, param, options)
-            new[key] = arrays.filled(param, value, slot.dtype(param.dtype, options.state), options, by_rows)
-    return new
-
-
-def _late_entry(slot: Slot, param: Tensor, state: State, options: Options) -> Tensor:
-    """For an option that is switched on in mid-run."""
-    if slot is WEIGHT_EMA:
-        return _average_from_weight(param, state, options)
-    dtype, source = slot.dtype(param.dtype, options.state), state.get(slot.late_copy_of or "")
-    if source is not None and not slot.problem(source, param, options.state):
-        return arrays.laid_out_like(param, source, dtype, options)
-    return arrays.filled(param, 0.0, dtype, options, _is_by_rows(slot, param, options))
-
-
-def _average_from_weight(param: Tensor, state: State, options: Options) -> Tensor:
-    dtype = WEIGHT_EMA.dtype(param.dtype, options.state)
-    return arrays.laid_out_like(
-        param, ema.started_at(masters.read(param, state, options), dtype), dtype, options
-    )
-
-
-def _is_kept(slot: Slot | None, value: Any, param: Tensor, options: Options) -> bool:
-    if slot is None or not slot.is_disposable:
-        return True
-    intact = not slot.is_master or is_intact_master(slot, value, param, options.state)
-    return intact and bool(slot.is_present(param.dtype, options.state))
-
-
-def add_what_torch_expects(param: Tensor, state: State, options: Options, group: Group) -> None:
-    """Catch up with options that were switched since the last step, so that a checkpoint is whole.
-
-    Ordinary moments are packed here only if a user has put one beside packed ones: saving must lose nothing.
+    Packed moments are unpacked if packing has been switched off. Packing loses precision, so moments are
+    packed here only if a user has assigned an ordinary moment beside packed ones.
     """
     can_unpack = not PACKED_MOMENTS.problem(state.get(PACKED_MOMENTS.key), param, options.state)
     if can_unpack and (
@@ -240,46 +174,99 @@ def add_what_torch_expects(param: Tensor, state: State, options: Options, group:
         if slot.key not in state:
             if not slot.late_copy_of:
                 return
-            state[slot.key] = _late_entry(slot, param, state, options)
+            state[slot.key] = _create_late_entry(slot, param, state, options)
 
 
-def _is_frozen(tensor: Tensor) -> bool:
+def replace_contents(live: dict[str, Any], new: Mapping[str, Any]) -> None:
+    """Make one dict equal to another, in an order that loses nothing if Ctrl-C comes in between."""
+    live.update(new)
+    for key in live.keys() - new.keys():
+        del live[key]
+
+
+def _conform(
+    state: State,
+    param: Tensor,
+    all_slots: Sequence[Slot],
+    options: Options,
+    counter_device: torch.device,
+    create: Callable[[Sequence[Slot]], State],
+) -> State:
+    """Return a new dict with the entries of `state` as the next update needs them.
+
+    Tensors that fit are kept. So are those beyond repair, so that the engine can say what is wrong with them.
+    """
+    state = packed_moments.converted(param, state, options)
+    new_state = {key: value for key, value in state.items() if not _is_obsolete(key, value, param, options)}
+    # A state that has never been stepped may still hold a master, or entries of the user's.
+    if all(slot.is_disposable or slot.key not in new_state for slot in all_slots):
+        new_state |= create([slot for slot in all_slots if slot.key not in new_state])
+    for slot in all_slots:
+        if slot.key not in new_state:
+            if not (slot.is_disposable or slot.late_copy_of):
+                break
+            new_state[slot.key] = _create_late_entry(slot, param, state | new_state, options)
+        elif slot.is_counter:
+            new_state[slot.key] = _conform_counter(slot, new_state, param, options, counter_device)
+        elif not slot.problem(new_state[slot.key], param, options.state):
+            new_state[slot.key] = _conform_array(slot, new_state[slot.key], param, options)
+    return new_state
+
+
+def _is_obsolete(key: str, value: Any, param: Tensor, options: Options) -> bool:
+    """Tell whether an entry belongs to an option that is now off, or is a master that a cast has ruined."""
+    slot = SLOTS.get(key)
+    if slot is None or not slot.is_disposable:
+        return False
+    is_ruined = slot.is_master and not is_intact_master(slot, value, param, options.state)
+    return is_ruined or not slot.is_present(param.dtype, options.state)
+
+
+def _conform_array(slot: Slot, array: Tensor, param: Tensor, options: Options) -> Tensor:
+    """Keep an array that fits and can be updated in place. Otherwise, return a copy of it."""
+    if arrays.should_be_rowwise(slot, param, options) and array.dim() > 1:
+        offload.wait_for([array])
+        array = array.flatten(1).mean(1)
+    is_writable = not _is_read_only(array) and (
+        slot.shape is Shape.OTHER or not memory.overlaps_itself(array)
+    )
+    if is_writable and arrays.fits(slot, array, param, options, spare_buffers=True):
+        return array
+    return arrays.copy_into_place(slot, array, param, options)
+
+
+def _conform_counter(slot: Slot, state: State, param: Tensor, options: Options, device: torch.device) -> Any:
+    """Keep a counter that fits or that is not a single number. Otherwise, return a new one with its value."""
+    value, step = state[slot.key], state[STEP.key]
+    # torch.compile moves `step` to the parameter's device. It stays there, or the step would be compiled
+    # again, and the other counters join it.
+    if slot is not STEP and isinstance(step, Tensor):
+        device = step.device
+    if isinstance(value, Tensor):
+        is_in_place = value.device == device or (slot is STEP and value.device == param.device)
+        # Casting a counter in shared memory would cut it off from the other processes.
+        can_keep_dtype = value.dtype in (torch.float32, torch.float64) or arrays.is_in_shared_memory(value)
+        if (is_in_place and can_keep_dtype and not _is_read_only(value)) or value.numel() != 1:
+            return value
+    elif not isinstance(value, int | float):
+        return value
+    return counters.new_counter(value, param, options, device, slot)
+
+
+def _is_read_only(tensor: Tensor) -> bool:
     return tensor.is_inference() and not torch.is_inference_mode_enabled()
 
 
-def _is_shared(tensor: Tensor) -> bool:
-    """Whether a copy would cut it off from other processes."""
-    return tensor.is_cpu and tensor.is_shared()
+def _create_late_entry(slot: Slot, param: Tensor, state: State, options: Options) -> Tensor:
+    """Create the entry of an option that has been switched on in mid-run."""
+    if slot is WEIGHT_EMA:
+        return _ema_from_weight(param, state, options)
+    source = state.get(slot.late_copy_of or "")
+    if source is not None and not slot.problem(source, param, options.state):
+        return arrays.copy_into_place(slot, source, param, options)
+    return arrays.filled(slot, 0.0, param, options)
 
 
-def _conformed_counter(slot: Slot, state: State, param: Tensor, options: Options, home: torch.device) -> Any:
-    value, step = state[slot.key], state[STEP.key]
-    # torch.compile moves `step` to the device. It stays there, or the step would be compiled again, and
-    # the other counters join it.
-    if slot is not STEP and isinstance(step, Tensor):
-        home = step.device
-    if not isinstance(value, Tensor):
-        return (
-            counters.new_counter(value, param, options, home, slot)
-            if isinstance(value, int | float)
-            else value
-        )
-    placed = value.device == home or (slot is STEP and value.device == param.device)
-    has_right_dtype = value.dtype in (torch.float32, torch.float64) or _is_shared(value)
-    fits = placed and has_right_dtype and not _is_frozen(value)
-    return value if fits or value.numel() != 1 else counters.new_counter(value, param, options, home, slot)
-
-
-def _conformed_array(value: Tensor, param: Tensor, dtype: torch.dtype, options: Options) -> Tensor:
-    fits = value.dtype == dtype and not _is_frozen(value) and not memory.overlaps_itself(value)
-    if fits and arrays.is_in_place(value, param, options) and not _should_be_laid_out_again(value, param):
-        return value
-    return arrays.laid_out_like(param, value, dtype, options)
-
-
-def _should_be_laid_out_again(value: Tensor, param: Tensor) -> bool:
-    """Kernels need the parameter's strides. But state in a user's own buffer or in shared memory stays."""
-    if value.shape != param.shape or not memory.is_dense(param) or memory.same_layout(param, value):
-        return False
-    part = shards.local(value)
-    return bool(memory.span(part)) and part.untyped_storage().nbytes() == part.nbytes and not _is_shared(part)
+def _ema_from_weight(param: Tensor, state: State, options: Options) -> Tensor:
+    start = ema.started_at(masters.read(param, state, options), WEIGHT_EMA.dtype(param.dtype, options.state))
+    return arrays.copy_into_place(WEIGHT_EMA, start, param, options)

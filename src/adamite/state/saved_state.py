@@ -1,4 +1,8 @@
-"""Reading one parameter's state from a state dict: check it, and copy it to where it belongs."""
+"""Reads one parameter's state from a state dict: checks it, and copies it to where it belongs.
+
+A load differs from a step's `conform.py` in two ways. It never aliases a tensor of the state dict that is not
+the optimizer's own. And it raises at once for a bad entry, which a step leaves for the engine to report.
+"""
 
 import copy
 import math
@@ -20,65 +24,71 @@ from adamite.maths.tracing.groups import Group
 from adamite.state import arrays, bitsandbytes, foreign, legacy, packed_moments
 
 
-def read(name: str, param: Tensor, saved: Any, owned: State, options: Options, group: Group) -> State:
-    """`name` is the class's, for messages. `owned` is
-    the live state, whose tensors are kept if the file holds the very same."""
+def read(class_name: str, param: Tensor, saved: Any, live: State, options: Options, group: Group) -> State:
+    """Return the state that `saved` describes, or raise ValueError. The `live` state is not changed."""
     if not isinstance(saved, Mapping):
         raise ValueError(f"it is a {type(saved).__name__}, not a dict")
-    if options.rule.traits.moments and bitsandbytes.is_its_state(saved):
+    if options.rule.traits.moments and bitsandbytes.is_bitsandbytes_state(saved):
         if is_lazy(param):
             raise ValueError("the parameter has no shape yet; run the model once first")
-        kept, decoded = bitsandbytes.split(saved, param, options)
-        saved = kept | decoded
-        owned = {**owned, **decoded}  # As the optimizer's own, they are not copied again.
+        unchanged, decoded = bitsandbytes.as_adam_state(saved, param, options)
+        saved = unchanged | decoded
+        live = {**live, **decoded}  # The decoded tensors are new, so they need no second copy.
     if is_lazy(param):
-        # A lazy parameter has no shape yet, so the file's shape is trusted until the first step.
-        found = {
-            key: _as_tensor(key, x)
-            for key, x in saved.items()
-            if key in options.rule.known_slots or isinstance(x, Tensor)
-        }
-        shape = getattr(slots.first_array_in(found), "shape", ())
-        param = torch.empty(shape, dtype=param.dtype, device=param.device)
-        if options.rule.first_state.predict(param, group).slots is None:
-            raise ValueError("first_state needs the parameter's values; run the model once first")
-    wanted, state = {slot.key: slot for slot in options.slots(param, group, saved)}, {}
-    known = {key: Slot(key) for key in options.rule.packed_pair} | options.rule.known_slots | wanted
+        param = _stand_in_for_lazy(param, saved, options, group)
+
+    needed_slots = {slot.key: slot for slot in options.slots(param, group, saved)}
+    known_slots = (
+        {key: Slot(key) for key in options.rule.packed_pair} | options.rule.known_slots | needed_slots
+    )
+    entries = {}
     for key, value in legacy.migrate_state(saved, param, options).items():
-        if (slot := known.get(key)) is None or slot.is_counter:
-            state[key] = value
+        if (slot := known_slots.get(key)) is None or slot.is_counter:
+            entries[key] = value
             continue
         array = _as_tensor(key, value)
-        # Even an array that will be dropped is checked, since it shows whether the file belongs to this
-        # model.
-        if slot.is_disposable and (problem := slot.problem(array, param, options.state)):
-            raise ValueError(problem)
-        if key in wanted or not slot.is_disposable or is_left_over_master(slot, param):
-            state[key] = array
-    state = packed_moments.converted(param, state, options)
-    foreign.check_state(state, wanted.keys(), name)
-    if saved and (
-        missing := [key for key, slot in wanted.items() if not (slot.is_disposable or key in state)]
-    ):
+        # Even an array that will be dropped is checked, since it shows whether the file fits this model.
+        if slot.is_disposable:
+            slot.check(array, param, options.state)
+        if key in needed_slots or not slot.is_disposable or is_left_over_master(slot, param):
+            entries[key] = array
+    entries = packed_moments.converted(param, entries, options)
+    foreign.check_state(entries, needed_slots.keys(), class_name)
+    missing = [key for key, slot in needed_slots.items() if not (slot.is_disposable or key in entries)]
+    if saved and missing:
         raise ValueError(f"it has no {missing[0]!r} entry, only {list(saved)}")
 
-    new = {}
-    for key, value in state.items():
-        slot = known.get(key)
+    state = {}
+    for key, value in entries.items():
+        slot = known_slots.get(key)
         if slot is None:
-            new[key] = value if value is owned.get(key) else copied(value, param.device)
+            state[key] = value if value is live.get(key) else copy_value(value, param.device)
         elif slot.is_counter:
-            new[key] = _read_counter(slot, value, param, options, owned.get(key))
-        elif not _was_spoilt_by_torch(slot, value, param, options):
-            new[key] = _read_array(slot, value, param, options, owned.get(key))
-    return new
+            state[key] = _read_counter(slot, value, param, options, live.get(key))
+        elif not _is_ruined_master(slot, value, param, options):
+            state[key] = _read_array(slot, value, param, options, live.get(key))
+    return state
 
 
-def _was_spoilt_by_torch(slot: Slot, value: Tensor, param: Tensor, options: Options) -> bool:
-    """A master that torch's loader has cast to the parameter's dtype is noise, or adds nothing."""
-    dtype = slot.dtype(param.dtype, options.state)
-    was_cast = value.dtype == param.dtype != dtype or value.is_floating_point() != dtype.is_floating_point
-    return slot.is_master and was_cast
+def copy_value(value: Any, device: torch.device | None = None) -> Any:
+    """Copy any value of a state dict. A tensor is moved to `device`, unless it is on the meta device."""
+    if not isinstance(value, Tensor):
+        return copy.deepcopy(value)
+    return value.detach().to(device=None if value.is_meta else device, copy=True)
+
+
+def _stand_in_for_lazy(param: Tensor, saved: Mapping[str, Any], options: Options, group: Group) -> Tensor:
+    """Make a tensor with the file's shape, which is trusted until the lazy parameter has its own."""
+    tensors = {
+        key: _as_tensor(key, value)
+        for key, value in saved.items()
+        if key in options.rule.known_slots or isinstance(value, Tensor)
+    }
+    shape = getattr(slots.first_array_in(tensors), "shape", ())
+    stand_in = torch.empty(shape, dtype=param.dtype, device=param.device)
+    if options.rule.first_state.predict(stand_in, group).slots is None:
+        raise ValueError("first_state needs the parameter's values; run the model once first")
+    return stand_in
 
 
 def _as_tensor(key: str, value: Any) -> Tensor:
@@ -90,47 +100,53 @@ def _as_tensor(key: str, value: Any) -> Tensor:
     return torch.from_numpy(array)
 
 
-def _is_owned(value: Any, owned: Any) -> bool:
-    if value is owned:
-        return True
-    if not isinstance(value, Tensor) or not isinstance(owned, Tensor):
-        return False
-    place = memory.span(shards.local(value))
-    alike = (value.dtype, value.shape, value.stride()) == (owned.dtype, owned.shape, owned.stride())
-    return place is not None and alike and place == memory.span(shards.local(owned))
+def _is_ruined_master(slot: Slot, array: Tensor, param: Tensor, options: Options) -> bool:
+    """Tell whether torch's loader has cast a master to the weight's dtype, which leaves nothing of use."""
+    dtype = slot.dtype(param.dtype, options.state)
+    was_cast = array.dtype == param.dtype != dtype or array.is_floating_point() != dtype.is_floating_point
+    return slot.is_master and was_cast
 
 
-def _read_counter(slot: Slot, value: Any, param: Tensor, options: Options, owned: Any) -> Tensor:
-    key, value = slot.key, as_scalar(slot.key, value)
-    is_a_count = key in options.rule.known_slots and not (isinstance(value, Tensor) and value.is_meta)
-    if is_a_count and not (math.isfinite(value) and value >= 0):
-        raise ValueError(f"{key} is {float(value)}, but must be a finite number of at least 0")
-    if isinstance(owned, Tensor) and (_is_owned(value, owned) or _is_owned(value, owned.squeeze())):
-        return owned
+def _read_array(slot: Slot, saved: Tensor, param: Tensor, options: Options, live: Any) -> Tensor:
+    """Check a saved array. Return the `live` one if it is that very tensor and fits, and otherwise a copy."""
+    slot.check(saved, param, options.state)
+    is_like_param = slot.shape is not Shape.OTHER
+    if is_like_param:
+        if param.is_complex() and not saved.is_complex():
+            raise ValueError(f"{slot.key} is {saved.dtype}, but the parameter is {param.dtype}")
+        is_only_a_shard = shards.is_distributed(saved) and not shards.is_distributed(param)
+        if is_only_a_shard or (saved.is_meta and not param.is_meta):
+            raise ValueError(
+                f"{slot.key} does not hold all its values: it is a DTensor or on the meta device"
+            )
+    if _is_alias(saved, live) and (not is_like_param or arrays.fits(slot, live, param, options)):
+        assert isinstance(live, Tensor)
+        return live
+    with torch.set_grad_enabled(options.differentiable):
+        return arrays.copy_into_place(slot, saved, param, options)
+
+
+def _read_counter(slot: Slot, saved: Any, param: Tensor, options: Options, live: Any) -> Tensor:
+    """Check a saved counter. Return the `live` one if it is that very tensor, and otherwise a copy."""
+    value = as_scalar(slot.key, saved)
+    # A counter of a user's rule may hold any number, and a meta tensor holds none.
+    can_check = slot.key in options.rule.known_slots and not (isinstance(value, Tensor) and value.is_meta)
+    if can_check and not (math.isfinite(value) and value >= 0):
+        raise ValueError(f"{slot.key} is {float(value)}, but must be a finite number of at least 0")
+    # The migration turns a counter of shape (1,) into a 0-d view of itself.
+    if isinstance(live, Tensor) and (_is_alias(value, live) or _is_alias(value, live.squeeze())):
+        return live
     return counters.new_counter(
         value.detach() if isinstance(value, Tensor) else value, param, options, slot=slot
     )
 
 
-def _read_array(slot: Slot, value: Tensor, param: Tensor, options: Options, owned: Any) -> Tensor:
-    key, dtype = slot.key, slot.dtype(param.dtype, options.state)
-    slot.check(value, param, options.state)
-    if slot.shape is Shape.OTHER:
-        return owned if _is_owned(value, owned) else arrays.other(slot, value, param, options)
-    if param.is_complex() and not value.is_complex():
-        raise ValueError(f"{key} is {value.dtype}, but the parameter is {param.dtype}")
-    if shards.is_distributed(value) > shards.is_distributed(param) or value.is_meta > param.is_meta:
-        raise ValueError(f"{key} does not hold all its values: it is a DTensor or on the meta device")
-    laid_out = value.shape != param.shape or not memory.is_dense(param) or memory.same_layout(param, value)
-    fits = laid_out and value.dtype == dtype
-    if fits and _is_owned(value, owned) and arrays.is_in_place(owned, param, options):
-        assert isinstance(owned, Tensor)
-        return owned
-    with torch.set_grad_enabled(options.differentiable):
-        return arrays.laid_out_like(param, value, dtype, options)
-
-
-def copied(value: Any, device: torch.device | None = None) -> Any:
-    if not isinstance(value, Tensor):
-        return copy.deepcopy(value)
-    return value.detach().to(device=None if value.is_meta else device, copy=True)
+def _is_alias(saved: Any, live: Any) -> bool:
+    """Tell whether two values are one object, or are tensors that view the same memory in the same way."""
+    if saved is live:
+        return True
+    if not isinstance(saved, Tensor) or not isinstance(live, Tensor):
+        return False
+    span = memory.span(shards.local(saved))
+    are_alike = (saved.dtype, saved.shape, saved.stride()) == (live.dtype, live.shape, live.stride())
+    return span is not None and are_alike and span == memory.span(shards.local(live))
