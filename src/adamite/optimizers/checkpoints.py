@@ -1,6 +1,7 @@
-"""Saving and loading a state dict. A load reads and checks all of it before it changes the optimizer.
+"""Implements `state_dict` and `load_state_dict`.
 
-This module sees to the groups. `state/` has what is done to each parameter's state.
+A load reads, checks and copies the whole state dict before it changes the optimizer, so a refused load
+changes nothing. `saved_groups.py` reads each group, and `state/saved_state.py` each parameter's state.
 """
 
 import copy
@@ -15,7 +16,6 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from adamite import _torch
-from adamite.engine.checks import check_options
 from adamite.engine.examine import predict_route
 from adamite.engine.listing import describe, listings
 from adamite.kernels import offload
@@ -28,85 +28,107 @@ from adamite.maths.formats.slots import (
     has_both_forms,
     is_left_over_master,
 )
-from adamite.maths.modifiers import CLIPPING, PEAK_LR
 from adamite.maths.tracing.groups import Group
 from adamite.maths.tracing.purity import is_built_in
-from adamite.optimizers import arguments, safeguard_settings, values
-from adamite.state import conform, group_metadata, legacy, matching, partial_loads, saved_state
-from adamite.state.conform import Preserved, with_preserved_dtype
-from adamite.state.gathering import gatherable
-from adamite.state.partial_loads import Handout
+from adamite.optimizers import arguments, safeguard_settings, saved_groups
+from adamite.optimizers.runtime import RuntimeState
+from adamite.state import conform, distributed, group_metadata, saved_state
+from adamite.state.conform import PreservedDtypes
+from adamite.state.distributed import SavedVersions
 
 if TYPE_CHECKING:
     from adamite.optimizers.base import Optimizer
 
 _MOMENT_DTYPES = torch.float64, torch.float32, torch.bfloat16, torch.float16
 _FLOAT16_WARNING = "float16 moments would underflow, so they are loaded as float32 despite the dtype policy"
-_STRAY_WARNING = (
+_STRAY_MOMENTS_WARNING = (
     "the checkpoint has exp_avg or exp_avg_sq beside packed_moments, and only the packed ones are loaded. To "
     "replace a moment, assign it in optimizer.state after the load"
 )
-_FLAG_CHECKS = values.flag, values.optional_flag
+_STALE_EMA_WARNING = (
+    "the checkpoint's average of the weights has missed steps, made by an optimizer that does not keep it, "
+    "so it restarts from the weights"
+)
 
 
-class Loaded(NamedTuple):
+class _PendingLoad(NamedTuple):
+    """What a load has read so far. It is given to the optimizer once all checks have passed."""
+
     state: defaultdict[Any, Any]
     groups: list[Group]
-    # Live tensor hyperparameters, which schedulers and captured graphs hold on to, and their new values.
-    refills: list[tuple[Tensor, float]]
-    # The (group index, key) of each state option that came from the file.
+    # The group index and the key of each option that the user has not set, and that came from the file.
     adopted: set[tuple[int, str]]
-    preserved: Preserved
+    preserved_dtypes: PreservedDtypes
     warnings: list[str]
 
-    @property
+    def warn_once(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+
     def has_left_over_masters(self) -> bool:
-        states = [(param, state) for param, state in self.state.items() if isinstance(param, Tensor)]
-        return any(is_left_over_master(SLOTS[key], p) for p, x in states for key in x.keys() & SLOTS.keys())
+        return any(
+            is_left_over_master(SLOTS[key], param)
+            for param, state in self.state.items()
+            if isinstance(param, Tensor)
+            for key in state.keys() & SLOTS.keys()
+        )
 
 
 def save(optimizer: "Optimizer") -> dict[str, Any]:
+    """Make a state dict. As in torch, it shares its tensors with the optimizer."""
     runtime = optimizer._runtime_state
     prepare_to_copy_state(optimizer, "state_dict()")
     optimizer._complete_groups(optimizer.param_groups)
     for _, _, group, param, state in listings(optimizer.param_groups, optimizer.state):
         if state and not is_lazy(param):
-            conform.add_what_torch_expects(param, state, optimizer._options_for_group(group), group)
-    note = group_metadata.of_averages(optimizer.state.values()) if runtime.is_trained else None
+            conform.complete_for_saving(param, state, optimizer._options_for_group(group), group)
+    ema_steps = group_metadata.count_ema_steps(optimizer.state.values()) if runtime.is_trained else None
     state_dict = torch.optim.Optimizer.state_dict(optimizer)
+    # A user's post-hook may have removed either entry.
     for group in state_dict.get("param_groups", ()):
         for key in optimizer._unsaved:
             group.pop(key, None)
         group.update(arguments.without_numpy(group))
-        group_metadata.write(group, note)
+        group_metadata.encode(group, ema_steps)
     if "state" in state_dict:
-        state_dict["state"] = {key: gatherable(state) for key, state in state_dict["state"].items()}
-        runtime.saved_versions = Handout(state_dict["state"].values(), note)
+        state_dict["state"] = {
+            key: distributed.gatherable(state) for key, state in state_dict["state"].items()
+        }
+        runtime.saved_versions = SavedVersions(state_dict["state"].values(), ema_steps)
     return state_dict
 
 
 def load(optimizer: "Optimizer", state_dict: dict[str, Any]) -> None:
+    """Load a state dict, or raise ValueError and leave the optimizer as it was."""
     prepare_to_copy_state(optimizer, "load_state_dict()")
     if not isinstance(state_dict, Mapping):
         raise ValueError(f"a state dict must be a dict, not a {type(state_dict).__name__}")
     state_dict = dict(state_dict)
     for pre_hook in _torch.load_pre_hooks(optimizer):
-        adapted = pre_hook(optimizer, state_dict)
-        state_dict = state_dict if adapted is None else adapted
+        replacement = pre_hook(optimizer, state_dict)
+        state_dict = state_dict if replacement is None else replacement
 
     learn_slots(optimizer, optimizer.param_groups)
-    loaded = _read(state_dict, optimizer)
-    for message in loaded.warnings:
+    pending = _read(optimizer, state_dict)
+    refills = saved_groups.reuse_live_tensors(optimizer, pending.groups)
+    for message in pending.warnings:
         # The level skips `load_state_dict` and the two frames of `outside_dynamo`, to reach the user's call.
         warnings.warn(message, stacklevel=5)
+
     with torch.no_grad():
-        for tensor, value in loaded.refills:
+        for tensor, value in refills:
             tensor.fill_(value)
-    ours: dict[str, Any] = {"_adopted": loaded.adopted, "_preserved": loaded.preserved}
-    ours["_is_trained"] = any(map(group_metadata.in_group, state_dict["param_groups"]))
-    optimizer.__setstate__({"state": loaded.state, "param_groups": loaded.groups, **ours})
+    optimizer.__setstate__(
+        {
+            "state": pending.state,
+            "param_groups": pending.groups,
+            "_adopted": pending.adopted,
+            "_preserved": pending.preserved_dtypes,
+            "_is_trained": any(map(group_metadata.saved_ema_steps, state_dict["param_groups"])),
+        }
+    )
     # An old Param might match the new addresses by chance, and the step would then overlook these masters.
-    if loaded.has_left_over_masters:
+    if pending.has_left_over_masters():
         optimizer._runtime_state.planner.clear()
     _prepare_for_capture(optimizer)
 
@@ -122,31 +144,15 @@ def prepare_to_copy_state(optimizer: "Optimizer", action: str) -> None:
 
 
 def learn_slots(optimizer: "Optimizer", groups: list[Group]) -> None:
-    """Tell a user's rule of the entries that a run began with, which its saved groups may not ask for."""
+    """Have a user's rule record the slots that `first_state` makes under the settings of these groups.
+
+    A schedule may have changed the settings since a run began. Its saved state can then have entries that
+    `first_state` would not make for the saved groups, and the rule still has to recognise them.
+    """
     if not is_built_in(optimizer.first_state):
         for group in groups:
             for param in filterfalse(is_lazy, group["params"]):
                 optimizer._kind_of_group(group).rule.first_state.predict(param, group)
-
-
-def refuse_another_algorithm(optimizer: "Optimizer", saved: Group, states: list[Any], live: Group) -> None:
-    """Refuse a saved group that has both a setting and a state entry which this algorithm lacks.
-
-    Either alone could be the user's own.
-    """
-    foreign_keys = (saved.keys() & arguments.OPTIONS.keys()) - live.keys() - arguments.IN_EVERY_CLASS.keys()
-    if not foreign_keys:
-        return
-    options = optimizer._options_for_group(live)
-    for param, state in zip(live["params"], states):
-        if isinstance(state, Mapping) and not is_lazy(param):
-            slots = options.slots(param, live | saved, state)
-            known = {*SLOTS, *options.rule.packed_pair, *(slot.key for slot in slots)}
-            if extra := [key for key, x in state.items() if key not in known and isinstance(x, Tensor)]:
-                name = optimizer._kind_of_group(live).name
-                raise ValueError(
-                    f"it has {min(foreign_keys)!r} and the state {extra[0]!r}, so {name} did not save it"
-                )
 
 
 def _prepare_for_capture(optimizer: "Optimizer") -> None:
@@ -154,213 +160,179 @@ def _prepare_for_capture(optimizer: "Optimizer") -> None:
     safeguard_settings.place_skip_count(optimizer)
     for group in optimizer.param_groups:
         if (options := optimizer._options_for_group(group)).capturable:
-            one_of_each = {(p.device, p.dtype): p for p in group["params"] if optimizer.state.get(p)}
-            for param in one_of_each.values():
+            params = filter(optimizer.state.get, group["params"])
+            for param in {(param.device, param.dtype): param for param in params}.values():
                 predict_route(param, optimizer.state[param], options, group)
 
 
-def _read(state_dict: Mapping[str, Any], optimizer: "Optimizer") -> Loaded:
-    """Match a state dict to the parameters, check it and copy it. Nothing live is touched here."""
+def _read(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> _PendingLoad:
+    """Match a state dict to the parameters, check it and copy it, without changing the optimizer."""
     for key in ("state", "param_groups"):
         if key not in state_dict:
             raise ValueError(f"loaded state dict has no {key!r} entry; its keys are {list(state_dict)}")
     if not isinstance(state_dict["state"], Mapping):
         raise ValueError(f"the 'state' of the loaded state dict is {state_dict['state']!r}, not a dict")
-    loaded = Loaded(defaultdict(dict), [], [], set(), {}, [])
+    pending = _PendingLoad(defaultdict(dict), [], set(), {}, [])
     # JSON turns the keys of `state` into strings, but not the lists that refer to them.
     unclaimed = {str(key): (key, value) for key, value in state_dict["state"].items()}
 
-    saved_states: dict[Tensor, Any] = {}
-    position, matches = 0, matching.match(optimizer.param_groups, state_dict["param_groups"])
+    state_by_param: dict[Tensor, Any] = {}
+    position, matches = 0, saved_groups.match(optimizer.param_groups, state_dict["param_groups"])
     for index, (live, (saved, keys)) in enumerate(zip(optimizer.param_groups, matches)):
-        found = [unclaimed.pop(str(key), (None, None))[1] for key in keys]
+        states = [unclaimed.pop(str(key), (None, None))[1] for key in keys]
         try:
-            if (kind := optimizer._kind_of_group(live)) is not (other := optimizer._kind_of_group(saved)):
-                raise ValueError(f"it was saved as a group of {other.name}, but is now one of {kind.name}")
-            saved, found = optimizer._read_saved_group(saved, found, live)
-            group = _read_group(optimizer, index, saved, loaded)
+            kind, saved_kind = optimizer._kind_of_group(live), optimizer._kind_of_group(saved)
+            if kind is not saved_kind:
+                raise ValueError(
+                    f"it was saved as a group of {saved_kind.name}, but is now one of {kind.name}"
+                )
+            saved, states = optimizer._read_saved_group(saved, states, live)
+            loaded = saved_groups.read(optimizer, index, saved)
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"cannot load parameter group {index}: {error}") from None
-        loaded.groups.append(group)
-        _read_states(optimizer, position, saved, found, loaded)
-        saved_states |= zip(live["params"], found)
+        pending.groups.append(loaded.group)
+        pending.adopted.update((index, key) for key in loaded.adopted_keys)
+        pending.warnings.extend(loaded.warnings)
+        _read_states(optimizer, index, position, saved, states, pending)
+        state_by_param |= zip(live["params"], states)
         position += len(live["params"])
-    _check_as_a_whole(optimizer, [saved for saved, _ in matches], saved_states, loaded)
 
+    groups_as_saved = [saved for saved, _ in matches]
+    is_from_a_file = any(map(distributed.is_from_a_file, groups_as_saved, optimizer.param_groups))
+    if is_from_a_file and not optimizer._runtime_state.is_trained:
+        _check_for_partly_loaded_copy(optimizer, state_by_param, pending)
+    _drop_stale_ema(optimizer._runtime_state, groups_as_saved, is_from_a_file, pending)
+
+    # As in torch, `state` may have entries that belong to no parameter. But one that looks like a parameter's
+    # state shows that the groups are wrong.
+    packed_pair = optimizer._group_kind.rule.packed_pair
+    telltale_keys = {packed_pair[0] if packed_pair else STEP.key, PACKED_MOMENTS.key}
     for key, value in unclaimed.values():
-        if isinstance(value, Mapping) and value.keys() & {
-            (*optimizer._group_kind.rule.packed_pair, STEP.key)[0],
-            PACKED_MOMENTS.key,
-        }:
+        if isinstance(value, Mapping) and value.keys() & telltale_keys:
             raise ValueError(f"loaded state dict has moments under the key {key!r}, which no group lists")
-        loaded.state[key] = copy.deepcopy(value)
-    _keep_live_tensors(optimizer, loaded)
-    return loaded
+        pending.state[key] = copy.deepcopy(value)
+    return pending
 
 
 def _read_states(
     optimizer: "Optimizer",
-    first: int,
-    saved: Group,
-    found: list[Any],
-    loaded: Loaded,
+    index: int,
+    first_position: int,
+    saved_group: Group,
+    states: list[Any],
+    pending: _PendingLoad,
 ) -> None:
-    """`found` has the saved state, or None, of each parameter in the last of the loaded groups."""
-    group, live = loaded.groups[-1], optimizer.param_groups[len(loaded.groups) - 1]
-    runtime, kind, options = (
+    """Add the states of group `index` to `pending`. `states` has None for a parameter that has none."""
+    runtime, group, live_group = (
         optimizer._runtime_state,
-        optimizer._kind_of_group(live),
-        optimizer._options_for_group(group),
+        pending.groups[index],
+        optimizer.param_groups[index],
     )
-    handout, pair = runtime.saved_versions, kind.rule.packed_pair
-    passed_over = (
-        handout.passed_over(found, pair) if partial_loads.is_from_a_file(saved, live) else repeat(set())
-    )
-    for position, (param, state, keys) in enumerate(zip(group["params"], found, passed_over), first):
+    kind, group_options = optimizer._kind_of_group(live_group), optimizer._options_for_group(group)
+    packed_pair = kind.rule.packed_pair
+    is_from_a_file = distributed.is_from_a_file(saved_group, live_group)
+    unloaded = runtime.saved_versions.unloaded_keys(states, packed_pair) if is_from_a_file else repeat(set())
+    for position, (param, state, keys) in enumerate(zip(group["params"], states, unloaded), first_position):
         if state is None:
             continue
-        owned = optimizer.state.get(param, {})
+        live = optimizer.state.get(param, {})
         try:
-            if keys & {*pair[:1], PACKED_MOMENTS.key}:
-                raise ValueError(partial_loads.MOMENTS_LEFT_OUT)
-            # Beside a step count from elsewhere, a user may have put a trained average there on purpose.
-            if keys and (handout.was_written(state.get(STEP.key)) or not runtime.is_trained):
-                state = {
-                    key: x
-                    for key, x in state.items()
-                    if not (key in keys & SLOTS.keys() and SLOTS[key].is_disposable)
-                }
-            state = _without_stray_moments(state, pair, handout, loaded)
-            _preserve_dtype(param, pair, state, owned, runtime.preserved_dtypes, loaded)
-            own_options = with_preserved_dtype(options, param, loaded.preserved)
-            state = saved_state.read(kind.name, param, state, owned, own_options, group)
-            loaded.state[param] = optimizer._finish_loaded_state(state, param)
+            if keys:
+                state = _without_unloaded_entries(runtime, state, keys, packed_pair)
+            if isinstance(state, Mapping):
+                state = _without_stray_moments(runtime, state, packed_pair, pending)
+                _preserve_dtype(runtime, param, state, live, packed_pair, pending)
+            options = conform.with_preserved_dtype(group_options, param, pending.preserved_dtypes)
+            state = saved_state.read(kind.name, param, state, live, options, group)
+            pending.state[param] = optimizer._finish_loaded_state(state, param)
         except (TypeError, ValueError) as error:
             name = describe(optimizer.param_groups, position)
             raise ValueError(f"cannot load the state of {name}: {error}") from None
 
 
-def _without_stray_moments(state: Any, pair: tuple[str, ...], handout: Handout, loaded: Loaded) -> Any:
-    """Release 0.2.0 saved ordinary moments that a user had put beside packed ones, and that no step used.
+def _without_unloaded_entries(
+    runtime: RuntimeState, state: Mapping[str, Any], unloaded_keys: set[str], packed_pair: tuple[str, ...]
+) -> Mapping[str, Any]:
+    """Drop the masters and the EMA that a distributed load has not filled. Refuse unfilled moments."""
+    if unloaded_keys & {*packed_pair[:1], PACKED_MOMENTS.key}:
+        raise ValueError(distributed.MOMENTS_NOT_LOADED)
+    # If `step` was not filled in place either, a user may have put a trained optimizer's EMA into another
+    # state dict on purpose.
+    if runtime.is_trained and not runtime.saved_versions.was_written(state.get(STEP.key)):
+        return state
+    dropped_keys = {key for key in unloaded_keys & SLOTS.keys() if SLOTS[key].is_disposable}
+    return {key: value for key, value in state.items() if key not in dropped_keys}
 
-    Beside the optimizer's own packed moments they are an edit, and count.
+
+def _without_stray_moments(
+    runtime: RuntimeState, state: Mapping[str, Any], packed_pair: tuple[str, ...], pending: _PendingLoad
+) -> Mapping[str, Any]:
+    """Drop ordinary moments that a file has beside packed ones.
+
+    Release 0.2.0 saved such moments if a user had assigned them, although no step used them. If the packed
+    moments are this optimizer's own, the user has edited its state dict, and the ordinary ones are kept.
     """
-    if not (isinstance(state, Mapping) and has_both_forms(state, pair)):
+    if not has_both_forms(state, packed_pair):
         return state
-    if handout.was_written(state[PACKED_MOMENTS.key]) is not None:
+    if runtime.saved_versions.was_written(state[PACKED_MOMENTS.key]) is not None:
         return state
-    if _STRAY_WARNING not in loaded.warnings:
-        loaded.warnings.append(_STRAY_WARNING)
-    return {key: value for key, value in state.items() if key not in pair}
-
-
-def _check_as_a_whole(
-    optimizer: "Optimizer", saved: list[Group], states: dict[Tensor, Any], loaded: Loaded
-) -> None:
-    """Refuse moments that were never loaded, and restart averages that were not or are stale."""
-    runtime = optimizer._runtime_state
-    is_from_a_file = any(map(partial_loads.is_from_a_file, saved, optimizer.param_groups))
-    if is_from_a_file and not runtime.is_trained:
-        pairs = [(live, states[p]) for p, live in optimizer.state.items() if live and p in states]
-        left_out = partial_loads.left_out_of_copies(pairs)
-        if left_out - {WEIGHT_EMA.key}:
-            raise ValueError(f"cannot load the state of any parameter: {partial_loads.MOMENTS_LEFT_OUT}")
-        for param in states if left_out else ():
-            loaded.state.get(param, {}).pop(WEIGHT_EMA.key, None)
-
-    note = next(filter(None, map(group_metadata.in_group, saved)), None)
-    # A distributed load hands the optimizer's own note back, beside the file's step counts.
-    is_own = is_from_a_file and note is runtime.saved_versions.note
-    if (
-        note
-        and not is_own
-        and group_metadata.have_missed_steps(note, group_metadata.of_averages(loaded.state.values()))
-    ):
-        loaded.warnings.append(
-            "the checkpoint's average of the weights has missed steps, made by an optimizer that does not "
-            "keep it, so it restarts from the weights"
-        )
-        for state in loaded.state.values():
-            state.pop(WEIGHT_EMA.key, None)
+    pending.warn_once(_STRAY_MOMENTS_WARNING)
+    return {key: value for key, value in state.items() if key not in packed_pair}
 
 
 def _preserve_dtype(
-    param: Tensor, pair: tuple[str, ...], saved: Any, owned: State, so_far: Preserved, loaded: Loaded
+    runtime: RuntimeState,
+    param: Tensor,
+    saved: Mapping[str, Any],
+    live: State,
+    packed_pair: tuple[str, ...],
+    pending: _PendingLoad,
 ) -> None:
-    moments = [*map(saved.get, pair)] if isinstance(saved, Mapping) else []
-    dtypes = [x.dtype for x in moments if isinstance(x, Tensor) and x.dtype in _MOMENT_DTYPES]
+    """Record the dtype of the saved moments, if `torch.optim.preserve_state_dtype_on_load()` asks for it."""
+    moments = [*map(saved.get, packed_pair)]
+    dtypes = [
+        moment.dtype for moment in moments if isinstance(moment, Tensor) and moment.dtype in _MOMENT_DTYPES
+    ]
     if len(dtypes) < 2:
         return
     if not _torch.preserves_state_dtype():
         # Accelerate loads an optimizer's own state back into it, which must change nothing.
-        if param in so_far and moments[0] is owned.get(pair[0]):
-            loaded.preserved[param] = so_far[param]
+        if param in runtime.preserved_dtypes and moments[0] is live.get(packed_pair[0]):
+            pending.preserved_dtypes[param] = runtime.preserved_dtypes[param]
         return
     dtype = torch.promote_types(*dtypes)
-    if dtype == torch.float16 and _FLOAT16_WARNING not in loaded.warnings:
-        loaded.warnings.append(_FLOAT16_WARNING)
-    loaded.preserved[param] = param.dtype, torch.float32 if dtype == torch.float16 else dtype
+    if dtype == torch.float16:
+        pending.warn_once(_FLOAT16_WARNING)
+        dtype = torch.float32
+    pending.preserved_dtypes[param] = param.dtype, dtype
 
 
-def _read_group(
-    optimizer: "Optimizer",
-    index: int,
-    saved: Group,
-    loaded: Loaded,
-) -> Group:
-    live, adopted = optimizer.param_groups[index], optimizer._adopted
-    name, _, keys = optimizer._kind_of_group(live)
-    checks = optimizer._checks_for_group(live, for_checkpoint=True)
-    saved = group_metadata.removed(saved)
-    saved |= {key: legacy.as_flag(saved[key]) for key in saved if checks.get(key) in _FLAG_CHECKS}
-    group = legacy.migrate_group(
-        {key: saved_state.copied(value) for key, value in saved.items()}, keys, arguments.DEFAULTS
-    )
-    if missing := [key for key in keys if key not in group]:
-        raise ValueError(f"it has no {missing[0]!r} entry, so {name} did not save it")
-    group = arguments.checked(group, checks)
-
-    group["params"] = live["params"]
-    if "param_names" in live:
-        group.setdefault("param_names", live["param_names"])
-    kept = list(arguments.NOT_LOADED)
-    for key in optimizer._keys_saved_while_set():
-        is_saved = arguments.is_set(key, group.get(key), checks)
-        if (key in live or key in optimizer.defaults) and (index, key) not in adopted:
-            if not (is_saved and key in ("ema_decay", CLIPPING)):
-                kept.append(key)
-        elif is_saved:
-            loaded.adopted.add((index, key))
-    for key in kept:
-        group.pop(key, None)
-    group |= {key: live[key] for key in kept if key in live}
-    arguments.drop_unused_options(group, optimizer._keys_saved_while_set(), checks)
-    if PEAK_LR in live:
-        group.setdefault(PEAK_LR, live[PEAK_LR])
-
-    group |= optimizer._fixed_settings
-    optimizer._complete_groups([group])
-    optimizer._check_groups([group])
-    loaded.warnings.extend(optimizer._warnings_for_loaded_group(index, saved, group, live))
-    check_options(optimizer._options_for_group(group))
-    return group
+def _check_for_partly_loaded_copy(
+    optimizer: "Optimizer", state_by_param: dict[Tensor, Any], pending: _PendingLoad
+) -> None:
+    """Refuse moments, and drop an EMA, that a distributed load has not filled in a copy of the state dict."""
+    live_and_saved = [
+        (live, state_by_param[param])
+        for param, live in optimizer.state.items()
+        if live and param in state_by_param
+    ]
+    unloaded_keys = distributed.unloaded_keys_in_copy(live_and_saved)
+    if unloaded_keys - {WEIGHT_EMA.key}:
+        raise ValueError(f"cannot load the state of any parameter: {distributed.MOMENTS_NOT_LOADED}")
+    if unloaded_keys:
+        for state in pending.state.values():
+            state.pop(WEIGHT_EMA.key, None)
 
 
-def _keep_live_tensors(optimizer: "Optimizer", loaded: Loaded) -> None:
-    """Where a live hyperparameter is a tensor that can be refilled, keep it and note its new value."""
-    refills: dict[int, tuple[Tensor, float]] = {}
-
-    def kept(live: Any, saved: Any) -> Any:
-        if type(live) in (tuple, list) and type(saved) in (tuple, list) and len(live) == len(saved):
-            return type(saved)(map(kept, live, saved))
-        is_number = isinstance(live, Tensor) and live.numel() == 1 and live.is_floating_point()
-        if not is_number or live.is_inference() or saved is None:
-            return saved
-        # The first group to share a tensor keeps it; one that needs another value gets its own.
-        _, value = refills.setdefault(id(live), (live, float(saved)))
-        return live if value == float(saved) else torch.full_like(live, float(saved))
-
-    for live, group in zip(optimizer.param_groups, loaded.groups):
-        for key in live.keys() & group.keys() & {*optimizer._kind_of_group(live).keys, "ema_decay", PEAK_LR}:
-            group[key] = kept(live[key], group[key])
-    loaded.refills.extend(refills.values())
+def _drop_stale_ema(
+    runtime: RuntimeState, groups_as_saved: list[Group], is_from_a_file: bool, pending: _PendingLoad
+) -> None:
+    """Drop an EMA that another optimizer has carried along without updating it. The next step restarts it."""
+    ema_steps = next(filter(None, map(group_metadata.saved_ema_steps, groups_as_saved)), None)
+    # A distributed load leaves this optimizer's own `ema_steps` beside the file's step counts.
+    if not ema_steps or (is_from_a_file and ema_steps is runtime.saved_versions.ema_steps):
+        return
+    if group_metadata.ema_has_missed_steps(ema_steps, pending.state.values()):
+        pending.warnings.append(_STALE_EMA_WARNING)
+        for state in pending.state.values():
+            state.pop(WEIGHT_EMA.key, None)
