@@ -1,4 +1,7 @@
-"""Reading and writing a weight together with its master's extra bits, outside a step."""
+"""Reads and writes a 16-bit weight together with its master, which holds the weight's extra bits.
+
+This is for code outside a step, such as exports. The kernels use `maths/formats/storage.py` directly.
+"""
 
 from typing import Any
 
@@ -13,7 +16,8 @@ from adamite.maths.formats import rounding, storage
 from adamite.maths.formats.slots import MASTER_COPY, MASTER_REMAINDER, PARAM, Slot, master_in
 from adamite.maths.formats.storage import Formats
 
-NARROW_DTYPES = {MASTER_REMAINDER.key: torch.bfloat16, MASTER_COPY.key: torch.float16}
+# The dtype of the parameter that each kind of master is made for.
+_NARROW_DTYPES = {MASTER_REMAINDER.key: torch.bfloat16, MASTER_COPY.key: torch.float16}
 
 
 def is_narrow(param: Tensor) -> bool:
@@ -21,16 +25,21 @@ def is_narrow(param: Tensor) -> bool:
 
 
 def read(param: Tensor, state: State, options: Options) -> Tensor:
-    """The weight at the precision that it is trained in. It is a new tensor if that is not `param`'s."""
+    """Return the weight at the precision that it is trained in.
+
+    That is a new tensor if the parameter has 16 bits or a master, and otherwise the detached parameter.
+    """
     weight, slot = param.detach(), master_in(state, param, options.state)
     if slot is None:
         return weight.float() if is_narrow(param) else weight
     offload.wait_for([state[slot.key]])
-    now, extra = shards.local(weight), shards.local(state[slot.key].to(param.device))
-    narrow = now.to(NARROW_DTYPES[slot.key])
-    values = storage.load_weight(TENSOR_OPS, {PARAM: narrow, slot.key: extra}, torch.float32)
-    if not is_narrow(param):  # An element that needs more than 16 bits was written after the widening.
-        values = torch.where(narrow == now, values, now)
+    current, master = shards.local(weight), shards.local(state[slot.key].to(param.device))
+    narrow = current.to(_NARROW_DTYPES[slot.key])
+    values = storage.load_weight(TENSOR_OPS, {PARAM: narrow, slot.key: master}, torch.float32)
+    if not is_narrow(param):
+        # The parameter has been cast to a wider dtype. An element that no longer fits into 16 bits was
+        # written after that, so the master does not apply to it.
+        values = torch.where(narrow == current, values, current)
     wide = torch.empty_like(weight, dtype=values.dtype)
     shards.local(wide).copy_(values)
     return wide
@@ -45,19 +54,23 @@ def write(param: Tensor, state: State, slot: Slot, weight: Tensor) -> None:
     master = state[slot.key]
     formats = Formats(param.dtype, param.dtype, ((slot.key, master.dtype),))
     targets = {PARAM: shards.local(param), slot.key: shards.local(master)}
-    # A weight by itself is stored without moments, scalars or random bits.
+    # Storing only a weight needs no scalars and no random bits.
     unused: Any = None
-    new = {PARAM: shards.local(weight).to(param.device, torch.float32)}
-    for key, values in storage.store(TENSOR_OPS, formats, unused, targets, new, unused).items():
+    new_values = {PARAM: shards.local(weight).to(param.device, torch.float32)}
+    for key, values in storage.store(TENSOR_OPS, formats, unused, targets, new_values, unused).items():
         targets[key].copy_(values)
 
 
 @torch.no_grad()
 def rounded_for_another_optimizer(param: Tensor, weight: Tensor) -> Tensor:
-    """`weight` as bfloat16, but keeping each tie that `param` has rounded as a master's remainder needs."""
-    rounded, now = weight.to(param.device, param.dtype, copy=True), shards.local(param)
-    by_master = rounding.to_bfloat16(
-        TENSOR_OPS, shards.local(weight).to(now.device).float(), rounding.TIES_AWAY
+    """Round `weight` to bfloat16 for a parameter whose master, if it has one, is in another optimizer.
+
+    A cast rounds ties to even, but a master remainder needs them rounded away from zero. So an element of
+    `param` that already is `weight` rounded in that way keeps its value.
+    """
+    rounded, current = weight.to(param.device, param.dtype, copy=True), shards.local(param)
+    ties_away = rounding.to_bfloat16(
+        TENSOR_OPS, shards.local(weight).to(current.device).float(), rounding.TIES_AWAY
     )
-    shards.local(rounded).copy_(torch.where(by_master == now, now, shards.local(rounded)))
+    shards.local(rounded).copy_(torch.where(ties_away == current, current, shards.local(rounded)))
     return rounded

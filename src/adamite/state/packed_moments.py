@@ -1,6 +1,7 @@
-"""Packing and unpacking the moments of a whole parameter, outside a step.
+"""Packs and unpacks a parameter's moments outside a step. `maths/formats/packing.py` defines the format.
 
-This happens where the moments lie, and in small pieces. So a checkpoint on the CPU reaches the device packed.
+The conversion runs in small pieces, on the device that the moments are on. So a checkpoint that was loaded to
+the CPU is packed before it reaches the GPU.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,12 +16,12 @@ from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.formats import packing, slots
 from adamite.maths.formats.slots import PACKED_MOMENTS, Slot
 
-# Small on a GPU too, unlike a step's pieces: a load must add little to the device's peak memory.
+# Unlike a step's pieces, these are small on a GPU too, because a load must add little to its peak memory.
 PIECE_ELEMENTS = 1 << 19
 
 
 def converted(param: Tensor, state: State, options: Options) -> State:
-    """`state` with its moments in the form that the options ask for, or itself if it has no others.
+    """Return the state with its moments packed or unpacked, as the options ask. `state` is not changed.
 
     An ordinary moment beside packed ones has been put there by the user, and replaces its part of them.
 
@@ -35,49 +36,47 @@ def converted(param: Tensor, state: State, options: Options) -> State:
     ordinary = [options.rule.known_slots.get(key, Slot(key)) for key in pair]
     if PACKED_MOMENTS.key in state and (slots.has_both_forms(state, pair) or not is_packed):
         assigned = [(slot, state[slot.key]) for slot in ordinary if slot.key in state]
-        state = _in_form([PACKED_MOMENTS], ordinary, param, state, options)
+        state = _replace_slots([PACKED_MOMENTS], ordinary, param, state, options)
         for slot, value in assigned:
             slot.check(value, param, options.state)
             state[slot.key].copy_(value.detach())
     if is_packed and not state.keys().isdisjoint(pair):
-        state = _in_form(ordinary, [PACKED_MOMENTS], param, state, options)
+        state = _replace_slots(ordinary, [PACKED_MOMENTS], param, state, options)
         # A maximum that is left over from amsgrad would take twice the room of the packed moments.
-        state = {
-            key: x
-            for key, x in state.items()
-            if not options.rule.known_slots.get(key, PACKED_MOMENTS).late_copy_of
-        }
+        maxima = {key for key, slot in options.rule.known_slots.items() if slot.late_copy_of}
+        state = {key: value for key, value in state.items() if key not in maxima}
     return state
 
 
-def _in_form(
+def _replace_slots(
     old: Sequence[Slot], new: Sequence[Slot], param: Tensor, state: State, options: Options
 ) -> State:
+    """Return a state in which the entries of the `old` slots are converted to those of the `new` ones."""
     dtype, convert = (torch.int16, pack) if new[0] is PACKED_MOMENTS else (torch.float32, _unpack)
-    sources = _checked(old, state, param, options)
+    sources = _checked_tensors(old, state, param, options)
     targets = {slot.key: torch.empty_like(sources[0], dtype=dtype) for slot in new}
     offload.wait_for(sources)
     with torch.no_grad():
-        _in_pieces(convert, [*map(shards.local, sources)], [*map(shards.local, targets.values())])
+        _convert_in_pieces(convert, [*map(shards.local, sources)], [*map(shards.local, targets.values())])
     return {key: value for key, value in state.items() if key not in [slot.key for slot in old]} | targets
 
 
-def _checked(form: Sequence[Slot], state: State, param: Tensor, options: Options) -> list[Tensor]:
-    for slot in form:
+def _checked_tensors(moments: Sequence[Slot], state: State, param: Tensor, options: Options) -> list[Tensor]:
+    for slot in moments:
         if slot.key not in state:
             raise ValueError(f"it has no {slot.key!r} entry, only {list(state)}")
         slot.check(state[slot.key], param, options.state)
-    tensors = [state[slot.key] for slot in form]
-    if len({(x.shape, x.device, getattr(x, "placements", None)) for x in tensors}) > 1:
-        raise ValueError(f"{form[0].key} and {form[1].key} differ in shape, device or placements")
+    tensors = [state[slot.key] for slot in moments]
+    if len({(tensor.shape, tensor.device, getattr(tensor, "placements", None)) for tensor in tensors}) > 1:
+        raise ValueError(f"{moments[0].key} and {moments[1].key} differ in shape, device or placements")
     return tensors
 
 
 def pack(m: Tensor, v: Tensor) -> list[Tensor]:
-    """Round to the nearest code.
+    """Pack the first moment `m` and the second moment `v`, rounding to the nearest code.
 
-    A single rounding has no bias that could build up, and this has half the largest error of a stochastic
-    one.
+    A step rounds stochastically so that no bias builds up. A single rounding has no such risk, and rounding
+    to nearest halves its largest error.
     """
     bits = torch.full((), packing.TO_NEAREST, dtype=torch.int64, device=m.device)
     return [packing.pack(TENSOR_OPS, m.float(), v.float(), bits)]
@@ -87,9 +86,10 @@ def _unpack(packed: Tensor) -> Sequence[Tensor]:
     return packing.unpack(TENSOR_OPS, packed)
 
 
-def _in_pieces(
+def _convert_in_pieces(
     convert: Callable[..., Sequence[Tensor]], sources: Sequence[Tensor], targets: Sequence[Tensor]
 ) -> None:
+    """Write `convert(*sources)` into `targets`, halving all of them until the pieces are small enough."""
     first = sources[0]
     if first.numel() <= PIECE_ELEMENTS:
         for target, values in zip(targets, convert(*sources)):
@@ -97,4 +97,4 @@ def _in_pieces(
         return
     outermost = next(dim for dim in memory.memory_order(first) if first.shape[dim] > 1)
     for halves in zip(*[tensor.chunk(2, outermost) for tensor in (*sources, *targets)]):
-        _in_pieces(convert, halves[: len(sources)], halves[len(sources) :])
+        _convert_in_pieces(convert, halves[: len(sources)], halves[len(sources) :])
