@@ -20,7 +20,15 @@ from adamite.kernels.safeguards import Safeguards
 from adamite.maths.formats.slots import PACKED, STEP
 from adamite.maths.rule import Rule, rule_of
 from adamite.maths.tracing.groups import Group
-from adamite.optimizers import arguments, checkpoints, compiled_step, safeguard_settings, step, values
+from adamite.optimizers import (
+    arguments,
+    checkpoints,
+    compiled_step,
+    safeguard_settings,
+    saved_groups,
+    step,
+    values,
+)
 from adamite.optimizers.runtime import RuntimeState
 from adamite.optimizers.values import Check
 from adamite.state import group_metadata, legacy, masters
@@ -254,7 +262,7 @@ class Optimizer(_torch.Optimizer):
         vars(runtime).update(vars(self).pop("_reported", {}))
         runtime.preserved_dtypes = vars(self).pop("_preserved", runtime.preserved_dtypes)
         runtime.is_trained = vars(self).pop("_is_trained", False)
-        runtime.has_stepped = group_metadata.highest_count(self.state.values()) > 0
+        runtime.has_stepped = group_metadata.highest_step(self.state.values()) > 0
         self._set_group_kind()
         if "differentiable" not in self._group_keys:
             del self.defaults["differentiable"]  # torch's `__setstate__` has just added it.
@@ -342,7 +350,7 @@ class Optimizer(_torch.Optimizer):
     def _read_saved_group(self, saved: Group, states: list[Any], live: Group) -> tuple[Group, list[Any]]:
         """Translate a saved group and its states from another package's format, or refuse them."""
         states = legacy.with_step(states, saved.get(STEP.key))  # Many packages count in the group.
-        checkpoints.refuse_another_algorithm(self, saved, states, live)
+        saved_groups.refuse_another_algorithm(self, saved, states, live)
         return saved, states
 
     def _warnings_for_loaded_group(self, index: int, saved: Group, loaded: Group, live: Group) -> list[str]:

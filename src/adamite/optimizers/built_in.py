@@ -36,7 +36,7 @@ class BuiltInOptimizer(Optimizer):
         return arguments.checks_for(keys, for_checkpoint) | dict(self._setting_checks)
 
     def _warnings_for_loaded_group(self, index: int, saved: Group, loaded: Group, live: Group) -> list[str]:
-        return [*foreign.changes(index, saved, loaded, live)]
+        return foreign.weight_decay_warnings(index, saved, loaded, live)
 
     def _check_groups(self, groups: Sequence[Group]) -> None:
         super()._check_groups(groups)

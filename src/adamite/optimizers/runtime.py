@@ -11,8 +11,8 @@ from adamite.engine.planner import Planner
 from adamite.engine.track_norms import Measured
 from adamite.kernels.batch import Options
 from adamite.optimizers.skip_warning import SkipWatch
-from adamite.state.conform import Preserved
-from adamite.state.partial_loads import Handout
+from adamite.state.conform import PreservedDtypes
+from adamite.state.distributed import SavedVersions
 
 
 class RuntimeState:
@@ -44,9 +44,9 @@ class RuntimeState:
         # True after a real step, or after loading a file that has `ema_steps`. The step by which a
         # distributed checkpoint makes the optimizer create its state is not a real one.
         self.is_trained = False
-        self.preserved_dtypes: Preserved = {}
+        self.preserved_dtypes: PreservedDtypes = {}
         # The last state dict, by which a load can tell what a distributed checkpoint has filled in.
-        self.saved_versions = Handout()
+        self.saved_versions = SavedVersions()
 
         # Under `step_in_backward`, this ends the backward's updates and returns their parameters' `id`s.
         self.finish_backward: Callable[[], Collection[int]] | None = None

@@ -84,7 +84,7 @@ def _state(param: Tensor, state: State, options: Options) -> State:
 
 
 def _copied(value: Any) -> Any:
-    return saved_state.copied(value, None if shards.is_distributed(value) else torch.device("cpu"))
+    return saved_state.copy_value(value, None if shards.is_distributed(value) else torch.device("cpu"))
 
 
 def _refuse_what_torchs_muon_ignores(groups: Sequence[Group]) -> None:

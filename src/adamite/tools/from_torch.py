@@ -45,7 +45,7 @@ def from_torch(optimizer: Optimizer, **options: Any) -> Ours:
     link = forwarding.link_of(theirs)
     kind, settings, groups, _ = source = _resumed(link.notes, theirs) if link else _source(theirs)
     given = [{key: _own(options.get(key, x)) for key, x in group.items()} for group in groups]
-    ours: Ours = kind(list(map(group_metadata.removed, given)), **settings | options)
+    ours: Ours = kind(list(map(group_metadata.decoded, given)), **settings | options)
 
     if isinstance(live := innermost(theirs), Ours) and live._runtime_state.finish_backward is not None:
         raise ValueError(
