@@ -27,7 +27,7 @@ from adamite.optimizers.adam import Adam
 from adamite.optimizers.arguments import UpdateOptions
 from adamite.optimizers.base import Optimizer as Ours
 from adamite.optimizers.sparse_adam import SparseAdam
-from adamite.tools.counterparts import NAMESAKES
+from adamite.tools.from_torch import TORCH_COUNTERPARTS
 
 # What `adamite run` tells the processes of its command. `startup/sitecustomize.py` has these names too.
 OPTIONS_VARIABLE, NOTICES_VARIABLE = "ADAMITE_RUN_OPTIONS", "ADAMITE_RUN_NOTICES"
@@ -62,7 +62,7 @@ def patch(**options: Unpack[UpdateOptions]) -> AbstractContextManager[None]:
     new = _Patch(checked(launched_options() | dict(options)))
     with _lock:
         if not _patches:
-            for theirs in NAMESAKES:
+            for theirs in TORCH_COUNTERPARTS:
                 _original_inits[theirs] = vars(theirs)["__init__"]
                 theirs.__init__ = _replacing_init(theirs)  # type: ignore[misc]
             Optimizer.__subclasses__ = classmethod(subclasses.without_namesakes)  # type: ignore[assignment, method-assign]
@@ -122,12 +122,12 @@ def _patch_for(kind: type[Optimizer], theirs: type[Optimizer]) -> _Patch | None:
 
 
 def _replacing_init(theirs: type[Optimizer]) -> Callable[..., None]:
-    original, ours = _original_inits[theirs], NAMESAKES[theirs]
+    original, ours = _original_inits[theirs], TORCH_COUNTERPARTS[theirs]
 
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         kind: Any = type(self)
         # AdamW's own `__init__` calls Adam's, perhaps just after another thread has applied the patch.
-        is_outermost = theirs is next((base for base in kind.__mro__ if base in NAMESAKES), None)
+        is_outermost = theirs is next((base for base in kind.__mro__ if base in TORCH_COUNTERPARTS), None)
         if isinstance(self, Ours) or not is_outermost or not (active := _patch_for(kind, theirs)):
             return original(self, *args, **kwargs)
 
@@ -172,7 +172,7 @@ def _elements_and_state_bytes(optimizer: Ours) -> tuple[int, int]:
 
 
 def _path(kind: type) -> str:
-    return f"{'torch.optim' if kind in NAMESAKES else kind.__module__}.{kind.__qualname__}"
+    return f"{'torch.optim' if kind in TORCH_COUNTERPARTS else kind.__module__}.{kind.__qualname__}"
 
 
 def _say(message: str) -> None:

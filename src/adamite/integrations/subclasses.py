@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from adamite import _torch
 from adamite.maths import bytecode
 from adamite.optimizers.arguments import NOT_PER_GROUP
-from adamite.tools.counterparts import NAMESAKES
+from adamite.tools.from_torch import TORCH_COUNTERPARTS
 
 # A subclass may well have these attributes for its own loop.
 _SHARED_NAMES = *NOT_PER_GROUP, "grad_norm", "skipped_steps"
@@ -32,7 +32,9 @@ def obstacle(kind: type[Optimizer], theirs: type[Optimizer]) -> str | None:
         return f"its base {others[0]} comes after {theirs.__name__}"
     if type(kind) not in (type, ABCMeta):
         return f"its metaclass {type(kind).__name__} would see the class that the patch derives from it"
-    found = (_obstacle_in(base, NAMESAKES[theirs]) for base in kind.__mro__ if base not in theirs.__mro__)
+    found = (
+        _obstacle_in(base, TORCH_COUNTERPARTS[theirs]) for base in kind.__mro__ if base not in theirs.__mro__
+    )
     return next(filter(None, found), None)
 
 
@@ -168,5 +170,5 @@ def without_namesakes(kind: type) -> list[type]:
     """For `__subclasses__`. LightningCLI finds `AdamW` among those by name, and refuses if there are two."""
     shown: list[type] = []
     for subclass in list[type](type.__subclasses__(kind)):
-        shown += without_namesakes(subclass) if subclass in NAMESAKES.values() else [subclass]
+        shown += without_namesakes(subclass) if subclass in TORCH_COUNTERPARTS.values() else [subclass]
     return shown

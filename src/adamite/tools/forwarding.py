@@ -1,8 +1,9 @@
-"""Making the original of `from_torch` stand for the result.
+"""Making the optimizer that `from_torch` has converted forward everything to the result.
 
-Whatever was given the original before the conversion goes on using it, and none of those can be found from
-it. So the original forwards its attributes. Methods that were bound earlier, and those that Lightning's
-wrappers inherit, are still its old class's. Hooks divert the three of them that would lose the training.
+ Schedulers and wrappers that were given the original go on using it, and the original does not know who they
+are. So it gets a new class that forwards its attributes. Methods that were bound earlier, and those that
+Lightning's wrappers inherit, are still the old class's. Hooks divert the three of them that would lose the
+training: `step`, `state_dict` and `load_state_dict`.
 """
 
 import weakref
@@ -20,23 +21,23 @@ from adamite.maths.tracing.groups import Group
 _LINK = "adamite_link"
 
 
-def link(original: Optimizer, successor: Optimizer, notes: Any) -> None:
-    """From now on `original` stands for `successor`. The link keeps `notes` for the next conversion."""
-    if earlier := link_of(original):
-        earlier.move_on(successor, notes)
+def link(original: Optimizer, result: Optimizer, recipe: Any) -> None:
+    """Make `original` forward to `result` from now on, and keep `recipe` for the next conversion."""
+    if earlier_link := link_of(original):
+        earlier_link.retarget(result, recipe)
         return
-    new = Link(original, successor, notes)
-    _torch.share_hooks(original, successor)
+    new_link = Link(original, result, recipe)
+    _torch.share_hooks(original, result)
     vars(original).update({name: OrderedDict() for name in _torch.HOOKS})
-    original.register_step_pre_hook(new.step)
-    original.register_state_dict_post_hook(new.state_dict)
-    original.register_load_state_dict_pre_hook(new.load_state_dict)
+    original.register_step_pre_hook(new_link.step)
+    original.register_state_dict_post_hook(new_link.state_dict)
+    original.register_load_state_dict_pre_hook(new_link.load_state_dict)
     _torch.set_unscales_in_step(original, False)
-    for name in vars(successor).keys() - _torch.HOOKS:  # This frees the original's state.
+    for name in vars(result).keys() - _torch.HOOKS:  # This frees the original's state.
         vars(original).pop(name, None)
     _torch.mark_as_stepped(original)
-    vars(original)[_LINK] = new
-    original.__class__ = _forwarding(new.kind)
+    vars(original)[_LINK] = new_link
+    original.__class__ = _forwarding_class(new_link.kind)
 
 
 def link_of(optimizer: object) -> "Link | None":
@@ -44,81 +45,86 @@ def link_of(optimizer: object) -> "Link | None":
 
 
 class Link:
-    """It keeps the result alive, because the caller may go on with the original alone."""
+    """The connection from a converted optimizer to its result, with the hooks that divert the old class.
 
-    def __init__(self, original: Optimizer, successor: Optimizer, notes: Any) -> None:
-        self.successor, self.notes = successor, notes
+    It keeps the result alive, because the caller may go on with the original alone.
+    """
+
+    def __init__(self, original: Optimizer, result: Optimizer, recipe: Any) -> None:
+        self.result, self.recipe = result, recipe
         self.kind: Any = type(original)
         self._has_earlier_results = False
-        self._first_list = original.param_groups
-        # A hook cannot cancel the old class's step, so it gives it this optimizer without parameters.
-        # schedulefree's class would refuse a step in another mode.
+        self._original_list = original.param_groups
+        # A hook cannot cancel the old class's step, so `step` hands it an optimizer without parameters.
+        # schedulefree's class refuses to step unless `train_mode` is set.
         group = {**original.defaults, **original.param_groups[0], "params": [], "train_mode": True}
-        self._idle = object.__new__(self.kind)
-        vars(self._idle).update(vars(original), state=defaultdict(dict), param_groups=[group])
-        self._groups = _Groups(original.param_groups, successor)
-        self._first_list[:] = self._groups  # For a scheduler that has kept the list.
+        self._empty_optimizer = object.__new__(self.kind)
+        vars(self._empty_optimizer).update(vars(original), state=defaultdict(dict), param_groups=[group])
+        self._groups = _ForwardingGroups(original.param_groups, result)
+        self._original_list[:] = self._groups  # A scheduler may have kept this list.
 
-    def move_on(self, successor: Optimizer, notes: Any) -> None:
-        _torch.share_hooks(self.successor, successor)
-        self._groups = _Groups(self._groups.updated(), successor)
-        self._first_list[:] = self._groups
-        self.successor, self.notes, self._has_earlier_results = successor, notes, True
+    def retarget(self, result: Optimizer, recipe: Any) -> None:
+        """Forward to the result of a further conversion."""
+        _torch.share_hooks(self.result, result)
+        self._groups = _ForwardingGroups(self._groups.synced(), result)
+        self._original_list[:] = self._groups
+        self.result, self.recipe, self._has_earlier_results = result, recipe, True
 
     def groups(self) -> list[Group]:
-        """A scheduler drives the results of earlier conversions too, for as long as they are in use."""
-        return self._groups.updated() if self._has_earlier_results else self.successor.param_groups
+        """Return the original's groups. Writes to them also reach earlier results, which may be in use."""
+        return self._groups.synced() if self._has_earlier_results else self.result.param_groups
 
     @_torch.outside_dynamo
     def step(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        loss = _torch.step_without_global_hooks(self.successor, args[1:], kwargs)
-        return (self._idle,), {"closure": lambda: loss}
+        """Step the result, then make the old class's step do nothing but return the loss."""
+        loss = _torch.step_without_global_hooks(self.result, args[1:], kwargs)
+        return (self._empty_optimizer,), {"closure": lambda: loss}
 
     def state_dict(self, _: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        return self.successor.state_dict()
+        return self.result.state_dict()
 
     def load_state_dict(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        self.successor.load_state_dict(saved)
-        # The old class's loader goes on. It gets no state, and what it makes of the groups is dropped.
+        self.result.load_state_dict(saved)
+        # The old class's loader still runs. It gets no state, and this `__setstate__` discards its groups.
         vars(optimizer)["__setstate__"] = lambda _: vars(optimizer).pop("__setstate__")
-        groups = [x | {"params": [*map(id, x["params"])]} for x in self.successor.param_groups]
+        groups = [group | {"params": [*map(id, group["params"])]} for group in self.result.param_groups]
         return {"state": {}, "param_groups": groups}
 
 
 class _Forwarding:
-    """Every attribute is the result's, but for those that only the original has."""
+    """The methods of a converted optimizer. They forward each attribute that it does not have itself."""
 
     def __getattribute__(self, name: str) -> Any:
-        own = object.__getattribute__(self, "__dict__")
-        if name in own or name in ("__dict__", "__reduce_ex__", "__setstate__"):
+        attributes = object.__getattribute__(self, "__dict__")
+        if name in attributes or name in ("__dict__", "__reduce_ex__", "__setstate__"):
             return object.__getattribute__(self, name)
-        link: Link = own[_LINK]
+        link: Link = attributes[_LINK]
         if name == "__class__":  # Lightning's wrappers derive from this.
             return link.kind
         if name == "optimizer":  # As in a wrapper, so that Adamite's functions find the result.
-            return link.successor
+            return link.result
         if name == "param_groups":
             return link.groups()
         try:
-            return getattr(link.successor, name)
+            return getattr(link.result, name)
         except AttributeError:
             return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "param_groups":
-            value = [x.counterpart() if isinstance(x, _Group) else x for x in value]
-        # A method that is assigned mostly wraps the one that was there, and so calls the result's.
+            value = [group.target() if isinstance(group, _ForwardingGroup) else group for group in value]
+        # An assigned method stays on the original. It usually wraps the old one, and so calls the result's.
         if name in vars(self) or callable(value):
             vars(self)[name] = value
         else:
-            setattr(vars(self)[_LINK].successor, name, value)
+            setattr(vars(self)[_LINK].result, name, value)
 
     def __delattr__(self, name: str) -> None:
-        object.__delattr__(self if name in vars(self) else vars(self)[_LINK].successor, name)
+        object.__delattr__(self if name in vars(self) else vars(self)[_LINK].result, name)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """Its copy is the result's copy, and the same object if both are copied together."""
-        return getitem, ([vars(self)[_LINK].successor], 0)
+        """Copy or pickle as the result, so that copying both together gives one object."""
+        return getitem, ([vars(self)[_LINK].result], 0)
 
     def __setstate__(self, state: Any) -> None:
         raise RuntimeError(
@@ -128,55 +134,64 @@ class _Forwarding:
 
 
 @cache
-def _forwarding(kind: type) -> Any:
-    """With `_Forwarding` as a second base, Python might refuse to give an existing object this class."""
-    methods = {name: x for name, x in vars(_Forwarding).items() if callable(x)}
+def _forwarding_class(kind: type) -> Any:
+    """Derive a class from `kind` that has the methods of `_Forwarding`.
+
+     The methods are copied, because Python may refuse to assign `__class__` if `_Forwarding` is a second
+    base.
+    """
+    methods = {name: member for name, member in vars(_Forwarding).items() if callable(member)}
     return type(f"Converted{kind.__name__}", (kind,), methods | {"__module__": __name__})
 
 
-class _Group(dict[str, Any]):
-    """Reads come from the successor's group, which a load replaces. Writes reach both."""
+class _ForwardingGroup(dict[str, Any]):
+    """A group of the original. It reads from the result's group, and writes to that and to the older one.
 
-    def __init__(self, earlier: Group, successor: Optimizer, index: int) -> None:
-        super().__init__(successor.param_groups[index])
-        self._earlier, self._successor, self._index = earlier, weakref.ref(successor), index
+    The result's group is looked up by its index each time, because a load replaces it.
+    """
 
-    def counterpart(self) -> Group:
-        successor = self._successor()
-        groups = [] if successor is None else successor.param_groups
+    def __init__(self, earlier: Group, result: Optimizer, index: int) -> None:
+        super().__init__(result.param_groups[index])
+        self._earlier, self._result, self._index = earlier, weakref.ref(result), index
+
+    def target(self) -> Group:
+        result = self._result()
+        groups = [] if result is None else result.param_groups
         return groups[self._index] if self._index < len(groups) else {}
 
     def __getitem__(self, key: str) -> Any:
-        counterpart = self.counterpart()
-        return counterpart[key] if key in counterpart else super().__getitem__(key)
+        target = self.target()
+        return target[key] if key in target else super().__getitem__(key)
 
     def __setitem__(self, key: str, value: Any) -> None:
         super().__setitem__(key, value)
         self._earlier[key] = value  # This reaches the result of an earlier conversion.
-        self.counterpart()[key] = value
+        self.target()[key] = value
 
-    # dict's own would go round the two above.
+    # dict's versions of these would bypass `__getitem__` and `__setitem__`.
     get, setdefault, update = MutableMapping.get, MutableMapping.setdefault, MutableMapping.update  # type: ignore[assignment]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self.items()),)
 
 
-class _Groups(list[Group]):
-    def __init__(self, groups: list[Group], successor: Optimizer) -> None:
-        super().__init__(_Group(group, successor, index) for index, group in enumerate(groups))
-        self._successor = successor
+class _ForwardingGroups(list[Group]):
+    """The original's `param_groups`. Appending to it adds a group to the result."""
 
-    def updated(self) -> "_Groups":
-        """Itself, with as many groups as the successor now has."""
-        groups = self._successor.param_groups
+    def __init__(self, groups: list[Group], result: Optimizer) -> None:
+        super().__init__(_ForwardingGroup(group, result, index) for index, group in enumerate(groups))
+        self._result = result
+
+    def synced(self) -> "_ForwardingGroups":
+        """Resize this list to the result's current number of groups, and return it."""
+        groups = self._result.param_groups
         self[len(groups) :] = []
-        self.extend([_Group({}, self._successor, index) for index in range(len(self), len(groups))])
+        self.extend([_ForwardingGroup({}, self._result, index) for index in range(len(self), len(groups))])
         return self
 
     def append(self, group: Group) -> None:
-        self._successor.add_param_group(group)
-        self.updated()
+        self._result.add_param_group(group)
+        self.synced()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return list, (self._successor.param_groups,)
+        return list, (self._result.param_groups,)

@@ -1,4 +1,8 @@
-"""Turning an optimizer that a framework has built into Adamite's."""
+"""`from_torch`, which converts an optimizer that a framework has built into Adamite's.
+
+ It builds the counterpart class with the same settings and loads the state into it. `forwarding.py` then
+makes the original forward to the result.
+"""
 
 import warnings
 from contextlib import AbstractContextManager, nullcontext
@@ -6,23 +10,44 @@ from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim import Optimizer
 
 from adamite import _torch
+from adamite.engine.listing import listings, params_in
 from adamite.maths.modifiers import MODIFIERS
 from adamite.maths.tracing.groups import Group
-from adamite.optimizers import arguments
-from adamite.optimizers.base import Optimizer as Ours
-from adamite.optimizers.base import innermost
-from adamite.state import group_metadata
-from adamite.tools import counterparts, forwarding
-from adamite.tools.counterparts import NAMESAKES
+from adamite.optimizers import ademamix, arguments
+from adamite.optimizers.adam import Adam, AdamW
+from adamite.optimizers.base import Optimizer, innermost
+from adamite.optimizers.lion import Lion
+from adamite.optimizers.muon import Muon
+from adamite.optimizers.nadam import NAdam
+from adamite.optimizers.radam import RAdam
+from adamite.optimizers.schedule_free import AdamWScheduleFree
+from adamite.optimizers.sparse_adam import SparseAdam
+from adamite.state import bitsandbytes, group_metadata
+from adamite.tools import forwarding
+
+# Adamite's class for each of torch's. Only the exact type counts: a subclass may compute something else.
+TORCH_COUNTERPARTS: dict[type, Any] = {
+    getattr(torch.optim, ours.__name__): ours for ours in (Adam, AdamW, NAdam, RAdam, SparseAdam, Muon)
+}
+# The keys are paths, so that these packages need not be imported. A module stands for all of its classes.
+_THIRD_PARTY_COUNTERPARTS: dict[str, Any] = {
+    "bitsandbytes.optim.adam": AdamW,  # Its Adam has decoupled weight decay too.
+    "bitsandbytes.optim.adamw": AdamW,
+    "bitsandbytes.optim.ademamix": ademamix.AdEMAMix,
+    "lion_pytorch.lion_pytorch.Lion": Lion,
+    "pytorch_optimizer.optimizer.ademamix.AdEMAMix": ademamix.AdEMAMix,
+    "schedulefree.adamw_schedulefree.AdamWScheduleFree": AdamWScheduleFree,
+    "timm.optim.adamw.AdamWLegacy": AdamW,
+    "timm.optim.lion.Lion": Lion,
+}
 
 
-def from_torch(optimizer: Optimizer, **options: Any) -> Ours:
-    """Adamite's counterpart of a torch optimizer, with the same groups, settings, hooks and state.
+def from_torch(optimizer: torch.optim.Optimizer, **options: Any) -> Optimizer:
+    """Return Adamite's counterpart of a torch optimizer, with the same groups, settings, hooks and state.
 
-    From then on the original stands for the result, so a scheduler or a wrapper that holds it drives, steps,
+    From then on the original forwards to the result, so a scheduler or wrapper that holds it drives, steps,
     saves and loads the result. Converting it again goes on from the result's state, with the new options in
     place of the old.
 
@@ -41,121 +66,158 @@ def from_torch(optimizer: Optimizer, **options: Any) -> Ours:
         >>> from_torch(theirs, ema_decay=0.999).param_groups[0]["eps"]
         1e-05
     """
-    theirs = _original_in(optimizer)
-    link = forwarding.link_of(theirs)
-    kind, settings, groups, _ = source = _resumed(link.notes, theirs) if link else _source(theirs)
-    given = [{key: _own(options.get(key, x)) for key, x in group.items()} for group in groups]
-    ours: Ours = kind(list(map(group_metadata.removed, given)), **settings | options)
+    original = _unwrap_to_original(optimizer)
+    link = forwarding.link_of(original)
+    recipe = _next_recipe(link.recipe, original) if link else _first_recipe(original)
+    groups = [
+        {key: _copy_if_list(options.get(key, value)) for key, value in group.items()}
+        for group in recipe.groups
+    ]
+    result: Optimizer = recipe.kind(list(map(group_metadata.removed, groups)), **recipe.settings | options)
+    _check_convertible(original, options)
+    _move_state(original, result, groups)
+    forwarding.link(
+        original, result, recipe._replace(groups=[*map(dict, recipe.groups)], options=(*options,))
+    )
+    if original is not optimizer:
+        warnings.warn(
+            f"from_torch() returns a bare optimizer, without the {type(optimizer).__name__} that handles "
+            "gradient accumulation and scaling: go on stepping that wrapper, or wrap the result again",
+            stacklevel=2,
+        )
+    return result
 
-    if isinstance(live := innermost(theirs), Ours) and live._runtime_state.finish_backward is not None:
+
+class _Recipe(NamedTuple):
+    """The class and the arguments from which a conversion builds its result, before the caller's options."""
+
+    kind: Any
+    settings: Group
+    groups: list[Group]
+    # The names of the options that the caller gave, which a later conversion has to take back.
+    options: tuple[str, ...] = ()
+
+
+def _check_convertible(original: torch.optim.Optimizer, options: Group) -> None:
+    live = innermost(original)
+    if isinstance(live, Optimizer) and live._runtime_state.finish_backward is not None:
         raise ValueError(
             "from_torch() cannot convert an optimizer that steps in backward; remove() that first"
         )
     if options.get("amsgrad") and any(
-        theirs.state.get(param) and "max_exp_avg_sq" not in theirs.state[param]
-        for group in theirs.param_groups
-        for param in group["params"]
+        listing.state and "max_exp_avg_sq" not in listing.state
+        for listing in listings(original.param_groups, original.state)
     ):
         raise ValueError(
             "from_torch() cannot turn on amsgrad for an optimizer that has stepped without it, because the "
             "running maximum of those steps was not kept"
         )
 
-    saved = ours.state_dict()
-    for listed, group in zip(saved["param_groups"], given):  # torch may have carried a note of ours.
-        listed |= {key: group[key] for key in group.keys() & {group_metadata.EMA_STEPS}}
-    keys = {
-        param: key
-        for group, listed in zip(ours.param_groups, saved["param_groups"])
-        for param, key in zip(group["params"], listed["params"])
-    }
+
+def _move_state(original: torch.optim.Optimizer, result: Optimizer, groups: list[Group]) -> None:
+    """Load the original's state into `result`, which was built from `groups`."""
+    saved = result.state_dict()
+    # If torch's optimizer has loaded a checkpoint of Adamite's, its groups still carry this key.
+    for saved_group, group in zip(saved["param_groups"], groups):
+        saved_group |= {key: group[key] for key in group.keys() & {group_metadata.EMA_STEPS}}
+    saved_keys = dict(zip(params_in(result.param_groups), params_in(saved["param_groups"])))
     # The state of a parameter that has left the groups is left out, and entries under other keys are kept.
     saved["state"] = {
-        keys.get(key, key): state
-        for key, state in theirs.state.items()
-        if key in keys or not isinstance(key, torch.Tensor)
+        saved_keys.get(key, key): state
+        for key, state in original.state.items()
+        if key in saved_keys or not isinstance(key, torch.Tensor)
     }
-    with _keeping_dtypes(theirs):
-        ours.load_state_dict(saved)
-    forwarding.link(theirs, ours, source._replace(groups=[*map(dict, groups)], options=(*options,)))
-    if theirs is not optimizer:
-        warnings.warn(
-            f"from_torch() returns a bare optimizer, without the {type(optimizer).__name__} that sees to "
-            "gradient accumulation and scaling: go on stepping that wrapper, or wrap the result again",
-            stacklevel=2,
-        )
-    return ours
+    with _keeping_dtypes(original):
+        result.load_state_dict(saved)
 
 
-class _Source(NamedTuple):
-    """What a conversion builds its result from, and the names of the options that it puts over that."""
-
-    kind: Any
-    settings: Group
-    groups: list[Group]
-    options: tuple[str, ...] = ()
-
-
-def _original_in(optimizer: Any) -> Any:
-    """Like `innermost`, but it does not go on from a converted optimizer to the result."""
+def _unwrap_to_original(optimizer: Any) -> Any:
+    """Remove wrappers like `innermost`, but do not go on from a converted optimizer to its result."""
     while not forwarding.link_of(optimizer) and innermost(optimizer) is not optimizer:
         optimizer = optimizer.optimizer
     return optimizer
 
 
-def _source(theirs: Optimizer) -> _Source:
-    kind = _namesake(theirs)
-    defaults, groups = theirs.defaults, theirs.param_groups
-    names = {*_torch.constructor_arguments(kind), *MODIFIERS, "maximize", "capturable"}
-    if isinstance(theirs, Ours):
+def _first_recipe(original: torch.optim.Optimizer) -> _Recipe:
+    """Read the recipe from an optimizer that has not been converted before."""
+    kind = _counterpart(original)
+    defaults, groups = original.defaults, original.param_groups
+    accepted_keys = {*_torch.constructor_arguments(kind), *MODIFIERS, "maximize", "capturable"}
+    if isinstance(original, Optimizer):  # `patch` has built it, so its `foreach` and `fused` are only hints.
         hints = dict.fromkeys(defaults.keys() & {"foreach", "fused"})
-        defaults, groups = theirs._unsaved | defaults | hints, [x | hints for x in groups]
-        names |= arguments.OwnOptions.__optional_keys__
-    elif type(theirs) not in NAMESAKES:
-        defaults, *groups = counterparts.settings_of(theirs)
-    settings = {key: value for key, value in defaults.items() if key in names}
+        defaults, groups = original._unsaved | defaults | hints, [group | hints for group in groups]
+        accepted_keys |= arguments.OwnOptions.__optional_keys__
+    elif type(original) not in TORCH_COUNTERPARTS:
+        defaults, *groups = _third_party_groups(original)
+    settings = {key: value for key, value in defaults.items() if key in accepted_keys}
     if isinstance(settings.get("lr"), torch.Tensor):  # A scheduler may have written into it.
-        first = (x.get("initial_lr") for x in groups if x["lr"] is settings["lr"])
-        settings["lr"] = next((lr for lr in first if lr is not None), settings["lr"])
-    return _Source(kind, settings, groups)
+        initial_lrs = (group.get("initial_lr") for group in groups if group["lr"] is settings["lr"])
+        settings["lr"] = next((lr for lr in initial_lrs if lr is not None), settings["lr"])
+    return _Recipe(kind, settings, groups)
 
 
-def _resumed(last: _Source, theirs: Optimizer) -> _Source:
-    """The groups as the last result has them now, with what its options had replaced put back."""
+def _next_recipe(last: _Recipe, original: torch.optim.Optimizer) -> _Recipe:
+    """Make the recipe for converting again: the last result's current groups, without the last options."""
     groups = [
-        {key: x for key, x in now.items() if key not in last.options}
-        | {key: x for key, x in then.items() if key in last.options}
-        for now, then in zip(innermost(theirs).param_groups, chain(last.groups, repeat({})))
+        {key: value for key, value in current_group.items() if key not in last.options}
+        | {key: value for key, value in earlier_group.items() if key in last.options}
+        for current_group, earlier_group in zip(
+            innermost(original).param_groups, chain(last.groups, repeat({}))
+        )
     ]
-    return _Source(last.kind, last.settings, groups)
+    return _Recipe(last.kind, last.settings, groups)
 
 
-def _namesake(optimizer: object) -> Any:
+def _counterpart(optimizer: object) -> Any:
+    """Return Adamite's class that computes what `optimizer` does, or raise TypeError."""
     kind = type(optimizer)
-    if ours := counterparts.of_another_package(kind):
-        return ours
-    if isinstance(optimizer, Ours):
-        # Under `patch`, this is what a script gets that builds torch's class in order to convert it.
-        if kind in NAMESAKES.values() and arguments.PATHS_ARE_HINTS in optimizer._unsaved:
+    if counterpart := _third_party_counterpart(kind):
+        return counterpart
+    if isinstance(optimizer, Optimizer):
+        # Under `patch`, a script that builds torch's class in order to convert it already gets Adamite's.
+        if kind in TORCH_COUNTERPARTS.values() and arguments.PATHS_ARE_HINTS in optimizer._unsaved:
             return kind
         raise TypeError(f"from_torch() was given Adamite's own {kind.__name__}, which needs no converting")
-    if kind not in NAMESAKES:
-        hint = "; a subclass may compute something else" if issubclass(kind, tuple(NAMESAKES)) else ""
+    if kind not in TORCH_COUNTERPARTS:
+        hint = (
+            "; a subclass may compute something else" if issubclass(kind, tuple(TORCH_COUNTERPARTS)) else ""
+        )
         raise TypeError(
             "from_torch() needs torch.optim's Adam, AdamW, NAdam, RAdam, SparseAdam or Muon, or a "
             f"class of another package that Adamite has too, not a {kind.__module__}.{kind.__name__}{hint}"
         )
-    return NAMESAKES[kind]
+    return TORCH_COUNTERPARTS[kind]
 
 
-def _keeping_dtypes(theirs: Optimizer) -> AbstractContextManager[object]:
-    """From torch 2.16 on, a load can leave moments wider than their parameter. They must stay so."""
-    moments = [
-        (p, theirs.state.get(p, {}).get("exp_avg", p)) for g in theirs.param_groups for p in g["params"]
-    ]
-    is_wider = any(moment.itemsize > param.itemsize for param, moment in moments)
+def _keeping_dtypes(original: torch.optim.Optimizer) -> AbstractContextManager[object]:
+    """Keep moments that are wider than their parameter through a load. torch allows those from 2.16 on."""
+    is_wider = any(
+        state.get("exp_avg", param).itemsize > param.itemsize
+        for _, _, _, param, state in listings(original.param_groups, original.state)
+    )
     return getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)(is_wider)
 
 
-def _own(value: Any) -> Any:
+def _copy_if_list(value: Any) -> Any:
     return list(value) if type(value) is list else value
+
+
+def _third_party_counterpart(kind: type) -> Any:
+    """Return Adamite's class for a class of another package, or None if there is none."""
+    path = f"{kind.__module__}.{kind.__qualname__}"
+    return _THIRD_PARTY_COUNTERPARTS.get(path, _THIRD_PARTY_COUNTERPARTS.get(kind.__module__))
+
+
+def _third_party_groups(optimizer: Any) -> list[Group]:
+    """Translate another package's defaults and groups, in that order, with the settings in its attributes."""
+    kind, groups = _third_party_counterpart(type(optimizer)), [optimizer.defaults, *optimizer.param_groups]
+    # In those packages `foreach` chooses the quickest path. In Adamite it would choose a slow one.
+    groups = [{key: value for key, value in group.items() if key != "foreach"} for group in groups]
+    if type(optimizer).__module__.startswith("bitsandbytes."):
+        bitsandbytes.prepare_to_convert(optimizer)
+        return [bitsandbytes.as_torch_group(group, []) for group in groups] if kind is AdamW else groups
+    if kind is ademamix.AdEMAMix:
+        return [group | ademamix.renamed(group) | {"maximize": optimizer.maximize} for group in groups]
+    if getattr(optimizer, "decoupled_wd", False):  # lion-pytorch then divides the decay by its first rate.
+        return [group | {"weight_decay": group["weight_decay"] / groups[0]["lr"]} for group in groups]
+    return groups
