@@ -18,28 +18,28 @@ from adamite.optimizers.base import check_model, innermost
 from adamite.optimizers.schedule_free import AdamWScheduleFree
 from adamite.state import masters
 from adamite.tools import ema, weights
-from adamite.tools.owners import Holdings
+from adamite.tools.owners import ParamOwners
 
 # The names under which the two sets of weights are saved.
-AVERAGE, FLOAT32 = "ema", "float32"
+EMA, FLOAT32 = "ema", "float32"
 
 
-def checked_holdings(model: Module, optimizers: Sequence[Optimizer], caller: str) -> Holdings:
+def checked_owners(model: Module, optimizers: Sequence[Optimizer], caller: str) -> ParamOwners:
     """Raises for what could not be saved, so that a run can be refused as it starts."""
     try:
-        holdings = Holdings([optimizers], caller)
+        owners = ParamOwners([optimizers], caller)
     except TypeError as error:
         raise TypeError(f"{error}. Start the script with `adamite run`, or call adamite.patch()") from None
-    if any(map(_torch.is_fsdp1_shard, holdings.params)):
+    if any(map(_torch.is_fsdp1_shard, owners.params)):
         raise ValueError(f"{caller} cannot gather the weights of FullyShardedDataParallel; use FSDP2")
-    check_model(model, holdings.params)
-    holdings.wait_for_offloaded_state()
-    return holdings
+    check_model(model, owners.params)
+    owners.wait_for_offloaded_state()
+    return owners
 
 
 @contextmanager
-def in_state_dict(name: str, model: Module, holdings: Holdings) -> Iterator[set[Tensor]]:
-    """Within this block, the state dict of the model and of its parts has the `AVERAGE` or `FLOAT32` weights.
+def in_state_dict(name: str, model: Module, owners: ParamOwners) -> Iterator[set[Tensor]]:
+    """Within this block, the state dict of the model and of its parts has the `EMA` or `FLOAT32` weights.
 
     So a framework can save them in its own way. The parameters are not touched, because a change of dtype
     would cut them off from DDP. The copies are on the host, unless they are sharded.
@@ -47,16 +47,16 @@ def in_state_dict(name: str, model: Module, holdings: Holdings) -> Iterator[set[
     Yields:
         The parameters that have such a value, until a state dict has been given it.
     """
-    holdings.refuse_while_ema_is_held()
+    owners.refuse_while_ema_is_held()
     readers: dict[Tensor, Callable[[], Tensor]]
     readers = {
         param: param.detach().float
-        for param in holdings.params
+        for param in owners.params
         if masters.is_narrow(param) and param.requires_grad
     }
-    readers |= holdings.readers(weights.has_master, weights.read_weight)
-    if name == AVERAGE:
-        readers |= holdings.readers(ema.has_average, ema.read_average)
+    readers |= owners.readers(weights.has_master, weights.read_weight)
+    if name == EMA:
+        readers |= owners.readers(ema.has_ema, ema.read_ema)
     values = {
         param: read() if shards.is_distributed(param) else read().cpu() for param, read in readers.items()
     }

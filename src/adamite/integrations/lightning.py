@@ -11,9 +11,9 @@ from torch import Tensor
 
 from adamite.engine import shards
 from adamite.integrations import callbacks
-from adamite.integrations.callbacks import AVERAGE, FLOAT32
+from adamite.integrations.callbacks import EMA, FLOAT32
 from adamite.tools.ema import ema_weights, swapped_in
-from adamite.tools.owners import Holdings, some
+from adamite.tools.owners import ParamOwners, abbreviate
 
 # In front of a key that the module or another callback has taken.
 _PREFIX = "adamite_"
@@ -47,7 +47,7 @@ class EMACallback(Callback):
         self._fingerprint = callbacks.fingerprint(pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        _holdings(trainer)
+        _owners(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # By the end of `fit`, other weights may have taken their place, as those of SWA do.
@@ -88,11 +88,11 @@ class EMACallback(Callback):
     on_validation_end = on_test_end = on_predict_end = _leave
 
     def _from_the_file(self, module: LightningModule) -> AbstractContextManager[None]:
-        average, params = self._loaded[AVERAGE], dict(module.named_parameters())
+        average, params = self._loaded[EMA], dict(module.named_parameters())
         if missing := [key for key, param in params.items() if param.requires_grad and key not in average]:
             raise ValueError(
-                f"the checkpoint's {AVERAGE!r} entry has no {some(missing)}; its keys are "
-                f"{some(list(average))}. To evaluate the file's real weights, leave EMACallback out"
+                f"the checkpoint's {EMA!r} entry has no {abbreviate(missing)}; its keys are "
+                f"{abbreviate(list(average))}. To evaluate the file's real weights, leave EMACallback out"
             )
         readers: dict[Tensor, Callable[[], Tensor]] = {
             param: partial(shards.distribute_like, param, average[key])
@@ -125,12 +125,10 @@ class EMACallback(Callback):
     ) -> None:
         load(checkpoint, *args, **kwargs)
         if not self._is_fitting:
-            found = {
-                name: checkpoint.get(_PREFIX + name, checkpoint.get(name)) for name in (AVERAGE, FLOAT32)
-            }
+            found = {name: checkpoint.get(_PREFIX + name, checkpoint.get(name)) for name in (EMA, FLOAT32)}
             self._loaded = {name: weights for name, weights in found.items() if isinstance(weights, Mapping)}
             self._fingerprint = (
-                callbacks.fingerprint(trainer.lightning_module) if AVERAGE in self._loaded else None
+                callbacks.fingerprint(trainer.lightning_module) if EMA in self._loaded else None
             )
 
 
@@ -169,29 +167,29 @@ class ScheduleFreeCallback(Callback):
                 optimizer.train()
 
 
-def _holdings(trainer: Trainer) -> Holdings:
-    holdings = callbacks.checked_holdings(trainer.lightning_module, trainer.optimizers, "EMACallback")
-    if not holdings.has_ema:
+def _owners(trainer: Trainer) -> ParamOwners:
+    owners = callbacks.checked_owners(trainer.lightning_module, trainer.optimizers, "EMACallback")
+    if not owners.has_ema:
         raise ValueError(
             "EMACallback needs an optimizer with ema_decay: give it to the optimizer, to adamite.patch() or "
             "to `adamite run` as --ema-decay"
         )
-    return holdings
+    return owners
 
 
 def _from_the_optimizer(trainer: Trainer) -> AbstractContextManager[None]:
-    _holdings(trainer)
+    _owners(trainer)
     return ema_weights(trainer.optimizers, trainer.lightning_module)
 
 
 def _exports(trainer: Trainer, saved: Mapping[str, Any] | None) -> dict[str, Mapping[str, Tensor]]:
-    module, holdings = trainer.lightning_module, _holdings(trainer)
+    module, owners = trainer.lightning_module, _owners(trainer)
     # The module may have taken its frozen weights out of the file.
     frozen = {key for key, param in module.named_parameters() if not param.requires_grad}
     left_out = frozen.difference(saved or frozen)
     exports: dict[str, Mapping[str, Tensor]] = {}
-    for name in (AVERAGE, FLOAT32):
-        with callbacks.in_state_dict(name, module, holdings):
+    for name in (EMA, FLOAT32):
+        with callbacks.in_state_dict(name, module, owners):
             values = module.state_dict()
         exports[name] = {key: callbacks.whole(x) for key, x in values.items() if key not in left_out}
     return exports

@@ -16,10 +16,10 @@ from transformers import Trainer, TrainerCallback
 from adamite import _torch
 from adamite.engine import shards
 from adamite.integrations import best_model, callbacks
-from adamite.integrations.callbacks import AVERAGE, FLOAT32
+from adamite.integrations.callbacks import EMA, FLOAT32
 from adamite.optimizers.base import innermost
 from adamite.tools.ema import ema_weights
-from adamite.tools.owners import Holdings
+from adamite.tools.owners import ParamOwners
 
 # What we save is one level down. Resuming, Trainer would load an adapter that lay higher as a further one.
 _FOLDER = "adamite"
@@ -45,7 +45,7 @@ class WeightsCallback(TrainerCallback):
     def on_train_begin(self, *event: Any, **given: Any) -> None:
         # Trainer has no event before an evaluation, after one that fails, or for a save on pre-emption.
         trainer: Any = _torch.calling(Trainer)
-        _holdings(trainer)
+        _owners(trainer)
         fsdp = trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin
         if fsdp and "FULL_STATE_DICT" not in str(fsdp.state_dict_type):
             raise ValueError("WeightsCallback saves whole models, so FSDP needs FULL_STATE_DICT")
@@ -73,7 +73,7 @@ class WeightsCallback(TrainerCallback):
         if trainer.args.load_best_model_at_end and (best := trainer.state.best_model_checkpoint):
             files = Path(best, _FOLDER, _BEST_MODEL_FILE), Path(best, "optimizer.pt")
             best_model.follow_new_parameters(innermost(trainer.optimizer), trainer.model, self._names)
-            best_model.restore(_holdings(trainer).ours[0], next(filter(Path.exists, files), None))
+            best_model.restore(_owners(trainer).optimizers[0], next(filter(Path.exists, files), None))
         self._names, self._mark = {}, callbacks.fingerprint(trainer.model)
 
     def _applies(self, trainer: Any) -> bool:
@@ -92,7 +92,7 @@ class WeightsCallback(TrainerCallback):
         return False
 
     def _enter(self, trainer: Any) -> None:
-        if self._applies(trainer) and _holdings(trainer).has_ema:
+        if self._applies(trainer) and _owners(trainer).has_ema:
             block = ExitStack()
             block.enter_context(ema_weights(trainer.optimizer, trainer.model))
             self._block = block
@@ -127,8 +127,8 @@ class WeightsCallback(TrainerCallback):
                 self._enter(trainer)
 
 
-def _holdings(trainer: Any) -> Holdings:
-    return callbacks.checked_holdings(trainer.model, [trainer.optimizer], "WeightsCallback")
+def _owners(trainer: Any) -> ParamOwners:
+    return callbacks.checked_owners(trainer.model, [trainer.optimizer], "WeightsCallback")
 
 
 def _versions(model: Module) -> list[tuple[int, int]]:
@@ -136,9 +136,9 @@ def _versions(model: Module) -> list[tuple[int, int]]:
 
 
 def _export(trainer: Any, save: Callable[..., None], folder: Path) -> None:
-    holdings, args = _holdings(trainer), trainer.args
-    for name in (FLOAT32, AVERAGE) if holdings.has_ema else (FLOAT32,):
-        with callbacks.in_state_dict(name, trainer.model, holdings) as unread:
+    owners, args = _owners(trainer), trainer.args
+    for name in (FLOAT32, EMA) if owners.has_ema else (FLOAT32,):
+        with callbacks.in_state_dict(name, trainer.model, owners) as unread:
             had_values = len(unread)
             save(str(folder / name), _internal_call=True)  # Without this, it would push to the Hub.
             if args.should_save and len(unread) == had_values > 0:
@@ -149,9 +149,9 @@ def _export(trainer: Any, save: Callable[..., None], folder: Path) -> None:
         if args.should_save:
             _widen_config(folder / name / "config.json")
 
-    lacks_file = args.save_only_model or any(map(shards.is_distributed, holdings.params))
+    lacks_file = args.save_only_model or any(map(shards.is_distributed, owners.params))
     if args.load_best_model_at_end and lacks_file and _torch.is_running(Trainer.train):
-        saved = best_model.gathered(holdings.ours[0])
+        saved = best_model.gathered(owners.optimizers[0])
         if args.should_save:
             torch.save(saved, folder / _BEST_MODEL_FILE)
 

@@ -1,1 +1,1 @@
-"""The functions that take an optimizer: conversion, exports, the average of the weights and `explain`."""
+"""The public functions that take an optimizer: conversion, exports, the EMA, `explain` and `statistics`."""

@@ -1,4 +1,4 @@
-"""A table of which parameters take which path."""
+"""`explain`, which tabulates the kernel that each parameter is routed to, and why."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,17 +18,17 @@ _NUMERIC = ("tensors", "elements", "state bytes")
 _NAMES_SHOWN = 3
 
 
-class _Row(NamedTuple):
+class _ParamSize(NamedTuple):
     name: str
     elements: int
     state_bytes: int
 
 
 def explain(optimizer: torch.optim.Optimizer) -> str:
-    """A table of the path each parameter takes, the reason, and the bytes of its state.
+    """Return a table of the path that each parameter takes, the reason, and the bytes of its state.
 
-    A parameter that has been stepped shows the path it last took; any other, the one it would
-    take with an ordinary gradient. Sharded parameters count this rank's part.
+    A parameter that has been stepped shows the path that it last took. Any other shows the path that it
+    would take with an ordinary gradient. For a sharded parameter, only this rank's shard is counted.
 
     Examples:
         >>> import adamite
@@ -40,12 +40,14 @@ def explain(optimizer: torch.optim.Optimizer) -> str:
     # ZeRO keeps this rank's optimizer as `optim`, and may itself be wrapped.
     optimizer = getattr(optimizer, "optimizer", optimizer)
     optimizer = unwrapped(getattr(optimizer, "optim", optimizer), "explain")
-    alike: dict[tuple[str, ...], list[_Row]] = defaultdict(list)
-    for key, row in _rows(optimizer):
-        alike[key].append(row)
+    sizes_by_line: dict[tuple[str, ...], list[_ParamSize]] = defaultdict(list)
+    for cells, size in _describe_params(optimizer):
+        sizes_by_line[cells].append(size)
 
-    lines = [_HEADINGS, *((*key, *_totals(rows), _names(rows)) for key, rows in alike.items())]
-    lines.append(("total", "", "", "", "", *_totals([row for rows in alike.values() for row in rows]), ""))
+    lines = [_HEADINGS, *((*cells, *_totals(sizes), _names(sizes)) for cells, sizes in sizes_by_line.items())]
+    lines.append(
+        ("total", "", "", "", "", *_totals([size for sizes in sizes_by_line.values() for size in sizes]), "")
+    )
     widths = [max(map(len, column)) for column in zip(*lines)]
     return "\n".join(
         "  ".join(
@@ -56,15 +58,19 @@ def explain(optimizer: torch.optim.Optimizer) -> str:
     )
 
 
-def _totals(rows: list[_Row]) -> tuple[str, ...]:
-    return f"{len(rows):,}", f"{sum(r.elements for r in rows):,}", f"{sum(r.state_bytes for r in rows):,}"
+def _totals(sizes: list[_ParamSize]) -> tuple[str, ...]:
+    totals = len(sizes), sum(size.elements for size in sizes), sum(size.state_bytes for size in sizes)
+    return tuple(f"{total:,}" for total in totals)
 
 
-def _names(rows: list[_Row]) -> str:
-    return ", ".join(row.name for row in rows[:_NAMES_SHOWN]) + (", ..." if len(rows) > _NAMES_SHOWN else "")
+def _names(sizes: list[_ParamSize]) -> str:
+    return ", ".join(size.name for size in sizes[:_NAMES_SHOWN]) + (
+        ", ..." if len(sizes) > _NAMES_SHOWN else ""
+    )
 
 
-def _rows(optimizer: Optimizer) -> Iterator[tuple[tuple[str, ...], _Row]]:
+def _describe_params(optimizer: Optimizer) -> Iterator[tuple[tuple[str, ...], _ParamSize]]:
+    """Yield each parameter's first five cells, which decide its line of the table, and its size."""
     runtime = optimizer._runtime_state
     labels = [
         str(group["param_names"][index] if index < len(group.get("param_names", ())) else index)
@@ -77,6 +83,6 @@ def _rows(optimizer: Optimizer) -> Iterator[tuple[tuple[str, ...], _Row]]:
             path, reason = route.kernel.name, route.reason
         else:
             path, reason = predict_route(param, state, options, group)
-        size = sum(shards.local(x).nbytes for x in state.values() if isinstance(x, Tensor))
-        key = (str(group_id), path, reason, str(param.dtype).removeprefix("torch."), str(local.device))
-        yield key, _Row(labels[position], 0 if is_lazy(param) else local.numel(), size)
+        state_bytes = sum(shards.local(value).nbytes for value in state.values() if isinstance(value, Tensor))
+        cells = (str(group_id), path, reason, str(param.dtype).removeprefix("torch."), str(local.device))
+        yield cells, _ParamSize(labels[position], 0 if is_lazy(param) else local.numel(), state_bytes)

@@ -1,20 +1,19 @@
-"""Creating an optimizer's state without a step."""
+"""`init_state`, which creates an optimizer's state without a step."""
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.optim import Optimizer
 
 from adamite.engine.checks import check_options
 from adamite.engine.listing import listings, named
 from adamite.kernels.batch import ParameterError
-from adamite.optimizers.base import Optimizer as Ours
-from adamite.optimizers.base import unwrapped
+from adamite.optimizers.base import Optimizer, unwrapped
 from adamite.state.conform import PendingStates
 
 
-def init_state(optimizer: Optimizer) -> None:
+def init_state(optimizer: torch.optim.Optimizer) -> None:
     """Allocate the state of every parameter that requires a gradient, without a step.
 
     Training then goes on exactly as it would have. State that exists is kept. Call this before a new
@@ -35,8 +34,8 @@ def init_state(optimizer: Optimizer) -> None:
     allocate(unwrapped(optimizer, "init_state"), lambda param: param.requires_grad)
 
 
-def allocate(optimizer: Ours, is_wanted: Callable[[Tensor], bool]) -> None:
-    """Give the wanted parameters the state that a step would, or raise and give it to none."""
+def allocate(optimizer: Optimizer, is_wanted: Callable[[Tensor], bool]) -> None:
+    """Give the wanted parameters the state that a step would. If this raises, no state has changed."""
     runtime = optimizer._runtime_state
     pending = PendingStates(runtime.preserved_dtypes, runtime.has_stepped)
     try:
@@ -45,8 +44,8 @@ def allocate(optimizer: Ours, is_wanted: Callable[[Tensor], bool]) -> None:
                 if is_lazy(param):
                     raise ParameterError(position, "it has no shape yet; run the model once first")
                 check_options(options := optimizer._options_for_group(group))
-                new = pending.ensure_state(param, state, options, group, position)
-                new.update(optimizer._finish_loaded_state(new, param))
+                new_state = pending.ensure_state(param, state, options, group, position)
+                new_state.update(optimizer._finish_loaded_state(new_state, param))
     except ParameterError as error:
         raise named(optimizer.param_groups, error) from None
     pending.commit(optimizer.state)
