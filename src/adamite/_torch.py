@@ -314,7 +314,7 @@ def is_flattened(param: Tensor) -> bool:
     return is_fsdp1_shard(param) or ("deepspeed" in sys.modules and _is_called_from(*flatteners))
 
 
-def calling(kind: type[Caller]) -> Caller:
+def find_caller(kind: type[Caller]) -> Caller:
     """The innermost object of this class whose method is running. Trainer gives no callback itself."""
     objects = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
     return next(x for x in objects if isinstance(x, kind))

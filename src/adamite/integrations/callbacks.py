@@ -1,7 +1,10 @@
-"""What the callbacks for Lightning and for Transformers share."""
+"""The parts that the callbacks for Lightning and for Transformers share.
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+Both evaluate with the EMA, and save the EMA and the float32 weights beside the framework's own checkpoint.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,14 +21,51 @@ from adamite.optimizers.base import check_model, innermost
 from adamite.optimizers.schedule_free import AdamWScheduleFree
 from adamite.state import masters
 from adamite.tools import ema, weights
-from adamite.tools.owners import ParamOwners
+from adamite.tools.owners import ParamOwners, Readers
 
 # The names under which the two sets of weights are saved.
 EMA, FLOAT32 = "ema", "float32"
 
 
+class EMASwapper:
+    """The base of a callback that swaps the EMA into the model at one event and out again at a later one."""
+
+    # The open block, while the EMA is in the model.
+    _swap: ExitStack | None = None
+
+    def _ema_block(self, trainer: Any) -> AbstractContextManager[None] | None:
+        """Return a block in which the model has the EMA, or None if these weights have no EMA."""
+        raise NotImplementedError
+
+    def _swap_in(self, trainer: Any) -> None:
+        if (block := self._ema_block(trainer)) is not None:
+            swap = ExitStack()
+            swap.enter_context(block)
+            self._swap = swap
+
+    def _swap_out(self, trainer: Any) -> None:
+        if self._swap is not None:
+            swap, self._swap = self._swap, None
+            swap.close()
+            self._after_swap_out(trainer)
+
+    def _after_swap_out(self, trainer: Any) -> None:
+        """Let a subclass look at the model once it has its real weights back."""
+
+    @contextmanager
+    def _real_weights(self, trainer: Any) -> Iterator[None]:
+        """Suspend the swap for a block, because a framework may save in the middle of an evaluation."""
+        was_swapped = self._swap is not None
+        self._swap_out(trainer)
+        try:
+            yield
+        finally:
+            if was_swapped:
+                self._swap_in(trainer)
+
+
 def checked_owners(model: Module, optimizers: Sequence[Optimizer], caller: str) -> ParamOwners:
-    """Raises for what could not be saved, so that a run can be refused as it starts."""
+    """Index the optimizers' parameters. Raise if they cannot be saved, so that a run fails as it starts."""
     try:
         owners = ParamOwners([optimizers], caller)
     except TypeError as error:
@@ -38,18 +78,17 @@ def checked_owners(model: Module, optimizers: Sequence[Optimizer], caller: str) 
 
 
 @contextmanager
-def in_state_dict(name: str, model: Module, owners: ParamOwners) -> Iterator[set[Tensor]]:
-    """Within this block, the state dict of the model and of its parts has the `EMA` or `FLOAT32` weights.
+def substitute_in_state_dict(name: str, model: Module, owners: ParamOwners) -> Iterator[set[Tensor]]:
+    """Make the state dicts of the model and of its submodules return the `EMA` or the `FLOAT32` weights.
 
-    So a framework can save them in its own way. The parameters are not touched, because a change of dtype
-    would cut them off from DDP. The copies are on the host, unless they are sharded.
+    Within the block, a framework can thus save those in its own way. The parameters are not touched, because
+    a change of dtype would cut them off from DDP. The copies are on the host, unless they are sharded.
 
     Yields:
-        The parameters that have such a value, until a state dict has been given it.
+        The parameters whose substitute no state dict has returned yet. The set shrinks as they are read.
     """
     owners.refuse_while_ema_is_held()
-    readers: dict[Tensor, Callable[[], Tensor]]
-    readers = {
+    readers: Readers = {
         param: param.detach().float
         for param in owners.params
         if masters.is_narrow(param) and param.requires_grad
@@ -75,14 +114,14 @@ def in_state_dict(name: str, model: Module, owners: ParamOwners) -> Iterator[set
         yield unread
 
 
-def schedule_free(optimizers: Sequence[Any]) -> list[AdamWScheduleFree]:
-    return [x for x in map(innermost, optimizers) if isinstance(x, AdamWScheduleFree)]
+def schedule_free_optimizers(optimizers: Sequence[Any]) -> list[AdamWScheduleFree]:
+    return [inner for inner in map(innermost, optimizers) if isinstance(inner, AdamWScheduleFree)]
 
 
 def fingerprint(model: Module) -> list[int]:
-    """It changes when the model gets other weights, to which an average does not belong.
+    """Return a checksum of each weight, to notice when the model gets weights that the EMA is not of.
 
-    It stays when they are moved, widened or written again as they were, which DDP does.
+    The checksums stay the same when the weights are moved, widened or rewritten unchanged, which DDP does.
     """
     shards.reshard(model)
     parts = (
@@ -91,15 +130,15 @@ def fingerprint(model: Module) -> list[int]:
     return [int(as_real(part).float().view(torch.int32).sum()) for part in parts]
 
 
-def whole(value: Any) -> Any:
-    """Every rank has to make this call."""
+def gather_full(value: Any) -> Any:
+    """Gather a DTensor on the host, and return any other value as it is. Every rank has to call this."""
     return value.full_tensor().cpu() if shards.is_distributed(value) else value
 
 
-def wrap(owner: object, method: str, wrapper: Any, trainer: object) -> Any:
-    """Have this one object's method call a callback's `wrapper(trainer, method, …)`.
+def wrap_method(owner: object, method: str, wrapper: Any, trainer: object) -> Any:
+    """Make one object's method call a callback's `wrapper(trainer, original_method, ...)`.
 
-    Returns the callback whose wrapper this one replaces, if there is one.
+    If another callback of the same class has wrapped it, replace that wrapper and return that callback.
     """
     current, earlier = getattr(owner, method), None
     if isinstance(current, partial) and getattr(current.func, "__func__", None) is wrapper.__func__:

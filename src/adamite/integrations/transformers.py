@@ -3,85 +3,93 @@
 import json
 import shutil
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.optim import Optimizer
 from transformers import Trainer, TrainerCallback
 
 from adamite import _torch
 from adamite.engine import shards
-from adamite.integrations import best_model, callbacks
+from adamite.engine.listing import listings
+from adamite.integrations import callbacks
 from adamite.integrations.callbacks import EMA, FLOAT32
+from adamite.maths.formats.slots import SLOTS
 from adamite.optimizers.base import innermost
+from adamite.state.gathering import gatherable
 from adamite.tools.ema import ema_weights
 from adamite.tools.owners import ParamOwners
 
-# What we save is one level down. Resuming, Trainer would load an adapter that lay higher as a further one.
+# The exports go into this subfolder. On resuming, Trainer loads any adapter in a checkpoint's direct
+# subfolders as a further adapter, so they must lie one level deeper.
 _FOLDER = "adamite"
-# For `load_best_model_at_end`, in a checkpoint that has no optimizer.pt.
+# The state that belongs to the weights: the EMA and the masters' extra bits. `load_best_model_at_end` loads
+# only the model, so the callback restores this state.
+_WEIGHT_STATE_KEYS = [key for key, slot in SLOTS.items() if slot.is_disposable]
+# The file that holds that state in a checkpoint without an optimizer.pt.
 _BEST_MODEL_FILE = "best_model_state.pt"
 
 
-class WeightsCallback(TrainerCallback):
-    """Evaluate and predict with the average, if the optimizer has `ema_decay`, and save what Trainer drops.
+class WeightsCallback(TrainerCallback, callbacks.EMASwapper):
+    """Evaluate and predict with the EMA, if the optimizer has `ema_decay`, and save what Trainer drops.
 
     Each checkpoint, and the folder of `save_model`, gets two folders that `from_pretrained` reads:
-    `adamite/ema` with the average, and `adamite/float32` with the weights and their masters' extra bits.
-    `load_best_model_at_end` brings back the best checkpoint's average and extra bits too.
+    `adamite/ema` with the EMA, and `adamite/float32` with the weights and their masters' extra bits.
+    `load_best_model_at_end` brings back the best checkpoint's EMA and extra bits too.
     With `AdamWScheduleFree`, every saved model and the final one hold the weights of its `eval()`.
     """
 
     def __init__(self) -> None:
-        self._block: ExitStack | None = None
         self._names: dict[Tensor, str] = {}
-        # It tells the weights to which the optimizer's average and extra bits belong.
-        self._mark: object = None
+        # The versions or the fingerprint of the weights to which the EMA and the extra bits belong.
+        self._weights_token: object = None
 
-    def on_train_begin(self, *event: Any, **given: Any) -> None:
-        # Trainer has no event before an evaluation, after one that fails, or for a save on pre-emption.
-        trainer: Any = _torch.calling(Trainer)
-        _owners(trainer)
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        # Trainer has no args before an evaluation, after one that fails, or for a save on pre-emption.
+        trainer: Any = _torch.find_caller(Trainer)
+        _owners(trainer)  # This refuses an unsuitable optimizer before any training is lost.
         fsdp = trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin
         if fsdp and "FULL_STATE_DICT" not in str(fsdp.state_dict_type):
-            raise ValueError("WeightsCallback saves whole models, so FSDP needs FULL_STATE_DICT")
-        callbacks.wrap(trainer, "evaluation_loop", self._evaluate, trainer)
-        callbacks.wrap(trainer, "save_model", self._save, trainer)
+            raise ValueError("WeightsCallback saves gather_full models, so FSDP needs FULL_STATE_DICT")
+        callbacks.wrap_method(trainer, "evaluation_loop", self._evaluate, trainer)
+        callbacks.wrap_method(trainer, "save_model", self._save, trainer)
         self._names = {param: name for name, param in trainer.model.named_parameters()}
-        self._mark = _versions(trainer.model)
+        self._weights_token = _versions(trainer.model)
 
-    def on_step_end(self, *event: Any, **given: Any) -> None:
-        # A run that is interrupted has no later event, and a fingerprint takes too long for every step.
-        self._mark = _versions(given["model"])
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        # A run that is interrupted has no later args, and a fingerprint takes too long for every step.
+        self._weights_token = _versions(kwargs["model"])
 
-    def on_epoch_end(self, *event: Any, **given: Any) -> None:
+    def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
         # The end of training would be too late, because Trainer may have loaded its best model by then.
-        self._stop_training(_torch.calling(Trainer))
+        self._switch_to_eval(_torch.find_caller(Trainer))
 
-    def _stop_training(self, trainer: Any) -> None:
-        """Trainer calls a schedule-free optimizer's `train()` for each step, but not `eval()` to save."""
-        for optimizer in callbacks.schedule_free([trainer.optimizer]):
+    def _switch_to_eval(self, trainer: Any) -> None:
+        """Call a schedule-free optimizer's `eval()`. Trainer calls `train()` to step, but nothing to save."""
+        for optimizer in callbacks.schedule_free_optimizers([trainer.optimizer]):
             optimizer.eval()
-            self._mark = _versions(trainer.model)
+            self._weights_token = _versions(trainer.model)
 
-    def on_train_end(self, *event: Any, **given: Any) -> None:
-        trainer: Any = _torch.calling(Trainer)
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        trainer: Any = _torch.find_caller(Trainer)
         if trainer.args.load_best_model_at_end and (best := trainer.state.best_model_checkpoint):
             files = Path(best, _FOLDER, _BEST_MODEL_FILE), Path(best, "optimizer.pt")
-            best_model.follow_new_parameters(innermost(trainer.optimizer), trainer.model, self._names)
-            best_model.restore(_owners(trainer).optimizers[0], next(filter(Path.exists, files), None))
-        self._names, self._mark = {}, callbacks.fingerprint(trainer.model)
+            _follow_new_parameters(innermost(trainer.optimizer), trainer.model, self._names)
+            _restore_weight_state(_owners(trainer).optimizers[0], next(filter(Path.exists, files), None))
+        self._names, self._weights_token = {}, callbacks.fingerprint(trainer.model)
 
     def _applies(self, trainer: Any) -> bool:
-        if not any(isinstance(x, WeightsCallback) for x in trainer.callback_handler.callbacks):
+        """Tell whether the callback is still installed and the optimizer's state belongs to these weights."""
+        if not any(isinstance(callback, WeightsCallback) for callback in trainer.callback_handler.callbacks):
             return False
         if trainer.optimizer is not None and (
             _torch.is_running(Trainer.train)
-            or self._mark in (_versions(trainer.model), callbacks.fingerprint(trainer.model))
+            or self._weights_token in (_versions(trainer.model), callbacks.fingerprint(trainer.model))
         ):
             return True
         warnings.warn(
@@ -91,40 +99,31 @@ class WeightsCallback(TrainerCallback):
         )
         return False
 
-    def _enter(self, trainer: Any) -> None:
+    def _ema_block(self, trainer: Any) -> AbstractContextManager[None] | None:
         if self._applies(trainer) and _owners(trainer).has_ema:
-            block = ExitStack()
-            block.enter_context(ema_weights(trainer.optimizer, trainer.model))
-            self._block = block
+            return ema_weights(trainer.optimizer, trainer.model)
+        return None
 
-    def _leave(self, trainer: Any) -> None:
-        if self._block is not None:
-            block, self._block = self._block, None
-            block.close()
-            self._mark = callbacks.fingerprint(trainer.model)  # An evaluation may have cast the model.
+    def _after_swap_out(self, trainer: Any) -> None:
+        self._weights_token = callbacks.fingerprint(trainer.model)  # An evaluation may have cast the model.
 
     def _evaluate(self, trainer: Any, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._block is not None:
+        if self._swap is not None:
             return evaluate(*args, **kwargs)
-        self._enter(trainer)
+        self._swap_in(trainer)
         try:
             return evaluate(*args, **kwargs)
         finally:
-            self._leave(trainer)
+            self._swap_out(trainer)
 
     def _save(
         self, trainer: Any, save: Callable[..., None], output_dir: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        is_evaluating = self._block is not None
-        self._leave(trainer)
-        try:
+        with self._real_weights(trainer):
             if self._applies(trainer):
-                self._stop_training(trainer)
+                self._switch_to_eval(trainer)
                 _export(trainer, save, Path(output_dir or trainer.args.output_dir, _FOLDER))
             save(output_dir, *args, **kwargs)
-        finally:
-            if is_evaluating:
-                self._enter(trainer)
 
 
 def _owners(trainer: Any) -> ParamOwners:
@@ -132,32 +131,75 @@ def _owners(trainer: Any) -> ParamOwners:
 
 
 def _versions(model: Module) -> list[tuple[int, int]]:
+    """Return a token that changes whenever a parameter is written or replaced, without reading any."""
     return [(id(param), _torch.version(param)) for param in model.parameters()]
 
 
 def _export(trainer: Any, save: Callable[..., None], folder: Path) -> None:
+    """Save the float32 weights and the EMA below `folder`, through Trainer's own `save`."""
     owners, args = _owners(trainer), trainer.args
     for name in (FLOAT32, EMA) if owners.has_ema else (FLOAT32,):
-        with callbacks.in_state_dict(name, trainer.model, owners) as unread:
-            had_values = len(unread)
+        with callbacks.substitute_in_state_dict(name, trainer.model, owners) as unread:
+            substitute_count = len(unread)
             save(str(folder / name), _internal_call=True)  # Without this, it would push to the Hub.
-            if args.should_save and len(unread) == had_values > 0:
-                # A subclass has saved the parameters themselves, which hold other values.
+            if args.should_save and len(unread) == substitute_count > 0:
+                # A subclass of Trainer has saved the parameters without a state dict, and so the wrong values.
                 shutil.rmtree(folder / name, ignore_errors=True)
                 (folder / name).mkdir(parents=True)
                 torch.save(trainer.model.state_dict(), folder / name / "pytorch_model.bin")
         if args.should_save:
             _widen_config(folder / name / "config.json")
 
-    lacks_file = args.save_only_model or any(map(shards.is_distributed, owners.params))
-    if args.load_best_model_at_end and lacks_file and _torch.is_running(Trainer.train):
-        saved = best_model.gathered(owners.optimizers[0])
+    lacks_optimizer_file = args.save_only_model or any(map(shards.is_distributed, owners.params))
+    if args.load_best_model_at_end and lacks_optimizer_file and _torch.is_running(Trainer.train):
+        saved = _gather_weight_state(owners.optimizers[0])
         if args.should_save:
             torch.save(saved, folder / _BEST_MODEL_FILE)
 
 
 def _widen_config(file: Path) -> None:
-    """`from_pretrained` casts the weights to the dtype that it finds there. An adapter has no such file."""
+    """Set float32 in a saved config, since `from_pretrained` casts to its dtype. An adapter has none."""
     config = json.loads(file.read_bytes()) if file.exists() else {}
-    if narrow := [key for key in ("dtype", "torch_dtype") if config.get(key) in ("bfloat16", "float16")]:
-        file.write_text(json.dumps(config | dict.fromkeys(narrow, "float32"), indent=2) + "\n")
+    if narrow_keys := [key for key in ("dtype", "torch_dtype") if config.get(key) in ("bfloat16", "float16")]:
+        file.write_text(json.dumps(config | dict.fromkeys(narrow_keys, "float32"), indent=2) + "\n")
+
+
+def _gather_weight_state(optimizer: Optimizer) -> dict[str, Any]:
+    """Return the part of the state dict that `_restore_weight_state` reads. Every rank has to call this."""
+    parts = [
+        {
+            key: callbacks.gather_full(state[key]).to(state[key].dtype)
+            for key in _WEIGHT_STATE_KEYS
+            if key in state
+        }
+        for state in (
+            gatherable(listing.state) for listing in listings(optimizer.param_groups, optimizer.state)
+        )
+    ]
+    return {"state": dict(enumerate(parts))}
+
+
+@torch.no_grad()
+def _restore_weight_state(optimizer: Optimizer, file: Path | None) -> None:
+    """Load the EMA and the extra bits. Drop any that the file lacks, so they restart from the weights."""
+    saved = torch.load(file, map_location="cpu", mmap=True, weights_only=True)["state"] if file else {}
+    for position, _, _, _, state in listings(optimizer.param_groups, optimizer.state):
+        for key in state.keys() & _WEIGHT_STATE_KEYS:
+            value = saved.get(position, {}).get(key)
+            if value is None or value.dtype != state[key].dtype:
+                del state[key]
+            else:
+                state[key].copy_(shards.distribute_like(state[key], value))
+
+
+def _follow_new_parameters(optimizer: Optimizer, model: Module, names: Mapping[Tensor, str]) -> None:
+    """Put the model's current parameters into the optimizer, given the `names` of the old ones.
+
+    PEFT replaces the parameters of a 16-bit adapter when it loads one.
+    """
+    params_by_name = dict(model.named_parameters())
+    for group in optimizer.param_groups:
+        for index, old in enumerate(group["params"]):
+            new = group["params"][index] = params_by_name.get(names.get(old, ""), old)
+            if new is not old and old in optimizer.state:
+                optimizer.state[new] = optimizer.state.pop(old)
