@@ -1,6 +1,7 @@
 """`adamite run`: start a command so that every Python process in it is patched when it imports torch.
 
-The launcher becomes the command, by `exec`. So there is nothing in between to pass signals or a status on.
+ The launcher puts `startup/sitecustomize.py` on PYTHONPATH and replaces itself with the command by `exec`. So
+there is no parent process that would have to pass on signals or the exit status.
 """
 
 import argparse
@@ -16,36 +17,23 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from adamite.integrations import affinity, patching, watcher
+from adamite.optimizers.arguments import OPTIONS, Option, UpdateOptions
 
-_SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-# For each of Adamite's own options: the arguments of its flag.
-FLAGS: dict[str, dict[str, Any]] = {
-    "state_dtype": {
-        "choices": ["packed", "bfloat16", "float32"],
-        "help": "how the two moments are stored; packed takes 2 bytes a parameter where float32 takes 8",
-    },
-    "master_weights": _SWITCH | {"help": "train 16-bit weights in float32, with the extra bits in the state"},
-    "stochastic_rounding": _SWITCH
-    | {"help": "round 16-bit weights and moments without bias, so that small updates add up; on by default"},
-    "offload_state": _SWITCH | {"help": "keep the state of CUDA parameters in pinned host memory"},
-    "sparse": {
-        "choices": ["lazy", "rowwise"],
-        "help": "accept sparse gradients and update only their rows; rowwise has one second moment a row",
-    },
-    "ema_decay": {"type": float, "metavar": "DECAY", "help": "keep a moving average of the weights"},
-    "max_grad_norm": {"type": float, "metavar": "NORM", "help": "clip the norm of all gradients in the step"},
-    "skip_nonfinite": _SWITCH | {"help": "skip a step in which a gradient holds NaN or infinity"},
-    "track_norms": _SWITCH | {"help": "measure each parameter in the step, for adamite.statistics"},
-    "cautious_weight_decay": _SWITCH | {"help": "decay only weights that the update moves towards zero"},
-    "corrected_weight_decay": _SWITCH | {"help": "let the decay follow the square of the schedule (AdamC)"},
-    "caution": _SWITCH | {"help": "update only where the momentum agrees with the gradient"},
-    "clipping_threshold": {
-        "type": float,
-        "metavar": "RMS",
-        "help": "clip each tensor's update (StableAdamW)",
-    },
-    "backend": {"choices": ["triton"], "help": "raise if the GPU kernel cannot be used"},
-}
+
+def _flag_arguments(option: Option) -> dict[str, Any]:
+    """Return the arguments of `add_argument` for an option's flag."""
+    if option.choices:
+        return {"choices": option.choices, "help": option.help}
+    if option.metavar:
+        return {"type": float, "metavar": option.metavar, "help": option.help}
+    return {"action": argparse.BooleanOptionalAction, "help": option.help}
+
+
+# Each option of `patch` has a flag. The help lists them in the order of `UpdateOptions`, but for two.
+_HELP_ORDER = sorted(
+    UpdateOptions.__annotations__, key=lambda key: {"state_dtype": -1, "backend": 1}.get(key, 0)
+)
+FLAGS = {key: _flag_arguments(OPTIONS[key]) for key in _HELP_ORDER}
 _NOTICE = (
     "adamite: nothing was replaced, because the command built none of torch.optim's Adam, AdamW, NAdam, "
     "RAdam, SparseAdam or Muon in a way that Adamite can replace. Check which optimizer its settings choose, "
@@ -54,6 +42,7 @@ _NOTICE = (
 
 
 def main() -> NoReturn:
+    """Parse and check the command line, then run the command."""
     parser = argparse.ArgumentParser("adamite", description="The Adam family for PyTorch.")
     run = parser.add_subparsers(dest="verb", required=True).add_parser(
         "run",
@@ -67,16 +56,16 @@ def main() -> NoReturn:
     for key, flag in FLAGS.items():
         run.add_argument(f"--{key.replace('_', '-')}", **flag)
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND", help="with its own arguments")
-    given = vars(parser.parse_args())
+    parsed = vars(parser.parse_args())
 
-    command = given["command"]
+    command = parsed["command"]
     if command[:1] == ["--"]:
         del command[0]
     if not command:
         run.error("name a command to run, as in: adamite run python train.py")
-    options = patching.launched_options() | {key: given[key] for key in FLAGS if given[key] is not None}
+    options = patching.launched_options() | {key: parsed[key] for key in FLAGS if parsed[key] is not None}
     try:
-        patching.checked(options)
+        patching.check_patch_options(options)
     except (ValueError, RuntimeError) as error:
         run.error(str(error))
     if shutil.which(command[0]) is None:
@@ -84,18 +73,21 @@ def main() -> NoReturn:
         hint = f"; try: adamite run python {command[0]}" if command[0].endswith(".py") else ""
         problem = "not executable" if exists else "command not found"
         run.exit(126 if exists else 127, f"adamite run: {command[0]}: {problem}{hint}\n")
-    _become(command, options)
+    _exec_command(command, options)
 
 
-def _become(command: list[str], options: dict[str, Any]) -> NoReturn:
-    # The first process to replace an optimizer deletes this file. If it is there at the end, it is shown.
+def _exec_command(command: list[str], options: dict[str, Any]) -> NoReturn:
+    """Put the options into the environment, and replace this process with the command."""
+    # The first process to replace an optimizer deletes this file. If it is left at the end, it is printed.
     with tempfile.NamedTemporaryFile("w", prefix="adamite-run-", delete=False) as notice:
         notice.write(_NOTICE)
     _prepend("PYTHONPATH", str(Path(__file__).with_name("startup")))
     _prepend(patching.NOTICES_VARIABLE, notice.name)
     os.environ |= {patching.OPTIONS_VARIABLE: json.dumps(options), "ADAMITE_RUN_PID": str(os.getpid())}
 
-    if sys.platform == "win32":  # It has no real `exec`, and sends Ctrl-C to every process of the console.
+    if (
+        sys.platform == "win32"
+    ):  # Windows has no real `exec`, and sends Ctrl-C to all of a console's processes.
         signal.signal(signal.SIGINT, lambda *_: None)
         status = subprocess.call([shutil.which(command[0]), *command[1:]])
         watcher.show(notice.name)
@@ -108,7 +100,7 @@ def _become(command: list[str], options: dict[str, Any]) -> NoReturn:
     try:
         os.execvp(command[0], command)
     except OSError as error:
-        if error.errno == errno.ENOEXEC:  # A shell runs a script that names no interpreter.
+        if error.errno == errno.ENOEXEC:  # Run a script without a shebang line as a shell would.
             os.execvp("sh", ["sh", shutil.which(command[0]) or command[0], *command[1:]])
         os.unlink(notice.name)
         print(f"adamite run: {command[0]}: {error.strerror}", file=sys.stderr)

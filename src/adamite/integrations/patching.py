@@ -59,7 +59,7 @@ def patch(**options: Unpack[UpdateOptions]) -> AbstractContextManager[None]:
         >>> isinstance(optimizer, adamite.AdamW), optimizer.defaults["state_dtype"]
         (True, 'packed')
     """
-    new = _Patch(checked(launched_options() | dict(options)))
+    new = _Patch(check_patch_options(launched_options() | dict(options)))
     with _lock:
         if not _patches:
             for theirs in TORCH_COUNTERPARTS:
@@ -74,7 +74,7 @@ def launched_options() -> dict[str, Any]:
     return dict(json.loads(os.environ.get(OPTIONS_VARIABLE, "{}")))
 
 
-def checked(options: Mapping[str, Any]) -> dict[str, Any]:
+def check_patch_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those that make a difference. Raises as a constructor would."""
     if unknown := options.keys() - UpdateOptions.__optional_keys__:
         known = ", ".join(UpdateOptions.__annotations__)

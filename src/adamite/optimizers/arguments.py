@@ -1,4 +1,8 @@
-"""The table of options, from which constructors, groups, pickles and loads all follow."""
+"""The table of options, and the functions that apply it to a group.
+
+ `OPTIONS` says how each option is checked, defaulted, saved and offered on the command line. Constructors,
+checkpoints, pickles and the launcher all read it. `values.py` has the checks themselves.
+"""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -18,34 +22,37 @@ from adamite.optimizers.values import Check, choice, flag, number, optional_flag
 
 
 class Saved(Enum):
-    """Whether a state dict has an option, and whose value holds after a load."""
+    """Whether a state dict has an option, and whether a load takes the file's value or the live one."""
 
-    # The file's value holds.
+    # A load takes the file's value.
     ALWAYS = auto()
-    # Saved because torch saves it. It only chooses a path, so the live value holds.
+    # The option is saved because torch saves it. It only chooses a path, so a load keeps the live value.
     BUT_NOT_LOADED = auto()
-    # For options that shape the state. The live value holds if it is set, and otherwise the file's.
-    # A number may be on a schedule, so there the file's holds whenever it has one.
-    # torch.distributed.checkpoint demands every key of the live groups from a file, so one that is
-    # not set must not be a key.
+    # For options that shape the state. A load keeps the live value if it is set, and otherwise takes the
+    # file's. A number may be on a schedule, so a load takes it from any file that has it. An option that is
+    # not set is not a key of the group, because torch.distributed.checkpoint demands every key from a file.
     WHILE_SET = auto()
-    # Kept beside the groups, and in pickles.
+    # The option is kept in the optimizer's `_unsaved`. Pickles have it, and state dicts do not.
     NEVER = auto()
 
 
+# The default of an option that a group must have.
 REQUIRED: Any = object()
 
 
 class Option(NamedTuple):
-    """One row of the table. The engine takes each option under its own name.
+    """The description of one option. Its key in `OPTIONS` is its name in constructors and in groups.
 
     Attributes:
-        check: For values in a constructor, a new group or a checkpoint.
-        default: What it means when a group or a checkpoint lacks the key.
-        saved: For a class whose namesake in torch lacks the key, only `WHILE_SET` is saved.
+        check: Checks and normalises a value from a constructor, a new group or a checkpoint.
+        default: The value for a group or a checkpoint that lacks the key.
+        saved: How it is saved. If torch's class of the same name lacks the key, only `WHILE_SET` saves it.
         per_group: False for an option that looks at all gradients at once.
-        in_every_class: Otherwise a class has it only if its groups or its schema list it.
+        in_every_class: If False, a class has the option only if it is in `_group_keys` or `_optional_keys`.
         check_saved: A milder check for checkpoints, if it needs one.
+        help: The text of its flag in `adamite run --help`.
+        choices: The values of its flag, if it takes one of a few words.
+        metavar: The name of its flag's value, if it takes a number. Any other flag is a switch.
     """
 
     check: Check
@@ -54,14 +61,22 @@ class Option(NamedTuple):
     per_group: bool = True
     in_every_class: bool = False
     check_saved: Check | None = None
+    help: str = ""
+    choices: tuple[str, ...] = ()
+    metavar: str = ""
 
 
-_rate = partial(number, label="learning rate")
-_own = partial(Option, in_every_class=True)
+_learning_rate = partial(number, label="learning rate")
+# An option that changes the update, in the classes that take it.
+_modifier = partial(Option, saved=Saved.WHILE_SET)
+# Options that every class has: those that are saved with the state, and those that only affect a step.
+_state_option = partial(Option, saved=Saved.WHILE_SET, in_every_class=True)
+_step_option = partial(Option, saved=Saved.NEVER, in_every_class=True)
+_SPARSE_MODES, _BACKENDS = ("lazy", "rowwise"), ("triton",)
 
 OPTIONS = {
     # A schedule may have left these two just below zero: OneCycleLR does.
-    "lr": Option(_rate, check_saved=partial(_rate, low=-math.inf)),
+    "lr": Option(_learning_rate, check_saved=partial(_learning_rate, low=-math.inf)),
     "weight_decay": Option(number, check_saved=partial(number, low=-math.inf)),
     "betas": Option(values.betas),
     "eps": Option(partial(number, label="epsilon value")),
@@ -69,24 +84,65 @@ OPTIONS = {
     "amsgrad": Option(flag, False),
     "maximize": Option(flag, False),
     "decoupled_weight_decay": Option(flag, False),
-    "cautious_weight_decay": Option(flag, False, Saved.WHILE_SET),
-    "corrected_weight_decay": Option(flag, False, Saved.WHILE_SET),
-    "caution": Option(flag, False, Saved.WHILE_SET),
-    "clipping_threshold": Option(values.threshold, None, Saved.WHILE_SET),
+    "cautious_weight_decay": _modifier(
+        flag, False, help="decay only weights that the update moves towards zero"
+    ),
+    "corrected_weight_decay": _modifier(
+        flag, False, help="let the decay follow the square of the schedule (AdamC)"
+    ),
+    "caution": _modifier(flag, False, help="update only where the momentum agrees with the gradient"),
+    "clipping_threshold": _modifier(
+        values.threshold, None, metavar="RMS", help="clip each tensor's update (StableAdamW)"
+    ),
     "foreach": Option(optional_flag, None, Saved.BUT_NOT_LOADED),
     "capturable": Option(flag, False, Saved.BUT_NOT_LOADED),
     "differentiable": Option(flag, False, Saved.BUT_NOT_LOADED),
-    "master_weights": _own(flag, False, Saved.WHILE_SET),
-    "stochastic_rounding": _own(optional_flag, None, Saved.WHILE_SET),
-    "state_dtype": _own(values.state_dtype, None, Saved.WHILE_SET),
-    "sparse": _own(partial(choice, among=("lazy", "rowwise")), None, Saved.WHILE_SET),
-    "ema_decay": _own(values.ema_decay, None, Saved.WHILE_SET),
-    "backend": _own(partial(choice, among=("triton",)), None, Saved.NEVER),
-    "offload_state": _own(flag, False, Saved.NEVER),
-    "track_norms": _own(flag, False, Saved.NEVER),
-    "fused": _own(optional_flag, None, Saved.BUT_NOT_LOADED),
-    "max_grad_norm": _own(values.max_grad_norm, None, Saved.NEVER, per_group=False),
-    "skip_nonfinite": _own(flag, False, Saved.NEVER, per_group=False),
+    "master_weights": _state_option(
+        flag, False, help="train 16-bit weights in float32, with the extra bits in the state"
+    ),
+    "stochastic_rounding": _state_option(
+        optional_flag,
+        None,
+        help="round 16-bit weights and moments without bias, so that small updates add up; on by default",
+    ),
+    "state_dtype": _state_option(
+        values.state_dtype,
+        None,
+        choices=("packed", "bfloat16", "float32"),
+        help="how the two moments are stored; packed takes 2 bytes a parameter where float32 takes 8",
+    ),
+    "sparse": _state_option(
+        partial(choice, among=_SPARSE_MODES),
+        None,
+        choices=_SPARSE_MODES,
+        help="accept sparse gradients and update only their rows; rowwise has one second moment a row",
+    ),
+    "ema_decay": _state_option(
+        values.ema_decay, None, metavar="DECAY", help="keep a moving average of the weights"
+    ),
+    "backend": _step_option(
+        partial(choice, among=_BACKENDS),
+        None,
+        choices=_BACKENDS,
+        help="raise if the GPU kernel cannot be used",
+    ),
+    "offload_state": _step_option(
+        flag, False, help="keep the state of CUDA parameters in pinned host memory"
+    ),
+    "track_norms": _step_option(
+        flag, False, help="measure each parameter in the step, for adamite.statistics"
+    ),
+    "fused": Option(optional_flag, None, Saved.BUT_NOT_LOADED, in_every_class=True),
+    "max_grad_norm": _step_option(
+        values.max_grad_norm,
+        None,
+        per_group=False,
+        metavar="NORM",
+        help="clip the norm of all gradients in the step",
+    ),
+    "skip_nonfinite": _step_option(
+        flag, False, per_group=False, help="skip a step in which a gradient holds NaN or infinity"
+    ),
 }
 
 
@@ -145,7 +201,7 @@ class UpdateOptions(OwnOptions, total=False):
 
 
 class AllOptions(UpdateOptions, total=False):
-    """For a class whose signature does not name these arguments of torch's."""
+    """`UpdateOptions` and torch's common arguments, for a class whose signature does not name those."""
 
     maximize: bool
     foreach: bool | None
@@ -162,35 +218,33 @@ NOT_LOADED = tuple(
 NOT_PER_GROUP = tuple(key for key, option in OPTIONS.items() if not option.per_group)
 # The keys of a group that the engine's `Options` have under the same name.
 ENGINE_KEYS = tuple(
-    x for x in (*StateOptions._fields, *Options._fields) if x in OPTIONS and OPTIONS[x].per_group
+    key for key in (*StateOptions._fields, *Options._fields) if key in OPTIONS and OPTIONS[key].per_group
 )
-# Kept with the unsaved options of an optimizer that `patch` has built. Its groups have the script's `foreach`
-# and `fused`, so that a checkpoint means to torch what torch's own would.
+# A key of `_unsaved` that marks an optimizer built by `patch`. Its groups keep the script's `foreach` and
+# `fused`, so that a checkpoint means the same to torch, but those do not restrict Adamite's choice of path.
 PATHS_ARE_HINTS = "paths_are_hints"
-# Kept there too: the constructor's `lr`. A scheduler may write into the tensor that `defaults` has.
+# The key of `_unsaved` for the constructor's `lr`. A scheduler may overwrite a tensor `lr` in `defaults`.
 FIRST_LR = "first_lr"
 
 
 def unsaved_defaults(group_keys: tuple[str, ...]) -> Group:
-    """The options that live beside the groups of a class with these keys."""
+    """Return the defaults of the options that a class with these group keys keeps in `_unsaved`."""
     return {key: value for key, value in IN_EVERY_CLASS.items() if key not in (*group_keys, *SAVED_WHILE_SET)}
 
 
 def first_lr(defaults: Group) -> Group:
+    """Return the `FIRST_LR` entry for `_unsaved`."""
     lr = defaults.get("lr")
     return {FIRST_LR: lr.item() if isinstance(lr, torch.Tensor) and lr.numel() == 1 else lr}
 
 
-def checked(given: Mapping[str, Any], checks: Mapping[str, Check]) -> Group:
-    """`given` with the keys that have a check made plain. Other keys are the user's own."""
-    return {key: checks[key](key, value) if key in checks else value for key, value in given.items()}
+def checked(settings: Mapping[str, Any], checks: Mapping[str, Check]) -> Group:
+    """Return the settings, checked and normalised. A key without a check is the user's, and is kept."""
+    return {key: checks[key](key, value) if key in checks else value for key, value in settings.items()}
 
 
 def without_numpy(group: Group) -> Group:
-    """Turn NumPy values into plain ones.
-
-    A schedule may leave them in a group, and `torch.load` would refuse them.
-    """
+    """Turn a group's NumPy values, which a schedule may leave and `torch.load` refuses, into Python's."""
 
     def plain(value: Any, is_option: bool) -> Any:
         if type(value) in (tuple, list):
@@ -202,16 +256,18 @@ def without_numpy(group: Group) -> Group:
 
 
 def is_set(key: str, value: Any, checks: Mapping[str, Check] | None = None) -> bool:
-    """Whether an option has been given a value that makes a difference.
+    """Tell whether an option has a value that makes a difference.
 
-    An `ema_decay` of 0 has, since a warm-up may start there. So has False, where the default is to decide.
-    That can depend on the class, whose `checks` then show it.
+     An `ema_decay` of 0 counts as set, since a warm-up may start there. False counts for an option whose
+    default, None, lets Adamite decide. Which options those are can depend on the class, and its `checks` show
+    it.
     """
     check = (checks or {}).get(key, OPTIONS[key].check)
     return value is not None and (value is not False or check is optional_flag)
 
 
 def drop_unused_options(group: Group, keys: Iterable[str], checks: Mapping[str, Check]) -> None:
+    """Delete from `group` each of these options that is not set."""
     for key in keys:
         if key in group and not is_set(key, group[key], checks):
             del group[key]
