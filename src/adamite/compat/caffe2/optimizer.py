@@ -1,8 +1,13 @@
+"""`AdamOptimizer`, which turns Caffe2's settings into the options and groups of an ordinary step.
+
+`settings.py` checks the groups, `policies.py` gives the learning rate, and `rules.py` has the updates.
+"""
+
 import warnings
 from collections.abc import Iterable
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +17,7 @@ from adamite import _torch
 from adamite.compat.caffe2 import policies, rules, settings
 from adamite.engine.listing import describe, params_in
 from adamite.kernels import sparse
-from adamite.kernels.batch import Options, ParamTensors, State
+from adamite.kernels.batch import Batch, Options, ParamTensors, State
 from adamite.maths.coefficients import Clock, Hyperparameters
 from adamite.maths.formats.storage import Formats
 from adamite.maths.tracing.groups import Group
@@ -23,8 +28,20 @@ from adamite.optimizers.radam import radam_step_size
 from adamite.optimizers.sparse_adam import sparse_adam_step_size
 from adamite.state.conform import replace_contents
 
-_UNADAPTED = (1.0, 0.0)
-_NOT_FOR_GROUPS = {"weight_decay", "engine", "iter_val", "amsgrad", "maximize"}
+# Keys that a user might expect to work in a group. They are ignored, with a warning.
+_IGNORED_IN_GROUPS = {"weight_decay", "engine", "iter_val", "amsgrad", "maximize"}
+
+
+class _Run(NamedTuple):
+    """Consecutive parameters of one group whose gradients are all dense or all sparse.
+
+    The two kinds follow different formulas, so the engine gets each run as a group of its own. The runs keep
+    the parameters in order, on which an adapted rate depends.
+    """
+
+    positions: list[int]
+    options: Options
+    group: Group
 
 
 class AdamOptimizer(AdamFamily):
@@ -35,7 +52,7 @@ class AdamOptimizer(AdamFamily):
         p ← p − η · √(1 − β₂ᵗ)/(1 − β₁ᵗ) · m / (√v + ε)
 
     Groups hold `alpha` as `lr`, the two betas as `betas` and `epsilon` as `eps`, so torch's
-    schedulers work. A group may be given with either set of names.
+    schedulers work. A group may be defaults with either set of names.
 
     Args:
         params: Tensors, `(name, tensor)` pairs, or dicts that define groups.
@@ -87,7 +104,7 @@ class AdamOptimizer(AdamFamily):
     ) -> None:
         self._warned: set[str] = set()
         self._policy_keywords = kwargs
-        given = {
+        defaults = {
             "alpha": alpha,
             "beta1": beta1,
             "beta2": beta2,
@@ -102,11 +119,13 @@ class AdamOptimizer(AdamFamily):
             "use_smart_decay": use_smart_decay,
             "legacy_quirks": legacy_quirks,
             "iteration": iter_val,
-            "adaption": _UNADAPTED,
+            "adaption": rules.UNADAPTED,
             "frozen": False,
         }
-        AdamFamily.__init__(self, params, settings.renamed(given, {}), {})
-        unused = [key for key in kwargs if key in given or key in self.defaults or not self._in_a_group(key)]
+        AdamFamily.__init__(self, params, settings.with_torch_names(defaults, {}), {})
+        unused = [
+            key for key in kwargs if key in defaults or key in self.defaults or not self._in_a_group(key)
+        ]
         for key in unused + (["engine"] if engine else []):
             self._warn_once(f"{key} is ignored, as it is by Caffe2")
 
@@ -124,15 +143,15 @@ class AdamOptimizer(AdamFamily):
     def add_param_group(self, param_group: Group) -> None:
         if not isinstance(param_group, dict):
             raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
-        group = arguments.checked(settings.renamed(param_group, self.defaults), settings.CHECKS)
+        group = arguments.checked(settings.with_torch_names(param_group, self.defaults), settings.CHECKS)
         group["frozen"] = bool(group.get("lr", self.defaults["lr"]) <= 0)
         if self.param_groups:
             group["iteration"] = self.param_groups[0]["iteration"]
-        keywords = settings.check_together(self._policy_keywords | self.defaults | group)
+        keywords = settings.check_combination(self._policy_keywords | self.defaults | group)
         for key in keywords.zeroed:
-            self._warn_once(f"the policy's {key} is not given, so it is 0, as in Caffe2")
+            self._warn_once(f"the policy's {key} is not defaults, so it is 0, as in Caffe2")
         for key in group.keys() - keywords.used.keys():
-            if key in _NOT_FOR_GROUPS:
+            if key in _IGNORED_IN_GROUPS:
                 self._warn_once(f"{key} is ignored in a group")
             elif policies.KEYWORD.fullmatch(str(key)):
                 self._warn_once(f"{key} is ignored in a group whose policy does not take it")
@@ -147,38 +166,42 @@ class AdamOptimizer(AdamFamily):
 
     @_torch.outside_dynamo
     def _update_parameters(self) -> None:
-        """Each run of dense or of sparse gradients in a group is a group of its own to the engine."""
-        listed = params_in(self.param_groups)
-        positions: list[int] = []
-        runs: list[int] = []
-        run_settings: list[tuple[Options, Group]] = []
-        adapted: list[tuple[Group, rules.AdaptedRate]] = []
+        """Step all groups that are not frozen, then save their adapted rates and count the iteration."""
+        params = params_in(self.param_groups)
+        rates: list[tuple[Group, rules.AdaptedRate]] = []
+        runs: list[_Run] = []
         stop = 0
         for group in self.param_groups:
             start, stop = stop, stop + len(group["params"])
-            if group["frozen"]:
-                continue
-            rate = policies.rate(group, group["iteration"] + 1)
-            factor, shift = _UNADAPTED if group["legacy_quirks"] else group["adaption"]
-            own = rules.AdaptedRate(
-                rate, factor, shift, float(group["lr_alpha"]), group["normalized_lr_adaption"]
-            )
-            adapted.append((group, own))
-            grads = {i: grad for i in range(start, stop) if (grad := listed[i].grad) is not None}
-            for position, grad in grads.items():
-                self._check_gradient(group, grad, position)
-            for is_sparse, members in groupby(grads, lambda position: grads[position].is_sparse):  # noqa: B023
-                positions += members
-                runs += [len(run_settings)] * (len(positions) - len(runs))
-                run_settings.append(self._run_settings(group, is_sparse, rate, own, listed))
+            if not group["frozen"]:
+                rate = rules.AdaptedRate(group)
+                rates.append((group, rate))
+                runs += self._split_into_runs(group, rate, params, range(start, stop))
 
-        params = [listed[position] for position in positions]
-        options, groups = [options for options, _ in run_settings], [group for _, group in run_settings]
-        step.step(self, step.batch_of(self, params, positions, runs, options, groups))
-        for group, own in adapted:
-            group["adaption"] = own.factor, own.shift
+        step.step(self, self._batch_of_runs(runs, params))
+        for group, rate in rates:
+            group["adaption"] = rate.factor, rate.shift
         for group in self.param_groups:
             group["iteration"] += 1
+
+    def _split_into_runs(
+        self, group: Group, rate: rules.AdaptedRate, params: list[Tensor], positions: range
+    ) -> list[_Run]:
+        """Check the gradients of a group, whose parameters are at `positions` in `params`, and list its runs."""
+        grads = {position: grad for position in positions if (grad := params[position].grad) is not None}
+        for position, grad in grads.items():
+            self._check_gradient(group, grad, position)
+        return [
+            _Run([*members], *self._engine_settings(group, is_sparse, rate, params))
+            for is_sparse, members in groupby(grads, lambda position: grads[position].is_sparse)
+        ]
+
+    def _batch_of_runs(self, runs: list[_Run], params: list[Tensor]) -> Batch:
+        positions = [position for run in runs for position in run.positions]
+        group_ids = [group_id for group_id, run in enumerate(runs) for _ in run.positions]
+        options, groups = [run.options for run in runs], [run.group for run in runs]
+        with_grads = [params[position] for position in positions]
+        return step.batch_of(self, with_grads, positions, group_ids, options, groups)
 
     def _make_options(self, group: Group) -> Options:
         options = super()._make_options(group)
@@ -188,7 +211,7 @@ class AdamOptimizer(AdamFamily):
     @_torch.outside_dynamo
     def _complete_groups(self, groups: Iterable[Group]) -> None:
         for group in groups:
-            replace_contents(group, settings.renamed(group, {}))
+            replace_contents(group, settings.with_torch_names(group, {}))
 
     def _finish_loaded_state(self, state: State, param: Tensor) -> State:
         if "last_seen" not in state:
@@ -198,42 +221,42 @@ class AdamOptimizer(AdamFamily):
             raise ValueError(f"last_seen must hold an integer for each of {len(param)} rows")
         return state | {"last_seen": last_seen.long()}
 
-    def _run_settings(
-        self, group: Group, is_sparse: bool, rate: float, adapted: rules.AdaptedRate, params: list[Tensor]
+    def _engine_settings(
+        self, group: Group, is_sparse: bool, rate: rules.AdaptedRate, params: list[Tensor]
     ) -> tuple[Options, Group]:
-        options, own = self._options_for_group(group), settings.as_caffe2_holds_them(group)
+        """Return the options and the group under which the engine updates one run."""
+        options, run_group = self._options_for_group(group), settings.rounded_to_float32(group)
+        (beta1, beta2), bias_step = run_group["betas"], _bias_step(group)
         formula = radam_step_size if is_sparse and group["enableRAdam"] else sparse_adam_step_size
-        unit = formula(
-            Clock(_bias_step(group)), Hyperparameters(1.0, own["betas"][0], own["betas"][1], own["eps"])
-        )
-        algorithm, own["lr"] = (
-            rules.ADAPTIVE if unit.root_scale else rules.MOMENTUM_ONLY,
-            unit.momentum * rate,
-        )
+        # With a rate of 1, the step size is the bias correction alone, and RAdam's rectification.
+        correction = formula(Clock(bias_step), Hyperparameters(1.0, beta1, beta2, run_group["eps"]))
+        algorithm = rules.ADAPTIVE if correction.root_scale else rules.MOMENTUM_ONLY
         if group["use_lr_adaption"]:
-            own |= {"lr": unit.momentum, "update": partial(adapted.update, algorithm, options.duplicates)}
+            run_group["lr"] = correction.momentum
+            run_group["update"] = partial(rate.update, algorithm, options.duplicates)
         elif group["use_smart_decay"] and is_sparse:
-            own |= {
-                "lr": rate,
-                "update": partial(self._decay_smartly, params, _bias_step(group), options.duplicates),
-            }
-        return options._replace(rule=rules.rule_for(algorithm, "update" in own)), own
+            run_group["lr"] = rate.policy_rate
+            run_group["update"] = partial(self._decay_smartly, params, bias_step, options.duplicates)
+        else:
+            run_group["lr"] = correction.momentum * rate.policy_rate
+        return options._replace(rule=rules.rule_for(algorithm, "update" in run_group)), run_group
 
     def _decay_smartly(
         self,
         params: list[Tensor],
-        t: int,
+        bias_step: int,
         duplicates: str,
-        entry: ParamTensors,
+        tensors: ParamTensors,
         formats: Formats,
-        k: CommonScalars,
+        scalars: CommonScalars,
         group: Group,
     ) -> None:
-        param = params[entry.position]
-        decay = partial(rules.decay_smartly, _last_seen(self.state[param], param), t, group)
-        sparse.update_rows(entry, formats, k, duplicates, decay)
+        param = params[tensors.position]
+        decay = partial(rules.decay_smartly, _last_seen(self.state[param], param), bias_step, group)
+        sparse.update_rows(tensors, formats, scalars, duplicates, decay)
 
     def _check_gradient(self, group: Group, grad: Tensor, position: int) -> None:
+        """Refuse a gradient that the group's settings cannot take, and warn of settings that it ignores."""
         if not grad.is_sparse:
             if group["rowWise"]:
                 raise RuntimeError(f"{describe(self.param_groups, position)}: rowWise needs sparse gradients")
@@ -249,6 +272,7 @@ class AdamOptimizer(AdamFamily):
 
 
 def _last_seen(state: State, param: Tensor) -> Tensor:
+    """Return the step at which each row was last updated, creating that state or moving it as needed."""
     if "last_seen" not in state:
         state["last_seen"] = torch.zeros(param.shape[:1], dtype=torch.int64)
     steps: Tensor = state["last_seen"].to(param.device, torch.int64)
@@ -257,5 +281,5 @@ def _last_seen(state: State, param: Tensor) -> Tensor:
 
 
 def _bias_step(group: Group) -> int:
-    """Caffe2 counts the step before making it, and its kernels add one more."""
+    """Return t for the bias correction. Caffe2 counts a step before making it, and its kernels add one more."""
     return int(group["iteration"]) + (2 if group["legacy_quirks"] else 1)

@@ -13,7 +13,7 @@ from adamite.optimizers import values
 
 Schedule: TypeAlias = Callable[[float, int], float]
 
-# What some policy would read. Any other key of a group is the user's own.
+# Matches the keywords that some policy reads. Any other key of a group is the user's own.
 KEYWORD = re.compile(
     r"sub_policy_\w+|(cosine_|cyclical_)?(gamma|power|decay|step_?size|period|t_mult|lr_shrink|(min|max)_lr"
     r"|max_iter|active_first|(in)?active_period|m[123]|n[12]|(\w+_)?(num_iter|multiplier)(_[12])?)"
@@ -21,7 +21,7 @@ KEYWORD = re.compile(
 
 
 class Keywords:
-    """The settings that a policy reads from. It notes which were read, and which were left at zero."""
+    """A reader of a policy's keywords. It records which were read, and which were missing and taken as 0."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings, self._prefix = settings, ""
@@ -29,11 +29,13 @@ class Keywords:
         self.zeroed: list[str] = []
 
     def within(self, prefix: str) -> "Keywords":
+        """Return a reader for a nested policy, whose keywords have this prefix. It shares the records."""
         inner = Keywords(self._settings)
         inner._prefix, inner.used, inner.zeroed = self._prefix + prefix, self.used, self.zeroed
         return inner
 
     def read(self, name: str, check: values.Check, default: Any = None) -> Any:
+        """Return a keyword's checked value. Without a default, the keyword is required."""
         name = self._prefix + name
         if name in self._settings:
             self.used[name] = check(name, self._settings[name])
@@ -66,6 +68,7 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
 
 
 def _ramp(start: float, length: int, n: int) -> float:
+    """Return a multiplier that goes linearly from `start` to 1 over `length` iterations."""
     return start + (1 - start) * n / length if n < length else 1.0
 
 
@@ -89,7 +92,7 @@ def inv(keywords: Keywords) -> Schedule:
 
 
 def poly(keywords: Keywords) -> Schedule:
-    """Not clamped: past `max_iter` it is negative, rising or undefined."""
+    """Decay polynomially. As it is not clamped, past `max_iter` the rate is negative, rising or undefined."""
     last, power = keywords.count("max_iter", least=1), keywords.real_or_zero("power")
     return lambda alpha, n: alpha * math.pow(1 - n / last, power)
 
@@ -140,8 +143,10 @@ def hill(keywords: Keywords) -> Schedule:
 def slope(keywords: Keywords) -> Schedule:
     first = keywords.count("num_iter_1")
     last = keywords.count("num_iter_2", least=first + 1)
-    a, b = keywords.real_or_zero("multiplier_1"), keywords.real_or_zero("multiplier_2")
-    return lambda alpha, n: alpha * (a if n < first else max(b, a + (b - a) * (n - first) / (last - first)))
+    start, end = keywords.real_or_zero("multiplier_1"), keywords.real_or_zero("multiplier_2")
+    return lambda alpha, n: (
+        alpha * (start if n < first else max(end, start + (end - start) * (n - first) / (last - first)))
+    )
 
 
 def _triangles(peak: float, half_period: int, decay: float) -> Schedule:
@@ -159,31 +164,34 @@ def cyclical(keywords: Keywords) -> Schedule:
 
 
 def cosine(keywords: Keywords) -> Schedule:
-    """Despite their names, `min_lr` and `max_lr` multiply alpha."""
+    """Anneal along a cosine, with restarts. Despite their names, `min_lr` and `max_lr` multiply alpha."""
     low, high = keywords.real("min_lr", 0.1), keywords.real("max_lr", 0.5)
     period, shrink = keywords.count("period", 50, least=1), keywords.real("lr_shrink", 0.99)
     growth = float(keywords.read("t_mult", values.positive, 1.0))
 
     def rate(alpha: float, n: int) -> float:
         if growth == 1:
-            cycle, begun = n // period, float(n // period * period)
+            cycle, cycle_start = n // period, float(n // period * period)
         else:
             cycle = math.floor(math.log(1 + n / period * (growth - 1)) / math.log(growth))
-            begun = period * (growth**cycle - 1) / (growth - 1)
-        phase = math.pi * (n - begun) / (period * growth**cycle)
+            cycle_start = period * (growth**cycle - 1) / (growth - 1)
+        phase = math.pi * (n - cycle_start) / (period * growth**cycle)
         return alpha * math.pow(shrink, cycle) * (low + (high - low) * (1 + math.cos(phase)) / 2)
 
     return rate
 
 
-def _after_warmup(keywords: Keywords, then: Schedule) -> Schedule:
+def _after_warmup(keywords: Keywords, schedule: Schedule) -> Schedule:
+    """Put a constant and then a linear warm-up in front of a schedule."""
     start = keywords.real("start_warmup_multiplier", 0.1)
-    flat, rising = (keywords.count(f"{kind}_warmup_num_iter", 10**7) for kind in ("constant", "linear"))
+    constant_steps, linear_steps = (
+        keywords.count(f"{kind}_warmup_num_iter", 10**7) for kind in ("constant", "linear")
+    )
 
     def rate(alpha: float, n: int) -> float:
-        if n < flat + rising:
-            return alpha * (start if n < flat else _ramp(start, rising, n - flat))
-        return then(alpha, n - flat - rising)
+        if n < constant_steps + linear_steps:
+            return alpha * (start if n < constant_steps else _ramp(start, linear_steps, n - constant_steps))
+        return schedule(alpha, n - constant_steps - linear_steps)
 
     return rate
 
@@ -205,15 +213,15 @@ def composite_cosine(keywords: Keywords) -> Schedule:
 
 
 def composite(keywords: Keywords) -> Schedule:
-    """One policy after another. Each sees the global n, and the last never ends."""
+    """Run one policy after another. Each sees the global n, and the last never ends."""
     lengths = keywords.read("sub_policy_num_iters", _lengths)
     pieces = []
-    for number in range(len(lengths)):
-        inner = keywords.within(f"sub_policy_{number}_")
+    for index in range(len(lengths)):
+        inner = keywords.within(f"sub_policy_{index}_")
         name = inner.read("policy", policy_name)
         if name == "composite":
-            raise ValueError(f"sub_policy_{number}_policy cannot itself be 'composite'")
-        pieces.append((sum(lengths[: number + 1]), inner.real("lr_scale", 1.0), POLICIES[name](inner)))
+            raise ValueError(f"sub_policy_{index}_policy cannot itself be 'composite'")
+        pieces.append((sum(lengths[: index + 1]), inner.real("lr_scale", 1.0), POLICIES[name](inner)))
 
     def rate(alpha: float, n: int) -> float:
         _, scale, schedule = next((piece for piece in pieces if n <= piece[0]), pieces[-1])
@@ -257,6 +265,7 @@ POLICIES: dict[str, Callable[[Keywords], Schedule]] = {
 
 
 def rate(group: Mapping[str, Any], n: int) -> float:
+    """Return a group's learning rate at iteration n, or raise ValueError if it is not finite."""
     schedule = POLICIES[policy_name("policy", group["policy"])](Keywords(group))
     try:
         value = schedule(float(group["lr"]), n)

@@ -1,4 +1,8 @@
-"""What Caffe2 computes beyond the family's rule: smart decay, and the sums that adapt its rate."""
+"""Caffe2's updates: Adam without its own bias correction, the adapted learning rate, and smart decay.
+
+ The plain update is `AdamRule`, and runs on any kernel. The other two are not elementwise, so the optimizer
+puts them into a group as its `"update"`, which `_OwnKernel` calls for each parameter.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from adamite.compat.caffe2 import policies
 from adamite.kernels import sparse
 from adamite.kernels.batch import Batch, ParamTensors
 from adamite.kernels.safeguards import ScaleAndSkip
@@ -18,18 +23,22 @@ from adamite.maths.rule import Rule, rule_of
 from adamite.maths.tracing.program import CommonScalars, common_scalars
 from adamite.maths.traits import Traits
 
+# Some rows of a parameter and of its state, by key.
 Rows = dict[str, Tensor]
+# The factor and the shift of an `AdaptedRate` that is still the policy's.
+UNADAPTED = (1.0, 0.0)
 
 
-def _adaptive(clock: Clock, h: Hyperparameters) -> StepSize:
-    return StepSize(h.lr, root_scale=1.0, offset=h.eps)
+def _adaptive(clock: Clock, hyperparameters: Hyperparameters) -> StepSize:
+    return StepSize(hyperparameters.lr, root_scale=1.0, offset=hyperparameters.eps)
 
 
-def _momentum_only(clock: Clock, h: Hyperparameters) -> StepSize:
-    return StepSize(h.lr, root_scale=0.0, offset=1.0)
+def _momentum_only(clock: Clock, hyperparameters: Hyperparameters) -> StepSize:
+    return StepSize(hyperparameters.lr, root_scale=0.0, offset=1.0)
 
 
 # One counter serves the whole net, so the optimizer works out the bias correction and passes it in `lr`.
+# `MOMENTUM_ONLY` is for RAdam's first steps, which do not divide by √v.
 ADAPTIVE = Algorithm("AdamOptimizer", _adaptive)
 MOMENTUM_ONLY = Algorithm("AdamOptimizer", _momentum_only)
 
@@ -43,16 +52,16 @@ class _MomentumOnly(AdamRule):
 
 
 class _OwnKernel(Unfused):
-    """Hands each parameter to its group's `"update"`, which is one of the updates below."""
+    """The kernel that calls a group's `"update"` on each parameter, and counts the step."""
 
     reads_counters = True
 
     @torch.no_grad()
     def _update(self, batch: Batch, index: int, scale_and_skip: ScaleAndSkip) -> None:
         group, step = batch.group_of(index), batch.states[index][STEP.key]
-        k = common_scalars(group, float(step) + 1)
-        group["update"](self.tensors_of(batch, index), self.formats, k, group)
-        step.fill_(k.step)
+        scalars = common_scalars(group, float(step) + 1)
+        group["update"](self.tensors_of(batch, index), self.formats, scalars, group)
+        step.fill_(scalars.step)
 
 
 class _WithOwnUpdate(_Adaptive):
@@ -62,60 +71,65 @@ class _WithOwnUpdate(_Adaptive):
 
 
 def rule_for(algorithm: Algorithm, has_own_update: bool = False) -> Rule:
-    return rule_of(
-        _WithOwnUpdate if has_own_update else _Adaptive if algorithm is ADAPTIVE else _MomentumOnly
-    )
+    if has_own_update:
+        return rule_of(_WithOwnUpdate)
+    return rule_of(_Adaptive if algorithm is ADAPTIVE else _MomentumOnly)
 
 
 class AdaptedRate:
-    """A group's rate, which each parameter's update changes for the next: `rate · factor + shift`."""
+    """A group's learning rate during one step, which is `policy_rate · factor + shift`.
 
-    def __init__(self, rate: float, factor: float, shift: float, size: float, normalized: bool) -> None:
-        self._rate, self._size, self._normalized = rate, size, normalized
-        self.factor, self.shift = factor, shift
+    With `use_lr_adaption`, each parameter's update changes the factor or the shift for the next parameter.
+    """
+
+    def __init__(self, group: Mapping[str, Any]) -> None:
+        self.policy_rate = policies.rate(group, group["iteration"] + 1)
+        self.factor, self.shift = UNADAPTED if group["legacy_quirks"] else group["adaption"]
+        self._lr_alpha, self._is_normalized = float(group["lr_alpha"]), group["normalized_lr_adaption"]
 
     def update(
         self,
         algorithm: Algorithm,
         duplicates: str,
-        entry: ParamTensors,
+        tensors: ParamTensors,
         formats: Formats,
-        k: CommonScalars,
+        scalars: CommonScalars,
         group: Mapping[str, Any],
     ) -> None:
-        """Move by the rate times Adam's direction d, and sum g·d, g·g and d·d on the way."""
-        rate, sums = self._rate * self.factor + self.shift, torch.zeros(3, dtype=torch.float64, device="cpu")
+        """Move one parameter along Adam's direction, then adapt the rate to how that agrees with the gradient."""
+        rate = self.policy_rate * self.factor + self.shift
+        dot_products = torch.zeros(3, dtype=torch.float64, device="cpu")
 
-        def advance(old: Rows, g: Tensor, index: sparse.Index) -> Rows:
-            p, state = old.pop(PARAM), old | {STEP.key: torch.as_tensor(k.step)}
-            d = -rule_for(algorithm).owner.update_rule(torch.zeros_like(p), g, state, group)
-            sums.add_(torch.stack([(x * y).sum() for x, y in ((g, d), (g, g), (d, d))]).cpu())
-            return {PARAM: p - rate * d, **{key: state[key] for key in old}}
+        def advance(old: Rows, grad: Tensor, index: sparse.Index) -> Rows:
+            weight, state = old.pop(PARAM), old | {STEP.key: torch.as_tensor(scalars.step)}
+            direction = -rule_for(algorithm).owner.update_rule(torch.zeros_like(weight), grad, state, group)
+            pairs = (grad, direction), (grad, grad), (direction, direction)
+            dot_products.add_(torch.stack([(left * right).sum() for left, right in pairs]).cpu())
+            return {PARAM: weight - rate * direction, **{key: state[key] for key in old}}
 
-        rows = entry if entry.param.dim() else entry.viewed(lambda tensor: tensor[None])
-        sparse.update_rows(rows, formats, k, duplicates, advance)
-        agreement, grad_squares, direction_squares = sums.tolist()
-        if self._normalized:
-            self.factor *= 1 - self._size * agreement / (
-                max(grad_squares**0.5, 1e-12) * max(direction_squares**0.5, 1e-12)
-            )
+        rows = tensors if tensors.param.dim() else tensors.viewed(lambda tensor: tensor[None])
+        sparse.update_rows(rows, formats, scalars, duplicates, advance)
+        agreement, grad_squares, direction_squares = dot_products.tolist()
+        if self._is_normalized:
+            norms = max(grad_squares**0.5, 1e-12) * max(direction_squares**0.5, 1e-12)
+            self.factor *= 1 - self._lr_alpha * agreement / norms
         else:
-            self.shift += self._size * agreement
+            self.shift += self._lr_alpha * agreement
 
 
 def decay_smartly(
-    last_seen: Tensor, t: int, group: Mapping[str, Any], old: Rows, g: Tensor, index: sparse.Index
+    last_seen: Tensor, step: int, group: Mapping[str, Any], old: Rows, grad: Tensor, index: sparse.Index
 ) -> Rows:
-    """Catch up on the decay, and roughly the moves, that each row has missed. It has no bias correction."""
-    (beta1, beta2), first, second = group["betas"], EXP_AVG.key, EXP_AVG_SQ.key
-    gap = sparse.per_row(t - last_seen[index], g).to(g.dtype)
-    last_seen[index] = t
+    """Update rows without bias correction, catching up on the decay and roughly the moves that they missed."""
+    (beta1, beta2), m_key, v_key = group["betas"], EXP_AVG.key, EXP_AVG_SQ.key
+    gap = sparse.per_row(step - last_seen[index], grad).to(grad.dtype)
+    last_seen[index] = step
     # β₁ + β₁² + … + β₁^(gap − 1)
     missed = (beta1 - beta1 ** gap.clamp(min=1)) / (1 - beta1)
-    m = beta1**gap * old[first] + (1 - beta1) * g
-    v = beta2**gap * old[second] + (1 - beta2) * g * g
+    m = beta1**gap * old[m_key] + (1 - beta1) * grad
+    v = beta2**gap * old[v_key] + (1 - beta2) * grad * grad
     return {
-        PARAM: old[PARAM] - group["lr"] * (m + missed * old[first]) / (v.sqrt() + group["eps"]),
-        first: m,
-        second: v,
+        PARAM: old[PARAM] - group["lr"] * (m + missed * old[m_key]) / (v.sqrt() + group["eps"]),
+        m_key: m,
+        v_key: v,
     }

@@ -1,4 +1,4 @@
-"""The keys of an `AdamOptimizer` group: their checks, and what they mean to the engine."""
+"""The keys of an `AdamOptimizer` group: their checks, and their names in Caffe2 and in torch."""
 
 import math
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ _any_number = partial(values.number, low=-math.inf)
 
 
 def _aggregator(name: str, value: Any) -> str | None:
-    """Any string passes, as in Caffe2, until a sparse gradient needs it."""
+    """Check the aggregator. As in Caffe2, any string passes until a sparse gradient needs it."""
     if value is not None and not isinstance(value, str):
         raise TypeError(f"{name} must be 'sum', 'mean' or None, not {value!r}")
     return value.lower() if value else None
@@ -43,20 +43,20 @@ CHECKS: dict[str, Check] = {
     "enableRAdam": values.flag,
     "use_smart_decay": values.flag,
     "legacy_quirks": values.flag,
-    # Finished steps, the same in every group.
+    # The number of finished steps, which is the same in every group.
     "iteration": lambda name, value: policies.whole_number("iter_val", value),
-    # Without the legacy quirks, the adapted rate is the policy's times the first, plus the second.
+    # The factor and the shift of `rules.AdaptedRate`. Without the legacy quirks, they carry into the next step.
     "adaption": lambda name, value: tuple(map(float, value)),
     "frozen": values.flag,
 }
 
 
-def renamed(group: Group, defaults: Mapping[str, Any]) -> Group:
-    """`group` with Caffe2's names replaced by those that torch's schedulers look for."""
+def with_torch_names(group: Group, defaults: Mapping[str, Any]) -> Group:
+    """Copy `group`, with Caffe2's names replaced by those that torch's schedulers look for."""
     group = dict(group)
-    for theirs, ours in (("alpha", "lr"), ("epsilon", "eps")):
-        if theirs in group:
-            group[ours] = group.pop(theirs)
+    for caffe2_name, torch_name in (("alpha", "lr"), ("epsilon", "eps")):
+        if caffe2_name in group:
+            group[torch_name] = group.pop(caffe2_name)
     if "beta1" in group or "beta2" in group:
         inherited = group.get("betas") or defaults.get("betas", (None, None))
         group["betas"] = tuple(
@@ -66,8 +66,8 @@ def renamed(group: Group, defaults: Mapping[str, Any]) -> Group:
     return group
 
 
-def check_together(group: Mapping[str, Any]) -> policies.Keywords:
-    """Refuse combinations that Caffe2 has no kernel for. Returns what the policy made of its keywords."""
+def check_combination(group: Mapping[str, Any]) -> policies.Keywords:
+    """Refuse settings that Caffe2 has no kernel for, and return the keywords that the policy has read."""
     for other in ("rowWise", "enableRAdam", "use_lr_adaption"):
         if group["use_smart_decay"] and group[other]:
             raise NotImplementedError(f"use_smart_decay is not implemented with {other}")
@@ -78,7 +78,7 @@ def check_together(group: Mapping[str, Any]) -> policies.Keywords:
     return keywords
 
 
-def as_caffe2_holds_them(group: Group) -> Group:
-    """The numbers in float32, which for β₂ = 0.999 shifts v by 1.3e-5."""
-    beta1, beta2, eps = (float(np.float32(x)) for x in (*group["betas"], group["eps"]))
+def rounded_to_float32(group: Group) -> Group:
+    """Return the rule's settings in float32, as Caffe2 holds them. For β₂ = 0.999 that shifts v by 1.3e-5."""
+    beta1, beta2, eps = (float(np.float32(value)) for value in (*group["betas"], group["eps"]))
     return {"betas": (beta1, beta2), "eps": eps, "ema_decay": group.get("ema_decay")}
