@@ -27,6 +27,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _optional(module: str, name: str, fallback: Any) -> Any:
+    """Import a private name, or return `fallback` if this release of torch lacks it."""
     try:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError):
@@ -37,27 +38,27 @@ _TensorGuards = _optional("torch._C._dynamo.guards", "TensorGuards", None)
 
 
 def guard(*tensors: Tensor) -> object:
-    """What the tensors look like. It keeps no reference to them."""
+    """Record the tensors' metadata for `guard_holds`, without keeping a reference to them."""
     return _TensorGuards and _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
 # `guard_holds(guard, *others)` compares type, dtype, device, shape, strides and dispatch keys, which
-# include lazy negation and any active dispatch mode. It also says no to a tensor that is listed twice.
-# If it never holds, every step checks every tensor from the start.
+# include lazy negation and any active dispatch mode. It also fails for a tensor that is listed twice.
+# Without torch's guards it always fails, and every step checks every tensor in full.
 guard_holds: Callable[..., bool] = _TensorGuards.check if _TensorGuards else lambda guard, *others: False
 
 
-# `torch.compiler.disable` imports Dynamo at once, which takes over a second. This one waits for a call.
+# `torch.compiler.disable` imports Dynamo at once, which takes over a second. This waits for the first call.
 _disable_dynamo = _optional("torch._compile", "_disable_dynamo", torch.compiler.disable)
 
 
 def outside_dynamo(function: Function) -> Function:
-    """A version of `function` that `torch.compile` calls and does not trace."""
+    """Wrap `function` so that `torch.compile` calls it and does not trace it."""
     disabled: Function = _disable_dynamo(function)
     return disabled
 
 
-# Whether Dynamo would try to trace the next Python call. If not, `outside_dynamo` need not be paid for.
+# Tells whether Dynamo would try to trace the next Python call. If not, `outside_dynamo` is needless overhead.
 dynamo_is_watching: Callable[[], object] = _optional(
     "torch._C._dynamo.eval_frame", "get_eval_frame_callback", lambda: True
 )
@@ -74,20 +75,20 @@ if not hasattr(_profiler, "_is_profiler_enabled"):
 
 
 def _wrap_step(func: Callable[..., Any]) -> Callable[..., Any]:
-    """torch's wrapper of `step`, entered only if there is a hook to call or a profiler to tell.
+    """Wrap `step` so that torch's wrapper is entered only if a hook or the profiler needs it.
 
-    Opening its profiler range takes as long as updating a small model.
+    Opening that wrapper's profiler range takes as long as updating a small model.
     """
-    observed = torch.optim.Optimizer.profile_hook_step(func)
+    step_with_hooks = torch.optim.Optimizer.profile_hook_step(func)
 
     @functools.wraps(func)
     def step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        watched = getattr(self, "_optimizer_step_pre_hooks", True) or _global_pre_hooks
-        watched = watched or getattr(self, "_optimizer_step_post_hooks", True) or _global_post_hooks
+        needs_hooks = getattr(self, "_optimizer_step_pre_hooks", True) or _global_pre_hooks
+        needs_hooks = needs_hooks or getattr(self, "_optimizer_step_post_hooks", True) or _global_post_hooks
         if not is_dynamo_compiling():
             vars(self)["_opt_called"] = True
-            watched = watched or _profiler._is_profiler_enabled
-        return (observed if watched else func)(self, *args, **kwargs)
+            needs_hooks = needs_hooks or _profiler._is_profiler_enabled
+        return (step_with_hooks if needs_hooks else func)(self, *args, **kwargs)
 
     # Without this mark a scheduler adds a wrapper that Dynamo refuses to trace, only to set `_opt_called`.
     vars(step)["_wrapped_by_lr_sched"] = True
@@ -98,7 +99,7 @@ def _wrap_step(func: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _UnscalesIfNeeded:
-    """GradScaler's flag, for an optimizer on which `set_unscales_in_step` has not set it."""
+    """GradScaler's flag, which exists only while `_must_unscale`, unless `set_unscales_in_step` sets it."""
 
     def __get__(self, optimizer: "Optimizer | None", owner: type) -> bool:
         if optimizer is None or not optimizer._must_unscale():
@@ -113,55 +114,56 @@ class Optimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = _UnscalesIfNeeded()
 
     def _must_unscale(self) -> bool:
-        """Whether the coming step has gradients that it can unscale and GradScaler cannot."""
+        """Tell whether the coming step has gradients that it can unscale and GradScaler cannot."""
         raise NotImplementedError
 
-    def _list_for_tracing(self, group: dict[str, Any], *lists: list[Any]) -> None:
-        """Fill the empty `lists` from the real group. See `list_while_tracing`."""
+    def _list_for_dynamo(self, group: dict[str, Any], *lists: list[Any]) -> None:
+        """Fill the empty `lists` from the real group. See `list_under_dynamo`."""
         raise NotImplementedError
 
-    def _init_group(self, group: dict[str, Any], *lists: list[Any], for_tracing: bool = False) -> Any:
-        if not for_tracing:
+    def _init_group(self, group: dict[str, Any], *lists: list[Any], for_dynamo: bool = False) -> Any:
+        """List a group for Dynamo, which runs a method of this name eagerly. torch's step calls it too."""
+        if not for_dynamo:
             raise TypeError(
                 f"torch's step was called by name on Adamite's {type(self).__name__}, whose state it cannot "
                 "update: call optimizer.step(), or super().step() in a subclass"
             )
         self._opt_called = True
-        self._list_for_tracing(group, *lists)
+        self._list_for_dynamo(group, *lists)
 
 
 def constructor_arguments(kind: type[Optimizer]) -> set[str]:
     return set(inspect.signature(kind.__init__).parameters)
 
 
-def steps_as_torch(kind: type[torch.optim.Optimizer], base: type[torch.optim.Optimizer]) -> bool:
-    """Whether it has the step of torch's class `base`, inside no wrappers but torch's own."""
+def has_torch_step(kind: type[torch.optim.Optimizer], base: type[torch.optim.Optimizer]) -> bool:
+    """Tell whether `kind` inherits the step of torch's class `base`, with no wrappers but torch's own."""
 
     def is_foreign(function: Any) -> bool:
         return not getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
 
     def is_inherited(name: str) -> bool:
-        own, inherited = (inspect.unwrap(getattr(x, name), stop=is_foreign) for x in (kind, base))
-        return own is inherited and not is_foreign(own)
+        actual, inherited = (inspect.unwrap(getattr(cls, name), stop=is_foreign) for cls in (kind, base))
+        return actual is inherited and not is_foreign(actual)
 
     return all(is_inherited(name) for name in ("step", "_init_group") if hasattr(base, name))
 
 
-def wraps_for_every_probe(original: Callable[..., Any], wrapper: Function) -> Function:
-    """`functools.wraps` is not enough for `inspect.getfullargspec`."""
+def wraps_with_signature(original: Callable[..., Any], wrapper: Function) -> Function:
+    """Apply `functools.wraps`, and set the signature too, which `inspect.getfullargspec` needs."""
     vars(functools.wraps(original)(wrapper))["__signature__"] = inspect.signature(original)
     return wrapper
 
 
-def list_while_tracing(optimizer: Optimizer, group: dict[str, Any], *lists: list[Any]) -> None:
-    """Have Dynamo run `_list_for_tracing` for real, once, and trace on with what it put in `lists`."""
-    optimizer._init_group(group, *lists, for_tracing=True)
+def list_under_dynamo(optimizer: Optimizer, group: dict[str, Any], *lists: list[Any]) -> None:
+    """Make Dynamo run `_list_for_dynamo` eagerly, once, and go on with what that has put in `lists`."""
+    optimizer._init_group(group, *lists, for_dynamo=True)
 
 
-def guard_trace(watched: object, attribute: str) -> None:
-    """From `_list_for_tracing`: the graph being traced is used only while this bool keeps its value.
+def guard_graph(watched: object, attribute: str) -> None:
+    """Make the graph that Dynamo is building valid only while this bool attribute keeps its value.
 
-    Dynamo holds `watched` weakly, so the caller has to keep it.
+    Call this from `_list_for_dynamo`. Dynamo holds `watched` weakly, so the caller has to keep it.
     """
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import AttrSource, GlobalWeakRefSource
@@ -175,7 +177,7 @@ def guard_trace(watched: object, attribute: str) -> None:
 
 
 def preserves_state_dtype() -> bool:
-    """Whether this is inside `torch.optim.preserve_state_dtype_on_load()`, which came with torch 2.16."""
+    """Tell whether `torch.optim.preserve_state_dtype_on_load()` is in force. It came with torch 2.16."""
     policy = getattr(sys.modules["torch.optim.optimizer"], "_preserve_state_dtype_on_load", None)
     return policy is not None and bool(policy.get())
 
@@ -188,6 +190,7 @@ def load_post_hooks(optimizer: Optimizer) -> Iterable[Callable[..., Any]]:
     return optimizer._optimizer_load_state_dict_post_hooks.values()
 
 
+# The attributes in which an optimizer keeps its hooks.
 HOOKS = [
     name
     for method in ("step", "state_dict", "load_state_dict")
@@ -196,12 +199,12 @@ HOOKS = [
 
 
 def share_hooks(source: torch.optim.Optimizer, target: torch.optim.Optimizer) -> None:
-    """`target` gets the very tables, from which the hooks' handles remove them."""
+    """Give `target` the same dicts of hooks, not copies, so that the hooks' handles can still remove them."""
     vars(target).update({name: getattr(source, name) for name in HOOKS})
 
 
 def step_without_global_hooks(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """For a step within another optimizer's, which calls those."""
+    """Step with only the optimizer's own hooks, inside another step that calls the global ones."""
     mark_as_stepped(optimizer)
     args = optimizer, *args
     for hook in optimizer._optimizer_step_pre_hooks.values():
@@ -213,12 +216,12 @@ def step_without_global_hooks(optimizer: Any, args: tuple[Any, ...], kwargs: dic
 
 
 def mark_as_stepped(optimizer: torch.optim.Optimizer) -> None:
-    """Or its scheduler would warn that it is being stepped first."""
+    """Keep a scheduler from warning that it is being stepped before its optimizer."""
     vars(optimizer)["_opt_called"] = True
 
 
 def set_unscales_in_step(optimizer: torch.optim.Optimizer, unscales: bool) -> None:
-    """If so, GradScaler leaves the gradients alone and gives the optimizer `grad_scale` and `found_inf`."""
+    """Set whether GradScaler leaves the gradients alone and passes `grad_scale` and `found_inf` instead."""
     if unscales:
         vars(optimizer)["_step_supports_amp_scaling"] = True
     else:
@@ -239,7 +242,7 @@ foreach = Foreach()
 
 
 def fused_devices() -> Sequence[str]:
-    """The types of device on which torch.optim accepts `fused=True`."""
+    """Return the types of device on which torch.optim accepts `fused=True`."""
     return torch.utils._foreach_utils._get_fused_kernels_supported_devices()
 
 
@@ -248,22 +251,22 @@ def fused_adam(decoupled_weight_decay: bool) -> Callable[..., None]:
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """The indices and values. The public methods refuse a tensor that may list an index twice."""
+    """Return the indices and values. The public methods refuse a tensor that is not coalesced."""
     return tensor._indices(), tensor._values()
 
 
 def version(tensor: Tensor) -> int:
-    """A number that rises whenever the tensor is written."""
+    """Return the version counter, which rises whenever the tensor is written."""
     return tensor._version
 
 
 def is_virtual(tensor: Tensor) -> bool:
-    """Whether a tensor with a null address is sound, because it never had memory of its own."""
+    """Tell whether a tensor never had memory of its own, so that its null address is no error."""
     return tensor._is_zerotensor() or torch._is_functional_tensor(tensor)
 
 
 def without_dispatch_modes() -> AbstractContextManager[object]:
-    """For work on scratch tensors that needs their values, and that no user's mode should see."""
+    """Suspend dispatch modes, for work on scratch tensors that needs real values and that none should see."""
     return _disable_current_modes()
 
 
@@ -271,7 +274,7 @@ def dispatch_mode_is_active() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
-# Distributed wrappers under which a gradient is not yet, or not all, on this rank
+# Distributed wrappers, under which this rank's gradient may be unfinished or partial
 
 
 def is_fsdp1_shard(param: Tensor) -> bool:
@@ -279,7 +282,7 @@ def is_fsdp1_shard(param: Tensor) -> bool:
 
 
 def fully_sharded_modules() -> list[Any]:
-    """All that FSDP2 manages. Nothing leads from a parameter to its module."""
+    """List every module that FSDP2 manages, since a parameter has no reference to its module."""
     if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:
         return []
     from torch.distributed._composable_state import _module_state_mapping
@@ -288,13 +291,16 @@ def fully_sharded_modules() -> list[Any]:
 
 
 def averages_gradients(module: torch.nn.Module) -> bool:
-    """Whether this is DistributedDataParallel, or a module to which `replicate` has applied it."""
+    """Tell whether this is DistributedDataParallel, or a module to which `replicate` has applied it."""
     composable = getattr(sys.modules.get("torch.distributed._composable.replicate"), "DDP", ())
     return isinstance(module, (DistributedDataParallel, composable))
 
 
 def is_inside_ddp_forward() -> bool:
     return DistributedDataParallel._get_active_ddp_module() is not None
+
+
+# Looking through the call stack, for callers that do not make themselves known
 
 
 def _is_called_from(*modules: str) -> bool:
@@ -304,20 +310,20 @@ def _is_called_from(*modules: str) -> bool:
 
 
 def called_by_zero() -> bool:
-    """ZeroRedundancyOptimizer tells the optimizer that it builds nothing about itself."""
+    """Tell whether ZeroRedundancyOptimizer is a caller. It leaves no mark on the optimizer that it builds."""
     return _is_called_from("torch.distributed.optim.zero_redundancy_optimizer")
 
 
 def is_flattened(param: Tensor) -> bool:
-    """Whether this is a flat piece of other parameters. DeepSpeed leaves no mark on those that it makes."""
+    """Tell whether this is a flat piece of other parameters. DeepSpeed's are known only by their caller."""
     flatteners = (f"deepspeed.runtime.{name}" for name in ("zero.", "bf16_optimizer", "fp16.fused_optimizer"))
     return is_fsdp1_shard(param) or ("deepspeed" in sys.modules and _is_called_from(*flatteners))
 
 
 def find_caller(kind: type[Caller]) -> Caller:
-    """The innermost object of this class whose method is running. Trainer gives no callback itself."""
+    """Return the innermost `kind` whose method is running. Trainer does not pass itself to its callbacks."""
     objects = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-    return next(x for x in objects if isinstance(x, kind))
+    return next(candidate for candidate in objects if isinstance(candidate, kind))
 
 
 def is_running(function: Callable[..., Any]) -> bool:
@@ -326,10 +332,10 @@ def is_running(function: Callable[..., Any]) -> bool:
 
 
 def is_in_method(owner: object, codes: Container[CodeType]) -> bool:
-    """Whether one of these functions is running, with `owner` among its variables."""
+    """Tell whether one of these functions is running with `owner` among its variables."""
     frame = inspect.currentframe()  # `walk_stack` would skip the innermost frames.
     while frame is not None:
-        if frame.f_code in codes and any(x is owner for x in frame.f_locals.values()):
+        if frame.f_code in codes and any(value is owner for value in frame.f_locals.values()):
             return True
         frame = frame.f_back
     return False
@@ -339,7 +345,7 @@ def is_in_method(owner: object, codes: Container[CodeType]) -> bool:
 
 
 def innermost_user_line(error: BaseException) -> tuple[str, int] | None:
-    """The last file and line in an exception's traceback that are neither Adamite's nor torch's."""
+    """Return the last file and line in an exception's traceback that are neither Adamite's nor torch's."""
     places = [
         (frame.f_code.co_filename, line)
         for frame, line in traceback.walk_tb(error.__traceback__)
@@ -349,7 +355,7 @@ def innermost_user_line(error: BaseException) -> tuple[str, int] | None:
 
 
 def place_of(function: Callable[..., Any]) -> str:
-    """A function's name and where it is defined, as a traceback has them."""
+    """Return a function's name, file and line, in the format of a traceback."""
     code = getattr(inspect.unwrap(function), "__code__", None)
     name = getattr(function, "__qualname__", repr(function))
     return name if code is None else f'{name} (File "{code.co_filename}", line {code.co_firstlineno})'

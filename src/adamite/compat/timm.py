@@ -33,6 +33,7 @@ class Nadam(NAdam):
         super().add_param_group(param_group)
 
     def _complete_groups(self, groups: Iterable[Group]) -> None:
+        """Rename `schedule_decay`, which a user may write into a group at any time."""
         for group in groups:
             if "schedule_decay" in group:
                 group["momentum_decay"] = group.pop("schedule_decay")

@@ -5,7 +5,7 @@ from types import ModuleType
 
 
 def __getattr__(name: str) -> ModuleType:
-    """These two import their framework, so they wait until they are asked for."""
+    """Import a module of callbacks only when it is asked for, because it imports its framework."""
     if name not in ("lightning", "transformers"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module(f"{__name__}.{name}")

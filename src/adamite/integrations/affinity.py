@@ -1,7 +1,7 @@
-"""The processors that this process could use before it imported torch.
+"""Remembering the processors that this process could use before it imported torch.
 
-With OMP_PROC_BIND or its like set, that import pins the thread to one of them. A command that the launcher
-starts must not inherit that.
+If OMP_PROC_BIND or a similar variable is set, that import pins the thread to one processor. A command that
+the launcher starts must not inherit the pinning.
 """
 
 import os

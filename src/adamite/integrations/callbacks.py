@@ -119,7 +119,7 @@ def schedule_free_optimizers(optimizers: Sequence[Any]) -> list[AdamWScheduleFre
 
 
 def fingerprint(model: Module) -> list[int]:
-    """Return a checksum of each weight, to notice when the model gets weights that the EMA is not of.
+    """Return a checksum of each weight, to notice when the EMA no longer belongs to the model's weights.
 
     The checksums stay the same when the weights are moved, widened or rewritten unchanged, which DDP does.
     """

@@ -1,6 +1,6 @@
 """`adamite run`: start a command so that every Python process in it is patched when it imports torch.
 
- The launcher puts `startup/sitecustomize.py` on PYTHONPATH and replaces itself with the command by `exec`. So
+The launcher puts `startup/sitecustomize.py` on PYTHONPATH and replaces itself with the command by `exec`. So
 there is no parent process that would have to pass on signals or the exit status.
 """
 
@@ -29,7 +29,8 @@ def _flag_arguments(option: Option) -> dict[str, Any]:
     return {"action": argparse.BooleanOptionalAction, "help": option.help}
 
 
-# Each option of `patch` has a flag. The help lists them in the order of `UpdateOptions`, but for two.
+# Each option of `patch` has a flag. The help opens with `state_dtype`, ends with `backend`, and otherwise
+# follows `UpdateOptions`.
 _HELP_ORDER = sorted(
     UpdateOptions.__annotations__, key=lambda key: {"state_dtype": -1, "backend": 1}.get(key, 0)
 )

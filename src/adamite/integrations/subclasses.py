@@ -1,4 +1,9 @@
-"""What the patch does about other people's subclasses of torch's optimizers."""
+"""How the patch treats other people's subclasses of torch's optimizers.
+
+`combined` derives a class from such a subclass and from Adamite's class. `find_obstacle` first looks through
+the subclass's bytecode for anything that would then behave differently. If there is any, the patch leaves the
+subclass alone.
+"""
 
 import dis
 from abc import ABCMeta
@@ -16,60 +21,68 @@ from adamite.maths import bytecode
 from adamite.optimizers.arguments import NOT_PER_GROUP
 from adamite.tools.from_torch import TORCH_COUNTERPARTS
 
-# A subclass may well have these attributes for its own loop.
+# Attributes of Adamite's that a subclass may also define, for its own training loop.
 _SHARED_NAMES = *NOT_PER_GROUP, "grad_norm", "skipped_steps"
 # torch's versions of these methods know nothing of Adamite's state. Its loader would cast the masters.
-_REPLACED = "step", "add_param_group", "state_dict", "load_state_dict", "__getstate__", "__setstate__"
+_REPLACED_METHODS = "step", "add_param_group", "state_dict", "load_state_dict", "__getstate__", "__setstate__"
 
 
-def obstacle(kind: type[Optimizer], theirs: type[Optimizer]) -> str | None:
-    """Why `kind` might compute something else with Adamite's class in the place of its base `theirs`."""
-    if not _torch.steps_as_torch(kind, theirs):
+def find_obstacle(kind: type[Optimizer], torch_class: type[Optimizer]) -> str | None:
+    """Return the reason why `kind` might compute something else on top of Adamite's class, or None."""
+    if not _torch.has_torch_step(kind, torch_class):
         return "it has its own step"
-    # Adamite's classes do not call `super()`, so they would pass such a base over.
-    behind = kind.__mro__[kind.__mro__.index(theirs) :]
-    if others := [base.__name__ for base in behind if base not in theirs.__mro__]:
-        return f"its base {others[0]} comes after {theirs.__name__}"
+    # Adamite's classes do not call `super()`, so they would skip a base that comes after torch's.
+    later_bases = kind.__mro__[kind.__mro__.index(torch_class) :]
+    if skipped := [base.__name__ for base in later_bases if base not in torch_class.__mro__]:
+        return f"its base {skipped[0]} comes after {torch_class.__name__}"
     if type(kind) not in (type, ABCMeta):
         return f"its metaclass {type(kind).__name__} would see the class that the patch derives from it"
-    found = (
-        _obstacle_in(base, TORCH_COUNTERPARTS[theirs]) for base in kind.__mro__ if base not in theirs.__mro__
+    reasons = (
+        _obstacle_in(base, TORCH_COUNTERPARTS[torch_class])
+        for base in kind.__mro__
+        if base not in torch_class.__mro__
     )
-    return next(filter(None, found), None)
+    return next(filter(None, reasons), None)
 
 
-def _obstacle_in(base: type, ours: type) -> str | None:
-    """`base` is the subclass, or one of the bases that it has beside torch's."""
+def _obstacle_in(base: type, adamite_class: type) -> str | None:
+    """Look for an obstacle in one class, which is the subclass or one of its bases other than torch's."""
     if "__init_subclass__" in vars(base):
         return "its __init_subclass__ would see the class that the patch derives from it"
-    if taken := _names_set_by(base) & _names_of(ours):
-        return f"it has its own {min(taken)}, a name that Adamite's class needs"
+    if clashes := _names_set_by(base) & _reserved_names(adamite_class):
+        return f"it has its own {min(clashes)}, a name that Adamite's class needs"
     for name, member in vars(base).items():
-        uses = [use for function in _functions(member) for use in _uses(function)]
-        if name in ("load_state_dict", "__getstate__", "__setstate__") and "super()" not in uses:
+        calls = [call for function in _functions(member) for call in _base_calls(function)]
+        if name in ("load_state_dict", "__getstate__", "__setstate__") and "super()" not in calls:
             return f"its {name} does not call super()"
         # `__init__` has made that call by the time the object's class changes.
-        if "super(own class)" in uses and name != "__init__":
+        if "super(own class)" in calls and name != "__init__":
             return f"its {name} passes the object's own class to super()"
-        if called := next((x for x in _REPLACED if x in uses), None):
+        if called := next((method for method in _REPLACED_METHODS if method in calls), None):
             return f"its {name} calls torch's {called} by name"
     return None
 
 
-def _uses(function: FunctionType) -> Iterator[str]:
-    """How a function uses `super`, and the methods of torch's that it takes from an optimizer's class."""
+def _base_calls(function: FunctionType) -> Iterator[str]:
+    """Yield the ways in which a function reaches its base classes.
+
+    These are "super()", "super(own class)" as in `super(type(self), self)`, and the name of each of
+    `_REPLACED_METHODS` that it takes directly from a class of torch's.
+    """
     cells = zip(function.__code__.co_freevars, function.__closure__ or ())
     scope = function.__globals__ | {name: bytecode.cell_contents(cell) for name, cell in cells}
     for code in bytecode.codes(function.__code__):
         instructions = (
-            x for x in dis.get_instructions(code) if x.opname not in ("PUSH_NULL", "EXTENDED_ARG")
+            instruction
+            for instruction in dis.get_instructions(code)
+            if instruction.opname not in ("PUSH_NULL", "EXTENDED_ARG")
         )
         for first, second in pairwise(instructions):
             if first.argval == "super":
                 yield "super()"
                 if second.opname.startswith("LOAD_FAST") or second.argval in ("type", "self"):
                     yield "super(own class)"
-            elif second.opname in ("LOAD_ATTR", "LOAD_METHOD") and second.argval in _REPLACED:
+            elif second.opname in ("LOAD_ATTR", "LOAD_METHOD") and second.argval in _REPLACED_METHODS:
                 # An attribute, as in `torch.optim.AdamW`, is known by its name alone.
                 owner = (vars(torch.optim) if first.opname == "LOAD_ATTR" else scope).get(str(first.argval))
                 is_optimizer = isinstance(owner, type) and issubclass(owner, Optimizer)
@@ -78,7 +91,7 @@ def _uses(function: FunctionType) -> Iterator[str]:
 
 
 def _functions(member: Any) -> Iterator[FunctionType]:
-    """The Python functions behind a member of a class."""
+    """Yield the Python functions behind a member of a class."""
     if isinstance(member, FunctionType):
         yield member
     if isinstance(
@@ -89,31 +102,40 @@ def _functions(member: Any) -> Iterator[FunctionType]:
 
 
 def _codes_in(kind: type) -> list[CodeType]:
-    """`step` is left out, since torch copies its own into subclasses, and shares that code among all."""
+    """List the code of a class's methods, but for `step`, which torch copies into all its subclasses."""
     members = [member for name, member in vars(kind).items() if name != "step"]
-    return [code for member in members for x in _functions(member) for code in bytecode.codes(x.__code__)]
+    return [
+        code
+        for member in members
+        for function in _functions(member)
+        for code in bytecode.codes(function.__code__)
+    ]
 
 
 def _names_set_by(kind: type) -> set[str]:
-    """Its members, and the attributes that its methods assign."""
-    instructions = (x for code in _codes_in(kind) for x in dis.get_instructions(code))
-    return {*vars(kind), *(x.argval for x in instructions if x.opname == "STORE_ATTR")}
+    """Return the names of a class's members, and of the attributes that its methods assign."""
+    instructions = (instruction for code in _codes_in(kind) for instruction in dis.get_instructions(code))
+    assigned = {instruction.argval for instruction in instructions if instruction.opname == "STORE_ATTR"}
+    return {*vars(kind), *assigned}
 
 
 @cache
-def _names_of(ours: type) -> set[str]:
-    """The attributes that Adamite's class adds to torch's, and that it cannot share."""
-    own = [base for base in ours.__mro__ if base.__module__.startswith("adamite.")]
-    private = {name for base in own for name in _names_set_by(base) if name.startswith("_")}
-    theirs = {name for base in ours.__mro__ if base not in own for name in _names_set_by(base)}
-    return {x for x in {*dir(ours), *private} - theirs - {*_SHARED_NAMES} if not x.startswith("__")}
+def _reserved_names(adamite_class: type) -> set[str]:
+    """Return the attributes that Adamite's class adds to torch's and cannot share with a subclass."""
+    adamite_bases = [base for base in adamite_class.__mro__ if base.__module__.startswith("adamite.")]
+    private_names = {name for base in adamite_bases for name in _names_set_by(base) if name.startswith("_")}
+    torch_names = {
+        name for base in adamite_class.__mro__ if base not in adamite_bases for name in _names_set_by(base)
+    }
+    added = {*dir(adamite_class), *private_names} - torch_names
+    return {name for name in added if not name.startswith("__") and name not in _SHARED_NAMES}
 
 
-class _Shared:
-    """An attribute that is the subclass's own once its methods have set it, and until then Adamite's."""
+class _SharedAttribute:
+    """A descriptor that is Adamite's property until a method of the subclass assigns the attribute."""
 
-    def __init__(self, name: str, ours: type, codes: set[CodeType]) -> None:
-        self._name, self._ours, self._codes = name, getattr(ours, name), codes
+    def __init__(self, name: str, adamite_class: type, codes: set[CodeType]) -> None:
+        self._name, self._adamite_property, self._codes = name, getattr(adamite_class, name), codes
 
     def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
         if optimizer is None:
@@ -123,13 +145,13 @@ class _Shared:
         # A method that asks `hasattr` gets torch's answer, unless Adamite has been asked to fill these in.
         if _torch.is_in_method(optimizer, self._codes) and not _has_safeguards(optimizer):
             raise AttributeError(f"{type(optimizer).__name__!r} object has no attribute {self._name!r}")
-        return self._ours.__get__(optimizer)
+        return self._adamite_property.__get__(optimizer)
 
     def __set__(self, optimizer: Any, value: Any) -> None:
         if self._name in vars(optimizer) or _torch.is_in_method(optimizer, self._codes):
             vars(optimizer)[self._name] = value
         else:
-            self._ours.__set__(optimizer, value)
+            self._adamite_property.__set__(optimizer, value)
 
     def __delete__(self, optimizer: Any) -> None:
         if vars(optimizer).pop(self._name, self) is self:
@@ -141,34 +163,43 @@ def _has_safeguards(optimizer: Any) -> bool:
 
 
 @cache
-def combined(kind: Any, ours: Any) -> Any:
-    """`kind` as if it had been derived from `ours`."""
-    codes = {code for base in kind.__mro__ if base not in ours.__mro__ for code in _codes_in(base)}
+def combined(kind: Any, adamite_class: Any) -> Any:
+    """Return a class that behaves as `kind` would if it had been derived from `adamite_class`."""
+    codes = {code for base in kind.__mro__ if base not in adamite_class.__mro__ for code in _codes_in(base)}
     namespace = {
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
         # torch may have copied its own step into `kind`, to wrap it for hooks.
-        "step": ours.step,
-        **{name: _Shared(name, ours, codes) for name in _SHARED_NAMES if not hasattr(kind, name)},
+        "step": adamite_class.step,
+        **{
+            name: _SharedAttribute(name, adamite_class, codes)
+            for name in _SHARED_NAMES
+            if not hasattr(kind, name)
+        },
     }
 
     def reduce(self: Any, protocol: int) -> Any:
-        reduced: Any = super(made, self).__reduce_ex__(protocol)
-        names_the_class = reduced[1][:1] == (made,)
-        return (blank, (kind, ours), *reduced[2:]) if names_the_class else reduced
+        reduced: Any = super(combined_class, self).__reduce_ex__(protocol)
+        names_the_class = reduced[1][:1] == (combined_class,)
+        return (blank, (kind, adamite_class), *reduced[2:]) if names_the_class else reduced
 
-    made: Any = type(kind)(kind.__name__, (kind, ours), namespace | {"__reduce_ex__": reduce})
-    return made
-
-
-def blank(kind: Any, ours: Any) -> Any:
-    """Pickles name this function, since a combined class cannot be imported."""
-    return object.__new__(combined(kind, ours))
+    combined_class: Any = type(kind)(
+        kind.__name__, (kind, adamite_class), namespace | {"__reduce_ex__": reduce}
+    )
+    return combined_class
 
 
-def without_namesakes(kind: type) -> list[type]:
-    """For `__subclasses__`. LightningCLI finds `AdamW` among those by name, and refuses if there are two."""
+def blank(kind: Any, adamite_class: Any) -> Any:
+    """Create an empty instance of a combined class. Pickles name this, since the class cannot be imported."""
+    return object.__new__(combined(kind, adamite_class))
+
+
+def without_counterparts(kind: type) -> list[type]:
+    """List the subclasses of `kind`, with those that replace torch's classes left out.
+
+    This stands in for `__subclasses__`, where LightningCLI looks `AdamW` up by name and refuses to find two.
+    """
     shown: list[type] = []
     for subclass in list[type](type.__subclasses__(kind)):
-        shown += without_namesakes(subclass) if subclass in TORCH_COUNTERPARTS.values() else [subclass]
+        shown += without_counterparts(subclass) if subclass in TORCH_COUNTERPARTS.values() else [subclass]
     return shown

@@ -50,19 +50,19 @@ class WeightsCallback(TrainerCallback, callbacks.EMASwapper):
         self._weights_token: object = None
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        # Trainer has no args before an evaluation, after one that fails, or for a save on pre-emption.
+        # Trainer has no event before an evaluation, after one that fails, or for a save on pre-emption.
         trainer: Any = _torch.find_caller(Trainer)
         _owners(trainer)  # This refuses an unsuitable optimizer before any training is lost.
         fsdp = trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin
         if fsdp and "FULL_STATE_DICT" not in str(fsdp.state_dict_type):
-            raise ValueError("WeightsCallback saves gather_full models, so FSDP needs FULL_STATE_DICT")
+            raise ValueError("WeightsCallback saves whole models, so FSDP needs FULL_STATE_DICT")
         callbacks.wrap_method(trainer, "evaluation_loop", self._evaluate, trainer)
         callbacks.wrap_method(trainer, "save_model", self._save, trainer)
         self._names = {param: name for name, param in trainer.model.named_parameters()}
         self._weights_token = _versions(trainer.model)
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        # A run that is interrupted has no later args, and a fingerprint takes too long for every step.
+        # A run that is interrupted has no later event, and a fingerprint takes too long for every step.
         self._weights_token = _versions(kwargs["model"])
 
     def on_epoch_end(self, *args: Any, **kwargs: Any) -> None:
@@ -131,7 +131,7 @@ def _owners(trainer: Any) -> ParamOwners:
 
 
 def _versions(model: Module) -> list[tuple[int, int]]:
-    """Return a token that changes whenever a parameter is written or replaced, without reading any."""
+    """Return a token that changes when a parameter is written or replaced, without reading any."""
     return [(id(param), _torch.version(param)) for param in model.parameters()]
 
 
@@ -143,7 +143,7 @@ def _export(trainer: Any, save: Callable[..., None], folder: Path) -> None:
             substitute_count = len(unread)
             save(str(folder / name), _internal_call=True)  # Without this, it would push to the Hub.
             if args.should_save and len(unread) == substitute_count > 0:
-                # A subclass of Trainer has saved the parameters without a state dict, and so the wrong values.
+                # A subclass of Trainer has bypassed the state dict, and so has saved the wrong values.
                 shutil.rmtree(folder / name, ignore_errors=True)
                 (folder / name).mkdir(parents=True)
                 torch.save(trainer.model.state_dict(), folder / name / "pytorch_model.bin")
@@ -166,17 +166,15 @@ def _widen_config(file: Path) -> None:
 
 def _gather_weight_state(optimizer: Optimizer) -> dict[str, Any]:
     """Return the part of the state dict that `_restore_weight_state` reads. Every rank has to call this."""
-    parts = [
-        {
-            key: callbacks.gather_full(state[key]).to(state[key].dtype)
+    saved = {}
+    for position, _, _, _, state in listings(optimizer.param_groups, optimizer.state):
+        tensors = gatherable(state)
+        saved[position] = {
+            key: callbacks.gather_full(tensors[key]).to(tensors[key].dtype)
             for key in _WEIGHT_STATE_KEYS
-            if key in state
+            if key in tensors
         }
-        for state in (
-            gatherable(listing.state) for listing in listings(optimizer.param_groups, optimizer.state)
-        )
-    ]
-    return {"state": dict(enumerate(parts))}
+    return {"state": saved}
 
 
 @torch.no_grad()

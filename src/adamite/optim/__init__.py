@@ -8,7 +8,7 @@ from importlib.util import module_from_spec
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-# mypy believes the first definition of a name, and Python the last, so ours stand on both sides of torch's.
+# mypy believes the first definition of a name, and Python the last, so Adamite's are imported twice.
 if TYPE_CHECKING:
     from adamite.optimizers.adam import Adam as Adam
     from adamite.optimizers.adam import AdamW as AdamW
@@ -29,20 +29,20 @@ from adamite.optimizers.sparse_adam import SparseAdam
 
 __all__ = list(torch.optim.__all__)
 
-_OURS = {optimizer.__name__: optimizer for optimizer in (Adam, AdamW, Muon, NAdam, RAdam, SparseAdam)} | {
-    name: getattr(_functional, name) for name in _functional.__all__
-}
+_REPLACEMENTS = {
+    optimizer.__name__: optimizer for optimizer in (Adam, AdamW, Muon, NAdam, RAdam, SparseAdam)
+} | {name: getattr(_functional, name) for name in _functional.__all__}
 
 
 def _mirror(name: str) -> ModuleType:
-    """torch's submodule itself or, if it offers something that Adamite replaces, a copy with ours."""
+    """Return a submodule of torch.optim or, if Adamite replaces a name in it, a copy with the replacement."""
     original = importlib.import_module(f"torch.optim.{name}")
-    replaced = _OURS.keys() & getattr(original, "__all__", ())
+    replaced = _REPLACEMENTS.keys() & getattr(original, "__all__", ())
     if not replaced:
         return original
     module = module_from_spec(ModuleSpec(f"{__name__}.{name}", loader=None))
     vars(module).update({key: value for key, value in vars(original).items() if not key.startswith("__")})
-    vars(module).update({key: _OURS[key] for key in replaced}, __all__=original.__all__)
+    vars(module).update({key: _REPLACEMENTS[key] for key in replaced}, __all__=original.__all__)
     return module
 
 

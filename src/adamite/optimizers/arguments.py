@@ -1,6 +1,6 @@
 """The table of options, and the functions that apply it to a group.
 
- `OPTIONS` says how each option is checked, defaulted, saved and offered on the command line. Constructors,
+`OPTIONS` says how each option is checked, defaulted, saved and offered on the command line. Constructors,
 checkpoints, pickles and the launcher all read it. `values.py` has the checks themselves.
 """
 
@@ -258,7 +258,7 @@ def without_numpy(group: Group) -> Group:
 def is_set(key: str, value: Any, checks: Mapping[str, Check] | None = None) -> bool:
     """Tell whether an option has a value that makes a difference.
 
-     An `ema_decay` of 0 counts as set, since a warm-up may start there. False counts for an option whose
+    An `ema_decay` of 0 counts as set, since a warm-up may start there. False counts for an option whose
     default, None, lets Adamite decide. Which options those are can depend on the class, and its `checks` show
     it.
     """

@@ -1,4 +1,8 @@
-"""Checking one value that a user wrote, and making it plain. Each check takes the value's name first."""
+"""The checks for single values that a user writes. `arguments.py` assigns them to the options.
+
+Each takes the value's name and the value. It returns the value in its normal form, or raises TypeError or
+ValueError.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -15,6 +19,7 @@ Check: TypeAlias = Callable[[str, Any], Any]
 
 
 def number(name: str, value: Any, *, label: str = "", low: float = 0.0, below: float = math.inf) -> Scalar:
+    """Check a finite number or one-element tensor in [low, below). `label` names it as torch's error does."""
     scalar = as_scalar(name, value)
     actual = scalar.item() if isinstance(scalar, Tensor) else scalar
     if not (math.isfinite(actual) and low <= actual < below):
@@ -33,6 +38,7 @@ def positive(name: str, value: Any, *, label: str = "") -> Scalar:
 
 
 def threshold(name: str, value: Any) -> float | None:
+    """Check a positive number that None or False turns off."""
     return None if value is None or value is False else float(positive(name, value))
 
 
@@ -43,24 +49,25 @@ def whole_number(name: str, value: Any, *, below: float = math.inf) -> int:
 
 
 def items(name: str, value: Any, count: int) -> list[Any]:
-    wanted = f"{name} must be {'a pair of' if count == 2 else count} numbers"
+    """Check an ordered collection of `count` items, and return them as a list."""
+    requirement = f"{name} must be {'a pair of' if count == 2 else count} numbers"
     if isinstance(value, str):
-        raise TypeError(f"{wanted}, but is the string {value!r}")
+        raise TypeError(f"{requirement}, but is the string {value!r}")
     try:
         if isinstance(value, set | frozenset | Mapping):
             raise TypeError
-        found = list(value)
+        elements = list(value)
     except TypeError:
-        raise TypeError(f"{wanted}, not {value!r}") from None
-    if len(found) != count:
-        raise ValueError(f"{wanted}, but has {len(found)}: {value!r}")
-    return found
+        raise TypeError(f"{requirement}, not {value!r}") from None
+    if len(elements) != count:
+        raise ValueError(f"{requirement}, but has {len(elements)}: {value!r}")
+    return elements
 
 
 def betas(name: str, value: Any, *, count: int = 2) -> tuple[Scalar, ...]:
     return tuple(
-        number(f"betas[{i}]", beta, label=f"beta parameter at index {i}", below=1.0)
-        for i, beta in enumerate(items(name, value, count))
+        number(f"betas[{index}]", beta, label=f"beta parameter at index {index}", below=1.0)
+        for index, beta in enumerate(items(name, value, count))
     )
 
 
@@ -116,7 +123,7 @@ def ema_decay(name: str, value: Any) -> Scalar | None:
 
 
 def setting(name: str, value: Any, low: float = 0.0) -> Any:
-    """For a setting of a user's rule. It may be anything, unless it has the name of a rate."""
+    """Check a setting of a user's rule. It may be anything but NaN, unless it has one of Adam's names."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if type(value) in (tuple, list):
@@ -129,5 +136,5 @@ def setting(name: str, value: Any, low: float = 0.0) -> Any:
 
 
 def saved_setting(name: str, value: Any) -> Any:
-    """A schedule may have left a rate just below zero."""
+    """Check a user's setting in a checkpoint, where a schedule may have left a rate just below zero."""
     return setting(name, value, -math.inf)

@@ -1,6 +1,6 @@
 """Making the optimizer that `from_torch` has converted forward everything to the result.
 
- Schedulers and wrappers that were given the original go on using it, and the original does not know who they
+Schedulers and wrappers that were given the original go on using it, and the original does not know who they
 are. So it gets a new class that forwards its attributes. Methods that were bound earlier, and those that
 Lightning's wrappers inherit, are still the old class's. Hooks divert the three of them that would lose the
 training: `step`, `state_dict` and `load_state_dict`.
@@ -137,7 +137,7 @@ class _Forwarding:
 def _forwarding_class(kind: type) -> Any:
     """Derive a class from `kind` that has the methods of `_Forwarding`.
 
-     The methods are copied, because Python may refuse to assign `__class__` if `_Forwarding` is a second
+    The methods are copied, because Python may refuse to assign `__class__` if `_Forwarding` is a second
     base.
     """
     methods = {name: member for name, member in vars(_Forwarding).items() if callable(member)}

@@ -1,6 +1,6 @@
 """`from_torch`, which converts an optimizer that a framework has built into Adamite's.
 
- It builds the counterpart class with the same settings and loads the state into it. `forwarding.py` then
+It builds the counterpart class with the same settings and loads the state into it. `forwarding.py` then
 makes the original forward to the result.
 """
 

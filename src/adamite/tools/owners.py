@@ -1,6 +1,6 @@
 """Finding which optimizer owns each of a model's parameters.
 
- A model may have several optimizers, and under ZeRO each rank has the state of only some parameters.
+A model may have several optimizers, and under ZeRO each rank has the state of only some parameters.
 `weights.py`, `ema.py` and the callbacks read master weights and EMAs through `ParamOwners`, which hides both.
 """
 

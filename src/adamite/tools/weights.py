@@ -1,6 +1,6 @@
 """Exporting and loading a model's weights at the precision that they are trained in.
 
- With `master_weights`, the model has 16 bits of each weight and the optimizer's state has the rest, so both
+With `master_weights`, the model has 16 bits of each weight and the optimizer's state has the rest, so both
 directions need the model and its optimizers.
 """
 

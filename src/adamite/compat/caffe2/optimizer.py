@@ -52,7 +52,7 @@ class AdamOptimizer(AdamFamily):
         p ← p − η · √(1 − β₂ᵗ)/(1 − β₁ᵗ) · m / (√v + ε)
 
     Groups hold `alpha` as `lr`, the two betas as `betas` and `epsilon` as `eps`, so torch's
-    schedulers work. A group may be defaults with either set of names.
+    schedulers work. A group may be given with either set of names.
 
     Args:
         params: Tensors, `(name, tensor)` pairs, or dicts that define groups.
@@ -149,7 +149,7 @@ class AdamOptimizer(AdamFamily):
             group["iteration"] = self.param_groups[0]["iteration"]
         keywords = settings.check_combination(self._policy_keywords | self.defaults | group)
         for key in keywords.zeroed:
-            self._warn_once(f"the policy's {key} is not defaults, so it is 0, as in Caffe2")
+            self._warn_once(f"the policy's {key} is not given, so it is 0, as in Caffe2")
         for key in group.keys() - keywords.used.keys():
             if key in _IGNORED_IN_GROUPS:
                 self._warn_once(f"{key} is ignored in a group")
@@ -187,7 +187,7 @@ class AdamOptimizer(AdamFamily):
     def _split_into_runs(
         self, group: Group, rate: rules.AdaptedRate, params: list[Tensor], positions: range
     ) -> list[_Run]:
-        """Check the gradients of a group, whose parameters are at `positions` in `params`, and list its runs."""
+        """Check the gradients of a group, which has `positions` in `params`, and list its runs."""
         grads = {position: grad for position in positions if (grad := params[position].grad) is not None}
         for position, grad in grads.items():
             self._check_gradient(group, grad, position)
@@ -281,5 +281,5 @@ def _last_seen(state: State, param: Tensor) -> Tensor:
 
 
 def _bias_step(group: Group) -> int:
-    """Return t for the bias correction. Caffe2 counts a step before making it, and its kernels add one more."""
+    """Return the bias correction's t. Caffe2 counts a step before making it, and its kernels add one more."""
     return int(group["iteration"]) + (2 if group["legacy_quirks"] else 1)

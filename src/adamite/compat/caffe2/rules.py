@@ -1,6 +1,6 @@
 """Caffe2's updates: Adam without its own bias correction, the adapted learning rate, and smart decay.
 
- The plain update is `AdamRule`, and runs on any kernel. The other two are not elementwise, so the optimizer
+The plain update is `AdamRule`, and runs on any kernel. The other two are not elementwise, so the optimizer
 puts them into a group as its `"update"`, which `_OwnKernel` calls for each parameter.
 """
 
@@ -82,6 +82,9 @@ class AdaptedRate:
     With `use_lr_adaption`, each parameter's update changes the factor or the shift for the next parameter.
     """
 
+    factor: float
+    shift: float
+
     def __init__(self, group: Mapping[str, Any]) -> None:
         self.policy_rate = policies.rate(group, group["iteration"] + 1)
         self.factor, self.shift = UNADAPTED if group["legacy_quirks"] else group["adaption"]
@@ -96,7 +99,7 @@ class AdaptedRate:
         scalars: CommonScalars,
         group: Mapping[str, Any],
     ) -> None:
-        """Move one parameter along Adam's direction, then adapt the rate to how that agrees with the gradient."""
+        """Move a parameter in Adam's direction, and adapt the rate by that direction's dot product with g."""
         rate = self.policy_rate * self.factor + self.shift
         dot_products = torch.zeros(3, dtype=torch.float64, device="cpu")
 
@@ -120,7 +123,7 @@ class AdaptedRate:
 def decay_smartly(
     last_seen: Tensor, step: int, group: Mapping[str, Any], old: Rows, grad: Tensor, index: sparse.Index
 ) -> Rows:
-    """Update rows without bias correction, catching up on the decay and roughly the moves that they missed."""
+    """Update rows without bias correction, catching up on the decay and roughly the moves they missed."""
     (beta1, beta2), m_key, v_key = group["betas"], EXP_AVG.key, EXP_AVG_SQ.key
     gap = sparse.per_row(step - last_seen[index], grad).to(grad.dtype)
     last_seen[index] = step

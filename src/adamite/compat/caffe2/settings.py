@@ -45,7 +45,7 @@ CHECKS: dict[str, Check] = {
     "legacy_quirks": values.flag,
     # The number of finished steps, which is the same in every group.
     "iteration": lambda name, value: policies.whole_number("iter_val", value),
-    # The factor and the shift of `rules.AdaptedRate`. Without the legacy quirks, they carry into the next step.
+    # The factor and shift of `rules.AdaptedRate`. Without the legacy quirks they carry into the next step.
     "adaption": lambda name, value: tuple(map(float, value)),
     "frozen": values.flag,
 }
@@ -67,7 +67,7 @@ def with_torch_names(group: Group, defaults: Mapping[str, Any]) -> Group:
 
 
 def check_combination(group: Mapping[str, Any]) -> policies.Keywords:
-    """Refuse settings that Caffe2 has no kernel for, and return the keywords that the policy has read."""
+    """Refuse settings that Caffe2 has no kernel for, and return the policy's record of its keywords."""
     for other in ("rowWise", "enableRAdam", "use_lr_adaption"):
         if group["use_smart_decay"] and group[other]:
             raise NotImplementedError(f"use_smart_decay is not implemented with {other}")
@@ -79,6 +79,6 @@ def check_combination(group: Mapping[str, Any]) -> policies.Keywords:
 
 
 def rounded_to_float32(group: Group) -> Group:
-    """Return the rule's settings in float32, as Caffe2 holds them. For β₂ = 0.999 that shifts v by 1.3e-5."""
+    """Round the settings to float32, as Caffe2 holds them. For β₂ = 0.999 that shifts v by 1.3e-5."""
     beta1, beta2, eps = (float(np.float32(value)) for value in (*group["betas"], group["eps"]))
     return {"betas": (beta1, beta2), "eps": eps, "ema_decay": group.get("ema_decay")}

@@ -1,7 +1,7 @@
 """`adamite run` puts this folder on PYTHONPATH, so every Python that the command starts runs this file first.
 
-That may be an old Python, or one without Adamite, and most never import torch. So this imports next to
-nothing, and waits.
+The interpreter may be old or lack Adamite, and most processes never import torch. So this file imports almost
+nothing, and applies the patch only once torch has been imported.
 """
 
 from __future__ import annotations
@@ -18,26 +18,30 @@ if TYPE_CHECKING:
 
 
 class PatchAfterImport:
-    """A finder that lets the others find torch and Adamite, and patches once neither is half imported."""
+    """An import hook that applies the patch once neither torch nor Adamite is half imported."""
 
     def __init__(self) -> None:
-        self.importing = 0
+        self.imports_in_progress = 0
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in ("torch", "adamite"):
             return None
-        later = [x for x in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(x, "find_spec")]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        later_finders = [
+            finder
+            for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]
+            if hasattr(finder, "find_spec")
+        ]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later_finders)), None)
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
             def execute_and_patch(module: ModuleType) -> None:
-                self.importing += 1
+                self.imports_in_progress += 1
                 try:
                     execute(module)
                 finally:
-                    self.importing -= 1
-                if not self.importing and self in sys.meta_path:
+                    self.imports_in_progress -= 1
+                if not self.imports_in_progress and self in sys.meta_path:
                     sys.meta_path.remove(self)
                     patch()
 
@@ -58,7 +62,7 @@ def patch() -> None:
 
 
 def show_notice() -> None:
-    """The watcher would do this too, but only after the shell's prompt, or the end of a container."""
+    """Print the notice at exit. The watcher would be too late for a shell's prompt or a container's end."""
     if os.environ.get("ADAMITE_RUN_PID") == str(os.getpid()):
         notice = os.environ.get("ADAMITE_RUN_NOTICES", "").split(os.pathsep)[0]
         try:
@@ -69,15 +73,16 @@ def show_notice() -> None:
             pass
 
 
-def run_the_users_own() -> None:
+def run_users_sitecustomize() -> None:
+    """Import the `sitecustomize` that this file hides, if there is one."""
     sys.path[:] = [path for path in sys.path if path != os.path.dirname(__file__)]
-    this = sys.modules.pop("sitecustomize")
+    this_module = sys.modules.pop("sitecustomize")
     try:
         import sitecustomize  # type: ignore[import-not-found, unused-ignore]  # noqa: F401
     except ModuleNotFoundError as error:
         if error.name != "sitecustomize":
             raise
-        sys.modules["sitecustomize"] = this
+        sys.modules["sitecustomize"] = this_module
 
 
 if __name__ == "sitecustomize":
@@ -86,4 +91,4 @@ if __name__ == "sitecustomize":
         patch()
     else:
         sys.meta_path.insert(0, PatchAfterImport())
-    run_the_users_own()
+    run_users_sitecustomize()
