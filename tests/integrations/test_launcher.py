@@ -178,7 +178,7 @@ def test_an_interpreter_without_adamite_says_so_once_and_runs(start, tmp_path):
 )
 def test_a_bad_command_line_starts_nothing(monkeypatch, capsys, arguments, status, cause):
     monkeypatch.setattr("sys.argv", ["adamite", "run", *arguments])
-    monkeypatch.delattr(launcher, "_become")
+    monkeypatch.delattr(launcher, "_exec_command")
     with pytest.raises(SystemExit) as ended:
         launcher.main()
     assert ended.value.code == status and cause in capsys.readouterr().err

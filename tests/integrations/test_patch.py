@@ -114,7 +114,7 @@ class WithMetaclass(torch.optim.AdamW, metaclass=type("Registry", (type,), {})):
 class Reports(torch.optim.AdamW):
     def __init__(self, params):
         super().__init__(params)
-        self._report = []
+        self._runtime_state = []
 
 
 class HasARule(torch.optim.AdamW):
@@ -297,7 +297,7 @@ def test_a_subclass_that_inherits_the_step_gets_ours():
         (SetsItsState, "__setstate__ does not call super()"),
         (Registered, "__init_subclass__"),
         (WithMetaclass, "metaclass Registry"),
-        (Reports, "its own _report"),
+        (Reports, "its own _runtime_state"),
         (HasARule, "its own update_rule"),
     ],
 )

@@ -147,7 +147,7 @@ def test_a_subclass_of_ours_with_one_more_tensor(path):
     exact, before = train(WithSlowAverage(parameters()), 3), snapshot(packed)
     torch.testing.assert_close(params_of(packed), params_of(exact), rtol=0, atol=1e-3, check_device=False)
     assert_unchanged(train(packed, 1, scale=math.nan), before)
-    with pytest.raises(TypeError, match="cannot serve WithSlowAverage"):
+    with pytest.raises(TypeError, match="Cannot export WithSlowAverage"):
         adamite.torch_state_dict(packed)
 
 

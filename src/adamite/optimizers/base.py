@@ -396,7 +396,7 @@ class Optimizer(_torch.Optimizer):
             grad is not None and grad.dtype == torch.float16 for grad in grads
         )
 
-    def _list_for_tracing(self, group: Group, *lists: list[Any]) -> None:
+    def _list_for_dynamo(self, group: Group, *lists: list[Any]) -> None:
         compiled_step.list_group(self, group, *lists)
         safeguard_settings.place_skip_count(self)
 

@@ -39,7 +39,7 @@ def traced_step(optimizer: "Optimizer") -> bool:
         for group_id, group in enumerate(optimizer.param_groups):
             # Dynamo can be handed flat lists only, so each state is put together again here.
             lists: tuple[list[Any], ...] = [], [], [], [], [], [], [], [], [], []
-            _torch.list_while_tracing(optimizer, group, *lists)
+            _torch.list_under_dynamo(optimizer, group, *lists)
             obstacles, setting_keys, params, grads, positions, keys, tensors, *of_idle = lists
             if obstacles:
                 return False
@@ -114,7 +114,7 @@ def list_group(optimizer: "Optimizer", group: Group, *lists: list[Any]) -> None:
             idle_keys.append(tuple(sources))
             idle_tensors += sources.values()
     guard = _GraphGuard(optimizer, group_id, [*params, *idle_params], programs)
-    _torch.guard_trace(runtime.dynamo_guards.setdefault(guard.key, guard), "holds")
+    _torch.guard_graph(runtime.dynamo_guards.setdefault(guard.key, guard), "holds")
 
 
 class _GraphGuard:

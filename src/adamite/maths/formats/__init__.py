@@ -23,7 +23,7 @@ Every new format needs the following. Paths outside this package start from `ada
 2. Write its encoding in a module here, and call that from `storage.load` and `storage.store`. An operation
    or dtype that is new has to be added to `maths/elementwise.py`, `kernels/cpu/` and `kernels/triton/`.
 3. Give it an option: `slots.StateOptions` holds it, `optimizers/arguments.py` and `optimizers/values.py`
-   parse it, `engine/checks.py` refuses bad combinations, and `integrations/launcher.py` has its flag.
+   parse it and give it a flag in the launcher, and `engine/checks.py` refuses bad combinations.
 
 If it needs random bits, `storage.formats_of` lists it in `Formats.stochastic`. It then also needs a case in
 `kernels/tensor_ops/stochastic.py`, which repeats the rounding and `storage.add_entropy` with in-place ops.
@@ -40,7 +40,7 @@ If it replaces arrays of the rule, follow `PACKED_MOMENTS`, `PACKED` and `is_pac
 | `kernels/param.py` | has the rule traced with the two moments, although neither is stored |
 | `averaging.load_average` | reads them in place of the second moment |
 | `state/packed_moments.py` | converts whole tensors, for `state/conform.py` and `state/bitsandbytes.py` |
-| `state/loading.py` | recognizes them in a checkpoint |
+| `optimizers/checkpoints.py` | recognizes them in a checkpoint |
 | `engine/examine.py`, `plan.py`, `planner.py` | note which parameters have them |
 | `engine/packed_range.py` | warns about gradients that are outside their range |
 | `kernels/triton/trial.py` | allows for their coarser rounding |
