@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import assert_identical
+from helpers import assert_agree, assert_identical, parameters, reference, train
 from internals import Batch, Examination, Options, StateOptions, guard, rule_of
 
 import adamite
@@ -53,7 +53,7 @@ def batch():
 
 @pytest.fixture(params=[(False, 0), (True, 0), (True, 3)], ids=["plain", "new", "used"])
 def sight(request, batch):
-    """A plan's guard compares all parameters at once after its first use."""
+    """A plan's guard compares whole blocks of parameters after its first use."""
     has_plan, uses = request.param
     slots = batch.options_of(0).slots(batch.params[0], batch.group_of(0), {})
     params = [Examination(batch, index, slots).param_for(batch, index, False) for index in range(3)]
@@ -113,3 +113,13 @@ def test_a_copy_on_write_clone_keeps_its_values(count):
     optimizer.step()
     assert_identical(clone, before)
     torch.testing.assert_close(params[0].detach(), before - 0.25)
+
+
+@pytest.mark.parametrize("moved", [0, 31, 32, 40, 41, 99])
+def test_a_moved_tensor_is_followed_in_every_block(moved):
+    params = parameters([(0,) if index == 40 else (3,) for index in range(100)])
+    theirs, ours = train(reference("AdamW", params), 4), train(adamite.AdamW(params), 3)
+    old, params[moved].data = params[moved].data, params[moved].data.clone()
+    before = old.clone()
+    assert_agree(train(ours, 1, 3), theirs)
+    assert_identical(old, before)

@@ -1,11 +1,11 @@
 """Checking on every step that each tensor is still what its `Param` says.
 
 Kernels write through remembered addresses, which bypasses torch's own checks. With small parameters this
-check takes most of a step's time, so it runs in C for all parameters at once wherever it can.
+check takes most of a step's time, so it runs in C for many parameters at once wherever it can.
 """
 
-from collections.abc import Iterable, Sequence
-from itertools import chain, compress
+from collections.abc import Hashable, Iterable, Sequence
+from itertools import chain, compress, groupby
 from operator import attrgetter
 
 from torch import Tensor
@@ -18,63 +18,89 @@ _address_of = Tensor.data_ptr
 # No storage is this many bytes long, so an address beyond it cannot be a mere offset.
 _BEYOND_ANY_OFFSET = 1 << 42
 _LARGEST_ITEM_SIZE = 16
+# A block is so small that the second look at each tensor, for its address, finds it in the processor's cache.
+# One block for 10,000 tensors makes their step a fifth slower.
+_BLOCK_SIZE = 32
 
 
 class Guard:
-    """One check for all the parameters of a plan.
+    """The check of one plan's parameters, which takes them in blocks of neighbours.
 
-    It is slow to build, so that waits until the plan is used a second time. A loop in which other parameters
-    have gradients on every step never pays for it.
+    The blocks are slow to build, so that waits until the plan is used a second time. A loop in which other
+    parameters have gradients on every step never pays for them.
     """
 
     def __init__(self, params: Sequence[Param]) -> None:
         self._params = params
-        self._is_built = False
-        self._guard: object = None
+        self._blocks: list[_Block] | None = None
 
     def find_stale(self, batch: Batch, written: list[Tensor]) -> list[int]:
-        """Do what `find_stale` does, but for all parameters at once unless one has changed."""
-        if self._guard is not None and self._holds(batch, written):
-            return []
-        stale = find_stale(self._params, batch, written)
-        if not (stale or self._is_built):
-            self._build(batch)
+        """Do what `find_stale` does, but compare a block's Params one by one only if it has changed."""
+        if self._blocks is None:
+            if not (stale := find_stale(self._params, batch, written)):
+                self._blocks = self._build_blocks(batch)
+            return stale
+        stale, batch.grad_addresses = [], [0] * len(batch.params)
+        for block in self._blocks:
+            if not block.holds(batch, written):
+                stale += _compare_each(self._params[block.indices], block.indices.start, batch, written)
         return stale
 
-    def _build(self, batch: Batch) -> None:
-        params, self._is_built = self._params, True
-        if all(map(attrgetter("is_ordinary"), params)):
+    def _build_blocks(self, batch: Batch) -> "list[_Block]":
+        blocks, end = [], 0
+        # Models repeat their layers, so a few joint guards serve all blocks, and stay in the cache.
+        joint_guards: dict[Hashable, object] = {}
+        for _, run in groupby(self._params, attrgetter("is_ordinary")):
+            first, end = end, end + len([*run])
+            for start in range(first, end, _BLOCK_SIZE):
+                indices = slice(start, min(start + _BLOCK_SIZE, end))
+                blocks.append(_Block(self._params[indices], indices, batch, joint_guards))
+        return blocks
+
+
+class _Block:
+    """Neighbouring Params under one joint guard. A block of Params that are not ordinary has none."""
+
+    def __init__(
+        self, params: Sequence[Param], indices: slice, batch: Batch, joint_guards: dict[Hashable, object]
+    ) -> None:
+        self.indices, self._guard = indices, None
+        if params[0].is_ordinary:
             self._picks = [*map(attrgetter("pick"), params)]
             self._addresses = [*chain.from_iterable(map(attrgetter("addresses"), params))]
             self._is_written = [
                 i < param.written_count for param in params for i in range(len(param.addresses))
             ]
-            self._guard = _torch.guard(*batch.grads, *self._tensors_in(batch))
+            if (key := (*map(attrgetter("guard"), params),)) not in joint_guards:
+                joint_guards[key] = _torch.guard(*batch.grads[indices], *self._tensors_in(batch))
+            self._guard = joint_guards[key]
 
-    def _tensors_in(self, batch: Batch) -> list[Tensor]:
-        tensors: list[Tensor] = []
-        for weight, pick, state in zip(batch.params, self._picks, batch.states):
-            tensors.append(weight)
-            tensors += pick(state)
-        return tensors
-
-    def _holds(self, batch: Batch, written: list[Tensor]) -> bool:
+    def holds(self, batch: Batch, written: list[Tensor]) -> bool:
+        if self._guard is None:
+            return False
         try:
-            tensors = self._tensors_in(batch)
+            grads, tensors = batch.grads[self.indices], self._tensors_in(batch)
         except KeyError:
             return False
-        if not _torch.guard_holds(self._guard, *batch.grads, *tensors):
+        if not _torch.guard_holds(self._guard, *grads, *tensors):
             return False
-        batch.grad_addresses = [*map(_address_of, batch.grads)]
-        lowest = min(batch.grad_addresses)
+        grad_addresses = batch.grad_addresses[self.indices] = [*map(_address_of, grads)]
+        lowest = min(grad_addresses)
         if lowest <= _BEYOND_ANY_OFFSET and lowest <= _LARGEST_ITEM_SIZE * max(
-            map(Tensor.storage_offset, batch.grads)
+            map(Tensor.storage_offset, grads)
         ):
             return False  # A gradient may have had its storage freed.
         if [*map(_address_of, tensors)] != self._addresses:
             return False
         written += compress(tensors, self._is_written)
         return True
+
+    def _tensors_in(self, batch: Batch) -> list[Tensor]:
+        tensors: list[Tensor] = []
+        for weight, pick, state in zip(batch.params[self.indices], self._picks, batch.states[self.indices]):
+            tensors.append(weight)
+            tensors += pick(state)
+        return tensors
 
 
 def find_stale(params: Iterable[Param | None], batch: Batch, written: list[Tensor]) -> list[int]:
@@ -83,18 +109,23 @@ def find_stale(params: Iterable[Param | None], batch: Batch, written: list[Tenso
     The tensors of all the others are added to `written`, and the addresses of their gradients are put in the
     batch. Gradients are allocated anew on most steps, so they alone may move.
     """
-    stale, holds = [], _torch.guard_holds
-    grad_addresses = batch.grad_addresses = [0] * len(batch.params)
-    for index, (param, weight, grad, state) in enumerate(
-        zip(params, batch.params, batch.grads, batch.states)
-    ):
+    batch.grad_addresses = [0] * len(batch.params)
+    return _compare_each(params, 0, batch, written)
+
+
+def _compare_each(
+    params: Iterable[Param | None], first: int, batch: Batch, written: list[Tensor]
+) -> list[int]:
+    stale, weights, grads, states, holds = [], batch.params, batch.grads, batch.states, _torch.guard_holds
+    for index, param in enumerate(params, first):
+        grad = grads[index]
         try:
-            tensors = param and (weight, *param.pick(state))
+            tensors = param and (weights[index], *param.pick(states[index]))
         except KeyError:
             tensors = None
         if param and tensors and holds(param.guard, grad, *tensors):
             located = tensors if param.has_address is None else compress(tensors, param.has_address)
-            address = grad_addresses[index] = param.grad_length and _address_of(grad)
+            address = batch.grad_addresses[index] = param.grad_length and _address_of(grad)
             has_memory = address > _BEYOND_ANY_OFFSET or not (param.grad_length and _is_freed(grad))
             if has_memory and [*map(_address_of, located)] == param.addresses:
                 written += tensors[: param.written_count]
