@@ -367,12 +367,12 @@ def test_a_maximum_that_is_no_longer_used_goes_with_the_ordinary_moments():
     assert all(state.keys() == {"step", "packed_moments"} for state in train(ours, 1).state.values())
 
 
-@pytest.mark.parametrize("written", ["Packed", "bfloat16"])
-def test_another_string_in_a_group_is_refused_by_the_step(written):
+@pytest.mark.parametrize("written", ["Packed", "bfloat16", torch.float16, torch.int8])
+def test_another_state_dtype_in_a_group_is_refused_by_the_step(written):
     ours = train(adamite.Adam(parameters()), 1)
     ours.param_groups[0]["state_dtype"] = written
     before = snapshot(ours)
-    with pytest.raises(RuntimeError, match=f"state_dtype must be .* not '{written}'"):
+    with pytest.raises(RuntimeError, match=f"state_dtype must be .* not {written!r}"):
         ours.step()
     assert_unchanged(ours, before)
 

@@ -13,6 +13,8 @@ from adamite.maths.formats.dtypes import SUPPORTED_DTYPES
 from adamite.maths.formats.slots import GRAD, PACKED, PARAM, SLOTS, STEP, Shape, Slot
 from adamite.maths.tracing.program import Program
 
+# float16 is not among them, because the second moment would underflow.
+_STATE_DTYPES = torch.float64, torch.float32, torch.bfloat16, PACKED
 _ROLES = {PARAM: "it", GRAD: "its gradient"}
 
 
@@ -30,9 +32,10 @@ def check_options(options: Options) -> None:
             "foreach=True, fused=False or differentiable=True"
         )
     state = options.state
-    if state.state_dtype and not isinstance(state.state_dtype, torch.dtype) and state.state_dtype != PACKED:
+    if state.state_dtype and state.state_dtype not in _STATE_DTYPES:  # A user may have edited the group.
         raise RuntimeError(
-            f"a group's state_dtype must be a torch.dtype or 'packed', not {state.state_dtype!r}"
+            "a group's state_dtype must be torch.float32, torch.bfloat16 or 'packed', "
+            f"not {state.state_dtype!r}"
         )
     if options.differentiable and (state.master_weights or state.stochastic_rounding or state.state_dtype):
         raise RuntimeError(
