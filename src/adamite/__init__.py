@@ -1,4 +1,15 @@
-"""The Adam family for PyTorch: torch's results and checkpoints from a faster, safer step."""
+"""The Adam family for PyTorch: torch's results and checkpoints from a faster, safer step.
+
+To read the source, start with an algorithm such as `optimizers/radam.py`, and then `optimizers/step.py`.
+Six concepts explain the rest:
+
+- A **Rule** (`maths/rule.py`) is a class's `first_state` and `update_rule`.
+- A **Program** (`maths/tracing/`) is a traced rule, with the guards under which the trace holds.
+- A **Format** (`maths/formats/`) is how a weight or a state tensor is stored, loaded and rounded.
+- A **Param** (`kernels/param.py`) is the record of one checked parameter: its program, formats and kernel.
+- A **Plan** (`engine/plan.py`) is the Params that step together, shared out among kernels.
+- A **Kernel** (`kernels/`) runs a program on tensors: single-tensor, foreach, fused CPU or Triton.
+"""
 
 from adamite.integrations import affinity  # isort: skip  # noqa: F401  (It has to come before torch.)
 

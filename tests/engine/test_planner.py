@@ -15,7 +15,7 @@ from helpers import (
     reference,
     train,
 )
-from internals import Examination, Plan, checks, step, threads
+from internals import Examination, Plan, checks, run, threads
 
 import adamite
 
@@ -139,7 +139,7 @@ def functional_step(params, states):
 
 
 def test_functions_remember_any_number_of_tensors_until_they_are_released(new_params):
-    shared = step._SHARED_PLANNER
+    shared = run._SHARED_PLANNER
     # What earlier tests have left could be forgotten at any moment, and spoil the count.
     for key in list(shared._params):
         shared._forget(key, None)

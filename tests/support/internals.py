@@ -15,7 +15,7 @@ _PLACES = {
     "norms": "adamite.engine.norms",
     "shards": "adamite.engine.shards",
     "distribute_like": "adamite.engine.shards:distribute_like",
-    "step": "adamite.engine.step",
+    "run": "adamite.engine.run",
     "launcher": "adamite.integrations.launcher",
     "Batch": "adamite.kernels.batch:Batch",
     "Options": "adamite.kernels.batch:Options",

@@ -191,7 +191,7 @@ def _dtype_problem(key: str, dtype: torch.dtype, tensors: ParamTensors, options:
         return f"has dtype {dtype}, but must be float64, float32, bfloat16, float16 or complex"
     if dtype.is_complex != tensors.param.dtype.is_complex:
         return f"has dtype {dtype}, but the parameter has {tensors.param.dtype}"
-    if options.rule.traits.moments and key in tensors.arrays:
+    if options.rule.traits.adam_moments and key in tensors.arrays:
         first, moment = next(iter(tensors.arrays.items()))
         return None if dtype == moment.dtype else f"has dtype {dtype}, but {first} has {moment.dtype}"
     return None

@@ -71,7 +71,7 @@ def find_idle(
         except ValueError as error:
             raise RuntimeError(f"{describe(groups, position)}: {error}") from None
         decay = 0.0 if sources is None else checked_number("ema_decay", group["ema_decay"])
-        idle.append(IdleParam(param, sources, decay, options[group_id].rule.traits.moments))
+        idle.append(IdleParam(param, sources, decay, options[group_id].rule.traits.adam_moments))
     return idle
 
 
@@ -93,7 +93,7 @@ def advance_idle(idle: Sequence[IdleParam], states: Mapping[Tensor, State], skip
 def run_with_sparse_gradients(job: Job, scale_and_skip: ScaleAndSkip) -> Tensor | None:
     """Run a job, and then move the EMA of every row of its tables, whether the gradient lists it or not."""
     batch, indices = job.batch, job.sparse_with_ema
-    moment_keys = batch.options_of(0).rule.traits.moments
+    moment_keys = batch.options_of(0).rule.traits.adam_moments
     tables = [_stored(batch.params[index], batch.states[index], moment_keys) for index in indices]
     listed_rows = [tuple(_torch.sparse_parts(batch.grads[index])[0]) for index in indices]
     old_rows = [_rows_of(table, rows) for table, rows in zip(tables, listed_rows)]
@@ -113,7 +113,7 @@ def run_with_sparse_gradients(job: Job, scale_and_skip: ScaleAndSkip) -> Tensor 
 @torch.no_grad()
 def read(param: Tensor, state: State, options: Options) -> Tensor:
     """Return a copy of a parameter's EMA, with the weight wherever that has not started."""
-    moment_keys, sources = options.rule.traits.moments, checked_sources(param, state, options)
+    moment_keys, sources = options.rule.traits.adam_moments, checked_sources(param, state, options)
     sources = {key: x.to(param.device, copy=key == WEIGHT_EMA.key) for key, x in sources.items()}
     for average, piece in _pieces(_stored(param, sources, moment_keys)):
         weight = storage.load_weight(TENSOR_OPS, piece, average.dtype)
@@ -136,7 +136,7 @@ def checked_sources(param: Tensor, state: State, options: Options) -> State:
     """Pick the entries that an EMA depends on. Raise ValueError if one of them does not fit the parameter."""
     master = master_in(state, param, options.state) if param.dtype in SIXTEEN_BIT else None
     sources = {}
-    for key in _source_keys(state, options.rule.traits.moments):
+    for key in _source_keys(state, options.rule.traits.adam_moments):
         slot = options.rule.known_slots.get(key) or Slot(key)
         if not slot.is_master or (master and key == master.key):
             slot.check(state[key], param, options.state)

@@ -19,21 +19,23 @@ from adamite.kernels.param import Param
 from adamite.maths.formats.slots import has_both_forms
 from adamite.maths.tracing.groups import Group
 
-# Plans are quick to make again. All are dropped once they list this many times as many parameters as there
-# are Params, which keeps a planner's size in proportion to the model's.
+# Plans are quick to make again. All are dropped once the average Param is in more plans than this, which
+# keeps a planner's size in proportion to the model's.
 _PLANS_FOR_EACH_PARAM = 4
 _EMPTY_PLAN = Plan([], Batch([], [], [], [], [], [], []), None)
 
 
 @dataclass(slots=True)
-class Step:
+class PlannedStep:
     """One step on a batch, as far as it has been planned. Planning is complete once `stale` is empty."""
 
     # This has the local shard of each DTensor.
     batch: Batch
     plan: Plan
+    # The Param of each tensor in `batch.params`, or None for a stale parameter that has none yet.
     params: Sequence[Any]
-    # The indices of the parameters that need a new Param, and perhaps new state.
+    # The indices of the parameters that need a new Param, and perhaps new state. That is so if they are new,
+    # if a tensor or an option has changed, if their program no longer fits, or if a kernel did not compile.
     stale: Sequence[int]
     # The tensors that the step will write.
     written: list[Tensor]
@@ -64,13 +66,13 @@ class Planner:
         self._overlapping: set[int] = set()
         self._offload_releases = offload.Region.releases
 
-    def plan(self, batch: Batch) -> Step:
+    def plan(self, batch: Batch) -> PlannedStep:
         """Check every tensor against its Param. If all match, share them out among kernels.
 
         Otherwise the step lists the `stale` parameters, and the caller has to `renew` it.
         """
         if not batch.params:
-            return Step(batch, _EMPTY_PLAN, (), (), [], [])
+            return PlannedStep(batch, _EMPTY_PLAN, (), (), [], [])
         if self._offload_releases != offload.Region.releases:  # A pinned address may now be ordinary memory.
             self.clear()
         if not PLAIN_TYPES.issuperset(map(type, batch.params)):
@@ -86,12 +88,12 @@ class Planner:
             has_packed = any(map(attrgetter("is_packed"), filter(None, params)))
         if has_packed:
             stale += sorted(_with_stray_moments(params, batch).difference(stale))
-        step = Step(batch, plan, params, stale, written, [])
+        step = PlannedStep(batch, plan, params, stale, written, [])
         if not stale:
             self._make_jobs(step)
         return step
 
-    def renew(self, step: Step, states: Sequence[State] | None = None) -> None:
+    def renew(self, step: PlannedStep, states: Sequence[State] | None = None) -> None:
         """Examine the stale parameters and plan again. Call this for as long as any is stale.
 
         Args:
@@ -137,7 +139,7 @@ class Planner:
             return routing.OVERLAPPING
         return routing.Route(param.kernel, param.reason)
 
-    def _make_jobs(self, step: Step) -> None:
+    def _make_jobs(self, step: PlannedStep) -> None:
         """Complete a step whose tensors all match their Params, or find that more of them are stale."""
         batch = step.batch
         try:

@@ -1,4 +1,4 @@
-"""Choosing the kernel for a parameter, and saying why. Nothing else decides this."""
+"""Choosing the kernel for a parameter, and saying why. Only a `Plan` overrides it, for shared memory."""
 
 import textwrap
 from collections.abc import Mapping
@@ -35,7 +35,7 @@ _LONGEST_CAUSE = 160
 
 def choose(param: Param, tensors: ParamTensors, counter_tensors: Mapping[str, Tensor]) -> Route:
     """Route a Param that has its options, program and formats. Raise if its options cannot be honoured."""
-    route = _unfused_route(param, tensors) or _fused_route(param, tensors, counter_tensors)
+    route = _unfused_route(param, tensors) or _traced_route(param, tensors, counter_tensors)
     if not offload.applies(tensors.param, param.options):
         return route
     if route.kernel is not Triton:
@@ -73,8 +73,8 @@ def _unfused_route(param: Param, tensors: ParamTensors) -> Route | None:
     )
 
 
-def _fused_route(param: Param, tensors: ParamTensors, counter_tensors: Mapping[str, Tensor]) -> Route:
-    """Find the kernel that the options ask for. If it does not support these tensors, take one at a time."""
+def _traced_route(param: Param, tensors: ParamTensors, counter_tensors: Mapping[str, Tensor]) -> Route:
+    """Find the kernel that the options ask for, or `SingleTensor` if it does not support these tensors."""
     for key, tensor in {**tensors.by_key(), **counter_tensors}.items():
         if type(tensor) not in memory.PLAIN_TYPES:
             return Route(SingleTensor, f"{key} is a {type(tensor).__name__}")

@@ -72,8 +72,8 @@ def keys_by_kind(slots: Sequence[Slot]) -> tuple[tuple[str, ...], ...]:
 
 def formats_for(tensors: ParamTensors, slots: Iterable[Slot], options: Options) -> Formats:
     rule, arrays = options.rule, tensors.arrays
-    pair = rule.packed_pair if PACKED_MOMENTS.key in arrays else rule.traits.moments
-    moments = [slot.key for slot in slots if slot.key in arrays and slot.dtype is moment_dtype]
+    pair = rule.packed_pair if PACKED_MOMENTS.key in arrays else rule.traits.adam_moments
+    zero_initialized = [slot.key for slot in slots if slot.key in arrays and slot.dtype is moment_dtype]
     return formats_of(
         tensors.param,
         tensors.grad,
@@ -81,7 +81,7 @@ def formats_for(tensors: ParamTensors, slots: Iterable[Slot], options: Options) 
         options.state,
         options.differentiable,
         pair,
-        moments,
+        zero_initialized,
         bool(options.track_norms),
     )
 

@@ -1,1 +1,1 @@
-"""Algorithms, the update rule, and the state tensors with their formats. No optimizer, no device."""
+"""Rules, their tracer and the storage formats. Nothing here knows an optimizer or a kind of device."""

@@ -77,7 +77,7 @@ class AdamRule:
     def _rule_traits(cls) -> Traits:
         return Traits(
             name=cls._algorithm.name,
-            moments=(EXP_AVG.key, EXP_AVG_SQ.key),
+            adam_moments=(EXP_AVG.key, EXP_AVG_SQ.key),
             supports_rowwise=True,
             dynamo_can_trace=True,
             widens_0d_weights=True,

@@ -27,6 +27,9 @@ class Elementwise:
     """The base class of every set of elementwise functions.
 
     A subclass implements the primitives. The other functions have defaults here, which it may override.
+
+    Only the functions here can be used on every element. A set that also computes a step's scalars has more,
+    such as `exp` and `log`: those are the functions of `floats.FLOATS`, and the CPU kernel lacks them.
     """
 
     # The primitives

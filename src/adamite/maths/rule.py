@@ -22,8 +22,8 @@ from adamite.maths.traits import Traits
 
 # A group's constants may follow a schedule, so an unbounded cache could grow for ever.
 _MAX_CACHED_PROGRAMS = 64
-# How often one optimizer may have a rule traced again because a guarded condition has changed its outcome.
-# Later traces take both branches of such a condition.
+# How often a rule may be traced again because a guarded condition has changed its outcome. Later traces take
+# both branches of such a condition. Each new optimizer of the class resets the count.
 _MAX_GUARD_FAILURES = 16
 _trace_lock = threading.RLock()
 

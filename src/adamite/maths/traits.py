@@ -12,7 +12,7 @@ class Traits(NamedTuple):
 
     Attributes:
         name: The algorithm's name in messages, if that is not the name of the class.
-        moments: The keys of the first and the second moment, if the state is exactly that of torch's Adam.
+        adam_moments: The keys of the two moments, if the state is exactly that of torch's Adam.
         supports_rowwise: Whether the update accepts a second moment with one value for each row.
         dynamo_can_trace: Whether `torch.compile` may be given the update itself.
         matches_torch_fused: Whether torch's fused Adam operator computes the same update.
@@ -25,7 +25,7 @@ class Traits(NamedTuple):
     """
 
     name: str | None = None
-    moments: tuple[str, ...] = ()
+    adam_moments: tuple[str, ...] = ()
     supports_rowwise: bool = False
     dynamo_can_trace: bool = False
     matches_torch_fused: bool = False

@@ -34,7 +34,7 @@ class AdamFamily(AdamRule, BuiltInOptimizer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        # An algorithm with a constant of its own is assigned to the instance, perhaps after `__init__`.
+        # A subclass may assign `_algorithm` on the instance, even after `__init__`. That changes the rule.
         if name == "_algorithm" and "_group_kind" in vars(self):
             self._set_group_kind()
 
@@ -47,12 +47,13 @@ class AdamFamily(AdamRule, BuiltInOptimizer):
         super()._set_group_kind(rule_owner)
 
     def _read_saved_group(self, saved: Group, states: list[Any], live: Group) -> tuple[Group, list[Any]]:
+        # As in torch, each saved state needs a `step` of its own, so none is taken from the group.
         return read_saved_adam_group(self._group_kind, saved, states, live), states
 
 
 def read_saved_adam_group(kind: GroupKind, saved: Group, states: list[Any], live: Group) -> Group:
     """Translate a group that bitsandbytes has saved, and refuse one of another relative of Adam."""
-    if kind.rule.traits.moments:
+    if kind.rule.traits.adam_moments:
         saved = bitsandbytes.as_torch_group(saved, states)
     foreign.check_group(saved, live, kind.keys, kind.name)
     return saved

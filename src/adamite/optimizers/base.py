@@ -246,7 +246,7 @@ class Optimizer(_torch.Optimizer):
             "_adopted": self._adopted,
             "_reported": runtime.reports(),
         }
-        ours |= {"_preserved": runtime.preserved_dtypes, "_is_trained": runtime.is_trained}
+        ours |= {"_preserved": runtime.preserved_dtypes, "_is_trained": runtime.has_real_state}
         ours |= {key: vars(self)[key] for key in vars(self).keys() & {"_algorithm", "_group_keys"}}
         return torch.optim.Optimizer.__getstate__(self) | ours
 
@@ -261,7 +261,7 @@ class Optimizer(_torch.Optimizer):
         runtime = safeguard_settings.ensure_runtime_state(self)
         vars(runtime).update(vars(self).pop("_reported", {}))
         runtime.preserved_dtypes = vars(self).pop("_preserved", runtime.preserved_dtypes)
-        runtime.is_trained = vars(self).pop("_is_trained", False)
+        runtime.has_real_state = vars(self).pop("_is_trained", False)
         runtime.has_stepped = group_metadata.highest_step(self.state.values()) > 0
         self._set_group_kind()
         if "differentiable" not in self._group_keys:
@@ -325,7 +325,7 @@ class Optimizer(_torch.Optimizer):
         return self._group_kind
 
     def _checks_for_group(self, group: Group, for_checkpoint: bool = False) -> dict[str, Check]:
-        """Return the check for each setting. A user's rule may give the names of Adam's other meanings."""
+        """Return the check for each setting. These are mild, since a user's `betas` need not be Adam's."""
         check = values.saved_setting if for_checkpoint else values.setting
         return dict.fromkeys(self._group_keys, check) | arguments.checks_for(_TORCHS_KEYS)
 

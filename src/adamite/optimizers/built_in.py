@@ -22,8 +22,8 @@ from adamite.state import foreign
 class BuiltInOptimizer(Optimizer):
     """The base of the classes that Adamite ships.
 
-    In these, each setting means what the table in `arguments.py` says. They take the options of
-    `maths/modifiers.py`, which are only names to a user's rule.
+    In these, each setting means what the table in `arguments.py` says. They also take the options of
+    `maths/modifiers.py`. A user's class gets no behaviour from keys with those names.
     """
 
     _optional_keys: ClassVar[tuple[str, ...]] = MODIFIERS

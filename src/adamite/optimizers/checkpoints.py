@@ -76,7 +76,7 @@ def save(optimizer: "Optimizer") -> dict[str, Any]:
     for _, _, group, param, state in listings(optimizer.param_groups, optimizer.state):
         if state and not is_lazy(param):
             conform.complete_for_saving(param, state, optimizer._options_for_group(group), group)
-    ema_steps = group_metadata.count_ema_steps(optimizer.state.values()) if runtime.is_trained else None
+    ema_steps = group_metadata.count_ema_steps(optimizer.state.values()) if runtime.has_real_state else None
     state_dict = torch.optim.Optimizer.state_dict(optimizer)
     # A user's post-hook may have removed either entry.
     for group in state_dict.get("param_groups", ()):
@@ -193,7 +193,7 @@ def _read(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> _PendingLoad
 
     groups_as_saved = [saved for saved, _ in matches]
     is_from_a_file = any(map(distributed.is_from_a_file, groups_as_saved, optimizer.param_groups))
-    if is_from_a_file and not optimizer._runtime_state.is_trained:
+    if is_from_a_file and not optimizer._runtime_state.has_real_state:
         _check_for_partly_loaded_copy(optimizer, state_by_param, pending)
     _drop_stale_ema(optimizer._runtime_state, groups_as_saved, is_from_a_file, pending)
 
@@ -252,7 +252,7 @@ def _without_unloaded_entries(
         raise ValueError(distributed.MOMENTS_NOT_LOADED)
     # If `step` was not filled in place either, a user may have put a trained optimizer's EMA into another
     # state dict on purpose.
-    if runtime.is_trained and not runtime.saved_versions.was_written(state.get(STEP.key)):
+    if runtime.has_real_state and not runtime.saved_versions.was_written(state.get(STEP.key)):
         return state
     dropped_keys = {key for key in unloaded_keys & SLOTS.keys() if SLOTS[key].is_disposable}
     return {key: value for key, value in state.items() if key not in dropped_keys}

@@ -15,7 +15,7 @@ from torch import Tensor
 from adamite import _torch
 from adamite.engine import compiled, ema
 from adamite.engine.listing import params_in
-from adamite.engine.step import update
+from adamite.engine.run import update
 from adamite.kernels import offload
 from adamite.kernels.batch import Batch
 from adamite.maths.formats.slots import WEIGHT_EMA
@@ -44,7 +44,7 @@ def traced_step(optimizer: "Optimizer") -> bool:
             if obstacles:
                 return False
             for param, sources in zip(of_idle[0], compiled.unflatten(of_idle[1], of_idle[2])):
-                moment_keys = optimizer._kind_of_group(group).rule.traits.moments
+                moment_keys = optimizer._kind_of_group(group).rule.traits.adam_moments
                 idle.append(ema.IdleParam(param, sources, group["ema_decay"], moment_keys))
             if params:
                 batch.params.extend(params)
@@ -60,7 +60,7 @@ def traced_step(optimizer: "Optimizer") -> bool:
         optimizer._after_step(safeguards, norm)
         if idle:
             ema.advance_idle(idle, {}, safeguards.skips(norm))
-        runtime.has_stepped = runtime.is_trained = True
+        runtime.has_stepped = runtime.has_real_state = True
         if norm is not None:
             runtime.grad_norm = norm
     return True

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from adamite.engine import step
+from adamite.engine import run
 from adamite.engine.checks import check_options
 from adamite.kernels.batch import Batch, Options
 from adamite.kernels.safeguards import NO_SAFEGUARDS, Safeguards
@@ -37,7 +37,7 @@ def step_lists(
     is_scaled = grad_scale is not None or found_inf is not None
     safeguards = Safeguards(grad_scale=grad_scale, found_inf=found_inf) if is_scaled else NO_SAFEGUARDS
     try:
-        step.update(batch, safeguards)
+        run.update(batch, safeguards)
     except Exception:
         # The engine refuses whatever is not a tensor, but only this check can name the argument.
         _check_lists(params, grads, state)

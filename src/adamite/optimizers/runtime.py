@@ -41,9 +41,9 @@ class RuntimeState:
 
         # True after a step that was not skipped. From then on, a new EMA starts from the weight.
         self.has_stepped = False
-        # True after a real step, or after loading a file that has `ema_steps`. The step by which a
-        # distributed checkpoint makes the optimizer create its state is not a real one.
-        self.is_trained = False
+        # True after a real step, or after loading a file that has `ema_steps`. A first step with `lr=0` is
+        # not real, since that is how a distributed checkpoint makes the optimizer create its state.
+        self.has_real_state = False
         self.preserved_dtypes: PreservedDtypes = {}
         # The last state dict, by which a load can tell what a distributed checkpoint has filled in.
         self.saved_versions = SavedVersions()

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from adamite.engine import ema, track_norms
 from adamite.engine.listing import named
-from adamite.engine.planner import Step
-from adamite.engine.step import clip_and_check, run_kernels
+from adamite.engine.planner import PlannedStep
+from adamite.engine.run import clip_and_check, run_kernels
 from adamite.kernels import devices
 from adamite.kernels.batch import Batch, Options, ParameterError
 from adamite.kernels.safeguards import NO_SAFEGUARDS, Safeguards, ScaleAndSkip
@@ -43,7 +43,7 @@ def step(optimizer: "Optimizer", batch: Batch | None = None) -> None:
         run(optimizer, planned, safeguards, scale_and_skip)
 
         _finish(optimizer, batch, safeguards, scale_and_skip.norm, idle)
-        runtime.is_trained = not is_priming
+        runtime.has_real_state = not is_priming
     except Exception:
         runtime.newly_measured = []
         # GradScaler removes these only after a step that returns, and would unscale a retry twice.
@@ -105,7 +105,7 @@ def safeguards_for(optimizer: "Optimizer", batch: Batch) -> Safeguards:
     return Safeguards(max_grad_norm, skip_nonfinite, grad_scale, found_inf, count)
 
 
-def plan(optimizer: "Optimizer", batch: Batch) -> Step:
+def plan(optimizer: "Optimizer", batch: Batch) -> PlannedStep:
     """Check every parameter and choose its kernel. If this raises, nothing has been written."""
     runtime = optimizer._runtime_state
     if runtime.holds_ema:
@@ -119,7 +119,7 @@ def plan(optimizer: "Optimizer", batch: Batch) -> Step:
     return planned
 
 
-def _renew(optimizer: "Optimizer", batch: Batch, planned: Step) -> None:
+def _renew(optimizer: "Optimizer", batch: Batch, planned: PlannedStep) -> None:
     """Create or repair the state of the parameters that are new or have changed, and plan again."""
     runtime = optimizer._runtime_state
     pending = PendingStates(runtime.preserved_dtypes, runtime.has_stepped)
@@ -142,7 +142,9 @@ def _renew(optimizer: "Optimizer", batch: Batch, planned: Step) -> None:
         raise
 
 
-def run(optimizer: "Optimizer", planned: Step, safeguards: Safeguards, scale_and_skip: ScaleAndSkip) -> None:
+def run(
+    optimizer: "Optimizer", planned: PlannedStep, safeguards: Safeguards, scale_and_skip: ScaleAndSkip
+) -> None:
     """Run the kernels, and keep what they have measured."""
     runtime = optimizer._runtime_state
     if planned.plan.calls_user_code:

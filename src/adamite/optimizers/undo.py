@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from adamite.engine.plan import Job
-from adamite.engine.planner import Step
+from adamite.engine.planner import PlannedStep
 from adamite.kernels import devices
 from adamite.kernels.batch import State
 from adamite.kernels.unfused import Unfused
 
 
 @contextmanager
-def on_error(step: Step, proven: set[Hashable], states: MutableMapping[Tensor, State]) -> Iterator[None]:
+def on_error(
+    step: PlannedStep, proven: set[Hashable], states: MutableMapping[Tensor, State]
+) -> Iterator[None]:
     """Restore the parameters and their state if the block raises, from copies that are kept on the host.
 
     Args:

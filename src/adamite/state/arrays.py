@@ -1,4 +1,4 @@
-"""Allocates, inspects and copies one array of a parameter's state. An array is any entry but a counter.
+"""Allocates, inspects and copies one tensor of a parameter's state, other than a counter.
 
 A step (`conform.py`) and a load (`saved_state.py`) both keep an array that `fits`, and otherwise replace it
 with `copy_into_place`. Each adds its own conditions for keeping one. Callers check the shape first, with

@@ -140,7 +140,8 @@ class PendingStates:
 
     def _can_be_template(self, param: Tensor, options: Options, all_slots: Sequence[Slot]) -> bool:
         """Tell whether a clone of this parameter's new state would suit any parameter like it."""
-        # A clone is neither pinned nor on huge pages. The other three cases differ between parameters.
+        # A clone is neither pinned nor on huge pages. Row-wise state depends on each parameter's gradient,
+        # an EMA on its weight, and a preserved dtype on its checkpoint.
         is_special = options.offload_state or options.state.sparse or options.state.ema or self._preserved
         is_ordinary = (
             type(param) in memory.PLAIN_TYPES

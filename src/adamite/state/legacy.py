@@ -43,7 +43,7 @@ def is_original_radam(group: Mapping[str, Any]) -> bool:
 
 def migrate_state(saved: Mapping[str, Any], param: Tensor, options: Options) -> State:
     """Return a parameter's saved state with today's keys, and with each counter as a 0-d tensor."""
-    renamed = {"m_schedule": MU_PRODUCT.key} if options.rule.traits.moments else {}  # timm's Nadam.
+    renamed = {"m_schedule": MU_PRODUCT.key} if options.rule.traits.adam_moments else {}  # timm's Nadam.
     state = {renamed.get(key, key): value for key, value in saved.items()}
     for key, value in state.items():
         if key not in options.rule.known_slots or not options.rule.known_slots[key].is_counter:

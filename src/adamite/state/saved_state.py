@@ -29,7 +29,7 @@ def read(class_name: str, param: Tensor, saved: Any, live: State, options: Optio
     """Return the state that `saved` describes, or raise ValueError. The `live` state is not changed."""
     if not isinstance(saved, Mapping):
         raise ValueError(f"it is a {type(saved).__name__}, not a dict")
-    if options.rule.traits.moments and bitsandbytes.is_bitsandbytes_state(saved):
+    if options.rule.traits.adam_moments and bitsandbytes.is_bitsandbytes_state(saved):
         if is_lazy(param):
             raise ValueError("the parameter has no shape yet; run the model once first")
         unchanged, decoded = bitsandbytes.as_adam_state(saved, param, options)

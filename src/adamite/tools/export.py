@@ -84,7 +84,7 @@ def _check_torch_has_algorithm(optimizer: Optimizer) -> None:
     """Raise unless a class of torch.optim computes what `optimizer` does in every group."""
     kind, groups = optimizer._group_kind, optimizer.param_groups
     is_muon = isinstance(optimizer, torch.optim.Muon)
-    if not (is_muon or (isinstance(optimizer, _TORCH_CLASSES) and kind.rule.traits.moments)):
+    if not (is_muon or (isinstance(optimizer, _TORCH_CLASSES) and kind.rule.traits.adam_moments)):
         raise TypeError(f"Cannot export {type(optimizer).__name__}: torch.optim has no such optimizer")
     if any(optimizer._kind_of_group(group) is not kind for group in groups):
         raise ValueError("Cannot export a group with use_muon=False: torch's Muon has no such groups")

@@ -70,6 +70,7 @@ class Dense(Kernel):
         return torch.from_numpy(np.asarray(np.sqrt(partial_sums[:-1, 0].sum())))
 
     def _loops_for(self, scalars: HostScalars) -> list[int]:
+        """Compile `outer_loops.sums` and `outer_loops.update`, by name so that llvmlite loads late."""
         if (loops := self._loops.get(scalars.known)) is None:
             spec = abi.loop_spec(self.formats, scalars)
             loops = [loader.address("sums", spec, stage) for stage in range(self.stages)]

@@ -187,7 +187,7 @@ class ParamLoops:
         self.scalars = [scalars.load_double(column) for column in range(self.body.width)]
         # The dtypes of the arrays that have a value for each element, and of those with one for each row.
         self.per_element = {key: dtype for key, dtype in formats.stored.items() if key not in formats.rowwise}
-        self.per_row = {key: formats.stored[key] for key in formats.rowwise}
+        self.rowwise = {key: formats.stored[key] for key in formats.rowwise}
 
     def update(self, start: Word, stop: Word) -> None:
         """Emit the update of a span of a dense tensor, with the vectors that suit its formats."""
@@ -220,7 +220,7 @@ class ParamLoops:
 
     def prefetch_row(self, row: Word, width: Word) -> None:
         for key, dtype in self.formats.stored.items():
-            length = (width.like(1) if key in self.per_row else width) * dtype.itemsize
+            length = (width.like(1) if key in self.rowwise else width) * dtype.itemsize
             prefetch_span(self.arrays[key] + row * length, length)
 
     def update_row(self, row: Word, width: Word) -> None:
@@ -230,7 +230,7 @@ class ParamLoops:
         if term is None:
             sweep(start, stop, self._update_vector)
             return
-        old = {key: scalar_ops.load(self.arrays[key], row, dtype) for key, dtype in self.per_row.items()}
+        old = {key: scalar_ops.load(self.arrays[key], row, dtype) for key, dtype in self.rowwise.items()}
 
         def row_state(xp: VectorOps) -> dict[str, Vector]:
             return {
@@ -247,12 +247,12 @@ class ParamLoops:
 
         # Every element computes the same second moment. The first element's rounding of it is stored.
         first_values, _ = compute(scalar_ops, start)
-        for key in self.per_row:
+        for key in self.rowwise:
             scalar_ops.store(self.arrays[key], row, first_values[key])
         sweep(start, stop, lambda xp, index: self._store(xp, index, compute(xp, index)))
 
     def _update_vector(self, xp: VectorOps, index: Word) -> None:
-        """Emit one vector's update. It takes all shortcuts, because one test is far cheaper than one each."""
+        """Emit one vector's update: take all shortcuts, test their ranges once, and redo it if that fails."""
         if xp.width <= RETRY_WIDTH:
             self._store(xp, index, self._compute(xp, index, {}, None))
             return

@@ -19,7 +19,9 @@ emit the CPU kernel and write the Triton kernel. `element_update` puts them arou
 
 Every new format needs the following. Paths outside this package start from `adamite/`.
 
-1. Declare its `Slot` and list it in `slots.ADDED`. Allocation, checks, sharding and checkpoints follow.
+1. Declare its `Slot` and list it in `slots.ADDED`. Allocation, checks and sharding follow, and so do
+   checkpoints unless it replaces other arrays. An encoded array needs a key of its own, because an array
+   under one of the rule's keys is cast as numbers.
 2. Write its encoding in a module here, and call that from `storage.load` and `storage.store`. An operation
    or dtype that is new has to be added to `maths/elementwise.py`, `kernels/cpu/` and `kernels/triton/`.
 3. Give it an option: `slots.StateOptions` holds it, `optimizers/arguments.py` and `optimizers/values.py`
@@ -39,12 +41,16 @@ If it replaces arrays of the rule, follow `PACKED_MOMENTS`, `PACKED` and `is_pac
 | `slots` | notices codes that a cast has damaged, and ordinary moments beside packed ones |
 | `kernels/param.py` | has the rule traced with the two moments, although neither is stored |
 | `averaging.load_average` | reads them in place of the second moment |
-| `state/packed_moments.py` | converts whole tensors, for `state/conform.py` and `state/bitsandbytes.py` |
-| `optimizers/checkpoints.py` | recognizes them in a checkpoint |
+| `state/packed_moments.py` | converts whole tensors, for the four places below |
+| `state/conform.py` | converts them when `state_dtype` changes |
+| `state/saved_state.py`, `bitsandbytes.py` | convert a checkpoint's moments on a load |
+| `tools/export.py` | unpacks them for torch |
+| `optimizers/checkpoints.py`, `state/distributed.py` | recognize them in a checkpoint |
 | `engine/examine.py`, `plan.py`, `planner.py` | note which parameters have them |
 | `engine/packed_range.py` | warns about gradients that are outside their range |
 | `kernels/triton/trial.py` | allows for their coarser rounding |
 | `optimizers/base.py`, `muon.py`, `ademamix.py` | refuse them, or adapt a rule to them |
-| `kernels/tensor_ops/`, `kernels/foreach.py` | only for speed: unpack and pack with in-place ops |
+| `kernels/tensor_ops/stochastic.py` | packs them on the tensor-op paths |
+| `kernels/tensor_ops/packed.py`, `kernels/foreach.py` | only for speed: unpack and pack with in-place ops |
 | `kernels/cpu/inner_loops.py`, `paired.py` | only for speed: vector width, prefetching and 16-bit lanes |
 """

@@ -70,12 +70,12 @@ def formats_of(
     options: StateOptions,
     differentiable: bool,
     pair: tuple[str, ...],
-    moments: Sequence[str],
+    zero_initialized: Sequence[str],
     track_norms: bool,
 ) -> Formats:
     """Describe how a parameter's tensors are stored, and decide which of them are rounded stochastically.
 
-    `moments` are the keys of the rule's arrays that start at zero.
+    `zero_initialized` has the keys of the rule's arrays that start at zero.
     """
     state = tuple([(key, real_dtype(array.dtype)) for key, array in arrays.items()])
     is_stochastic = not differentiable if options.stochastic_rounding is None else options.stochastic_rounding
@@ -86,7 +86,7 @@ def formats_of(
     # Moments that `state_dtype` has made narrow could never decay if they were rounded to nearest.
     if is_stochastic or options.state_dtype is not None:
         stochastic += [key for key, array in arrays.items() if array.dtype in SIXTEEN_BIT]
-    entropy_key = moments[0] if moments and moments[0] in stochastic else None
+    entropy_key = zero_initialized[0] if zero_initialized and zero_initialized[0] in stochastic else None
     if PACKED_MOMENTS.key in arrays:
         stochastic.append(PACKED_MOMENTS.key)
     rowwise = tuple([key for key, array in arrays.items() if array.dim() < param.dim()])

@@ -79,7 +79,7 @@ def _sample(spec: InputSpec, step: float, generator: torch.Generator) -> dict[st
     sample[PARAM][0] *= 1e-3  # Beside a large weight, a small update would be lost in the tolerance.
     for key in spec.arrays:
         sample[key] = 0.25 + (
-            uniform(_SAMPLE_SHAPE[0], 1) if key in spec.per_row else uniform(*_SAMPLE_SHAPE)
+            uniform(_SAMPLE_SHAPE[0], 1) if key in spec.rowwise else uniform(*_SAMPLE_SHAPE)
         )
     for key, dtype in spec.counters:
         sample[key] = torch.tensor(step - 1 if key == STEP.key else _SAMPLE_NUMBER, dtype=dtype)

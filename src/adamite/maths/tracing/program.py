@@ -50,7 +50,7 @@ class InputSpec(NamedTuple):
     # The keys of the arrays, which are the state tensors that a kernel updates element by element.
     arrays: tuple[str, ...]
     # The keys of the arrays that have only one value for each row.
-    per_row: tuple[str, ...]
+    rowwise: tuple[str, ...]
     # The key and the dtype of `step`, and then of the rule's other 0-d entries.
     counters: tuple[tuple[str, torch.dtype], ...]
     # The keys of the entries that are neither arrays nor counters, and that no kernel can take.

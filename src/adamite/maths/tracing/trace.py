@@ -119,8 +119,8 @@ def _run_once(
     state: dict[str, Any] = {STEP.key: tracer.traced(step, torch.float64)}
     state |= {key: tracer.traced(inputs[key], dtype) for key, dtype in spec.counters[1:]}
     state |= {key: tracer.traced(inputs[key]) for key in spec.arrays}
-    for key in spec.per_row:
-        state[key].is_per_row = True
+    for key in spec.rowwise:
+        state[key].is_rowwise = True
     keys, weight = set(state), tracer.traced(inputs[PARAM])
     sandbox.weight = tracer.weight = weight
     tracer.raises = graph.constant(False)

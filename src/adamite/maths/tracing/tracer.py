@@ -29,14 +29,14 @@ class Traced(Tensor, Symbol):
         node: Its current value. An in-place method replaces this, so every alias sees the change.
         kind: The dtype that it has in an unfused call, or `float` for a Python number.
         is_broadcast: Whether it has the parameter's shape although `node` is a scalar, as `zeros_like` gives.
-        is_per_row: Whether it is an array that has one value for each row.
+        is_rowwise: Whether it is an array that has one value for each row.
     """
 
     tracer: "Tracer"
     node: Node
     kind: Any
     is_broadcast: bool
-    is_per_row = False
+    is_rowwise = False
 
     def __hash__(self) -> int:
         raise Unfusable("looks a value up in a set or a dict")
@@ -46,7 +46,7 @@ class Traced(Tensor, Symbol):
 
     def mean_like(self, like: Any) -> Any:
         tracer = self.tracer
-        return tracer.traced(tracer.graph("row_mean", self.node)) if like.is_per_row else self
+        return tracer.traced(tracer.graph("row_mean", self.node)) if like.is_rowwise else self
 
 
 class Tracer(TorchFunctionMode):

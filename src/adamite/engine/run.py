@@ -16,7 +16,7 @@ from adamite import _torch
 from adamite.engine import compiled, ema, norms, shards
 from adamite.engine.packed_range import RangeWatch
 from adamite.engine.plan import Job
-from adamite.engine.planner import SharedPlanner, Step
+from adamite.engine.planner import PlannedStep, SharedPlanner
 from adamite.kernels.batch import Batch
 from adamite.kernels.safeguards import NO_SAFEGUARDS, NO_SCALE_OR_SKIP, Safeguards, ScaleAndSkip
 
@@ -24,7 +24,7 @@ _SHARED_PLANNER = SharedPlanner()
 _SHARED_RANGE_WATCH = RangeWatch()
 
 
-def clip_and_check(step: Step, safeguards: Safeguards) -> ScaleAndSkip:
+def clip_and_check(step: PlannedStep, safeguards: Safeguards) -> ScaleAndSkip:
     """Decide what the gradients are multiplied by, and whether the step is skipped."""
     if safeguards is NO_SAFEGUARDS:
         return NO_SCALE_OR_SKIP
@@ -35,7 +35,7 @@ def clip_and_check(step: Step, safeguards: Safeguards) -> ScaleAndSkip:
     return norms.scale_and_skip(batch, [(job.kernel, job.batch) for job in jobs], safeguards)
 
 
-def run_kernels(step: Step, scale_and_skip: ScaleAndSkip) -> None:
+def run_kernels(step: PlannedStep, scale_and_skip: ScaleAndSkip) -> None:
     """Write the parameters and their state."""
     # A write through a raw pointer or a local shard would otherwise be hidden from autograd.
     increment_version(step.written)
