@@ -71,7 +71,7 @@ class Examination:
         spans = {key: spans[key] for key in (PARAM, *keys)}
         param.has_address = None if all(spans.values()) else [span is not None for span in spans.values()]
         param.grad_length = grad_span.length if grad_span else 0
-        param.is_ordinary = param.has_address is None and param.grad_length > 0
+        param.block_keys = keys if param.has_address is None and param.grad_length > 0 else ()
         # The keys and the lengths in bytes of the tensors that have an address.
         self._located_keys = [key for key, span in spans.items() if span]
         self._lengths = [span.length for span in spans.values() if span]
@@ -81,7 +81,7 @@ class Examination:
         self._size = tensors.param.numel() * (2 if tensors.param.is_complex() else 1)
         self._array_count = 1 + len(array_keys)
         # A misaligned tensor may have been kept off a kernel that others like it can take.
-        self._can_cover_others = param.is_ordinary and _are_aligned(guarded)
+        self._can_cover_others = bool(param.block_keys) and _are_aligned(guarded)
         has_cells = (
             param.kernel.takes_addresses and not param.counters_stay_on_device and state[STEP.key].is_cpu
         )

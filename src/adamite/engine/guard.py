@@ -6,7 +6,7 @@ check takes most of a step's time, so it runs in C for many parameters at once w
 
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import chain, compress, groupby
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 
 from torch import Tensor
 
@@ -21,6 +21,7 @@ _LARGEST_ITEM_SIZE = 16
 # A block is so small that the second look at each tensor, for its address, finds it in the processor's cache.
 # One block for 10,000 tensors makes their step a fifth slower.
 _BLOCK_SIZE = 32
+_TOO_FEW_FOR_A_BLOCK = 2
 
 
 class Guard:
@@ -32,15 +33,17 @@ class Guard:
 
     def __init__(self, params: Sequence[Param]) -> None:
         self._params = params
-        self._blocks: list[_Block] | None = None
+        self._blocks: list[_Block] = []
 
     def find_stale(self, batch: Batch, written: list[Tensor]) -> list[int]:
         """Do what `find_stale` does, but compare a block's Params one by one only if it has changed."""
-        if self._blocks is None:
-            if not (stale := find_stale(self._params, batch, written)):
+        batch.grad_addresses = [0] * len(batch.params)
+        if not self._blocks:
+            stale = _compare_each(self._params, 0, batch, written)
+            if not stale and len(self._params) > _TOO_FEW_FOR_A_BLOCK:
                 self._blocks = self._build_blocks(batch)
             return stale
-        stale, batch.grad_addresses = [], [0] * len(batch.params)
+        stale = []
         for block in self._blocks:
             if not block.holds(batch, written):
                 stale += _compare_each(self._params[block.indices], block.indices.start, batch, written)
@@ -50,7 +53,7 @@ class Guard:
         blocks, end = [], 0
         # Models repeat their layers, so a few joint guards serve all blocks, and stay in the cache.
         joint_guards: dict[Hashable, object] = {}
-        for _, run in groupby(self._params, attrgetter("is_ordinary")):
+        for _, run in groupby(self._params, attrgetter("block_keys")):
             first, end = end, end + len([*run])
             for start in range(first, end, _BLOCK_SIZE):
                 indices = slice(start, min(start + _BLOCK_SIZE, end))
@@ -59,18 +62,17 @@ class Guard:
 
 
 class _Block:
-    """Neighbouring Params under one joint guard. A block of Params that are not ordinary has none."""
+    """Neighbouring Params with the same keys, under one joint guard. Some blocks get none, and never hold."""
 
     def __init__(
         self, params: Sequence[Param], indices: slice, batch: Batch, joint_guards: dict[Hashable, object]
     ) -> None:
         self.indices, self._guard = indices, None
-        if params[0].is_ordinary:
-            self._picks = [*map(attrgetter("pick"), params)]
-            self._addresses = [*chain.from_iterable(map(attrgetter("addresses"), params))]
-            self._is_written = [
-                i < param.written_count for param in params for i in range(len(param.addresses))
-            ]
+        if params[0].block_keys and len(params) > _TOO_FEW_FOR_A_BLOCK:
+            # The tensors are listed key by key, so those that a step writes come first.
+            self._getters = [*map(itemgetter, params[0].block_keys)]
+            self._addresses = [*chain.from_iterable(zip(*map(attrgetter("addresses"), params)))]
+            self._written_count = params[0].written_count * len(params)
             if (key := (*map(attrgetter("guard"), params),)) not in joint_guards:
                 joint_guards[key] = _torch.guard(*batch.grads[indices], *self._tensors_in(batch))
             self._guard = joint_guards[key]
@@ -92,14 +94,13 @@ class _Block:
             return False  # A gradient may have had its storage freed.
         if [*map(_address_of, tensors)] != self._addresses:
             return False
-        written += compress(tensors, self._is_written)
+        written += tensors[: self._written_count]
         return True
 
     def _tensors_in(self, batch: Batch) -> list[Tensor]:
-        tensors: list[Tensor] = []
-        for weight, pick, state in zip(batch.params[self.indices], self._picks, batch.states[self.indices]):
-            tensors.append(weight)
-            tensors += pick(state)
+        tensors, states = [*batch.params[self.indices]], batch.states[self.indices]
+        for getter in self._getters:
+            tensors += map(getter, states)
         return tensors
 
 

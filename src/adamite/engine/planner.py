@@ -77,7 +77,8 @@ class Planner:
             self.clear()
         if not PLAIN_TYPES.issuperset(map(type, batch.params)):
             batch = shards.localize(batch)
-        keys, written = self._keys(batch), list[Tensor]()
+        written: list[Tensor] = []
+        keys = self._keys(batch)
         plan = self._plans.get((keys[0], keys[-1]), _EMPTY_PLAN)
         if plan.signature == (keys, batch.positions, batch.group_ids, batch.shards, batch.options):
             params: Sequence[Any] = plan.params

@@ -40,6 +40,9 @@ def run_kernels(step: PlannedStep, scale_and_skip: ScaleAndSkip) -> None:
     # A write through a raw pointer or a local shard would otherwise be hidden from autograd.
     increment_version(step.written)
     plan, jobs = step.plan, step.jobs
+    if not plan.overlaps.indices:
+        _run_together(jobs, scale_and_skip)
+        return
     first_overlapping = len(jobs) - len(plan.overlaps.indices)
     _run_together(jobs[:first_overlapping], scale_and_skip)
     # Each of these has to see what the one before it has written, counters and gradients included.

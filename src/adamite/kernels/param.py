@@ -54,8 +54,9 @@ class Param:
     addresses: list[int] = field(init=False)
     # Which of its tensors have an address, or None if all do.
     has_address: list[bool] | None = field(init=False)
-    # Whether all its tensors have an address, and its gradient is dense and not empty.
-    is_ordinary: bool = field(init=False)
+    # The keys that `pick` takes, if all its tensors have an address and its gradient is dense and not empty.
+    # Neighbours with the same keys are checked together. Any other Param has `()`, and is checked by itself.
+    block_keys: tuple[str, ...] = field(init=False)
     # How many of its tensors autograd has to be told about. It never saves the counters.
     written_count: int = field(init=False)
     # The first byte and the length of each tensor that is not empty, as uint64, for finding overlaps.
