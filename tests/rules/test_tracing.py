@@ -265,7 +265,7 @@ def test_a_groups_constants_choose_a_branch_and_may_change(path):
 
 def test_new_numbers_and_new_optimizers_cost_no_trace_and_no_compile(monkeypatch):
     optimizer = train(Lion(parameters()), 1)
-    monkeypatch.setattr(internals.compiler, "compiled", None)
+    monkeypatch.setattr(internals.compiler, "compile_loop", None)
     monkeypatch.setattr(internals.rule, "trace", None)
     optimizer.param_groups[0].update(lr=1, betas=[0.8, np.float64(0.95)])
     follow(Lion(parameters([(3,), (4, 4)]), lr=0.3, weight_decay=0), 2, give_gradients)

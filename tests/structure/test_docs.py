@@ -1,5 +1,6 @@
 """The manual's examples, run as they are written."""
 
+import ast
 import doctest
 import importlib
 import re
@@ -7,6 +8,7 @@ import re
 import pytest
 import torch
 from helpers import ROOT, draw, run_python, train
+from sources import TREES
 
 EXAMPLES = ROOT / "docs" / "examples"
 
@@ -41,18 +43,9 @@ def test_a_page_runs_and_prints_what_it_shows(page, tmp_path, monkeypatch, capsy
     assert capsys.readouterr().out == "".join(shown_output(page))
 
 
-WITH_EXAMPLES = [
-    "adam",
-    "base",
-    *(f"tools.{x}" for x in ("allocation", "conversion", "ema", "explain", "export", "weights")),
-]
-
-
-@pytest.mark.parametrize(
-    "module", [*(f"optimizers.{name}" for name in WITH_EXAMPLES), "integrations.patching"]
-)
+@pytest.mark.parametrize("module", [name for name, tree in TREES.items() if ">>> " in ast.unparse(tree)])
 def test_docstring_examples(module):
-    failed, attempted = doctest.testmod(importlib.import_module(f"adamite.{module}"))
+    failed, attempted = doctest.testmod(importlib.import_module(module))
     assert attempted and not failed
 
 

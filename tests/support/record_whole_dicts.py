@@ -16,11 +16,10 @@ from adamite.compat.timm import Nadam
 NAMES = "AdamW", "NAdam", "RAdam", "SparseAdam", "Lion", "AdEMAMix", "AdamWScheduleFree", "Muon"
 # An early release lacks some of them.
 BASES = [AdamOptimizer, Nadam, *(getattr(adamite, name) for name in NAMES if hasattr(adamite, name))]
+# LightningCLI finds optimizers by name, so these must not have the names of their bases.
 CLASSES = {
-    base.__name__: type(
-        base.__name__, (base,), {"__getstate__": lambda self: self.__dict__, "__module__": __name__}
-    )
-    for base in BASES
+    name: type(name, (base,), {"__getstate__": lambda self: self.__dict__, "__module__": __name__})
+    for name, base in ((f"Own{base.__name__}", base) for base in BASES)
 }
 if hasattr(adamite, "Lion"):
 
@@ -53,7 +52,7 @@ def record():
     cases = {}
     for name, kind in CLASSES.items():
         # Muon does without matrix products, whose rounding depends on the processor.
-        settings = {"AdamW": {"max_grad_norm": 0.5}, "Muon": {"ns_steps": 0}}.get(name, {})
+        settings = {"OwnAdamW": {"max_grad_norm": 0.5}, "OwnMuon": {"ns_steps": 0}}.get(name, {})
         step(optimizer := kind([torch.ones(2, 2, requires_grad=True)], **settings))
         optimizer.own_attribute = 7
         saved = {"optimizer": copy.deepcopy(optimizer), "grad_norm": optimizer.grad_norm}
