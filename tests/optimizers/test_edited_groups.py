@@ -152,3 +152,12 @@ def test_so_does_a_tensor_rate_of_nan():
     with pytest.raises(ValueError, match="lr is nan"):
         optimizer.step()
     assert_identical(params_of(optimizer), before["params"])
+
+
+@pytest.mark.parametrize("first_is_on", [False, True])
+def test_among_many_groups_a_decay_of_zero_is_not_taken_for_false(first_is_on):
+    optimizer = adamite.AdamW([{"params": [param]} for param in parameters([(3,)] * 10)])
+    are_on = [first_is_on, not first_is_on] * 5
+    for group, is_on in zip(optimizer.param_groups, are_on):
+        group["ema_decay"] = 0.0 if is_on else False
+    assert ["weight_ema" in state for state in train(optimizer, 1).state.values()] == are_on

@@ -185,7 +185,7 @@ class BackwardHandle:
         groups, group_ids = optimizer.param_groups, places.group_ids
         its_groups = [*map(groups.__getitem__, group_ids)]
         optimizer._complete_groups(its_groups)
-        if not its_groups[0].keys().isdisjoint(optimizer._watched_keys):
+        if len(its_groups) > 1 or not its_groups[0].keys().isdisjoint(optimizer._watched_keys):
             optimizer._check_groups(its_groups)
         optimizer._before_update(its_groups)
         options = {group_id: optimizer._options_for_group(groups[group_id]) for group_id in group_ids}

@@ -190,9 +190,11 @@ def options_of_each(optimizer: "Optimizer", groups: Sequence[Group]) -> list[Opt
     if not keys.isdisjoint(optimizer._watched_keys):
         optimizer._check_groups(groups)
     if len(groups) >= _MANY_GROUPS and (option_keys := keys & {*optimizer._option_keys, "ema_decay"}):
+        decay = groups[0].get("ema_decay")
         # Only some groups may have a key, or a value be unhashable. A set compares tensors by identity.
         with suppress(KeyError, TypeError):
-            if len(set(map(itemgetter(*option_keys), groups))) == 1:
+            are_equal = len(set(map(itemgetter(*option_keys), groups))) == 1
+            if are_equal and (isinstance(decay, Tensor) or decay != 0):  # 0.0 is on, and equals False.
                 return [optimizer._options_for_group(groups[0])] * len(groups)
     return [*map(optimizer._options_for_group, groups)]
 
