@@ -189,7 +189,7 @@ def test_many_conditions_take_one_trace_and_few_kernels(count, choose):
         optimizer = follow(kind(parameters([(9,)]), fused=True), 300, give_gradients)
     assert traced.call_count == 1 and 0 < loader.address.cache_info().misses - compiled_before <= 9
     # Branches that each add a term are merged into a graph of that size, and not into one for each way.
-    program = optimizer._runtime_state.planner.param_at(0).program
+    program = optimizer._runtime_state.planner._params[0].program
     assert len(program.body.update.source.splitlines()) < 5 * count
 
 

@@ -45,7 +45,7 @@ def update_in_graph(batch: Batch, safeguards: Safeguards) -> Tensor | None:
     if _is_one_operator(batch):
         return _call_operator(batch, safeguards)
     batch = shards.localize(_with_tensor_numbers(batch))
-    scale_and_skip = norms.scale_and_skip(batch, [(None, batch)], safeguards)
+    scale_and_skip = norms.apply_safeguards(batch, [(None, batch)], safeguards)
     for index, state in enumerate(batch.states):
         options = batch.options_of(index)
         counter_keys = [key for key in state if key == MU_PRODUCT.key]

@@ -44,7 +44,7 @@ def new_counter(
 
 
 def home(param: Tensor, slots: Sequence[Slot], options: Options, group: Group) -> torch.device:
-    """Choose the device for a parameter's counters, taking its program into account."""
+    """Choose the device for a parameter's counters. On a GPU this traces the rule, whose program matters."""
     program = None
     if triton.is_wanted(param.device.type, options):
         shape = real_shape(param.shape, param.dtype)

@@ -19,7 +19,7 @@ from adamite.maths.formats.dtypes import as_real
 
 
 @torch.no_grad()
-def scale_and_skip(
+def apply_safeguards(
     batch: Batch, parts: Sequence[tuple[Kernel | None, Batch]], safeguards: Safeguards
 ) -> ScaleAndSkip:
     """Apply the safeguards to all gradients of a batch. `parts` share it out, each with its kernel if any."""

@@ -34,9 +34,7 @@ _PROBLEMS = (
 
 def check_betas(group_id: int, betas: Any) -> bool:
     """Warn, and return True, if packed moments are poor at these betas. Tensors on a device are not read."""
-    if (
-        not hasattr(betas, "__len__") or len(betas) < 2
-    ):  # A rule of one's on_device may have other names for them.
+    if not hasattr(betas, "__len__") or len(betas) < 2:  # A user's rule may have no `betas`.
         return False
     beta1, beta2, *_ = betas
     if any(isinstance(beta, Tensor) and not beta.is_cpu for beta in (beta1, beta2)):
@@ -57,7 +55,7 @@ def check_betas(group_id: int, betas: Any) -> bool:
 
 
 class RangeWatch:
-    """Samples each packed parameter now and then, without waiting for a device. It warns only once."""
+    """Samples each packed parameter now and then, without waiting for a device. Each warning comes once."""
 
     def __init__(self) -> None:
         self._updates: Counter[int] = Counter()

@@ -47,7 +47,7 @@ class Plan:
     """
 
     def __init__(self, params: Sequence[Param], batch: Batch, signature: object) -> None:
-        self.params, self.signature, self.guard = params, signature, Guard(params)
+        self.checked_params, self.signature, self.guard = params, signature, Guard(params)
         self.overlaps = Overlaps(params, batch.grad_addresses)
         for index in self.overlaps.indices:
             if offload.applies(batch.params[index], params[index].options):
@@ -81,7 +81,7 @@ class Plan:
 
     def _share_out(self, batch: Batch) -> list[Sequence[int]]:
         """List the indices of each kernel's parameters. Which groups they are in makes no difference."""
-        keys: list[Hashable] = [*map(attrgetter("kernel_key"), self.params)]
+        keys: list[Hashable] = [*map(attrgetter("kernel_key"), self.checked_params)]
         if (
             batch.shards
         ):  # A kernel adds up its parameters' norms, so they must be sharded over the same ranks.
@@ -95,13 +95,14 @@ class Plan:
                 by_key[key].append(index)
         # A rule that is called as it is written may raise, which leaves less to undo if it runs first.
         together = sorted(
-            by_key.values(), key=lambda indices: not issubclass(self.params[indices[0]].kernel, Unfused)
+            by_key.values(),
+            key=lambda indices: not issubclass(self.checked_params[indices[0]].kernel, Unfused),
         )
         return [*together, *([index] for index in sorted(overlapping))]
 
     def _build_kernel(self, indices: Sequence[int], batch: Batch) -> tuple[Kernel, Sequence[int], list[int]]:
         part = batch.select(indices)
-        params = self.params if part is batch else [self.params[index] for index in indices]
+        params = self.checked_params if part is batch else [self.checked_params[index] for index in indices]
         kernel = params[0].kernel
         if indices[0] in self.overlaps.indices and not kernel.is_sequential:
             kernel = routing.OVERLAPPING.kernel

@@ -33,7 +33,7 @@ class PlannedStep:
     batch: Batch
     plan: Plan
     # The Param of each tensor in `batch.params`, or None for a stale parameter that has none yet.
-    params: Sequence[Any]
+    checked_params: Sequence[Any]
     # The indices of the parameters that need a new Param, and perhaps new state. That is so if they are new,
     # if a tensor or an option has changed, if their program no longer fits, or if a kernel did not compile.
     stale: Sequence[int]
@@ -81,7 +81,7 @@ class Planner:
         keys = self._keys(batch)
         plan = self._plans.get((keys[0], keys[-1]), _EMPTY_PLAN)
         if plan.signature == (keys, batch.positions, batch.group_ids, batch.shards, batch.options):
-            params: Sequence[Any] = plan.params
+            params: Sequence[Any] = plan.checked_params
             stale, has_packed = plan.guard.find_stale(batch, written), bool(plan.packed)
         else:
             plan, params = _EMPTY_PLAN, self._known_params(keys, batch)
@@ -89,26 +89,26 @@ class Planner:
             has_packed = any(map(attrgetter("is_packed"), filter(None, params)))
         if has_packed:
             stale += sorted(_with_stray_moments(params, batch).difference(stale))
-        step = PlannedStep(batch, plan, params, stale, written, [])
+        planned = PlannedStep(batch, plan, params, stale, written, [])
         if not stale:
-            self._make_jobs(step)
-        return step
+            self._make_jobs(planned)
+        return planned
 
-    def renew(self, step: PlannedStep, states: Sequence[State] | None = None) -> None:
+    def renew(self, planned: PlannedStep, states: Sequence[State] | None = None) -> None:
         """Examine the stale parameters and plan again. Call this for as long as any is stale.
 
         Args:
-            step: What `plan` has returned.
+            planned: What `plan` has returned.
             states: A state for each stale parameter, to use in place of the one in the batch.
 
         Raises:
             ParameterError: If a parameter cannot be updated.
         """
-        batch, params = step.batch, [*step.params]
+        batch, params = planned.batch, [*planned.checked_params]
         given, keys = batch.distributed or batch, self._keys(batch)
-        step.new = [*step.new, *(index for index in step.stale if not given.states[index])]
+        planned.new = [*planned.new, *(index for index in planned.stale if not given.states[index])]
         batch.states, given.states = [*batch.states], [*given.states]
-        for index, state in zip(step.stale, states or map(given.states.__getitem__, step.stale)):
+        for index, state in zip(planned.stale, states or map(given.states.__getitem__, planned.stale)):
             weight, options, group = given.params[index], batch.options_of(index), batch.group_of(index)
             has_new_state, given.states[index] = not given.states[index], state
             if batch.shards:
@@ -121,12 +121,9 @@ class Planner:
             param = params[index] = examination.param_for(batch, index, has_new_state)
             self._keep_param(keys[index], param, batch.states[index])
             batch.grad_addresses[index] = param.grad_length and batch.grads[index].data_ptr()
-            step.written += batch.params[index], *param.pick(batch.states[index])
-        step.plan, step.params, step.stale = _EMPTY_PLAN, params, ()
-        self._make_jobs(step)
-
-    def param_at(self, position: int) -> Param:
-        return self._params[position]
+            planned.written += batch.params[index], *param.pick(batch.states[index])
+        planned.plan, planned.checked_params, planned.stale = _EMPTY_PLAN, params, ()
+        self._make_jobs(planned)
 
     def last_route(self, position: int, options: Options, group: Group) -> routing.Route | None:
         """Tell how a parameter was last updated, if that was under these settings."""
@@ -140,37 +137,39 @@ class Planner:
             return routing.OVERLAPPING
         return routing.Route(param.kernel, param.reason)
 
-    def _make_jobs(self, step: PlannedStep) -> None:
+    def _make_jobs(self, planned: PlannedStep) -> None:
         """Complete a step whose tensors all match their Params, or find that more of them are stale."""
-        batch = step.batch
+        batch = planned.batch
         try:
-            if step.plan is _EMPTY_PLAN or not step.plan.overlaps.hold_for(batch.grad_addresses):
-                step.plan = self._new_plan(step.params, batch)
-            jobs = step.plan.jobs(batch)
+            if planned.plan is _EMPTY_PLAN or not planned.plan.overlaps.hold_for(batch.grad_addresses):
+                planned.plan = self._new_plan(planned.checked_params, batch)
+            jobs = planned.plan.jobs(batch)
         except cpu.CompileError:  # Routing now knows of the failure, and will choose another kernel.
             self.clear()
-            step.stale = range(len(step.params))
+            planned.stale = range(len(planned.checked_params))
             return
         if jobs is None:
             self._examinations.clear()
-            step.stale = [
-                i for i, param in enumerate(step.params) if not param.program.fits(batch.group_of(i))
+            planned.stale = [
+                i
+                for i, param in enumerate(planned.checked_params)
+                if not param.program.fits(batch.group_of(i))
             ]
-            if step.has_traced_again or not step.stale:
+            if planned.has_traced_again or not planned.stale:
                 raise RuntimeError("a group's settings changed while the step was reading them")
-            step.has_traced_again = True
+            planned.has_traced_again = True
             return
-        step.jobs = jobs
+        planned.jobs = jobs
         if batch.distributed is not None:
-            step.written += shards.distributed_arrays(batch.distributed)
+            planned.written += shards.distributed_arrays(batch.distributed)
             if not self._agreed_by_ranks.issuperset(batch.positions):
-                shards.check_that_ranks_agree([param.program for param in step.params], batch)
+                shards.check_that_ranks_agree([param.program for param in planned.checked_params], batch)
                 self._agreed_by_ranks.update(batch.positions)
 
     def _new_plan(self, params: Sequence[Param], batch: Batch) -> Plan:
         keys = self._keys(batch)
         plan = Plan(params, batch, (keys, batch.positions, batch.group_ids, batch.shards, batch.options))
-        self._listed_in_plans -= len(self._plans.pop((keys[0], keys[-1]), _EMPTY_PLAN).params)
+        self._listed_in_plans -= len(self._plans.pop((keys[0], keys[-1]), _EMPTY_PLAN).checked_params)
         self._trim()
         self._plans[keys[0], keys[-1]] = plan
         self._listed_in_plans += len(keys)

@@ -34,7 +34,10 @@ _LONGEST_CAUSE = 160
 
 
 def choose(param: Param, tensors: ParamTensors, counter_tensors: Mapping[str, Tensor]) -> Route:
-    """Route a Param that has its options, program and formats. Raise if its options cannot be honoured."""
+    """Route a Param that has its options, program and formats. Raise if its options cannot be honoured.
+
+    The first time that a variant of the Triton kernel is chosen, this compiles it and runs its trial.
+    """
     route = _unfused_route(param, tensors) or _traced_route(param, tensors, counter_tensors)
     if not offload.applies(tensors.param, param.options):
         return route

@@ -24,22 +24,26 @@ _SHARED_PLANNER = SharedPlanner()
 _SHARED_RANGE_WATCH = RangeWatch()
 
 
-def clip_and_check(step: PlannedStep, safeguards: Safeguards) -> ScaleAndSkip:
-    """Decide what the gradients are multiplied by, and whether the step is skipped."""
+def decide_scale_and_skip(planned: PlannedStep, safeguards: Safeguards) -> ScaleAndSkip:
+    """Decide what the gradients are multiplied by, and whether the step is skipped.
+
+    If one GPU kernel has all the gradients, this only defers the decision to it. That kernel then computes
+    the norm, the scale and the skip on the device, in the launches that come before its update.
+    """
     if safeguards is NO_SAFEGUARDS:
         return NO_SCALE_OR_SKIP
-    batch, jobs = step.batch, step.jobs
+    batch, jobs = planned.batch, planned.jobs
     sees_all_gradients = len(jobs) == 1 and not any(shard.spread for shard in batch.shards)
     if sees_all_gradients and jobs[0].kernel.can_apply(safeguards):
         return safeguards.defer(batch.params[0].device)
-    return norms.scale_and_skip(batch, [(job.kernel, job.batch) for job in jobs], safeguards)
+    return norms.apply_safeguards(batch, [(job.kernel, job.batch) for job in jobs], safeguards)
 
 
-def run_kernels(step: PlannedStep, scale_and_skip: ScaleAndSkip) -> None:
+def run_kernels(planned: PlannedStep, scale_and_skip: ScaleAndSkip) -> None:
     """Write the parameters and their state."""
     # A write through a raw pointer or a local shard would otherwise be hidden from autograd.
-    increment_version(step.written)
-    plan, jobs = step.plan, step.jobs
+    increment_version(planned.written)
+    plan, jobs = planned.plan, planned.jobs
     if not plan.overlaps.indices:
         _run_together(jobs, scale_and_skip)
         return
@@ -99,13 +103,13 @@ def update(batch: Batch, safeguards: Safeguards) -> Tensor | None:
 
 
 def _update_eagerly(batch: Batch, safeguards: Safeguards) -> Tensor | None:
-    step = _SHARED_PLANNER.plan(batch)
-    while step.stale:
-        _SHARED_PLANNER.renew(step)
-    scale_and_skip = clip_and_check(step, safeguards)
-    run_kernels(step, scale_and_skip)
-    if step.plan.packed:
-        _SHARED_RANGE_WATCH.see(step.batch.select(step.plan.packed), ())
+    planned = _SHARED_PLANNER.plan(batch)
+    while planned.stale:
+        _SHARED_PLANNER.renew(planned)
+    scale_and_skip = decide_scale_and_skip(planned, safeguards)
+    run_kernels(planned, scale_and_skip)
+    if planned.plan.packed:
+        _SHARED_RANGE_WATCH.see(planned.batch.select(planned.plan.packed), ())
     return scale_and_skip.norm
 
 

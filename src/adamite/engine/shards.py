@@ -93,7 +93,11 @@ def distributed_arrays(batch: Batch) -> list[Tensor]:
 
 
 def _shard_of(param: Any) -> Shard:
-    """Locate this rank's shard. Cut along the first axis, as by FSDP2, its elements keep their numbers."""
+    """Locate this rank's shard in the full tensor.
+
+    Stochastic rounding is seeded by an element's flat index. If the tensor is cut along its first axis, as by
+    FSDP2, each element keeps the index that it has in the full tensor.
+    """
     mesh = param.device_mesh
     coordinate = mesh.get_coordinate()
     if coordinate is None:  # This rank holds none of it.

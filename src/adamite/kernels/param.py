@@ -19,6 +19,8 @@ from adamite.maths.tracing.program import InputSpec, Program
 class Param:
     """A parameter that has passed every check, with its program, its formats and its kernel.
 
+    It is a record, and not the tensor. Code that has both at hand calls the tensor `weight`.
+
     A Param is kept from step to step. It holds addresses and never tensors, so it keeps no memory alive.
     Its tensors are listed in one order throughout: the parameter, the arrays of its state, the other entries
     of its state, and the counters.

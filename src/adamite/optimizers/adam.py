@@ -1,4 +1,7 @@
-"""Adam and AdamW. `maths/adam.py` has the update that they share with NAdam and RAdam."""
+"""Adam and AdamW. `maths/adam.py` has the update that they share with NAdam and RAdam.
+
+`adam_family.py` says where the step, the paths and `__setstate__` are.
+"""
 
 import torch
 from torch import Tensor

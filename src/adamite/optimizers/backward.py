@@ -26,7 +26,7 @@ from adamite.optimizers import arguments, step
 from adamite.optimizers.base import Optimizer, check_model, innermost
 from adamite.optimizers.freed_grad import (
     FreedGradient,
-    is_freed,
+    is_stand_in,
     needs_all_gradients,
     refuse_scaling,
     replace_gradient,
@@ -144,7 +144,7 @@ class BackwardHandle:
 
     def _drop_stand_ins(self) -> None:
         for param, _ in self._updated.values():
-            if is_freed(param.grad):
+            if is_stand_in(param.grad):
                 param.grad = None
         self._updated = {}
 
@@ -165,7 +165,7 @@ class BackwardHandle:
                 raise RuntimeError(second_gradient(name_of()))
             if self._accumulating_depth or grad is None:  # A custom Function may return None.
                 return
-            if is_freed(grad):
+            if is_stand_in(grad):
                 raise RuntimeError(
                     f"{name_of()}: another optimizer that steps in backward has taken its gradient"
                 )
@@ -195,7 +195,7 @@ class BackwardHandle:
         )
         planned = step.plan(optimizer, batch)
         step.run(optimizer, planned, NO_SAFEGUARDS, NO_SCALE_OR_SKIP)
-        for group_id, checked in zip(group_ids, planned.params):
+        for group_id, checked in zip(group_ids, planned.checked_params):
             if group_id not in self._settings_used:
                 keys = {*optimizer._group_keys, *checked.program.setting_kinds} - {"params"}
                 self._settings_used[group_id] = keys, _snapshot(options[group_id], groups[group_id], keys)

@@ -29,7 +29,7 @@ from adamite.optimizers import (
     step,
     values,
 )
-from adamite.optimizers.runtime import RuntimeState
+from adamite.optimizers.runtime import RuntimeState, ensure_runtime_state, place_skip_count
 from adamite.optimizers.values import Check
 from adamite.state import group_metadata, legacy, masters
 from adamite.state.conform import replace_contents
@@ -149,8 +149,10 @@ class Optimizer(_torch.Optimizer):
         for key in arguments.NOT_PER_GROUP:
             safeguard_settings.check(self, key, given[key])
 
-        # An extra group key would break distributed checkpoints, so some options live beside the groups.
-        marks = vars(self).get("_unsaved", {}).keys() & {arguments.PATHS_ARE_HINTS}  # See `patch`.
+        # `patch` sets this mark before it calls `__init__`.
+        marks = vars(self).get("_unsaved", {}).keys() & {arguments.PATHS_ARE_HINTS}
+        # An extra group key would break distributed checkpoints, so these options live beside the groups.
+        # No state dict has them, but a pickle does.
         self._unsaved = {key: given[key] for key in arguments.unsaved_defaults(self._group_keys)}
         self._unsaved |= dict.fromkeys(marks, True) | arguments.first_lr(given)
         defaults = {key: given.get(key) for key in (*self._group_keys, *self._keys_saved_while_set())}
@@ -258,7 +260,7 @@ class Optimizer(_torch.Optimizer):
         first_lr = {} if arguments.FIRST_LR in unsaved else arguments.first_lr(self.defaults)
         self._unsaved = arguments.unsaved_defaults(self._group_keys) | first_lr | unsaved
         vars(self).setdefault("_adopted", set())
-        runtime = safeguard_settings.ensure_runtime_state(self)
+        runtime = ensure_runtime_state(self)
         vars(runtime).update(vars(self).pop("_reported", {}))
         runtime.preserved_dtypes = vars(self).pop("_preserved", runtime.preserved_dtypes)
         runtime.has_real_state = vars(self).pop("_is_trained", False)
@@ -307,7 +309,7 @@ class Optimizer(_torch.Optimizer):
 
     @grad_norm.setter
     def grad_norm(self, value: Tensor | None) -> None:
-        safeguard_settings.ensure_runtime_state(self).grad_norm = value
+        ensure_runtime_state(self).grad_norm = value
 
     @property
     def skipped_steps(self) -> Tensor:
@@ -317,7 +319,7 @@ class Optimizer(_torch.Optimizer):
     @skipped_steps.setter
     def skipped_steps(self, value: Tensor | int) -> None:
         # The tensor is refilled and not replaced, because a captured graph may still use it.
-        safeguard_settings.ensure_runtime_state(self).skipped_steps.fill_(int(value))
+        ensure_runtime_state(self).skipped_steps.fill_(int(value))
 
     # A class with settings or state of its own overrides the methods from here to `_finish_loaded_state`.
 
@@ -398,7 +400,7 @@ class Optimizer(_torch.Optimizer):
 
     def _list_for_dynamo(self, group: Group, *lists: list[Any]) -> None:
         compiled_step.list_group(self, group, *lists)
-        safeguard_settings.place_skip_count(self)
+        place_skip_count(self)
 
 
 def _check_methods(kind: type[Optimizer]) -> None:

@@ -87,7 +87,7 @@ def _raise_peak(group: Group) -> None:
     if is_dynamo_compiling() and not isinstance(peak, Tensor):
         # A graph would be compiled again for each float that it writes into a group.
         peak = group[PEAK_LR] = _as_tensor(peak, torch.device("cpu"))
-        # Dynamo pretends that every group is capturable, and an edit would make that true.
+        # Dynamo sets `capturable=True` while it traces, and would write that back into an edited group.
         if all([param.is_cpu for param in group["params"]]):  # noqa: C419
             group["capturable"] = False
     if isinstance(peak, Tensor):
@@ -104,7 +104,7 @@ def _has_l2_decay(group: Group, keys: tuple[str, ...]) -> bool:
 
 
 def _must_move(peak: Any, lr: Tensor) -> bool:
-    """Tell whether the peak has yet to become a tensor beside `lr`, which lets a step raise it unread.
+    """Tell whether the peak must become a tensor on `lr`'s device, so that raising it needs no wait.
 
     A value that `_check_modifier` will refuse stays as it is.
     """

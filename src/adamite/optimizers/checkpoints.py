@@ -24,8 +24,8 @@ from adamite.maths.formats.master_bits import is_left_over_master
 from adamite.maths.formats.slots import PACKED_MOMENTS, SLOTS, STEP, WEIGHT_EMA, has_both_forms
 from adamite.maths.tracing.groups import Group
 from adamite.maths.tracing.purity import is_built_in
-from adamite.optimizers import arguments, safeguard_settings, saved_groups
-from adamite.optimizers.runtime import RuntimeState
+from adamite.optimizers import arguments, saved_groups
+from adamite.optimizers.runtime import RuntimeState, place_skip_count
 from adamite.state import conform, distributed, group_metadata, saved_state
 from adamite.state.conform import PreservedDtypes
 from adamite.state.distributed import SavedVersions
@@ -151,7 +151,7 @@ def learn_slots(optimizer: "Optimizer", groups: list[Group]) -> None:
 
 def _prepare_for_capture(optimizer: "Optimizer") -> None:
     """Try each kernel now. A loaded optimizer may be captured at once, and a capture allows no trial."""
-    safeguard_settings.place_skip_count(optimizer)
+    place_skip_count(optimizer)
     for group in optimizer.param_groups:
         if (options := optimizer._options_for_group(group)).capturable:
             params = filter(optimizer.state.get, group["params"])

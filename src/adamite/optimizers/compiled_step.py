@@ -7,7 +7,7 @@ and `traced_step` makes a batch from what it has listed.
 
 import weakref
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +28,25 @@ if TYPE_CHECKING:
     from adamite.optimizers.base import Optimizer
 
 
+class _Listed(NamedTuple):
+    """What `list_group` finds for one group. Dynamo can be handed flat lists only."""
+
+    # It is not empty if the step cannot be in a graph.
+    obstacles: list[bool]
+    # The keys of the group that the rule reads.
+    setting_keys: list[str]
+    # The parameters that have a gradient. Their states are flattened into the keys of each and all tensors.
+    params: list[Tensor]
+    grads: list[Tensor]
+    positions: list[int]
+    state_keys: list[tuple[str, ...]]
+    state_tensors: list[Tensor]
+    # The parameters that have only an EMA to move, with its sources flattened in the same way.
+    idle_params: list[Tensor]
+    idle_keys: list[tuple[str, ...]]
+    idle_tensors: list[Tensor]
+
+
 def traced_step(optimizer: "Optimizer") -> bool:
     """Put the step into the graph. Return False, with nothing written, if it has to be made outside."""
     if not _can_be_traced(optimizer):
@@ -37,23 +56,23 @@ def traced_step(optimizer: "Optimizer") -> bool:
     idle = []
     with torch.no_grad():
         for group_id, group in enumerate(optimizer.param_groups):
-            # Dynamo can be handed flat lists only, so each state is put together again here.
-            lists: tuple[list[Any], ...] = [], [], [], [], [], [], [], [], [], []
-            _torch.list_under_dynamo(optimizer, group, *lists)
-            obstacles, setting_keys, params, grads, positions, keys, tensors, *of_idle = lists
-            if obstacles:
+            listed = _Listed([], [], [], [], [], [], [], [], [], [])
+            _torch.list_under_dynamo(optimizer, group, *listed)
+            if listed.obstacles:
                 return False
-            for param, sources in zip(of_idle[0], compiled.unflatten(of_idle[1], of_idle[2])):
+            for param, sources in zip(
+                listed.idle_params, compiled.unflatten(listed.idle_keys, listed.idle_tensors)
+            ):
                 moment_keys = optimizer._kind_of_group(group).rule.traits.adam_moments
                 idle.append(ema.IdleParam(param, sources, group["ema_decay"], moment_keys))
-            if params:
-                batch.params.extend(params)
-                batch.grads.extend(grads)
-                batch.states.extend(compiled.unflatten(keys, tensors))
-                batch.positions.extend(positions)
-                batch.group_ids.extend([group_id] * len(params))
+            if listed.params:
+                batch.params.extend(listed.params)
+                batch.grads.extend(listed.grads)
+                batch.states.extend(compiled.unflatten(listed.state_keys, listed.state_tensors))
+                batch.positions.extend(listed.positions)
+                batch.group_ids.extend([group_id] * len(listed.params))
                 batch.options[group_id] = optimizer._options_for_group(group)
-                batch.groups[group_id] = {key: group[key] for key in setting_keys}
+                batch.groups[group_id] = {key: group[key] for key in listed.setting_keys}
         arguments.refuse_safeguards_in(optimizer.param_groups, optimizer._unsaved)
         safeguards = step.safeguards_for(optimizer, batch)
         norm = update(batch, safeguards)
@@ -84,36 +103,38 @@ def list_group(optimizer: "Optimizer", group: Group, *lists: list[Any]) -> None:
     groups = _completed_copies(optimizer, optimizer.param_groups)
     options = step.options_of_each(optimizer, groups)
     group, first = groups[group_id], len(params_in(groups[:group_id]))
-    listed = range(first, first + len(group["params"]))
-    batch = step.batch_of(optimizer, [*group["params"]], listed, [group_id] * len(listed), options, groups)
-    planned = step.plan(optimizer, batch)
-
-    obstacles, setting_keys, params, grads, positions, keys, tensors, idle_params, idle_keys, idle_tensors = (
-        lists
+    positions = range(first, first + len(group["params"]))
+    batch = step.batch_of(
+        optimizer, [*group["params"]], positions, [group_id] * len(positions), options, groups
     )
-    rule, programs = options[group_id].rule, dict.fromkeys(param.program for param in planned.params)
-    obstacles += [True for program in programs if not _can_be_in_a_graph(program, rule, [*batch.params])]
+    programs = dict.fromkeys(checked.program for checked in step.plan(optimizer, batch).checked_params)
+
+    listed, rule = _Listed(*lists), options[group_id].rule
+    listed.obstacles.extend(True for x in programs if not _can_be_in_a_graph(x, rule, [*batch.params]))
     keys_read = {key for program in programs for key in program.setting_kinds}
     if not rule.traits.dynamo_can_trace:  # The operator finds the slots again, so `first_state` reads too.
         for param in batch.params:
             settings = rule.first_state.predict(param, group).settings
             keys_read.update(key for key, x in settings.items() if setting_kind(x) is not SettingKind.OTHER)
-    setting_keys += [key for key in group if key in keys_read]
-    params += batch.params
-    grads += batch.grads
-    positions += batch.positions
+    listed.setting_keys.extend(key for key in group if key in keys_read)
+    listed.params.extend(batch.params)
+    listed.grads.extend(batch.grads)
+    listed.positions.extend(batch.positions)
     for param in batch.params:
         state = optimizer.state[param]
-        keys.append(tuple(slot.key for slot in options[group_id].slots(param, group, state)))
-        tensors += [state[key] for key in keys[-1]]
-    for param, sources, *_ in ema.find_idle(groups, optimizer.state, options, map(id, params), group_id):
+        keys = tuple(slot.key for slot in options[group_id].slots(param, group, state))
+        listed.state_keys.append(keys)
+        listed.state_tensors.extend(state[key] for key in keys)
+    for param, sources, *_ in ema.find_idle(
+        groups, optimizer.state, options, map(id, batch.params), group_id
+    ):
         if sources is None:
             del optimizer.state[param][WEIGHT_EMA.key]
         else:
-            idle_params.append(param)
-            idle_keys.append(tuple(sources))
-            idle_tensors += sources.values()
-    guard = _GraphGuard(optimizer, group_id, [*params, *idle_params], programs)
+            listed.idle_params.append(param)
+            listed.idle_keys.append(tuple(sources))
+            listed.idle_tensors.extend(sources.values())
+    guard = _GraphGuard(optimizer, group_id, listed.params + listed.idle_params, programs)
     _torch.guard_graph(runtime.dynamo_guards.setdefault(guard.key, guard), "holds")
 
 

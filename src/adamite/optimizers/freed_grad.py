@@ -97,7 +97,7 @@ def replace_gradient(param: Any, name_of: Callable[[], str]) -> FreedGradient:
     return freed
 
 
-def is_freed(grad: Tensor | None) -> bool:
+def is_stand_in(grad: Tensor | None) -> bool:
     return isinstance(shards.local(grad), FreedGradient)
 
 

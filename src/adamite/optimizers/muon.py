@@ -197,7 +197,7 @@ def _uses_muon(group: Mapping[str, Any]) -> bool:
 def _orthogonalized(matrix: Tensor, group: Mapping[str, Any]) -> Tensor:
     """Bring a matrix's singular values close to 1 by Newton-Schulz iteration. bfloat16 is exact enough."""
     linear, cubic, quintic = group["ns_coefficients"]
-    is_tall = matrix.shape[0] > matrix.shape[1]  # Lying on its side, it has the smaller Gram matrix.
+    is_tall = matrix.shape[0] > matrix.shape[1]  # Its transpose has the smaller `x @ x.T`.
     x = (matrix.T if is_tall else matrix).bfloat16()
     x /= x.norm().clamp(min=group["eps"])
     for _ in range(group["ns_steps"]):

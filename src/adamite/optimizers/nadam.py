@@ -1,4 +1,7 @@
-"""NAdam. It gives its step size to the update in `maths/adam.py`, which it shares with Adam."""
+"""NAdam. It gives its step size to the update in `maths/adam.py`, which it shares with Adam.
+
+`adam_family.py` says where the step, the paths and `__setstate__` are.
+"""
 
 import torch
 from torch import Tensor

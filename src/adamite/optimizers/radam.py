@@ -1,4 +1,7 @@
-"""RAdam. It gives its step size to the update in `maths/adam.py`, which it shares with Adam."""
+"""RAdam. It gives its step size to the update in `maths/adam.py`, which it shares with Adam.
+
+`adam_family.py` says where the step, the paths and `__setstate__` are.
+"""
 
 import torch
 from torch import Tensor
@@ -29,6 +32,7 @@ def radam_step_size(clock: Clock, h: Hyperparameters) -> StepSize:
     rectification = select(is_rectified, (variance_ratio * bias_correction2) ** 0.5, 1.0)
     return StepSize(
         momentum=h.lr * rectification / (1 - h.beta1**clock.step),
+        # An unrectified step divides by 0·√v + 1.
         root_scale=select(is_rectified, 1.0, 0.0),
         offset=select(is_rectified, h.eps, 1.0),
     )

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from adamite.engine.listing import params_in
 from adamite.engine.packed_range import RangeWatch
 from adamite.engine.planner import Planner
 from adamite.engine.track_norms import Measured
@@ -39,7 +40,7 @@ class RuntimeState:
         self.measured: list[Measured] = []
         self.newly_measured: list[Measured] = []
 
-        # True after a step that was not skipped. From then on, a new EMA starts from the weight.
+        # True after any step, unless the host knew it was skipped. A new EMA then starts from the weight.
         self.has_stepped = False
         # True after a real step, or after loading a file that has `ema_steps`. A first step with `lr=0` is
         # not real, since that is how a distributed checkpoint makes the optimizer create its state.
@@ -73,3 +74,18 @@ class RuntimeState:
                 f"{action} is not possible inside `with ema_weights(optimizer)`, where the parameters hold "
                 "their averages"
             )
+
+
+def ensure_runtime_state(optimizer: Any) -> RuntimeState:
+    """Return the optimizer's runtime state. One that has not been through `__init__` gets one first."""
+    if not hasattr(optimizer, "_runtime_state"):
+        optimizer._runtime_state = RuntimeState()
+    runtime: RuntimeState = optimizer._runtime_state
+    return runtime
+
+
+def place_skip_count(optimizer: Any) -> None:
+    """Move the count of skipped steps to the parameters' device, as a step in a graph could not."""
+    with_state = (param for param in params_in(optimizer.param_groups) if optimizer.state.get(param))
+    if optimizer._unsaved["skip_nonfinite"] and (first := next(with_state, None)) is not None:
+        optimizer._runtime_state.skipped_steps_on(first.device)

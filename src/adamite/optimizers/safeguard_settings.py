@@ -1,16 +1,14 @@
 """An optimizer's attributes `max_grad_norm` and `skip_nonfinite`, which a subclass may claim for itself.
 
-A subclass that takes such an argument and does not hand it on sees to that job itself, as BertAdam does with
-`max_grad_norm=-1`. The name then stays in `vars(optimizer)`, as an ordinary attribute.
+If a subclass takes such an argument and does not pass it on, we assume that it clips or skips by itself, as
+BertAdam does. The name then stays in `vars(optimizer)`, as an ordinary attribute.
 """
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from adamite.engine.listing import params_in
 from adamite.optimizers.arguments import NOT_PER_GROUP, OPTIONS
 from adamite.optimizers.freed_grad import needs_all_gradients
-from adamite.optimizers.runtime import RuntimeState
 
 if TYPE_CHECKING:
     from adamite.optimizers.base import Optimizer
@@ -59,20 +57,6 @@ def check(optimizer: "Optimizer", key: str, value: Any) -> None:
         )
     if value and not optimizer._has_plain_step:
         raise ValueError(f"{type(optimizer).__name__} does not support {key}")
-
-
-def ensure_runtime_state(optimizer: "Optimizer") -> RuntimeState:
-    """Return the optimizer's runtime state. One that has not been through `__init__` gets one first."""
-    if not hasattr(optimizer, "_runtime_state"):
-        optimizer._runtime_state = RuntimeState()
-    return optimizer._runtime_state
-
-
-def place_skip_count(optimizer: "Optimizer") -> None:
-    """Move the count of skipped steps to the parameters' device, as a step in a graph could not."""
-    with_state = (param for param in params_in(optimizer.param_groups) if optimizer.state.get(param))
-    if optimizer._unsaved["skip_nonfinite"] and (first := next(with_state, None)) is not None:
-        optimizer._runtime_state.skipped_steps_on(first.device)
 
 
 def _unwrapped(optimizer: "Optimizer") -> "Optimizer":

@@ -127,7 +127,10 @@ class AdamWScheduleFree(BuiltInOptimizer):
         self._switch(to_training=True)
 
     def eval(self) -> None:
-        """Give the parameters the average. Until `train()`, the state has a copy of what they held."""
+        """Give the parameters the average. Until `train()`, the state has a copy of what they held.
+
+        Inside `ema_weights`, this and `train()` take effect when that block ends.
+        """
         self._switch(to_training=False)
 
     def _switch(self, to_training: bool) -> None:

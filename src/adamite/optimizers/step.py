@@ -1,4 +1,4 @@
-"""An optimizer's step: collect, plan, norm, run. `compiled_step.py` has the same under `torch.compile`."""
+"""An optimizer's step: collect, plan, norm, run. `compiled_step.py` has the one that Dynamo traces."""
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -12,7 +12,7 @@ from torch import Tensor
 from adamite.engine import ema, track_norms
 from adamite.engine.listing import named
 from adamite.engine.planner import PlannedStep
-from adamite.engine.run import clip_and_check, run_kernels
+from adamite.engine.run import decide_scale_and_skip, run_kernels
 from adamite.kernels import devices
 from adamite.kernels.batch import Batch, Options, ParameterError
 from adamite.kernels.safeguards import NO_SAFEGUARDS, Safeguards, ScaleAndSkip
@@ -39,7 +39,7 @@ def step(optimizer: "Optimizer", batch: Batch | None = None) -> None:
         safeguards = safeguards_for(optimizer, batch)
 
         planned = plan(optimizer, batch)
-        scale_and_skip = clip_and_check(planned, safeguards)
+        scale_and_skip = decide_scale_and_skip(planned, safeguards)
         run(optimizer, planned, safeguards, scale_and_skip)
 
         _finish(optimizer, batch, safeguards, scale_and_skip.norm, idle)
@@ -106,20 +106,20 @@ def safeguards_for(optimizer: "Optimizer", batch: Batch) -> Safeguards:
 
 
 def plan(optimizer: "Optimizer", batch: Batch) -> PlannedStep:
-    """Check every parameter and choose its kernel. If this raises, nothing has been written."""
+    """Check each parameter, give it state if needed, and choose its kernel. A refusal changes nothing."""
     runtime = optimizer._runtime_state
     if runtime.holds_ema:
         runtime.refuse_while_ema_is_held("a step")
     try:
         planned = runtime.planner.plan(batch)
         if planned.stale:
-            _renew(optimizer, batch, planned)
+            _create_or_repair_state(optimizer, batch, planned)
     except ParameterError as error:
         raise named(optimizer.param_groups, error) from None
     return planned
 
 
-def _renew(optimizer: "Optimizer", batch: Batch, planned: PlannedStep) -> None:
+def _create_or_repair_state(optimizer: "Optimizer", batch: Batch, planned: PlannedStep) -> None:
     """Create or repair the state of the parameters that are new or have changed, and plan again."""
     runtime = optimizer._runtime_state
     pending = PendingStates(runtime.preserved_dtypes, runtime.has_stepped)
@@ -185,7 +185,7 @@ def _finish(
 
 
 def options_of_each(optimizer: "Optimizer", groups: Sequence[Group]) -> list[Options]:
-    """Read each group's options. With a group for each tensor, one by one would take a fifth of the step."""
+    """Read each group's options. Equal groups share one result, which can save a fifth of a step."""
     keys = set[str]().union(*groups) if len(groups) != 1 else groups[0].keys()
     if not keys.isdisjoint(optimizer._watched_keys):
         optimizer._check_groups(groups)

@@ -18,17 +18,17 @@ from adamite.kernels.unfused import Unfused
 
 @contextmanager
 def on_error(
-    step: PlannedStep, proven: set[Hashable], states: MutableMapping[Tensor, State]
+    planned: PlannedStep, proven: set[Hashable], states: MutableMapping[Tensor, State]
 ) -> Iterator[None]:
     """Restore the parameters and their state if the block raises, from copies that are kept on the host.
 
     Args:
-        step: What the block runs. Only its jobs up to the last that has an unproven case are copied.
+        planned: What the block runs. Only its jobs up to the last that has an unproven case are copied.
         proven: The cases on which the rule has run without raising. Those of this step are added.
         states: The optimizer's `state`. A parameter that had none before this step loses it again.
     """
-    jobs, given = step.jobs, step.batch.distributed or step.batch
-    new = {given.positions[index]: given.params[index] for index in step.new}
+    jobs, given = planned.jobs, planned.batch.distributed or planned.batch
+    new = {given.positions[index]: given.params[index] for index in planned.new}
     unproven = [_cases(job) - proven for job in jobs]
     last = max((index for index, cases in enumerate(unproven) if cases), default=-1)
     tensors: list[Tensor] = []

@@ -3,7 +3,7 @@
 A rule only sees its variables, the weight and its own arrays, in float32 or float64. Every kernel loads them
 from their stored form, runs the rule, and stores the results with one rounding. A `Slot` in `slots` declares
 a stored tensor. `storage.formats_of` describes all tensors of one parameter as a `Formats`, and
-`storage.load` and `storage.store` have a branch for each format:
+`storage.load` and `storage.store` call the functions of this table:
 
 | Format | Declared by | Loaded by | Stored by |
 |---|---|---|---|
@@ -30,8 +30,13 @@ Every new format needs the following. Paths outside this package start from `ada
 If it needs random bits, `storage.formats_of` lists it in `Formats.stochastic`. It then also needs a case in
 `kernels/tensor_ops/stochastic.py`, which repeats the rounding and `storage.add_entropy` with in-place ops.
 
-If it holds extra bits of the weight, follow `MASTER_REMAINDER` through `storage`, `master_bits.master_in`,
-`state/masters.py` and `tools/weights.py`.
+If it holds extra bits of the weight, decode it in `storage.load_weight`, which the EMA and the exports call
+directly. Then follow `MASTER_REMAINDER` through `storage`, `master_bits.master_in`, `state/masters.py` and
+`tools/weights.py`. Three things would be new:
+
+- Today's masters are exact. One that loses bits must be decoded again in `storage.weight_after_store`.
+- A parameter has only one possible master today, so nothing converts one master into another.
+- `kernels/cpu/inner_loops.py` has a quicker loop that takes only int16 and bfloat16 arrays.
 
 If it replaces arrays of the rule, follow `PACKED_MOMENTS`, `PACKED` and `is_packed` through these places:
 
