@@ -94,7 +94,7 @@ class WeightsCallback(TrainerCallback, callbacks.EMASwapper):
             return True
         warnings.warn(
             "the weights or the optimizer have changed since training, so WeightsCallback has no average and "
-            "no extra bits for this model. Exports that it has saved before are of the old one",
+            "no extra bits for this model. Its earlier exports are of the model as it was then",
             stacklevel=3,
         )
         return False

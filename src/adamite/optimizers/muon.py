@@ -172,7 +172,7 @@ class Muon(BuiltInOptimizer, torch.optim.Muon):  # type: ignore[misc]
     def _check_modifier(self, key: str, group: Group) -> None:
         if key == modifiers.CLIPPING and _uses_muon(group):
             raise ValueError(
-                f"{key} has no meaning for Muon, whose steps have one length: {_FOR_ADAMW_ALONE}"
+                f"{key} has no meaning for Muon, whose update is already normalized: {_FOR_ADAMW_ALONE}"
             )
         super()._check_modifier(key, group)
 
