@@ -29,12 +29,12 @@ class Nadam(NAdam):
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
-            self._complete_groups([param_group])
+            self._add_derived_keys([param_group])
         super().add_param_group(param_group)
 
-    def _complete_groups(self, groups: Iterable[Group]) -> None:
+    def _add_derived_keys(self, groups: Iterable[Group]) -> None:
         """Rename `schedule_decay`, which a user may write into a group at any time."""
         for group in groups:
             if "schedule_decay" in group:
                 group["momentum_decay"] = group.pop("schedule_decay")
-            super()._complete_groups([group])
+            super()._add_derived_keys([group])

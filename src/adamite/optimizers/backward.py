@@ -184,10 +184,10 @@ class BackwardHandle:
         """Collect, plan and run a step on one parameter, once for each place where it is listed."""
         groups, group_ids = optimizer.param_groups, places.group_ids
         its_groups = [*map(groups.__getitem__, group_ids)]
-        optimizer._complete_groups(its_groups)
+        optimizer._add_derived_keys(its_groups)
         if len(its_groups) > 1 or not its_groups[0].keys().isdisjoint(optimizer._watched_keys):
-            optimizer._check_groups(its_groups)
-        optimizer._before_update(its_groups)
+            optimizer._check_edited_groups(its_groups)
+        optimizer._prepare_groups_for_update(its_groups)
         options = {group_id: optimizer._options_for_group(groups[group_id]) for group_id in group_ids}
         count, state = len(group_ids), optimizer.state.get(param, {})
         batch = Batch(

@@ -85,9 +85,9 @@ class Optimizer(_torch.Optimizer):
     _optional_keys: ClassVar[tuple[str, ...]] = ()
     # The settings that define the class, whatever a checkpoint says.
     _fixed_settings: ClassVar[Group] = {}
-    # The keys that `_make_options` depends on.
+    # The keys that `_make_engine_options` depends on.
     _option_keys: ClassVar[tuple[str, ...]] = arguments.ENGINE_KEYS
-    # A step calls `_check_groups` only if some group has one of these keys.
+    # A step calls `_check_edited_groups` only if some group has one of these keys.
     _watched_keys: ClassVar[tuple[str, ...]] = arguments.NOT_PER_GROUP
     # False for a class whose step is more than an update of each parameter by itself. It can neither step in
     # backward, nor clip, skip or unscale.
@@ -176,14 +176,14 @@ class Optimizer(_torch.Optimizer):
             settings = arguments.checked(param_group, checks)
         except (TypeError, ValueError) as error:
             raise type(error)(f"parameter group {len(self.param_groups)}: {error}") from None
-        self._complete_groups([with_defaults := self.defaults | settings])
-        self._check_groups([with_defaults])
+        self._add_derived_keys([with_defaults := self.defaults | settings])
+        self._check_edited_groups([with_defaults])
         check_options(self._options_for_group(with_defaults))
 
         torch.optim.Optimizer.add_param_group(self, param_group)
         param_group.update({key: settings[key] for key in checks if key in settings})
         arguments.drop_unused_options(param_group, self._keys_saved_while_set(), checks)
-        self._complete_groups([param_group])
+        self._add_derived_keys([param_group])
         if param_group.get("state_dtype") == PACKED:
             packed_range.check_betas(len(self.param_groups) - 1, param_group.get("betas"))
 
@@ -206,7 +206,7 @@ class Optimizer(_torch.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._complete_groups(self.param_groups)
+        self._add_derived_keys(self.param_groups)
         self._update_parameters()
         return loss
 
@@ -331,22 +331,22 @@ class Optimizer(_torch.Optimizer):
         check = values.saved_setting if for_checkpoint else values.setting
         return dict.fromkeys(self._group_keys, check) | arguments.checks_for(_TORCHS_KEYS)
 
-    def _complete_groups(self, groups: Iterable[Group]) -> None:
+    def _add_derived_keys(self, groups: Iterable[Group]) -> None:
         """Give groups the keys that follow from those that a user has written. Dynamo traces this."""
 
-    def _check_groups(self, groups: Sequence[Group]) -> None:
+    def _check_edited_groups(self, groups: Sequence[Group]) -> None:
         """Refuse settings that a user may write into a group at any time."""
         arguments.refuse_safeguards_in(groups, self._unsaved)
 
-    def _make_options(self, group: Group) -> Options:
+    def _make_engine_options(self, group: Group) -> Options:
         """Make the engine's options for a group. They may depend only on its `_option_keys`."""
         kind = self._kind_of_group(group)
         return arguments.read_options(group, kind.rule, kind.keys, self._unsaved)
 
-    def _before_update(self, groups: Sequence[Group]) -> None:
+    def _prepare_groups_for_update(self, groups: Sequence[Group]) -> None:
         """Prepare these groups, or refuse them, before any of their parameters is updated outside a graph."""
 
-    def _after_step(self, safeguards: Safeguards, norm: Tensor | None) -> None:
+    def _update_groups_after_step(self, safeguards: Safeguards, norm: Tensor | None) -> None:
         """Update what the groups count. `safeguards.skips(norm)` tells whether the step was skipped."""
 
     def _read_saved_group(self, saved: Group, states: list[Any], live: Group) -> tuple[Group, list[Any]]:
@@ -363,18 +363,18 @@ class Optimizer(_torch.Optimizer):
         return state
 
     def _options_for_group(self, group: Group) -> Options:
-        """Return what `_make_options` does, from a cache, because a step reads every group."""
+        """Return what `_make_engine_options` does, from a cache, because a step reads every group."""
         if is_dynamo_compiling():
-            return self._make_options(group)
+            return self._make_engine_options(group)
         has_ema = (decay := group.get("ema_decay")) is not None and decay is not False
         written = has_ema, *map(group.get, self._option_keys, repeat(...))
         known = self._runtime_state.known_options
         try:
             return known[written]
         except KeyError:
-            return known.setdefault(written, self._make_options(group))
+            return known.setdefault(written, self._make_engine_options(group))
         except TypeError:  # A value cannot be hashed.
-            return self._make_options(group)
+            return self._make_engine_options(group)
 
     def _set_group_kind(self, rule_owner: type | None = None) -> None:
         self._group_kind = GroupKind(type(self).__name__, rule_of(rule_owner or type(self)), self._group_keys)

@@ -38,8 +38,8 @@ class BuiltInOptimizer(Optimizer):
     def _warnings_for_loaded_group(self, index: int, saved: Group, loaded: Group, live: Group) -> list[str]:
         return foreign.weight_decay_warnings(index, saved, loaded, live)
 
-    def _check_groups(self, groups: Sequence[Group]) -> None:
-        super()._check_groups(groups)
+    def _check_edited_groups(self, groups: Sequence[Group]) -> None:
+        super()._check_edited_groups(groups)
         for group in groups:
             for key in MODIFIERS:
                 if key in group and OPTIONS[key].check(key, group[key]):
@@ -62,7 +62,7 @@ class BuiltInOptimizer(Optimizer):
                 f"give the group a {PEAK_LR!r}"
             )
 
-    def _complete_groups(self, groups: Iterable[Group]) -> None:
+    def _add_derived_keys(self, groups: Iterable[Group]) -> None:
         """Give each group that has `corrected_weight_decay` its peak rate."""
         for group in groups:
             if group.get(CORRECTED_DECAY):
@@ -75,7 +75,7 @@ class BuiltInOptimizer(Optimizer):
         """Return the constructor's `lr`. As in timm, it holds even for a group with a rate of its own."""
         return self._unsaved.get(arguments.FIRST_LR)
 
-    def _after_step(self, safeguards: Safeguards, norm: Tensor | None) -> None:
+    def _update_groups_after_step(self, safeguards: Safeguards, norm: Tensor | None) -> None:
         """Raise the peak rates. Only a step does, since a scheduler may replace a rate before it is used."""
         for group in self.param_groups:
             if group.get(CORRECTED_DECAY):

@@ -72,7 +72,7 @@ def save(optimizer: "Optimizer") -> dict[str, Any]:
     """Make a state dict. As in torch, it shares its tensors with the optimizer."""
     runtime = optimizer._runtime_state
     prepare_to_copy_state(optimizer, "state_dict()")
-    optimizer._complete_groups(optimizer.param_groups)
+    optimizer._add_derived_keys(optimizer.param_groups)
     for _, _, group, param, state in listings(optimizer.param_groups, optimizer.state):
         if state and not is_lazy(param):
             conform.complete_for_saving(param, state, optimizer._options_for_group(group), group)

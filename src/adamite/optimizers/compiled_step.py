@@ -76,7 +76,7 @@ def traced_step(optimizer: "Optimizer") -> bool:
         arguments.refuse_safeguards_in(optimizer.param_groups, optimizer._unsaved)
         safeguards = step.safeguards_for(optimizer, batch)
         norm = update(batch, safeguards)
-        optimizer._after_step(safeguards, norm)
+        optimizer._update_groups_after_step(safeguards, norm)
         if idle:
             ema.advance_idle(idle, {}, safeguards.skips(norm))
         runtime.has_stepped = runtime.has_real_state = True
@@ -194,5 +194,5 @@ def _can_be_in_a_graph(program: Program, rule: Rule, params: list[Tensor]) -> bo
 
 def _completed_copies(optimizer: "Optimizer", groups: Sequence[Group]) -> list[Group]:
     """Complete copies of the groups, because Dynamo's guards must find the real ones as they were."""
-    optimizer._complete_groups(copies := [*map(dict, groups)])
+    optimizer._add_derived_keys(copies := [*map(dict, groups)])
     return copies

@@ -149,20 +149,20 @@ class Muon(BuiltInOptimizer, torch.optim.Muon):  # type: ignore[misc]
     def _checks_for_group(self, group: Group, for_checkpoint: bool = False) -> dict[str, Check]:
         return super()._checks_for_group(group, for_checkpoint) | (_MUON_CHECKS if _uses_muon(group) else {})
 
-    def _complete_groups(self, groups: Iterable[Group]) -> None:
+    def _add_derived_keys(self, groups: Iterable[Group]) -> None:
         for group in groups:
             # The schedulers that cycle the momentum write that one key of Muon's into every group. A group
             # that is only being added still has all of Muon's defaults.
             if "momentum" in group and "ns_steps" not in group and not _uses_muon(group):
                 group["betas"] = group.pop("momentum"), group["betas"][1]
-            super()._complete_groups([group])
+            super()._add_derived_keys([group])
 
     def _first_peak_lr(self, group: Group) -> Any:
         """Return the group's own rate, because the rates of Muon and of AdamW are far apart."""
         return float(next(group[key] for key in ("max_lr", "initial_lr", "lr") if key in group))
 
-    def _check_groups(self, groups: Sequence[Group]) -> None:
-        super()._check_groups(groups)
+    def _check_edited_groups(self, groups: Sequence[Group]) -> None:
+        super()._check_edited_groups(groups)
         if any(group.get("state_dtype") == PACKED and _uses_muon(group) for group in groups):
             raise RuntimeError(
                 f"state_dtype='packed' needs two moments, and Muon has one: {_FOR_ADAMW_ALONE}, or use "
@@ -176,7 +176,7 @@ class Muon(BuiltInOptimizer, torch.optim.Muon):  # type: ignore[misc]
             )
         super()._check_modifier(key, group)
 
-    def _before_update(self, groups: Sequence[Group]) -> None:
+    def _prepare_groups_for_update(self, groups: Sequence[Group]) -> None:
         """Check settings that a user may have edited. The rule reads them only after it has written."""
         for group in filter(_uses_muon, groups):
             for key in ("ns_coefficients", "ns_steps", "adjust_lr_fn"):

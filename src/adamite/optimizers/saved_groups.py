@@ -168,8 +168,8 @@ def read(optimizer: "Optimizer", index: int, saved: Group) -> LoadedGroup:
         group.setdefault(PEAK_LR, live[PEAK_LR])
 
     group |= optimizer._fixed_settings
-    optimizer._complete_groups([group])
-    optimizer._check_groups([group])
+    optimizer._add_derived_keys([group])
+    optimizer._check_edited_groups([group])
     warnings = optimizer._warnings_for_loaded_group(index, saved, group, live)
     check_options(optimizer._options_for_group(group))
     return LoadedGroup(group, adopted_keys, warnings)

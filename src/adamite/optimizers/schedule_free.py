@@ -190,20 +190,20 @@ class AdamWScheduleFree(BuiltInOptimizer):
                 place = partial(torch.as_tensor, dtype=widest_float(param.device), device=param.device)
                 group.update({key: place(group[key]) for key in _Progress._fields})
 
-    def _make_options(self, group: Group) -> Options:
+    def _make_engine_options(self, group: Group) -> Options:
         """Keep masters unless the group has `master_weights=False`.
 
         The average is implied by y and z, so it takes in the rounding errors of both. No gradient corrects
         them, because a step has an ever smaller share in it.
         """
-        options = super()._make_options({"master_weights": None} | group)
+        options = super()._make_engine_options({"master_weights": None} | group)
         if options.state.master_weights is not None or options.differentiable:
             return options
         # Rounded to nearest, a bfloat16 v would never decay, so it is then widened too.
         widens_v = options.state.stochastic_rounding is False
         return options._replace(state=options.state._replace(needs_master=True, master_weights=widens_v))
 
-    def _before_update(self, groups: Sequence[Group]) -> None:
+    def _prepare_groups_for_update(self, groups: Sequence[Group]) -> None:
         if not all(group["train_mode"] for group in groups):
             raise RuntimeError(
                 f"{type(self).__name__} is not in train mode: call optimizer.train() before training, and "
@@ -213,7 +213,7 @@ class AdamWScheduleFree(BuiltInOptimizer):
         self._place_progress(groups)
 
     @torch.no_grad()
-    def _after_step(self, safeguards: Safeguards, norm: Tensor | None) -> None:
+    def _update_groups_after_step(self, safeguards: Safeguards, norm: Tensor | None) -> None:
         skip = safeguards.skips(norm)
         for group in self.param_groups:
             progress = _next(group)[0]._asdict()

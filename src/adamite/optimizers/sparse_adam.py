@@ -108,8 +108,8 @@ class SparseAdam(AdamFamily, torch.optim.SparseAdam):
         for param, count in counts.items():
             self.state[param][STEP.key] = count
 
-    def _make_options(self, group: Group) -> Options:
-        options = super()._make_options(group)
+    def _make_engine_options(self, group: Group) -> Options:
+        options = super()._make_engine_options(group)
         return options._replace(state=options.state._replace(sparse=options.state.sparse or "lazy"))
 
     def _finish_loaded_state(self, state: State, param: Tensor) -> State:

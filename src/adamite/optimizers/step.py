@@ -57,7 +57,7 @@ def collect(optimizer: "Optimizer") -> Batch:
     groups = optimizer.param_groups
     if devices.is_capturing(torch.accelerator.current_accelerator()):
         _check_capture(optimizer)
-    optimizer._before_update(groups)
+    optimizer._prepare_groups_for_update(groups)
     params: list[Tensor] = []
     group_ids: list[int] = []
     for group_id, group in enumerate(groups):
@@ -170,7 +170,7 @@ def _finish(
     if runtime.measured or runtime.newly_measured:
         runtime.measured, runtime.newly_measured = runtime.newly_measured, []
         track_norms.add_across_ranks(runtime.measured)
-    optimizer._after_step(safeguards, norm)
+    optimizer._update_groups_after_step(safeguards, norm)
     if idle or not runtime.has_stepped:
         skip = safeguards.skips(norm)
         if isinstance(skip, Tensor) and skip.is_cpu and not _is_capturable(optimizer):
@@ -188,7 +188,7 @@ def options_of_each(optimizer: "Optimizer", groups: Sequence[Group]) -> list[Opt
     """Read each group's options. Equal groups share one result, which can save a fifth of a step."""
     keys = set[str]().union(*groups) if len(groups) != 1 else groups[0].keys()
     if not keys.isdisjoint(optimizer._watched_keys):
-        optimizer._check_groups(groups)
+        optimizer._check_edited_groups(groups)
     if len(groups) >= _MANY_GROUPS and (option_keys := keys & {*optimizer._option_keys, "ema_decay"}):
         decay = groups[0].get("ema_decay")
         # Only some groups may have a key, or a value be unhashable. A set compares tensors by identity.

@@ -203,13 +203,13 @@ class AdamOptimizer(AdamFamily):
         with_grads = [params[position] for position in positions]
         return step.batch_of(self, with_grads, positions, group_ids, options, groups)
 
-    def _make_options(self, group: Group) -> Options:
-        options = super()._make_options(group)
+    def _make_engine_options(self, group: Group) -> Options:
+        options = super()._make_engine_options(group)
         state = options.state._replace(sparse="rowwise" if group["rowWise"] else "lazy")
         return options._replace(state=state, duplicates=group["sparse_dedup_aggregator"] or "each")
 
     @_torch.outside_dynamo
-    def _complete_groups(self, groups: Iterable[Group]) -> None:
+    def _add_derived_keys(self, groups: Iterable[Group]) -> None:
         for group in groups:
             replace_contents(group, settings.with_torch_names(group, {}))
 
