@@ -305,3 +305,11 @@ def test_pruning_works_if_it_slices_every_tensor_shaped_like_the_parameter():
     weight.grad = old.grad[2:].clone()
     whole.step(), pruned.step()
     assert_identical(state, {key: x[2:] if x.dim() else x for key, x in whole.state[old].items()})
+
+
+def test_lightnings_wrapper_can_be_copied_and_passes_on_what_is_assigned():
+    ours = adamite.AdamW([torch.ones(2, requires_grad=True)], skip_nonfinite=True)
+    wrapped = lightning.pytorch.core.optimizer.LightningOptimizer(ours)
+    assert copy.deepcopy(wrapped).param_groups[0]["lr"] == 1e-3
+    wrapped.skipped_steps, wrapped.max_grad_norm = 5, 2.0
+    assert (ours.skipped_steps, ours.max_grad_norm) == (5, 2.0)

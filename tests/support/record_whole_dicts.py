@@ -21,7 +21,30 @@ CLASSES = {
     name: type(name, (base,), {"__getstate__": lambda self: self.__dict__, "__module__": __name__})
     for name, base in ((f"Own{base.__name__}", base) for base in BASES)
 }
+
+
+class RestoresItself(adamite.AdamW):
+    def __getstate__(self):
+        return self.__dict__
+
+    def __setstate__(self, state):
+        self.__dict__.update(state)
+
+
+class BorrowsAnAlgorithm(adamite.Adam):
+    """It pickles in the ordinary way, which keeps an algorithm that is assigned to the instance."""
+
+    def __init__(self, params):
+        self._algorithm = adamite.RAdam._algorithm
+        super().__init__(params)
+
+    def __getstate__(self):
+        return super().__getstate__() | {"own_attribute": self.own_attribute}
+
+
+CLASSES["RestoresItself"] = RestoresItself
 if hasattr(adamite, "Lion"):
+    CLASSES["BorrowsAnAlgorithm"] = BorrowsAnAlgorithm
 
     class SignSGD(adamite.Optimizer):
         def __init__(self, params):

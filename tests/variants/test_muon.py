@@ -210,3 +210,12 @@ def test_a_bad_edit_of_its_own_settings_is_refused_before_any_write(edit):
     with pytest.raises(ValueError, match=next(iter(edit))):
         optimizer.step()
     assert_unchanged(optimizer, before)
+
+
+def test_a_cycled_momentum_reaches_adamw_whatever_else_is_written_into_its_group():
+    matrix, vector = parameters([(4, 4), (4,)])
+    optimizer = adamite.Muon([{"params": [matrix]}, {"params": [vector], "use_muon": False}])
+    assert optimizer.param_groups[1]["betas"] == (0.9, 0.999)
+    for group in optimizer.param_groups:
+        group.update(momentum=0.8, ns_steps=3)
+    assert train(optimizer, 1).param_groups[1]["betas"] == (0.8, 0.999)

@@ -176,12 +176,19 @@ class Optimizer(_torch.Optimizer):
             settings = arguments.checked(param_group, checks)
         except (TypeError, ValueError) as error:
             raise type(error)(f"parameter group {len(self.param_groups)}: {error}") from None
-        self._add_derived_keys([with_defaults := self.defaults | settings])
+        # A group of another kind, such as AdamW's in Muon, does not keep the keys that only ours has.
+        unwanted = {*self._group_kind.keys}.difference(self._kind_of_group(param_group).keys)
+        with_defaults = {
+            key: value for key, value in (self.defaults | settings).items() if key not in unwanted
+        }
+        self._add_derived_keys([with_defaults])
         self._check_edited_groups([with_defaults])
         check_options(self._options_for_group(with_defaults))
 
         torch.optim.Optimizer.add_param_group(self, param_group)
         param_group.update({key: settings[key] for key in checks if key in settings})
+        for key in unwanted:
+            del param_group[key]
         arguments.drop_unused_options(param_group, self._keys_saved_while_set(), checks)
         self._add_derived_keys([param_group])
         if param_group.get("state_dtype") == PACKED:
@@ -309,7 +316,7 @@ class Optimizer(_torch.Optimizer):
 
     @grad_norm.setter
     def grad_norm(self, value: Tensor | None) -> None:
-        ensure_runtime_state(self).grad_norm = value
+        ensure_runtime_state(safeguard_settings.behind_wrapper(self)).grad_norm = value
 
     @property
     def skipped_steps(self) -> Tensor:
@@ -319,7 +326,7 @@ class Optimizer(_torch.Optimizer):
     @skipped_steps.setter
     def skipped_steps(self, value: Tensor | int) -> None:
         # The tensor is refilled and not replaced, because a captured graph may still use it.
-        ensure_runtime_state(self).skipped_steps.fill_(int(value))
+        ensure_runtime_state(safeguard_settings.behind_wrapper(self)).skipped_steps.fill_(int(value))
 
     # A class with settings or state of its own overrides the methods from here to `_finish_loaded_state`.
 

@@ -110,8 +110,6 @@ class Muon(BuiltInOptimizer, torch.optim.Muon):  # type: ignore[misc]
         if is_adamw:
             param_group |= _ADAMW_DEFAULTS | param_group
         Optimizer.add_param_group(self, param_group)
-        for key in _MUON_CHECKS if is_adamw else ():
-            del param_group[key]
         for index, param in enumerate(() if is_adamw else param_group["params"]):
             if param.dim() != 2 or param.is_complex():
                 name = describe(self.param_groups, len(params_in(self.param_groups[:-1])) + index)
@@ -151,9 +149,8 @@ class Muon(BuiltInOptimizer, torch.optim.Muon):  # type: ignore[misc]
 
     def _add_derived_keys(self, groups: Iterable[Group]) -> None:
         for group in groups:
-            # The schedulers that cycle the momentum write that one key of Muon's into every group. A group
-            # that is only being added still has all of Muon's defaults.
-            if "momentum" in group and "ns_steps" not in group and not _uses_muon(group):
+            # The schedulers that cycle the momentum write Muon's key into every group.
+            if "momentum" in group and not _uses_muon(group):
                 group["betas"] = group.pop("momentum"), group["betas"][1]
             super()._add_derived_keys([group])
 

@@ -78,7 +78,7 @@ class RuntimeState:
 
 def ensure_runtime_state(optimizer: Any) -> RuntimeState:
     """Return the optimizer's runtime state. One that has not been through `__init__` gets one first."""
-    if not hasattr(optimizer, "_runtime_state"):
+    if "_runtime_state" not in vars(optimizer):  # `hasattr` would ask a wrapper's `__getattr__` too early.
         optimizer._runtime_state = RuntimeState()
     runtime: RuntimeState = optimizer._runtime_state
     return runtime

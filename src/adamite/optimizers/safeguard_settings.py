@@ -26,17 +26,17 @@ def take_early_assignments(optimizer: "Optimizer", options: Mapping[str, Any]) -
 
 
 def get(optimizer: "Optimizer", key: str) -> Any:
-    optimizer = _unwrapped(optimizer)
+    optimizer = behind_wrapper(optimizer)
     return vars(optimizer)[key] if key in vars(optimizer) else optimizer._unsaved[key]
 
 
 def assign(optimizer: "Optimizer", key: str, value: Any) -> None:
     # A subclass may keep the name for itself, or have yet to call `__init__`.
-    if key in vars(optimizer) or not hasattr(optimizer, "param_groups"):
+    if key in vars(optimizer) or not hasattr(optimizer, "_group_kind"):
         vars(optimizer)[key] = value
         return
-    if _unwrapped(optimizer) is not optimizer:
-        setattr(_unwrapped(optimizer), key, value)
+    if behind_wrapper(optimizer) is not optimizer:
+        setattr(behind_wrapper(optimizer), key, value)
         return
     runtime, value = optimizer._runtime_state, OPTIONS[key].check(key, value)
     check(optimizer, key, value)
@@ -59,7 +59,7 @@ def check(optimizer: "Optimizer", key: str, value: Any) -> None:
         raise ValueError(f"{type(optimizer).__name__} does not support {key}")
 
 
-def _unwrapped(optimizer: "Optimizer") -> "Optimizer":
+def behind_wrapper(optimizer: "Optimizer") -> "Optimizer":
     """Look through Lightning's wrapper, which makes itself a subclass of the optimizer that it holds."""
     inner: Any = getattr(optimizer, "optimizer", None)
     is_wrapper = "_runtime_state" not in vars(optimizer) and hasattr(inner, "_group_kind")
