@@ -1,6 +1,5 @@
 """`muon_groups`, which divides a model's parameters between Muon and AdamW."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -10,24 +9,28 @@ from torch.nn.parameter import is_lazy
 from adamite.engine import shards
 from adamite.maths.tracing.groups import Group
 from adamite.optimizers.muon import USE_MUON
+from adamite.tools.module_tree import Node, module_tree
+from adamite.tools.muon_heads import find_heads
+from adamite.tools.muon_layouts import matrix_layouts
+from adamite.tools.muon_parts import resolve_split
 
 Head: TypeAlias = str | nn.Module | Tensor
 
-_EMBEDDINGS = nn.Embedding, nn.EmbeddingBag
-_HEAD_NAME = re.compile(r"(.*_)?heads?|classifier|score|qa_outputs")
-# These names mean an output head only on a module's last layer.
-_LAST_LAYER_NAMES = "fc", "output"
-# Only its name tells that a bare parameter is a lookup table and not a linear map.
-_TABLE_NAME = re.compile(r"(?<![a-z])(emb|pos|bias|log\b)")
-
 
 def muon_groups(
-    model: nn.Module, head: Head | Iterable[Head] | None = None, adamw: Mapping[str, Any] | None = None
+    model: nn.Module,
+    head: Head | Iterable[Head] | None = None,
+    adamw: Mapping[str, Any] | None = None,
+    split: Mapping[str, int | Iterable[int]] | None = None,
 ) -> list[Group]:
-    """Return two groups for [`Muon`][adamite.Muon]: the hidden matrices, and the rest for AdamW.
+    """Return two groups for [`Muon`][adamite.Muon]: the hidden weights, and the rest for AdamW.
 
-    The rest is the embeddings, the output head, and everything that is not a matrix. Both groups have their
-    parameters' names.
+    Muon gets the hidden linear layers, convolutions and stacked experts. AdamW gets the embeddings, the
+    output heads, routers, depthwise kernels, the input's convolution, and everything that is not a linear
+    map. An adapter goes where the layer that it adapts goes.
+
+    Both groups have their parameters' names. If a weight's shape does not show how it is stored, as for
+    `Conv1d`, Muon's group says so under `"layouts"`.
 
     Args:
         model: The module that is trained.
@@ -36,14 +39,20 @@ def muon_groups(
             by a weight that is tied to an embedding, by a last layer that ends a `Sequential`, or by a
             name such as `lm_head` or `classifier`.
         adamw: Settings for the second group, such as `{"lr": 3e-4}`.
+        split: The fused weights whose parts Muon orthogonalizes separately, such as `{"qkv": 3}`. A key is
+            one or more whole components of a parameter's name. A value is a number of equal parts, or a list
+            of their sizes, along the outputs. Of LoRA's two factors only the second is cut.
 
     Raises:
-        ValueError: If the head is not given and cannot be told, or if no matrix is left for Muon.
+        ValueError: If the head is not given and cannot be told, if no matrix is left for Muon, or if
+            an entry of `split` matches no weight of Muon's or does not fit one.
 
     Examples:
         >>> model = nn.Sequential(nn.Embedding(10, 4), nn.Linear(4, 4), nn.Linear(4, 10))
         >>> [group["param_names"] for group in muon_groups(model)]
         [['1.weight'], ['0.weight', '1.bias', '2.weight', '2.bias']]
+        >>> muon_groups(model, split={"1": 2})[0]["layouts"]
+        {'1.weight': {'parts': [2, 2]}}
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
@@ -51,108 +60,54 @@ def muon_groups(
     params = dict(model.named_parameters())
     if lazy_names := [name for name, param in params.items() if is_lazy(param)]:
         raise ValueError(f"parameter {lazy_names[0]!r} has no shape yet; run the model once first")
-    head = _all_heads(model) if head is None else head
-    heads = [head] if isinstance(head, str | nn.Module | Tensor) else head
-    not_hidden = {
-        *_embeddings(model),
-        *(param for module in heads for param in _parameters_of(module, model)),
-    }
+    root = module_tree(model)
+    layouts = matrix_layouts(root)
+    for part in find_heads(root) if head is None else _given_heads(head, model):
+        for param in [part] if isinstance(part, Tensor) else part.parameters():
+            layouts.pop(param, None)
+    for original, copy in _saved_copies(root):
+        layouts.pop(copy, None)
+        if original in layouts:
+            layouts[copy] = {**layouts[original]}
 
-    hidden = {name: param for name, param in params.items() if _is_matrix(param) and param not in not_hidden}
+    hidden = {name: param for name, param in params.items() if param in layouts}
     if not hidden:
         raise ValueError(f"this {type(model).__name__} has no hidden matrix, so Muon would train nothing")
+    if split is not None:
+        for param, sizes in resolve_split(split, root, layouts).items():
+            layouts[param].pop("parts", None)
+            if len(sizes) > 1:
+                layouts[param]["parts"] = sizes
+    muon: Group = {"params": [*hidden.values()], "param_names": [*hidden], USE_MUON: True}
+    if named_layouts := {name: layouts[param] for name, param in hidden.items() if layouts[param]}:
+        muon["layouts"] = named_layouts
     rest = {name: param for name, param in params.items() if name not in hidden}
-    return [
-        {"params": [*hidden.values()], "param_names": [*hidden], USE_MUON: True},
-        {**(adamw or {}), "params": [*rest.values()], "param_names": [*rest], USE_MUON: False},
-    ]
+    settings = {key: value for key, value in dict(adamw or {}).items() if key != USE_MUON}
+    return [muon, {**settings, "params": [*rest.values()], "param_names": [*rest], USE_MUON: False}]
 
 
-def _is_matrix(param: Tensor) -> bool:
-    return param.dim() == 2 and min(param.shape) > 1 and not param.is_complex()
-
-
-def _embeddings(model: nn.Module) -> Iterator[Tensor]:
-    """Yield the parameters of embedding modules, and the bare parameters that are named like tables."""
-    for prefix, module in model.named_modules():
-        if isinstance(module, _EMBEDDINGS):
-            yield from module.parameters()
-        container_name = (
-            prefix.rpartition(".")[2] if isinstance(module, nn.ParameterDict | nn.ParameterList) else ""
-        )
-        yield from (
-            param
-            for name, param in module.named_parameters(recurse=False)
-            if _TABLE_NAME.search(f"{container_name} {name}")
-        )
-
-
-def _all_heads(model: nn.Module) -> list[nn.Module]:
-    """Find the output heads of a model whose caller has named none, or raise ValueError."""
-    if not (heads := _heads_of(model) + _tied_heads(model)):
-        raise ValueError(
-            f"muon_groups() cannot tell the output head of this {type(model).__name__}: name it, as in "
-            "head='decoder', or pass head=[] if it has none"
-        )
-    # A model inside this one may give an output too.
-    return heads + [head for module in model.modules() for head in _declared_heads(module)]
-
-
-def _heads_of(module: nn.Module) -> list[nn.Module]:
-    """Find a module's output layers by its declarations, its children's names, or their order."""
-    if isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
-        return [module]
-    layers = {
-        name: child
-        for name, child in module.named_children()
-        if any(param.dim() > 1 for param in child.parameters())
-    }
-    heads = _declared_heads(module)
-    heads += [
-        head
-        for name, child in layers.items()
-        if _HEAD_NAME.fullmatch(name)
-        for head in _heads_of(child) or [child]
-    ]
-    if heads or not layers:
-        return heads
-    name, last = layers.popitem()
-    if name in _LAST_LAYER_NAMES:
-        return _heads_of(last) or [last]
-    is_wrapper = not layers and all(param.dim() < 2 for param in module.parameters(recurse=False))
-    return _heads_of(last) if is_wrapper or isinstance(module, nn.Sequential) else []
-
-
-def _declared_heads(module: nn.Module) -> list[nn.Module]:
-    """Return the heads that a model of Transformers or timm declares."""
-    getters = (getattr(module, name, lambda: None) for name in ("get_output_embeddings", "get_classifier"))
-    heads = [head for get in getters if isinstance(head := get(), nn.Module)]
-    if hasattr(type(module), "base_model_prefix") and module.base_model is not module:
-        heads += [
-            child for child in module.children() if child is not module.base_model and [*child.parameters()]
-        ]
-    return heads
-
-
-def _tied_heads(model: nn.Module) -> list[nn.Module]:
-    """Return the linear layers whose weight is tied to an embedding."""
-    tables = {module.weight for module in model.modules() if isinstance(module, _EMBEDDINGS)}
-    return [module for module in model.modules() if isinstance(module, nn.Linear) and module.weight in tables]
-
-
-def _parameters_of(head: Any, model: nn.Module) -> list[Tensor]:
-    """Return the parameters of a head that is given as a name, a module or a parameter."""
-    parts: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
+def _given_heads(head: Head | Iterable[Head], model: nn.Module) -> Iterator[nn.Module | Tensor]:
+    """Yield the modules and parameters that the caller has given, by name or as they are."""
+    parts: dict[str, nn.Module | Tensor] = dict(model.named_modules(remove_duplicate=False))
     parts |= model.named_parameters(remove_duplicate=False)
-    part = (
-        parts.get(head)
-        if isinstance(head, str)
-        else next((candidate for candidate in parts.values() if candidate is head), None)
-    )
-    params = [part] if isinstance(part, Tensor) else [] if part is None else [*part.parameters()]
-    if not params:
-        description = repr(head) if isinstance(head, str) else f"a {type(head).__name__}"
-        raise ValueError(
-            f"head is {description}, which is neither a parameter of the model nor a module that has one"
-        )
-    return params
+    by_identity = {id(part): part for part in parts.values()}
+    for given in [head] if isinstance(head, str | nn.Module | Tensor) else head:
+        part = parts.get(given) if isinstance(given, str) else by_identity.get(id(given))
+        if part is None or (isinstance(part, nn.Module) and not [*part.parameters()]):
+            description = repr(given) if isinstance(given, str) else f"a {type(given).__name__}"
+            raise ValueError(
+                f"head is {description}, which is neither a parameter of the model nor a module that has one"
+            )
+        yield part
+
+
+def _saved_copies(root: Node) -> Iterator[tuple[Tensor, Tensor]]:
+    """Pair the parameters of PEFT's `modules_to_save` with the frozen ones that they replace."""
+    for node in root.walk():
+        for adapter in node.adapters:
+            if adapter.name == "modules_to_save":
+                originals = dict(node.module.named_parameters())
+                for copy in adapter.module.children():
+                    yield from (
+                        (originals[name], x) for name, x in copy.named_parameters() if name in originals
+                    )

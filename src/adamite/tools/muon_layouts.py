@@ -1,0 +1,183 @@
+"""The rules that tell which weights Muon can take, and how each of them is stored."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+from torch import Tensor, nn
+
+from adamite.tools.module_tree import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, Node, size_of
+
+Layout: TypeAlias = dict[str, Any]
+
+# Only its name or its module's class tells that a bare parameter is a table or a scale, and not a linear map.
+_TABLE_NAME = re.compile(
+    r"(?<![a-z])(emb|pos|bias|log\b|tokens|latents|queries|codebook|prototype|table)"
+    r"|(?<![a-z])(token|scale|alpha|gamma)$|^(latent_)?query$|^D$"
+)
+_TABLE_CLASS = re.compile(r"Embed|Norm|Bias|Codebook|Quantizer|Conv(olution|\dd)?$|Loss$")
+_PATCH_EMBEDDING_NAME = re.compile(r"patch_emb(ed(ding|der)?s?)?\d*")
+_EXPERTS_NAME = re.compile(r"expert|moe(?![a-z])")
+_EXPERTS_CLASS = re.compile(r"Expert|Mo[eE](Layer|Block)?$")
+_EXPERT_COUNT_NAME = re.compile(r"(moe_)?n(um)?_((local|routed|shared)_)?experts?")
+_ROUTER_NAME = re.compile(r"(.*_)?router(_.*)?")
+# A gated MLP has a `gate` too, so these names mean a router only beside experts.
+_GATE_NAME = re.compile(r"(w_?|moe_|expert_)?gat(e|ing)(_weight|_network)?|wg")
+_DOWN_PROJECTION_NAME = re.compile(r"down|out|^w_?o$|2$")
+# Images and waveforms have no more channels than this.
+_MOST_INPUT_CHANNELS = 4
+
+
+def matrix_layouts(root: Node) -> dict[Tensor, Layout]:
+    """Return the weights that Muon can take, with their layouts. The heads' weights are still among them."""
+    layouts = dict(_layouts_below(root))
+    # An adapter's factors are ordinary matrices, but they go where the layer that they adapt goes.
+    excluded = [node for node in root.walk() if _is_embedding(node) or _is_depthwise(node)]
+    for param in (*_parameters_of([*excluded, *input_layers(root)]), *_routers(root, layouts)):
+        layouts.pop(param, None)
+    return layouts
+
+
+def outputs_dimension(param: Tensor, layout: Layout) -> int:
+    """Return the index of the dimension that holds a weight's outputs."""
+    return int(layout.get("outputs", 1 if _is_batched(param, layout) else 0))
+
+
+def input_layers(root: Node) -> Iterator[Node]:
+    """Yield the convolutions and the patch embeddings that read the model's input."""
+    previous_outputs, is_first = 0, True
+    for node in root.walk():
+        # Each tower of a multimodal model has an input of its own.
+        is_first |= node.is_library_model
+        if node.is_layer:
+            names = node.name, node.parent.name if node.parent else ""
+            may_read_input = any(map(_PATCH_EMBEDDING_NAME.fullmatch, names)) or (
+                isinstance(node.module, CONVOLUTIONS) and (is_first or node.inputs <= _MOST_INPUT_CHANNELS)
+            )
+            if may_read_input and node.inputs != previous_outputs:
+                yield node
+            is_first = False
+        previous_outputs = node.outputs or size_of(node.module, "embedding_dim") or previous_outputs
+
+
+def _parameters_of(nodes: list[Node]) -> Iterator[Tensor]:
+    return (param for node in nodes for param in node.outer.parameters())
+
+
+def _is_batched(param: Tensor, layout: Layout) -> bool:
+    return param.dim() == 3 and "batched" not in layout
+
+
+def _is_embedding(node: Node) -> bool:
+    if isinstance(node.module, nn.Embedding | nn.EmbeddingBag):
+        return True
+    return not node.children and (size_of(node.module, "num_embeddings") > 0 or node.name.endswith("_table"))
+
+
+def _is_depthwise(node: Node) -> bool:
+    return isinstance(node.module, CONVOLUTIONS) and node.module.groups == node.inputs
+
+
+def _layouts_below(top: Node) -> Iterator[tuple[Tensor, Layout]]:
+    for node in top.walk():
+        for name, param in node.weights:
+            # A tensor with one long dimension is a vector, such as a layer scale or weight_norm's magnitude.
+            is_real_matrix = sum(size > 1 for size in param.shape) > 1 and not param.is_complex()
+            if is_real_matrix and (layout := _layout(node, name, param)) is not None:
+                yield param, layout
+        for adapter in node.adapters:
+            yield from _layouts_below(adapter)
+
+
+def _layout(node: Node, name: str, param: Tensor) -> Layout | None:
+    """Return what differs from Muon's default for this shape, or None if the weight is not a linear map."""
+    if _TABLE_NAME.search(name):
+        return None
+    if isinstance(node.module, CONVOLUTIONS) and param.dim() > 2:
+        layout: Layout = {"batched": False} if param.dim() == 3 else {}
+        if isinstance(node.module, TRANSPOSED_CONVOLUTIONS):
+            layout["outputs"] = 1
+        return layout if min(param.shape[:2]) > 1 else None
+    if param.dim() == 2 and node.is_layer:
+        is_square = node.inputs == node.outputs
+        is_transposed = (
+            size_of(node.module, "nf") if is_square else param.shape == (node.inputs, node.outputs)
+        )
+        return {"outputs": 1} if is_transposed else {}
+    if _TABLE_CLASS.search(node.class_name) or min(param.shape[-2:]) == 1:
+        return None
+    count = size_of(node.module, *filter(_EXPERT_COUNT_NAME.fullmatch, vars(node.module)))
+    if param.dim() == 2:
+        is_stack = _is_stacked_by_rows(node, param, count)
+        return {"parts": [param.shape[0] // count] * count} if is_stack else {}
+    if param.dim() == 3:
+        if param.shape[0] == count or _is_named_for_experts(node) or _EXPERTS_NAME.search(name):
+            return {"outputs": 2} if _has_transposed_experts(node) else {}
+        # A projection of attention may be stored as (width, heads, the size of a head).
+        if "Attention" in node.class_name and param.shape[0] == param.shape[1] * param.shape[2]:
+            return {"batched": False}
+    return None
+
+
+def _is_named_for_experts(node: Node) -> bool:
+    return bool(_EXPERTS_NAME.search(node.name) or _EXPERTS_CLASS.search(node.class_name))
+
+
+def _is_stacked_by_rows(node: Node, param: Tensor, count: int) -> bool:
+    """Whether a matrix has a block of rows for each expert, of a size that the module states."""
+    rows, sizes = param.shape[0], [size for size in vars(node.module).values() if type(size) is int]
+    return 1 < count < rows and rows not in sizes and rows / count in sizes
+
+
+def _has_transposed_experts(node: Node) -> bool:
+    """Whether a module stores its experts as (experts, inputs, outputs)."""
+    if isinstance(declared := vars(node.module).get("is_transposed"), bool):
+        return declared
+    stacks = [(name, *param.shape[1:]) for name, param in node.weights if param.dim() == 3]
+    if inputs := size_of(node.module, "in_features", "input_size"):
+        return all(rows == inputs != columns for _, rows, columns in stacks)
+    # An up projection takes the model's width, as the router does, and a down projection gives it.
+    width = _router_inputs(node) or size_of(node.module, "hidden_size", "d_model", "dim", "hidden_dim")
+    votes = (
+        ((rows == width) - (columns == width)) * (-1 if _DOWN_PROJECTION_NAME.search(name) else 1)
+        for name, rows, columns in stacks
+    )
+    return sum(votes) > 0
+
+
+def _router_inputs(experts: Node) -> int:
+    """Return the input width of a router inside or beside a module of experts, or 0."""
+    # The siblings in a list are no routers, and there may be thousands of them.
+    siblings = experts.parent.children if experts.parent and not experts.name.isdigit() else []
+    for node in (*experts.children, *siblings):
+        if _ROUTER_NAME.fullmatch(node.name) or _GATE_NAME.fullmatch(node.name):
+            return next((below.inputs for below in node.walk() if below.is_layer), 0)
+    return 0
+
+
+def _routers(root: Node, layouts: dict[Tensor, Layout]) -> Iterator[Tensor]:
+    """Yield the parameters that choose among experts."""
+
+    def expert_counts(node: Node) -> set[int]:
+        """Return the sizes of the stacks and lists of experts that a node is or owns."""
+        counts = {x.shape[0] for _, x in node.weights if x in layouts and _is_batched(x, layouts[x])}
+        is_list = isinstance(node.module, nn.ModuleList | nn.ModuleDict) and _is_named_for_experts(node)
+        return counts | {len(node.children)} if is_list else counts
+
+    for node in root.walk():
+        counts = expert_counts(node).union(*map(expert_counts, node.children))
+        has_experts = counts or any(_is_named_for_experts(x) for x in node.children if not x.is_layer)
+        for name, param in node.weights:
+            if param.dim() == 2 and (
+                _ROUTER_NAME.fullmatch(name) or (has_experts and _GATE_NAME.fullmatch(name))
+            ):
+                yield param
+        for child in node.children:
+            is_router = (
+                _ROUTER_NAME.fullmatch(child.name)
+                or child.class_name.endswith("Router")
+                or (has_experts and _GATE_NAME.fullmatch(child.name))
+                or (child.outputs in counts and child.outputs < child.inputs)
+            )
+            if is_router and not any(map(expert_counts, child.walk())):
+                yield from child.outer.parameters()
