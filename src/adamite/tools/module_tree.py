@@ -7,8 +7,10 @@ from torch import Tensor, nn
 
 TRANSPOSED_CONVOLUTIONS = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, *TRANSPOSED_CONVOLUTIONS
-# Under these names PEFT's adapters and torch's activation checkpointing keep the module that they wrap.
-WRAPPED_NAMES = "base_layer", "original_module", "token_adapter", "_checkpoint_wrapped_module"
+# Under these names PEFT's adapters and torch's wrappers keep the module that they wrap.
+_ADAPTED_NAMES = "base_layer", "original_module", "token_adapter"
+_TORCH_WRAPPED_NAMES = "_checkpoint_wrapped_module", "_orig_mod"
+WRAPPED_NAMES = *_ADAPTED_NAMES, *_TORCH_WRAPPED_NAMES
 
 
 @dataclass(eq=False, repr=False)
@@ -104,10 +106,9 @@ def _unwrapped(module: nn.Module) -> tuple[nn.Module, list[tuple[str, nn.Module]
     adapters: list[tuple[str, nn.Module]] = []
     while True:
         children = dict(module.named_children())
-        name = next((name for name in WRAPPED_NAMES if name in children), "")
         # An ordinary model may call one of its layers `base_layer` too.
-        is_adapter = hasattr(type(module), "adapter_layer_names") or any("lora" in x for x in children)
-        if not name or not (is_adapter or name.startswith("_")):
+        names = WRAPPED_NAMES if hasattr(type(module), "adapter_layer_names") else _TORCH_WRAPPED_NAMES
+        if (name := next((name for name in names if name in children), None)) is None:
             return module, adapters
         module = children.pop(name)
         adapters += children.items()

@@ -107,7 +107,10 @@ def _declared_heads(node: Node) -> list[nn.Module] | None:
     """
     heads: list[nn.Module] = []
     for name in ("get_output_embeddings", "get_classifier"):
-        found = getattr(node.module, name, lambda: None)()
+        try:
+            found = getattr(node.module, name)()
+        except AttributeError:  # The method is missing, or it looks into a head that has been removed.
+            continue
         heads += [
             x for x in (found if isinstance(found, tuple | list) else [found]) if isinstance(x, nn.Module)
         ]

@@ -12,7 +12,7 @@ from adamite.tools.muon_layouts import Layout, outputs_dimension
 # The factor of a low-rank adapter whose outputs are its rank.
 _INNER_FACTOR_NAME = re.compile(r"lora_?([Aa]|down)|A")
 # Users leave these components out of a name, because their model did not have them before it was wrapped.
-_WRAPPER_NAMES = {*WRAPPED_NAMES, "_orig_mod", "parametrizations"}
+_WRAPPER_NAMES = {*WRAPPED_NAMES, "parametrizations"}
 
 
 def resolve_split(split: Any, root: Node, layouts: dict[Tensor, Layout]) -> dict[Tensor, list[int]]:
