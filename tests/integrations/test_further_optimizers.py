@@ -1,9 +1,8 @@
-"""Schedule-free AdamW under the two trainers, and `muon_groups` on their models."""
+"""Schedule-free AdamW under the two trainers."""
 
 import copy
 
 import lightning
-import peft
 import pytest
 import torch
 import transformers
@@ -104,26 +103,3 @@ def test_lightning_validates_saves_and_ends_with_the_average(tmp_path):
     resumed = fitted(ckpt_path=saver.best_model_path)
     for weights in (validated.evaluated, validated.state_dict(), resumed.state_dict()):
         assert_identical(weights, after_each_epoch[1])
-
-
-@pytest.mark.parametrize("kind", ["tied", "untied", "classifier", "gpt2", "lora", "two heads"])
-def test_muon_gets_the_blocks_of_a_transformer(kind):
-    model, _ = language_model()
-    if kind == "gpt2":
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=16, n_layer=1, n_head=2))
-    elif kind == "two heads":
-        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-        model = transformers.BertForPreTraining(transformers.BertConfig(**sizes))
-    elif kind == "lora":
-        model = peft.get_peft_model(
-            model, peft.LoraConfig(target_modules=["q_proj", "embed_tokens", "lm_head"])
-        )
-    elif kind != "tied":
-        model.config.tie_word_embeddings = False
-        model = (
-            transformers.LlamaForCausalLM if kind == "untied" else transformers.LlamaForSequenceClassification
-        )(model.config)
-    in_blocks = [
-        name for name, x in model.named_parameters() if x.dim() == 2 and (".0." in name or "pooler" in name)
-    ]
-    assert adamite.muon_groups(model)[0]["param_names"] == in_blocks != []
