@@ -11,8 +11,9 @@ if not torch.cuda.is_available():
 
 from gpus import Cuda, StandIn, speed_up_interpreter
 from helpers import PATHS
-from internals import torch_fused
+from internals import devices, torch_fused
 from mock_gpu.in_process import Compiled
+from oracle import orthogonalized
 
 if any(path.is_mocked for path in PATHS):
     speed_up_interpreter()
@@ -96,6 +97,17 @@ def stand_in(request, monkeypatch):
 def gpu(request):
     """A GPU, and the CPU in the part of one. So a test of the GPU step also runs where there is none."""
     return Cuda() if request.param == "cuda" else request.getfixturevalue("stand_in")
+
+
+@pytest.fixture
+def exact_muon(monkeypatch):
+    """Take bfloat16's noise out of the stacked Muon and of torch's, so that they can be compared closely."""
+
+    def iterate(matrix, coefficients, steps, eps):
+        return orthogonalized(matrix, [coefficients] * steps, eps).to(matrix.dtype)
+
+    monkeypatch.setattr(devices, "multiplies_bfloat16", lambda device: False)
+    monkeypatch.setattr("torch.optim._muon._zeropower_via_newtonschulz", iterate)
 
 
 @pytest.fixture(params=["Adam", "AdamW", "NAdam", "RAdam"])

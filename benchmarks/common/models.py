@@ -43,6 +43,20 @@ SHAPES = {
     "mlp": [(512, 64), (512,), (512, 512), (512,), (10, 512), (10,)],
 }
 
+
+def block(width):
+    return [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
+
+
+# The matrices for Muon.
+MATRICES = {
+    "96 LoRA matrices": [(8, 768), (768, 8)] * 48,
+    "64 experts of 128×64": [(128, 64)] * 64,
+    "4 blocks of width 128": block(128) * 4,
+    "2 blocks of width 384": block(384) * 2,
+    "1 block of GPT-2": block(768),
+}
+
 # `label: (dtype, options)`
 PACKED = {
     "float32, packed": (torch.float32, {"state_dtype": "packed"}),

@@ -2,7 +2,6 @@
 
 fused   each of them, on GPT-2's shapes
 norms   what track_norms adds to a step
-muon    Muon against torch's, on the matrices of one GPT-2 block
 """
 
 import argparse
@@ -12,7 +11,6 @@ from functools import partial
 import torch
 
 import adamite
-from benchmarks.common.examples import float32_matmul
 from benchmarks.common.models import SHAPES, Workload
 from benchmarks.common.oracles import PAIRS
 from benchmarks.common.timing import in_own_process, medians, milliseconds, print_table
@@ -67,26 +65,13 @@ def norms(args):
     print_table(["", "ms", "with track_norms"], rows)
 
 
-def muon(args):
-    workload = Workload([shape for shape in SHAPES["gpt2"][2:14] if len(shape) == 2])
-    own, ratio = speed_up(
-        workload, adamite.Muon(workload.params).step, [torch.optim.Muon(workload.params).step], args
-    )
-    print_table(["", "ms", "torch's Muon"], [["Muon", milliseconds(own), f"{ratio:.2f}×"]])
-
-
 def main():
-    parts = {part.__name__: part for part in (fused, norms, muon)}
+    parts = {part.__name__: part for part in (fused, norms)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=list(parts), help=f"any of {', '.join(parts)}")
     parser.add_argument("--only", nargs="*", choices=PAIRS, help="rows of the first part")
     parser.add_argument("--seconds", type=float, default=5, help="time to spend on each pair, at least")
-    parser.add_argument(
-        "--float32-matmul", action="store_true", help="for a processor without bfloat16 arithmetic"
-    )
     args = parser.parse_args()
-    if args.float32_matmul:
-        float32_matmul.switch_on()
     for name in args.parts:
         parts[name](args)
         print()

@@ -300,6 +300,19 @@ def is_inside_ddp_forward() -> bool:
     return DistributedDataParallel._get_active_ddp_module() is not None
 
 
+# The processor
+
+
+def cpu_multiplies_bfloat16() -> bool:
+    """Tell whether oneDNN multiplies bfloat16 matrices with the processor's own instructions.
+
+    With AVX-512 alone it accepts them too, but is slower than in float32.
+    """
+    if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        return False
+    return not torch.cpu._is_avx512_supported() or torch.cpu._is_avx512_bf16_supported()
+
+
 # Looking through the call stack, for callers that do not make themselves known
 
 
@@ -307,6 +320,11 @@ def _is_called_from(*modules: str) -> bool:
     return any(
         frame.f_globals.get("__name__", "").startswith(modules) for frame, _ in traceback.walk_stack(None)
     )
+
+
+def calling_zero() -> Any:
+    """Return the ZeroRedundancyOptimizer that is building an optimizer or adding a group to it."""
+    return find_caller(sys.modules["torch.distributed.optim"].ZeroRedundancyOptimizer)
 
 
 def called_by_zero() -> bool:

@@ -21,6 +21,13 @@ def cases(pattern, **arguments):
     return pytest.mark.parametrize("case", found)
 
 
+def as_recorded(optimizer):
+    """The recordings of Muon have the rounding of the path that takes one matrix at a time."""
+    if isinstance(optimizer, adamite.Muon):
+        optimizer.param_groups[0]["foreach"] = False
+    return in_train_mode(optimizer)
+
+
 @cases("*[0-9].pt", weights_only=True)
 def test_loads_whole_and_continues(case):
     kind = AdamOptimizer if case["class"] == "AdamOptimizer" else getattr(adamite, case["class"])
@@ -31,7 +38,7 @@ def test_loads_whole_and_continues(case):
     optimizer.load_state_dict(case["state_dict"])
     assert_identical(optimizer.state_dict()["state"], case["state_dict"]["state"])
     assert optimizer.state_dict()["param_groups"] == case["state_dict"]["param_groups"]
-    (train_rows if case["sparse"] else train)(in_train_mode(optimizer), 1, 3)
+    (train_rows if case["sparse"] else train)(as_recorded(optimizer), 1, 3)
     torch.testing.assert_close(params_of(optimizer), case["next_params"])
 
 
@@ -41,7 +48,7 @@ def test_a_pickled_optimizer_loads_whole_and_continues(case):
     assert_identical(optimizer.state_dict()["state"], case["state_dict"]["state"])
     assert optimizer.state_dict()["param_groups"] == case["state_dict"]["param_groups"]
     assert (optimizer.grad_norm, optimizer.skipped_steps) == (case["grad_norm"], case["skipped_steps"])
-    (train_rows if case["sparse"] else train)(in_train_mode(optimizer), 1, 3)
+    (train_rows if case["sparse"] else train)(as_recorded(optimizer), 1, 3)
     torch.testing.assert_close(params_of(optimizer), case["next_params"])
     torch.testing.assert_close(optimizer.grad_norm, case["next_grad_norm"])
 
@@ -50,4 +57,4 @@ def test_a_pickled_optimizer_loads_whole_and_continues(case):
 def test_so_does_a_subclass_that_pickles_every_attribute(case):
     for optimizer in (pickle.loads(pickle.dumps(case["optimizer"])), case["optimizer"]):
         assert (optimizer.own_attribute, optimizer.grad_norm) == (7, case["grad_norm"])
-        torch.testing.assert_close(record_whole_dicts.step(optimizer), case["next_weight"])
+        torch.testing.assert_close(record_whole_dicts.step(as_recorded(optimizer)), case["next_weight"])

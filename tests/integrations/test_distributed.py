@@ -1,12 +1,9 @@
-import json
-import subprocess
-import sys
-
 import pytest
+import ranks
 import torch
 import torch.distributed.checkpoint as dcp
 import two_ranks
-from helpers import assert_identical, environment, python_command
+from helpers import assert_identical
 
 import adamite
 
@@ -15,27 +12,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    loopback = {"linux": {"GLOO_SOCKET_IFNAME": "lo"}, "darwin": {"GLOO_SOCKET_IFNAME": "lo0"}}.get(
-        sys.platform, {}
-    )
-    ranks = [
-        subprocess.Popen(python_command(two_ranks.__file__, rank, folder), env=environment(**loopback))
-        for rank in range(2)
-    ]
-    try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    return folder
+    return ranks.start(two_ranks, 2, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("name", [function.__name__ for function in two_ranks.SCENARIOS])
 def test_on_two_ranks(folder, name):
-    for rank in range(2):
-        failure = json.loads((folder / f"rank{rank}.json").read_text())[name]
-        assert failure is None, failure
+    ranks.assert_passed(folder, 2, name)
 
 
 @pytest.mark.parametrize("saver", [adamite, torch.optim], ids=["adamite", "torch"])

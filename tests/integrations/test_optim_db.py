@@ -45,7 +45,9 @@ def test_the_table_has_all_six():
 
 @pytest.mark.filterwarnings("ignore:loading changes the weight decay")
 @pytest.mark.parametrize(("name", "settings", "path"), list(configurations()))
-def test_configuration(name, settings, path):
+def test_configuration(name, settings, path, request):
+    if path.get("foreach") is not False:  # That path of Muon's has torch's own rounding.
+        request.getfixturevalue("exact_muon")
     run = train_rows if name == "SparseAdam" else train
     shapes = [(ROWS, 3), (3, ROWS) if name == "Muon" else (ROWS,)]
     theirs = run(getattr(torch.optim, name)(parameters(shapes), **copy.deepcopy(settings)), 8)

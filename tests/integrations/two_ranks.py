@@ -1,15 +1,10 @@
 """Scenarios that need two gloo ranks. `test_distributed.py` runs them all in one pair of processes."""
 
 import copy
-import datetime
 import gc
-import json
 import math
 import pickle
-import sys
-import traceback
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -18,6 +13,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from helpers import NEAREST, assert_identical, draw, paths_taken, through_a_file
 from internals import distribute_like
+from ranks import main as run_as_a_rank
 from rules import Factored, InPlace, Sums, rule
 from torch import nn
 from torch.distributed._composable import replicate
@@ -846,20 +842,5 @@ def evaluating_does_not_change_a_sharded_schedule_free_run(folder):
     assert_identical(run(True), run(False))
 
 
-def main(rank, folder):
-    torch.set_num_threads(1)
-    store, timeout = (folder / "store").as_uri(), datetime.timedelta(seconds=60)
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=timeout)
-    failures = {}
-    for function in SCENARIOS:
-        try:
-            function(folder)
-            failures[function.__name__] = None
-        except BaseException:
-            failures[function.__name__] = traceback.format_exc()
-    (folder / f"rank{rank}.json").write_text(json.dumps(failures))
-    dist.destroy_process_group()
-
-
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    run_as_a_rank(SCENARIOS)

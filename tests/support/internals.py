@@ -27,6 +27,8 @@ _PLACES = {
     "inner_loops": "adamite.kernels.cpu.inner_loops",
     "threads": "adamite.kernels.cpu.threads",
     "devices": "adamite.kernels.devices",
+    "stacked": "adamite.kernels.stacked",
+    "passes": "adamite.kernels.passes",
     "offload": "adamite.kernels.offload",
     "foreach": "adamite.kernels.foreach",
     "packed": "adamite.kernels.tensor_ops.packed",

@@ -61,3 +61,12 @@ class Oracle:
 
 def as_array(tensor):
     return tensor.detach().cpu().double().numpy().copy()
+
+
+def orthogonalized(matrix, triples=((3.4445, -4.775, 2.0315),) * 5, eps=1e-7):
+    """Newton-Schulz iteration in float64, as the polynomial that it applies to each singular value."""
+    u, values, v = np.linalg.svd(matrix.double().cpu().numpy(), full_matrices=False)
+    values = values / max(np.linalg.norm(values), eps)
+    for a, b, c in triples:
+        values = a * values + b * values**3 + c * values**5
+    return matrix.double().new_tensor(u * values @ v)

@@ -99,7 +99,9 @@ def assert_level(ours, theirs, tolerance=1e-12):
 
 @every_case
 @pytest.mark.parametrize(("dtype", "tolerance"), [(F64, 1e-12), (torch.float32, 2e-5)], ids=["f64", "f32"])
-def test_it_computes_what_its_oracle_does(path, case, dtype, tolerance):
+def test_it_computes_what_its_oracle_does(path, case, dtype, tolerance, request):
+    if path.arguments.get("foreach") is not False:  # That path of Muon's has torch's own rounding.
+        request.getfixturevalue("exact_muon")
     kind, settings, oracle, their_settings = CASES[case]
     arguments = {
         k: x for k, x in path.arguments.items() if "Muon" not in case or k not in ("fused", "backend")
@@ -109,16 +111,17 @@ def test_it_computes_what_its_oracle_does(path, case, dtype, tolerance):
     assert_level(ours, theirs, tolerance)
 
 
-def test_muon_has_torchs_bits():
+def test_muon_has_torchs_groups_and_one_matrix_at_a_time_its_bits():
     ours, theirs = (run(build(x.Muon, parameters(MATRICES)), range(6)) for x in (adamite, torch.optim))
-    assert_identical(params_of(ours), params_of(theirs))
+    plain = run(build(adamite.Muon, parameters(MATRICES), foreach=False), range(6))
+    assert_identical(params_of(plain), params_of(theirs))
     assert ours.state_dict()["param_groups"] == theirs.state_dict()["param_groups"]
 
 
 @every_case
 @pytest.mark.parametrize("way", ["file", "from_torch"])
 @pytest.mark.filterwarnings("error", "ignore:loading changes the weight decay")
-def test_a_run_of_the_oracles_goes_on_by_the_same_maths(case, way):
+def test_a_run_of_the_oracles_goes_on_by_the_same_maths(case, way, exact_muon):
     kind, _, oracle, settings = CASES[case]
     theirs = run(build(oracle, parameters(MATRICES, F64), **settings), range(5))
     if way == "file":
@@ -129,7 +132,7 @@ def test_a_run_of_the_oracles_goes_on_by_the_same_maths(case, way):
         ours = adamite.from_torch(original)
         assert type(ours) is kind
     assert_level(run(ours, range(5, 12)), run(theirs, range(5, 12)))
-    assert ("whole tensors" if kind is adamite.Muon else "default on cpu") in adamite.explain(ours)
+    assert ("stacked" if kind is adamite.Muon else "default on cpu") in adamite.explain(ours)
 
 
 @every_case
@@ -145,7 +148,7 @@ def test_a_step_that_was_bound_before_the_conversion_steps_the_result(case):
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if "AdEMAMix" not in case])
-def test_the_oracle_continues_our_run(case):
+def test_the_oracle_continues_our_run(case, exact_muon):
     kind, settings, oracle, _ = CASES[case]
     ours = run(build(kind, parameters(MATRICES, F64), **settings), range(5))
     theirs = build(oracle, copies(ours))

@@ -55,7 +55,8 @@ def home(param: Tensor, slots: Sequence[Slot], options: Options, group: Group) -
 def are_created_on_device(param: Tensor, options: Options, program: Program | None = None) -> bool:
     if options.capturable or options.fused:
         return True
-    if not (options.skip_nonfinite or (program and program.needs_device_values)):
+    needs_device_values = options.rule.traits.counts_on_device or (program and program.needs_device_values)
+    if not (options.skip_nonfinite or needs_device_values):
         return False
     if not triton.is_wanted(param.device.type, options) or triton.trial.absence(param.device.type):
         return False

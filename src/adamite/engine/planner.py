@@ -1,6 +1,7 @@
 """Finding the `Plan` for a step, and keeping Params and Plans so that a steady step need not make them."""
 
 import weakref
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from adamite.kernels.batch import Batch, Options, State
 from adamite.kernels.memory import PLAIN_TYPES
 from adamite.kernels.param import Param
 from adamite.maths.formats.slots import has_both_forms
+from adamite.maths.rule import Rule
 from adamite.maths.tracing.groups import Group
 
 # Plans are quick to make again. All are dropped once the average Param is in more plans than this, which
@@ -29,6 +31,7 @@ _EMPTY_PLAN = Plan([], Batch([], [], [], [], [], [], []), None)
 class PlannedStep:
     """One step on a batch, as far as it has been planned. Planning is complete once `stale` is empty."""
 
+    planner: "Planner"
     # This has the local shard of each DTensor.
     batch: Batch
     plan: Plan
@@ -64,6 +67,7 @@ class Planner:
         self._plans: dict[tuple[int, int], Plan] = {}
         self._listed_in_plans = 0
         self._overlapping: set[int] = set()
+        self._pass_planners: dict[Rule, Planner] = defaultdict(Planner)
         self._offload_releases = offload.Region.releases
 
     def plan(self, batch: Batch) -> PlannedStep:
@@ -72,7 +76,7 @@ class Planner:
         Otherwise the step lists the `stale` parameters, and the caller has to `renew` it.
         """
         if not batch.params:
-            return PlannedStep(batch, _EMPTY_PLAN, (), (), [], [])
+            return PlannedStep(self, batch, _EMPTY_PLAN, (), (), [], [])
         if self._offload_releases != offload.Region.releases:  # A pinned address may now be ordinary memory.
             self.clear()
         if not PLAIN_TYPES.issuperset(map(type, batch.params)):
@@ -89,7 +93,7 @@ class Planner:
             has_packed = any(map(attrgetter("is_packed"), filter(None, params)))
         if has_packed:
             stale += sorted(_with_stray_moments(params, batch).difference(stale))
-        planned = PlannedStep(batch, plan, params, stale, written, [])
+        planned = PlannedStep(self, batch, plan, params, stale, written, [])
         if not stale:
             self._make_jobs(planned)
         return planned
@@ -124,6 +128,17 @@ class Planner:
             planned.written += batch.params[index], *param.pick(batch.states[index])
         planned.plan, planned.checked_params, planned.stale = _EMPTY_PLAN, params, ()
         self._make_jobs(planned)
+
+    def plan_as_it_is(self, batch: Batch) -> PlannedStep:
+        """Plan a batch whose state is not to be repaired, or raise ParameterError."""
+        planned = self.plan(batch)
+        while planned.stale:
+            self.renew(planned)
+        return planned
+
+    def plan_pass(self, batch: Batch) -> PlannedStep:
+        """Plan a pass that an unfused kernel asks for. Each rule's passes have Params of their own."""
+        return self._pass_planners[batch.options_of(0).rule].plan_as_it_is(batch)
 
     def last_route(self, position: int, options: Options, group: Group) -> routing.Route | None:
         """Tell how a parameter was last updated, if that was under these settings."""

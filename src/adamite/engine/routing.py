@@ -38,7 +38,7 @@ def choose(param: Param, tensors: ParamTensors, counter_tensors: Mapping[str, Te
 
     The first time that a variant of the Triton kernel is chosen, this compiles it and runs its trial.
     """
-    route = _unfused_route(param, tensors) or _traced_route(param, tensors, counter_tensors)
+    route = _unfused_route(param, tensors, counter_tensors) or _traced_route(param, tensors, counter_tensors)
     if not offload.applies(tensors.param, param.options):
         return route
     if route.kernel is not Triton:
@@ -52,10 +52,14 @@ def offload_problem(route: Route) -> str:
     return f"offload_state=True needs the Triton kernel, but its path is {route.kernel.name} ({route.reason})"
 
 
-def _unfused_route(param: Param, tensors: ParamTensors) -> Route | None:
+def _unfused_route(
+    param: Param, tensors: ParamTensors, counter_tensors: Mapping[str, Tensor]
+) -> Route | None:
     """Return the route of a rule that has to be called as it is written, or None for any other."""
     program, options = param.program, param.options
-    own_kernel = options.rule.traits.kernel
+    own_kernel, reason = options.rule.traits.kernel, program.obstacle or "differentiable=True"
+    if own_kernel and (obstacle := own_kernel.obstacle(param, tensors, counter_tensors)):
+        own_kernel, reason = None, obstacle
     if tensors.grad.is_sparse and program.needs_full_tensors and not own_kernel:
         cause = (
             program.obstacle
@@ -71,9 +75,7 @@ def _unfused_route(param: Param, tensors: ParamTensors) -> Route | None:
         )
     if not (program.obstacle or options.differentiable):
         return None
-    return Route(
-        own_kernel or Unfused, textwrap.shorten(program.obstacle or "differentiable=True", _LONGEST_CAUSE)
-    )
+    return Route(own_kernel or Unfused, textwrap.shorten(reason, _LONGEST_CAUSE))
 
 
 def _traced_route(param: Param, tensors: ParamTensors, counter_tensors: Mapping[str, Tensor]) -> Route:

@@ -5,6 +5,7 @@ that can be refused is refused while planning, so a refused step has written not
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from adamite import _torch
 from adamite.engine import compiled, ema, norms, shards
 from adamite.engine.packed_range import RangeWatch
 from adamite.engine.plan import Job
-from adamite.engine.planner import PlannedStep, SharedPlanner
+from adamite.engine.planner import PlannedStep, Planner, SharedPlanner
 from adamite.kernels.batch import Batch
 from adamite.kernels.safeguards import NO_SAFEGUARDS, NO_SCALE_OR_SKIP, Safeguards, ScaleAndSkip
 
@@ -45,20 +46,20 @@ def run_kernels(planned: PlannedStep, scale_and_skip: ScaleAndSkip) -> None:
     increment_version(planned.written)
     plan, jobs = planned.plan, planned.jobs
     if not plan.overlaps.indices:
-        _run_together(jobs, scale_and_skip)
+        _run_together(planned.planner, jobs, scale_and_skip)
         return
     first_overlapping = len(jobs) - len(plan.overlaps.indices)
-    _run_together(jobs[:first_overlapping], scale_and_skip)
+    _run_together(planned.planner, jobs[:first_overlapping], scale_and_skip)
     # Each of these has to see what the one before it has written, counters and gradients included.
     for index in range(first_overlapping, len(jobs)):
         part = jobs[index].batch
         if plan.overlaps.involve_grads:
             part = replace(part, grads=[part.grads[0].clone()])
         (jobs[index],) = plan.jobs(part, slice(index, index + 1)) or [jobs[index]]
-        _run_together([jobs[index]], scale_and_skip)
+        _run_together(planned.planner, [jobs[index]], scale_and_skip)
 
 
-def _run_together(jobs: list[Job], scale_and_skip: ScaleAndSkip) -> None:
+def _run_together(planner: Planner, jobs: list[Job], scale_and_skip: ScaleAndSkip) -> None:
     skip = scale_and_skip.skip
     if skip is not False:  # A kernel whose counters are on the device finds out about a skip by itself.
         jobs = [job for job in jobs if job.scalars.on_device or not skip]
@@ -70,8 +71,23 @@ def _run_together(jobs: list[Job], scale_and_skip: ScaleAndSkip) -> None:
         job.scalars.advance(skip)
         if job.sparse_with_ema:
             job.squares = ema.run_with_sparse_gradients(job, scale_and_skip)
+        elif job.kernel.makes_passes:
+            job.squares = job.kernel.run_with_passes(job.batch, scale_and_skip, partial(_run_pass, planner))
         else:
             job.squares = job.kernel.run(job.batch, job.scalars, scale_and_skip)
+
+
+def _run_pass(planner: Planner, batch: Batch, scale_and_skip: ScaleAndSkip) -> Tensor | None:
+    """Plan and run one of `kernels/passes.py`. With `track_norms`, return the `Squares` of each parameter."""
+    planned = planner.plan_pass(batch)
+    run_kernels(planned, scale_and_skip)
+    squares = {
+        position: line
+        for job in planned.jobs
+        if job.squares is not None
+        for position, line in zip(job.batch.positions, job.squares)
+    }
+    return torch.stack([squares[position] for position in batch.positions]) if squares else None
 
 
 def _add_sums(jobs: list[Job], scale_and_skip: ScaleAndSkip) -> None:
@@ -103,9 +119,7 @@ def update(batch: Batch, safeguards: Safeguards) -> Tensor | None:
 
 
 def _update_eagerly(batch: Batch, safeguards: Safeguards) -> Tensor | None:
-    planned = _SHARED_PLANNER.plan(batch)
-    while planned.stale:
-        _SHARED_PLANNER.renew(planned)
+    planned = _SHARED_PLANNER.plan_as_it_is(batch)
     scale_and_skip = decide_scale_and_skip(planned, safeguards)
     run_kernels(planned, scale_and_skip)
     if planned.plan.packed:

@@ -6,6 +6,7 @@ import warnings
 import torch
 from torch import Tensor
 
+from adamite import _torch
 from adamite.maths.coefficients import Scalar
 
 # Devices on which `data_ptr()` is a byte address. On MPS, for one, it is the handle of a buffer.
@@ -26,6 +27,14 @@ def is_capturing(device: torch.device | None) -> bool:
     if module is None or not hasattr(module, "is_current_stream_capturing"):
         return False
     return bool(module.is_initialized() and module.is_current_stream_capturing())
+
+
+@functools.cache
+def multiplies_bfloat16(device: torch.device) -> bool:
+    """Tell whether a device has instructions for bfloat16 matrix products. Emulated ones are far slower."""
+    if device.type == "cpu":
+        return _torch.cpu_multiplies_bfloat16()
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 class AsyncHostCopy:

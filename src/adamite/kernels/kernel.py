@@ -3,8 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from adamite.kernels.param import Param
 from adamite.kernels.safeguards import Safeguards, ScaleAndSkip
 from adamite.maths.coefficients import widest_float
 from adamite.maths.tracing.groups import GroupNumbers
+
+# Plans and runs a batch, and returns what a kernel's `run` does.
+RunPass: TypeAlias = Callable[[Batch, ScaleAndSkip], Tensor | None]
 
 
 class Kernel(ABC):
@@ -42,6 +45,8 @@ class Kernel(ABC):
     reads_counters: ClassVar[bool] = False
     # Whether it is given addresses in place of tensors.
     takes_addresses: ClassVar[bool] = False
+    # Whether the engine calls `run_with_passes` in place of `run`.
+    makes_passes: ClassVar[bool] = False
 
     @classmethod
     def obstacle(cls, param: Param, tensors: ParamTensors, counters: Mapping[str, Tensor]) -> str | None:
@@ -85,6 +90,10 @@ class Kernel(ABC):
 
         `scalars` has advanced the counters by now. If those are on the host, a skipped step never runs.
         """
+
+    def run_with_passes(self, batch: Batch, scale_and_skip: ScaleAndSkip, run_pass: RunPass) -> Tensor | None:
+        """Do what `run` does, but leave the elementwise work to other kernels. See `passes.py`."""
+        raise NotImplementedError
 
     def gradient_norm(self, batch: Batch) -> Tensor | None:
         """Return the L2 norm of all the gradients together, or None to leave that to tensor ops."""

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from adamite.kernels import memory, sparse
+from adamite.kernels import memory, passes, sparse
 from adamite.kernels.batch import UNSHARDED, Batch, ParamTensors, Shard
 from adamite.kernels.devices import scalar_for
-from adamite.kernels.kernel import Kernel, Scalars
+from adamite.kernels.kernel import Kernel, RunPass, Scalars
 from adamite.kernels.param import Param
 from adamite.kernels.safeguards import NO_SCALE_OR_SKIP, ScaleAndSkip
 from adamite.kernels.tensor_ops import load_store
@@ -32,7 +32,9 @@ class Unfused(Kernel):
     """The kernel that calls the rule once for each parameter. The rule computes its own scalars and sums."""
 
     name = "whole tensors"
-    is_sequential = True
+    is_sequential = makes_passes = True
+    # Completes "its rule ..." in `explain`, for a subclass that a rule names as its own kernel.
+    why_unfused = "has an update of its own"
 
     def __init__(self, params: Sequence[Param], batch: Batch) -> None:
         super().__init__(params, batch)
@@ -51,19 +53,26 @@ class Unfused(Kernel):
             sparse.check_indices(self.tensors_of(batch, index), self.formats)
 
     def run(self, batch: Batch, scalars: Scalars, scale_and_skip: ScaleAndSkip) -> Tensor | None:
+        return self.run_with_passes(batch, scale_and_skip, None)
+
+    def run_with_passes(
+        self, batch: Batch, scale_and_skip: ScaleAndSkip, run_pass: RunPass | None
+    ) -> Tensor | None:
         if not self.counters_stay_on_device:
             if scale_and_skip.skip:
                 return None
             scale_and_skip = scale_and_skip._replace(skip=False)
-        squares: list[Any] = [
-            self._update(batch, index, scale_and_skip) for index in range(len(batch.params))
-        ]
+        squares = self._update_all(batch, scale_and_skip, run_pass)
         self.has_called_rule = True
         return torch.stack(squares) if self.formats.track_norms else None
 
-    def _update(self, batch: Batch, index: int, scale_and_skip: ScaleAndSkip) -> Tensor | None:
-        """Update one parameter. A rule with a kernel of its own overrides this."""
-        return update(batch, index, self.formats, self._extra_keys, scale_and_skip, self.program.has_mistake)
+    def _update_all(self, batch: Batch, scale_and_skip: ScaleAndSkip, run_pass: RunPass | None) -> list[Any]:
+        """Update the parameters, and list their `Squares`. A rule's own kernel overrides this."""
+        formats, has_mistake = self.formats, self.program.has_mistake
+        return [
+            update(batch, index, formats, self._extra_keys, scale_and_skip, has_mistake, run_pass)
+            for index in range(len(batch.params))
+        ]
 
 
 def update(
@@ -73,6 +82,7 @@ def update(
     extra_keys: Sequence[str],
     scale_and_skip: ScaleAndSkip,
     has_mistake: bool = False,
+    run_pass: RunPass | None = None,
 ) -> Tensor | None:
     """Call the rule on one parameter and store the results. With `track_norms`, return its `Squares`.
 
@@ -91,8 +101,13 @@ def update(
         tensors, scalars, results, grad = _call_rule(
             batch, index, formats, extra_keys, scale_and_skip, on_copies
         )
-        for key in (STEP.key, *extra_keys):
+        step = results.pop(STEP.key)
+        for key in extra_keys:
             copy(state[key], results.pop(key))
+        if run_pass is not None and passes.pays_for_storing(tensors.param, formats, options):
+            squares = run_pass(passes.storing(batch.select([index]), formats, results), scale_and_skip)
+            return None if squares is None else squares[0]
+        copy(state[STEP.key], step)
         # Stochastic rounding works in place, and a rule may have returned a tensor that it still uses.
         variables = {
             key: result.to(formats.compute, copy=len(formats.stochastic) > 0)
@@ -126,7 +141,7 @@ def _call_rule(
     tensors, counter = batch.tensors_of(index, [key for key, _ in formats.state]), state[STEP.key]
     for key in formats.rowwise:
         tensors.arrays[key] = sparse.per_row(tensors.arrays[key], tensors.param)
-    step = counter.reshape(()).to(widest_float(counter.device)) + 1
+    step = counter.reshape(()).to(widest_float(counter.device)) + int(options.rule.traits.counts_steps)
     scalars = common_scalars(group, step)
     # The step is the last of the scalars, and keeps its width and its device.
     others = scalars.scale * scale_and_skip.scale, *scalars[1:-1]
@@ -138,14 +153,16 @@ def _call_rule(
     traits = options.rule.traits
     dtype = widest_float(grad.device) if grad.dim() == 0 and traits.widens_0d_weights else formats.compute
     shard = UNSHARDED if traits.is_elementwise and traits.is_elementwise(group) else tensors.shard
+    # A variable that is stored in another dtype has been copied already.
+    shared = [key for key, stored in formats.stored.items() if stored == formats.compute]
     rule_state = {
-        key: _gather(value.to(dtype, copy=True) if on_copies else value.detach().to(dtype), shard)
+        key: gather(value.to(dtype, copy=key in shared) if on_copies else value.detach().to(dtype), shard)
         for key, value in variables.items()
     }
     rule_state[STEP.key] = step.clone()
     for key in extra_keys:
         rule_state[key] = state[key].clone()
-    weight, scaled_grad = rule_state.pop(PARAM), _gather((scalars.scale * grad).to(dtype), shard)
+    weight, scaled_grad = rule_state.pop(PARAM), gather((scalars.scale * grad).to(dtype), shard)
 
     update_rule = options.rule.owner.update_rule
     if is_compiling():
@@ -162,7 +179,7 @@ def _call_rule(
 
     del results[STEP.key]
     results = {
-        key: _local_shard(value, shard) if key in variables else value for key, value in results.items()
+        key: local_shard(value, shard) if key in variables else value for key, value in results.items()
     }
     if not on_copies:
         results = _without_aliases(results, variables)
@@ -195,7 +212,7 @@ def _without_aliases(results: dict[str, Tensor], old: dict[str, Tensor]) -> dict
     return {key: unaliased(key, result) for key, result in results.items()}
 
 
-def _gather(local: Tensor, shard: Shard) -> Tensor:
+def gather(local: Tensor, shard: Shard) -> Tensor:
     """Return the full tensor of which this rank has the shard `local`."""
     if not shard.spread:
         return local
@@ -211,7 +228,7 @@ def _gather(local: Tensor, shard: Shard) -> Tensor:
     )
 
 
-def _local_shard(full: Tensor, shard: Shard) -> Tensor:
+def local_shard(full: Tensor, shard: Shard) -> Tensor:
     """Cut this rank's shard out of a full tensor, without communication."""
     if not shard.spread:
         return full

@@ -21,7 +21,9 @@ class Traits(NamedTuple):
         refuses_division_by_zero: Whether a scalar that divides by zero is an error, and never infinity.
         is_elementwise: Given a group, whether the update can take one shard of a tensor by itself.
         may_flush: Given a group, whether denormal numbers may be taken for zero.
-        kernel: A `Kernel` class that makes the update in place of the rule, for what no rule can express.
+        counts_steps: False for a rule that only prepares an update, and so leaves `step` as it is.
+        counts_on_device: Whether its own kernel keeps `step` on a GPU, as a traced rule with sums does.
+        kernel: An `Unfused` class that makes the update in place of the rule, unless it names an obstacle.
     """
 
     name: str | None = None
@@ -33,4 +35,6 @@ class Traits(NamedTuple):
     refuses_division_by_zero: bool = False
     is_elementwise: Callable[[Mapping[str, Any]], bool] | None = None
     may_flush: Callable[[Mapping[str, Any]], Any] | None = None
+    counts_steps: bool = True
+    counts_on_device: bool = False
     kernel: Any = None

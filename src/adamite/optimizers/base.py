@@ -15,7 +15,7 @@ from adamite import _torch
 from adamite.engine import packed_range, shards
 from adamite.engine.checks import check_options
 from adamite.engine.listing import listings, params_in
-from adamite.kernels.batch import Options, State
+from adamite.kernels.batch import Batch, Options, State
 from adamite.kernels.safeguards import Safeguards
 from adamite.maths.formats.slots import PACKED, STEP
 from adamite.maths.rule import Rule, rule_of
@@ -353,8 +353,16 @@ class Optimizer(_torch.Optimizer):
     def _prepare_groups_for_update(self, groups: Sequence[Group]) -> None:
         """Prepare these groups, or refuse them, before any of their parameters is updated outside a graph."""
 
+    def _batch_for_engine(self, batch: Batch) -> Batch:
+        """Return the batch, or one with more groups if the rule needs settings for single parameters."""
+        return batch
+
     def _update_groups_after_step(self, safeguards: Safeguards, norm: Tensor | None) -> None:
         """Update what the groups count. `safeguards.skips(norm)` tells whether the step was skipped."""
+
+    def _groups_for_loading(self, saved_groups: list[Group]) -> list[Group]:
+        """Return the live groups, or copies with other members if the checkpoint needs its own division."""
+        return self.param_groups
 
     def _read_saved_group(self, saved: Group, states: list[Any], live: Group) -> tuple[Group, list[Any]]:
         """Translate a saved group and its states from another package's format, or refuse them."""

@@ -1,54 +1,84 @@
-"""Muon: its class and its update. The same class updates the rest of a model as AdamW does."""
+"""Muon: its update and its class. The same class updates the rest of a model as AdamW does.
 
-import math
+`update_rule` defines the update, one matrix at a time. By default `kernels/stacked.py` makes it for many at
+once, from the two elementwise halves that are given here. `maths/newton_schulz.py` has the iteration.
+"""
+
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
+from adamite import _torch
+from adamite.engine import shards
 from adamite.engine.listing import describe, params_in
+from adamite.kernels.batch import Batch
+from adamite.kernels.stacked import DIRECTION, LAYOUT, Stacked
 from adamite.maths import modifiers
 from adamite.maths.formats.slots import PACKED
+from adamite.maths.layouts import DEFAULT_LAYOUT
+from adamite.maths.newton_schulz import Triple, orthogonalize, triples_for
 from adamite.maths.rule import rule_of
 from adamite.maths.tracing.groups import Group
-from adamite.optimizers import values
+from adamite.maths.traits import Traits
+from adamite.optimizers import muon_layouts, muon_settings, values
 from adamite.optimizers.adam import AdamW
 from adamite.optimizers.adam_family import read_saved_adam_group
 from adamite.optimizers.arguments import AllOptions
 from adamite.optimizers.base import GroupKind, Optimizer
 from adamite.optimizers.built_in import BuiltInOptimizer
+from adamite.optimizers.muon_layouts import LAYOUTS
+from adamite.optimizers.muon_settings import ADAMW_DEFAULTS, USE_MUON, uses_muon
 from adamite.optimizers.values import Check
-from adamite.state import legacy
+from adamite.state import keller_jordan, legacy
 
-USE_MUON = "use_muon"
-# What a group of AdamW has unless it is given others. Muon's `eps` has another meaning.
-_ADAMW_DEFAULTS = {"betas": (0.9, 0.999), "eps": 1e-8, "amsgrad": False, "decoupled_weight_decay": True}
-_ADAMW = GroupKind("AdamW", rule_of(AdamW), ("lr", "weight_decay", *_ADAMW_DEFAULTS))
+MOMENTUM = "momentum_buffer"
+_ADAMW = GroupKind("AdamW", rule_of(AdamW), ("lr", "weight_decay", *ADAMW_DEFAULTS))
 _FOR_ADAMW_ALONE = f"give it only to the groups that have {USE_MUON!r}: False"
 
 
-def _coefficients(name: str, value: Any) -> tuple[float, ...]:
-    return tuple(float(values.number(name, x, low=-math.inf)) for x in values.items(name, value, 3))
+class _Lookahead:
+    """The pass before the products, which gives the matrix that is to be orthogonalized."""
+
+    @staticmethod
+    def first_state(p: Tensor, group: Mapping[str, Any]) -> dict[str, Tensor]:
+        return {MOMENTUM: torch.zeros_like(p)}
+
+    @staticmethod
+    def update_rule(p: Tensor, g: Tensor, state: dict[str, Tensor], group: Mapping[str, Any]) -> Tensor:
+        m = state[MOMENTUM].lerp(g, 1 - group["momentum"])
+        return g.lerp(m, group["momentum"]) if group["nesterov"] else m
+
+    @staticmethod
+    def _rule_traits() -> Traits:
+        return Traits(name="Muon", counts_steps=False, counts_on_device=True)
 
 
-def _adjustment(name: str, value: Any) -> str | None:
-    try:
-        return values.choice(name, value, among=("original", "match_rms_adamw", "spectral_unclamped"))
-    except ValueError as error:  # Callers match torch's words.
-        raise ValueError(f"Adjust learning rate function {value} is not supported: {error}") from None
+class _Move:
+    """The pass after the products, which updates the momentum and the weight."""
+
+    @staticmethod
+    def first_state(p: Tensor, group: Mapping[str, Any]) -> dict[str, Tensor]:
+        return {MOMENTUM: torch.zeros_like(p), DIRECTION: torch.zeros_like(p)}
+
+    @staticmethod
+    def update_rule(p: Tensor, g: Tensor, state: dict[str, Tensor], group: Mapping[str, Any]) -> Tensor:
+        state[MOMENTUM] = state[MOMENTUM].lerp(g, 1 - group["momentum"])
+        decay = modifiers.decay_factor(p, state[DIRECTION], group["lr"], group["weight_decay"], group)
+        moved: Tensor = p * decay - group["lr"] * modifiers.apply_caution(state[DIRECTION], g, group)
+        return moved
+
+    @staticmethod
+    def _rule_traits() -> Traits:
+        return Traits(name="Muon", counts_on_device=True)
 
 
-_MUON_CHECKS: dict[str, Check] = {
-    "momentum": values.number,
-    "nesterov": values.flag,
-    "ns_coefficients": _coefficients,
-    "ns_steps": partial(values.whole_number, below=100),
-    "adjust_lr_fn": _adjustment,
-}
+class _Kernel(Stacked):
+    before, after = rule_of(_Lookahead), rule_of(_Move)
 
 
 class Muon(BuiltInOptimizer, torch.optim.Muon):  # type: ignore[misc]
@@ -57,9 +87,10 @@ class Muon(BuiltInOptimizer, torch.optim.Muon):  # type: ignore[misc]
         m ← μ·m + (1 − μ)·g
         p ← p·(1 − lr·λ) − lr·s·orthogonalized(μ·m + (1 − μ)·g)
 
-    A group with `"use_muon": False` is updated as by [`AdamW`][adamite.AdamW]. It has the constructor's `lr`
-    and `weight_decay`, and AdamW's `betas` and `eps`, unless it is given its own.
-    [`muon_groups`][adamite.muon_groups] makes both groups.
+    In a group that says `"use_muon": True`, a 3-D tensor is a batch of matrices, and a larger one is
+    flattened to (outputs, the rest). A group with `"use_muon": False` is updated as by
+    [`AdamW`][adamite.AdamW]. [`muon_groups`][adamite.muon_groups] makes both groups, and
+    [the manual](muon.md) has their settings.
 
     Args:
         params: Matrices, `(name, matrix)` pairs, or dicts that define groups.
@@ -67,25 +98,35 @@ class Muon(BuiltInOptimizer, torch.optim.Muon):  # type: ignore[misc]
         weight_decay: λ.
         momentum: μ.
         nesterov: False orthogonalizes m itself.
-        ns_coefficients: Those of the polynomial in the Newton-Schulz iteration.
+        ns_coefficients: The three coefficients of the Newton-Schulz iteration, a list with three for each
+            iteration, or `"polar_express"`.
         eps: The least norm that the iteration divides its input by.
         ns_steps: How many iterations there are, below 100.
-        adjust_lr_fn: How s follows from the shape: √max(1, rows / columns) for None and `"original"`,
-            √(rows / columns) for `"spectral_unclamped"`, and 0.2·√max(rows, columns) for `"match_rms_adamw"`,
-            which suits the rates of AdamW.
-        **options: As for [`Adam`][adamite.Adam]. `clipping_threshold`, packed moments and `fused=True` are
-            for the groups of AdamW alone.
+        adjust_lr_fn: How s follows from a matrix's shape: √max(1, outputs / inputs) for None and
+            `"original"`, √(outputs / inputs) for `"spectral_unclamped"`, and 0.2·√max(outputs, inputs) for
+            `"match_rms_adamw"`, which suits the rates of AdamW. `"last_two_sizes"` is `"original"` on the
+            last two sizes of the tensor, which is how Keller Jordan's classes scale a convolution.
+        process_group: Under DistributedDataParallel, the ranks that share out the matrices. They must all
+            have the same parameters and gradients. FSDP2's ranks share them without this.
+        **options: As for [`Adam`][adamite.Adam]. `foreach=False` takes one matrix at a time in bfloat16, and
+            so gives torch's bits. `clipping_threshold`, packed moments and `fused=True` are for the groups of
+            AdamW alone.
     """
 
     # torch's Muon lacks the last three, and distributed checkpoints need the same keys on both sides.
     _optional_keys = (*modifiers.MODIFIERS, "maximize", "foreach", "capturable")
     _option_keys = (*BuiltInOptimizer._option_keys, USE_MUON)
-    _watched_keys = (*BuiltInOptimizer._watched_keys, "state_dtype")
+    _watched_keys = (*BuiltInOptimizer._watched_keys, "state_dtype", "foreach")
     _setting_checks: ClassVar = {USE_MUON: values.flag}
     _group_keys = (
         *("lr", "weight_decay", "momentum", "nesterov"),
         *("ns_coefficients", "eps", "ns_steps", "adjust_lr_fn"),
     )
+    # A process group cannot be pickled, so a copy of the optimizer does all the work by itself.
+    _process_group: Any = None
+    # ZeroRedundancyOptimizer gives this rank some of a group's parameters, but the names of all. These are
+    # the names of this rank's, by the index of the group.
+    _names_under_zero: Mapping[int, Sequence[str]] = {}
 
     def __init__(
         self,
@@ -94,64 +135,113 @@ class Muon(BuiltInOptimizer, torch.optim.Muon):  # type: ignore[misc]
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = (3.4445, -4.7750, 2.0315),
+        ns_coefficients: Triple | Sequence[Triple] | Literal["polar_express"] = (3.4445, -4.7750, 2.0315),
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
+        *,
+        process_group: "torch.distributed.ProcessGroup | None" = None,
         **options: Unpack[AllOptions],
     ) -> None:
+        if process_group is not None:
+            self._process_group = muon_settings.checked_process_group(process_group)
         given = lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn
         self._set_up(params, dict(zip(Muon._group_keys, given)), options)
 
-    def add_param_group(self, param_group: Group) -> None:
-        is_adamw = isinstance(param_group, dict) and not values.flag(
-            USE_MUON, param_group.get(USE_MUON, True)
-        )
-        if is_adamw:
-            param_group |= _ADAMW_DEFAULTS | param_group
-        Optimizer.add_param_group(self, param_group)
-        for index, param in enumerate(() if is_adamw else param_group["params"]):
-            if param.dim() != 2 or param.is_complex():
-                name = describe(self.param_groups, len(params_in(self.param_groups[:-1])) + index)
-                self.param_groups.pop()
-                advice = f"Give its group {USE_MUON!r}: False, as muon_groups(model) does"
-                if param.dim() == 2:
-                    raise RuntimeError(f"{name}: Muon does not support complex parameters. {advice}")
-                raise ValueError(f"{name}: Muon only supports 2D parameters, not {(*param.shape,)}. {advice}")
-
     @classmethod
     def first_state(cls, p: Tensor, group: Mapping[str, Any]) -> dict[str, Tensor]:
-        return {"momentum_buffer": torch.zeros_like(p)}
+        return {MOMENTUM: torch.zeros_like(p)}
 
     @classmethod
     def update_rule(cls, p: Tensor, g: Tensor, state: dict[str, Tensor], group: Mapping[str, Any]) -> Tensor:
         # This rule is never fused, so it saves memory by working in place.
-        lr, momentum, (rows, columns) = group["lr"], group["momentum"], p.shape
-        m = state["momentum_buffer"].lerp_(g, 1 - momentum)
-        direction = _orthogonalized(g.lerp(m, momentum) if group["nesterov"] else m, group)
-        if group["adjust_lr_fn"] == "match_rms_adamw":
-            length = lr * (0.2 * max(rows, columns) ** 0.5)
-        else:
-            least = 0 if group["adjust_lr_fn"] == "spectral_unclamped" else 1
-            length = lr * max(least, rows / max(columns, 1)) ** 0.5
+        lr, momentum = group["lr"], group["momentum"]
+        stacks_of = partial(group.get(LAYOUT, DEFAULT_LAYOUT).stacks, adjustment=group["adjust_lr_fn"])
+        triples = triples_for(group["ns_coefficients"], group["ns_steps"])
+
+        m = state[MOMENTUM].lerp_(g, 1 - momentum)
+        direction = g.lerp(m, momentum) if group["nesterov"] else m.clone()
+        for matrix in (matrix for stack, _ in stacks_of(direction) for matrix in stack):
+            matrix.copy_(orthogonalize(matrix.flatten(1), triples, group["eps"]).view_as(matrix))
+
         p.mul_(modifiers.decay_factor(p, direction, lr, group["weight_decay"], group))
         direction = modifiers.apply_caution(direction, g, group)
-        # A tensor cannot be an `alpha` without being read back.
-        return (
-            p.addcmul_(direction, -length) if isinstance(length, Tensor) else p.sub_(direction, alpha=length)
-        )
+        for (weights, factor), (directions, _) in zip(stacks_of(p), stacks_of(direction)):
+            if isinstance(lr, Tensor):  # A tensor cannot be an `alpha` without being read back.
+                weights.addcmul_(directions, -lr * factor)
+            else:
+                weights.sub_(directions, alpha=lr * factor)
+        return p
+
+    @classmethod
+    def _rule_traits(cls) -> Traits:
+        # With counters on the host, `caution` or a tensor `lr` would make the passes wait for a GPU.
+        return Traits(kernel=_Kernel, counts_on_device=True)
+
+    def add_param_group(self, param_group: Group) -> None:
+        if not isinstance(param_group, dict):
+            return Optimizer.add_param_group(self, param_group)
+        zero = _torch.calling_zero() if self._is_under_zero and _torch.called_by_zero() else None
+        group = dict(param_group)  # The caller's dict changes only if it is accepted.
+        if not values.flag(USE_MUON, group.get(USE_MUON, True)):
+            own = group if zero is None else muon_settings.without_inherited(group, zero.defaults)
+            group |= muon_settings.adamw_defaults(self.defaults, self.param_groups) | own
+        Optimizer.add_param_group(self, group)
+        try:
+            names = None if zero is None else muon_layouts.names_under_zero(group, zero.param_groups)
+            if uses_muon(group):
+                self._check_matrices(group)
+                muon_layouts.check(group, names)
+        except (TypeError, ValueError, RuntimeError):
+            self.param_groups.pop()
+            raise
+        param_group.clear()
+        param_group |= group
+        self.param_groups[-1] = param_group
+        if zero is not None:
+            index = len(self.param_groups) - 1
+            self._names_under_zero = {**self._names_under_zero, index: names or ()}
+            # It overwrites this optimizer's settings with its own before every step.
+            zero.param_groups[index] |= {key: group[key] for key in ("lr", "eps")}
+        return None
+
+    def _check_matrices(self, group: Group) -> None:
+        """Refuse a parameter of the last group that Muon cannot update. Callers match torch's words."""
+        first = len(params_in(self.param_groups[:-1]))
+        for position, param in enumerate(group["params"], first):
+            name = partial(describe, self.param_groups, position)
+            advice = f"Give its group {USE_MUON!r}: False, as muon_groups(model) does"
+            if param.dim() < 2 or (param.dim() > 2 and USE_MUON not in group):
+                if param.dim() > 2:
+                    advice = f"Give its group {USE_MUON!r}: True for Muon, or False for AdamW"
+                raise ValueError(
+                    f"{name()}: Muon only supports 2D parameters, not {(*param.shape,)}. {advice}"
+                )
+            if param.is_complex():
+                raise RuntimeError(f"{name()}: Muon does not support complex parameters. {advice}")
+            if self._process_group is not None and shards.is_distributed(param):
+                raise ValueError(f"{name()} is a DTensor, whose mesh shares out the work: omit process_group")
+
+    def state_dict(self) -> dict[str, Any]:
+        state_dict = super().state_dict()
+        for group in state_dict.get("param_groups", ()):
+            muon_layouts.encode(group)
+        return state_dict
 
     def _kind_of_group(self, group: Mapping[str, Any]) -> GroupKind:
-        return self._group_kind if _uses_muon(group) else _ADAMW
+        return self._group_kind if uses_muon(group) else _ADAMW
 
     def _checks_for_group(self, group: Group, for_checkpoint: bool = False) -> dict[str, Check]:
-        return super()._checks_for_group(group, for_checkpoint) | (_MUON_CHECKS if _uses_muon(group) else {})
+        checks = super()._checks_for_group(group, for_checkpoint)
+        return checks | muon_settings.CHECKS | {LAYOUTS: muon_layouts.checked} if uses_muon(group) else checks
 
     def _add_derived_keys(self, groups: Iterable[Group]) -> None:
         for group in groups:
-            # The schedulers that cycle the momentum write Muon's key into every group.
-            if "momentum" in group and not _uses_muon(group):
-                group["betas"] = group.pop("momentum"), group["betas"][1]
+            if "momentum" in group and not uses_muon(group):
+                # Only a scheduler that cycles the momentum means AdamW's too. It marks every group so.
+                momentum = group.pop("momentum")
+                if "max_momentum" in group:
+                    group["betas"] = momentum, group["betas"][1]
             super()._add_derived_keys([group])
 
     def _first_peak_lr(self, group: Group) -> Any:
@@ -160,44 +250,49 @@ class Muon(BuiltInOptimizer, torch.optim.Muon):  # type: ignore[misc]
 
     def _check_edited_groups(self, groups: Sequence[Group]) -> None:
         super()._check_edited_groups(groups)
-        if any(group.get("state_dtype") == PACKED and _uses_muon(group) for group in groups):
-            raise RuntimeError(
-                f"state_dtype='packed' needs two moments, and Muon has one: {_FOR_ADAMW_ALONE}, or use "
-                "state_dtype=torch.bfloat16"
-            )
+        for group in filter(uses_muon, groups):
+            muon_settings.check_iterations(group)
+            if group.get("state_dtype") == PACKED:
+                raise RuntimeError(
+                    f"state_dtype='packed' needs two moments, and Muon has one: {_FOR_ADAMW_ALONE}, or use "
+                    "state_dtype=torch.bfloat16"
+                )
+            is_plain = group.get("foreach") is False or not self._group_kind.rule.traits.kernel
+            if is_plain and self._process_group is not None:
+                raise ValueError("process_group cannot be used with foreach=False or another update_rule")
 
     def _check_modifier(self, key: str, group: Group) -> None:
-        if key == modifiers.CLIPPING and _uses_muon(group):
+        if key == modifiers.CLIPPING and uses_muon(group):
             raise ValueError(
                 f"{key} has no meaning for Muon, whose update is already normalized: {_FOR_ADAMW_ALONE}"
             )
         super()._check_modifier(key, group)
 
     def _prepare_groups_for_update(self, groups: Sequence[Group]) -> None:
-        """Check settings that a user may have edited. The rule reads them only after it has written."""
-        for group in filter(_uses_muon, groups):
-            for key in ("ns_coefficients", "ns_steps", "adjust_lr_fn"):
-                group[key] = _MUON_CHECKS[key](key, group[key])
+        for group in filter(uses_muon, groups):
+            muon_settings.check_before_step(group)
+
+    def _batch_for_engine(self, batch: Batch) -> Batch:
+        if self._process_group is None and not any(LAYOUTS in group for group in self.param_groups):
+            return batch
+        return muon_layouts.regrouped(batch, self.param_groups, self._names_under_zero, self._process_group)
+
+    def _groups_for_loading(self, saved_groups: list[Group]) -> list[Group]:
+        return muon_layouts.split_as_saved(self.param_groups, saved_groups)
 
     def _read_saved_group(self, saved: Group, states: list[Any], live: Group) -> tuple[Group, list[Any]]:
-        if not _uses_muon(live):
+        if not uses_muon(live):
             return read_saved_adam_group(_ADAMW, saved, states, live), states
         if "conv_mode" in saved:
             raise ValueError(f"it was saved by timm's Muon, not by {type(self).__name__}")
+        if keller_jordan.is_his_muon_group(saved):
+            states = keller_jordan.in_live_order(states, live["params"])
+            saved = keller_jordan.completed(saved, live["params"])
+        if any(param.dim() > 2 for param in live["params"]):
+            saved = saved | {USE_MUON: True}
+        muon_layouts.check({"param_names": live.get("param_names", ()), **saved, "params": live["params"]})
         return saved, legacy.with_step(states, 1)  # The update needs no count, so torch keeps none.
 
-
-def _uses_muon(group: Mapping[str, Any]) -> bool:
-    return bool(group.get(USE_MUON, True))
-
-
-def _orthogonalized(matrix: Tensor, group: Mapping[str, Any]) -> Tensor:
-    """Bring a matrix's singular values close to 1 by Newton-Schulz iteration. bfloat16 is exact enough."""
-    linear, cubic, quintic = group["ns_coefficients"]
-    is_tall = matrix.shape[0] > matrix.shape[1]  # Its transpose has the smaller `x @ x.T`.
-    x = (matrix.T if is_tall else matrix).bfloat16()
-    x /= x.norm().clamp(min=group["eps"])
-    for _ in range(group["ns_steps"]):
-        gram = x @ x.T
-        x = x.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), x, beta=linear)
-    return x.T if is_tall else x
+    def _warnings_for_loaded_group(self, index: int, saved: Group, loaded: Group, live: Group) -> list[str]:
+        warnings = super()._warnings_for_loaded_group(index, saved, loaded, live)
+        return warnings + muon_layouts.warnings_for_load(index, loaded, live)

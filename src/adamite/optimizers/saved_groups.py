@@ -37,16 +37,20 @@ class LoadedGroup(NamedTuple):
     warnings: list[str]
 
 
-def match(live_groups: list[Group], param_groups: Any) -> list[tuple[Group, list[Hashable]]]:
-    """For each live group, return its saved group and the keys under which its parameters' states are saved.
-
-    Parameters are matched by name if both sides have the same unique names, and otherwise by position.
-    """
+def as_plain_groups(param_groups: Any) -> list[Group]:
+    """Copy the `param_groups` of a state dict, or raise ValueError if they are no list of groups."""
     if not isinstance(param_groups, Sequence) or isinstance(param_groups, str):
         raise ValueError(
             f"the 'param_groups' of the loaded state dict is {reprlib.repr(param_groups)}, not a list"
         )
-    saved_groups = [_with_plain_lists(group, index) for index, group in enumerate(param_groups)]
+    return [_with_plain_lists(group, index) for index, group in enumerate(param_groups)]
+
+
+def match(live_groups: list[Group], saved_groups: list[Group]) -> list[tuple[Group, list[Hashable]]]:
+    """For each live group, return its saved group and the keys under which its parameters' states are saved.
+
+    Parameters are matched by name if both sides have the same unique names, and otherwise by position.
+    """
     if len(live_groups) != len(saved_groups):
         raise ValueError(
             "loaded state dict has a different number of parameter groups: "

@@ -110,6 +110,7 @@ def plan(optimizer: "Optimizer", batch: Batch) -> PlannedStep:
     runtime = optimizer._runtime_state
     if runtime.holds_ema:
         runtime.refuse_while_ema_is_held("a step")
+    batch = optimizer._batch_for_engine(batch)
     try:
         planned = runtime.planner.plan(batch)
         if planned.stale:

@@ -15,6 +15,7 @@ from adamite.maths.modifiers import MODIFIERS, PEAK_LR
 from adamite.maths.tracing.groups import CHECKED_KEYS, Group
 from adamite.optimizers import arguments
 from adamite.optimizers.base import Optimizer, unwrapped
+from adamite.optimizers.muon_layouts import LAYOUTS
 from adamite.state import packed_moments, saved_state
 from adamite.state.group_metadata import EMA_STEPS
 
@@ -91,6 +92,10 @@ def _check_torch_has_algorithm(optimizer: Optimizer) -> None:
     for group in groups if is_muon else ():
         if group.get("maximize"):
             raise ValueError("Cannot export a group with maximize=True: torch's Muon would ignore it")
+        if group.get(LAYOUTS) or any(param.dim() > 2 for param in group["params"]):
+            raise ValueError("Cannot export convolutions, experts or layouts: torch's Muon has only matrices")
+        if not isinstance(group["ns_coefficients"][0], float) or group["adjust_lr_fn"] == "last_two_sizes":
+            raise ValueError("Cannot export these ns_coefficients or this adjust_lr_fn to torch's Muon")
         if group["adjust_lr_fn"] == "spectral_unclamped" and torch.__version__ < "2.14":
             raise ValueError("torch_state_dict() needs torch 2.14 for adjust_lr_fn='spectral_unclamped'")
 

@@ -24,7 +24,7 @@ from adamite.optimizers.nadam import NAdam
 from adamite.optimizers.radam import RAdam
 from adamite.optimizers.schedule_free import AdamWScheduleFree
 from adamite.optimizers.sparse_adam import SparseAdam
-from adamite.state import bitsandbytes, group_metadata
+from adamite.state import bitsandbytes, group_metadata, keller_jordan
 from adamite.tools import forwarding
 
 # Adamite's class for each of torch's. Only the exact type counts: a subclass may compute something else.
@@ -37,6 +37,7 @@ _THIRD_PARTY_COUNTERPARTS: dict[str, Any] = {
     "bitsandbytes.optim.adamw": AdamW,
     "bitsandbytes.optim.ademamix": ademamix.AdEMAMix,
     "lion_pytorch.lion_pytorch.Lion": Lion,
+    **{f"{keller_jordan.MODULE}.{name}": Muon for name in keller_jordan.CLASSES},
     "pytorch_optimizer.optimizer.ademamix.AdEMAMix": ademamix.AdEMAMix,
     "schedulefree.adamw_schedulefree.AdamWScheduleFree": AdamWScheduleFree,
     "timm.optim.adamw.AdamWLegacy": AdamW,
@@ -75,6 +76,8 @@ def from_torch(optimizer: torch.optim.Optimizer, **options: Any) -> Optimizer:
     ]
     result: Optimizer = recipe.kind(list(map(group_metadata.decoded, groups)), **recipe.settings | options)
     _check_convertible(original, options)
+    if not link and keller_jordan.is_distributed(original):
+        keller_jordan.share_momenta(original)
     _move_state(original, result, groups)
     forwarding.link(
         original, result, recipe._replace(groups=[*map(dict, recipe.groups)], options=(*options,))
@@ -216,6 +219,8 @@ def _third_party_groups(optimizer: Any) -> list[Group]:
     if type(optimizer).__module__.startswith("bitsandbytes."):
         bitsandbytes.prepare_to_convert(optimizer)
         return [bitsandbytes.as_torch_group(group, []) for group in groups] if kind is AdamW else groups
+    if kind is Muon:
+        return keller_jordan.as_our_groups(optimizer)
     if kind is ademamix.AdEMAMix:
         return [group | ademamix.renamed(group) | {"maximize": optimizer.maximize} for group in groups]
     if getattr(optimizer, "decoupled_wd", False):  # lion-pytorch then divides the decay by its first rate.

@@ -57,11 +57,13 @@ class _OwnKernel(Unfused):
     reads_counters = True
 
     @torch.no_grad()
-    def _update(self, batch: Batch, index: int, scale_and_skip: ScaleAndSkip) -> None:
-        group, step = batch.group_of(index), batch.states[index][STEP.key]
-        scalars = common_scalars(group, float(step) + 1)
-        group["update"](self.tensors_of(batch, index), self.formats, scalars, group)
-        step.fill_(scalars.step)
+    def _update_all(self, batch: Batch, scale_and_skip: ScaleAndSkip, run_pass: object) -> list[Any]:
+        for index, state in enumerate(batch.states):
+            group = batch.group_of(index)
+            scalars = common_scalars(group, float(state[STEP.key]) + 1)
+            group["update"](self.tensors_of(batch, index), self.formats, scalars, group)
+            state[STEP.key].fill_(scalars.step)
+        return []
 
 
 class _WithOwnUpdate(_Adaptive):

@@ -294,7 +294,7 @@ class ParamLoops:
         values, squares = updated
         if self.squares is not None and squares is not None:
             self.squares.add(squares)
-        for key in self.per_element:
+        for key in filter(values.__contains__, self.per_element):
             xp.store(self.arrays[key], index, values[key])
 
     def _scalars(self, xp: VectorOps) -> list[Any]:

@@ -68,7 +68,9 @@ def update_block(formats: Formats, body: KernelBody) -> tuple[str, list[str]]:
         bits = rounding.random_bits(xp, as_int32(block.float64_scalars[FIRST_COUNTER]), elements)
     new, squares = element_update.step(xp, formats, body, block.scalars, block.stored, block.grad, bits)
     mask = "mask" if squares is None else "written"
-    lines = [f"tl.store({pointers}, {new[key]}, {mask})" for key, pointers in block.pointers.items()]
+    lines = [
+        f"tl.store({pointers}, {new[key]}, {mask})" for key, pointers in block.pointers.items() if key in new
+    ]
     if squares is None:
         return f"{block.PARAMETERS}, ALIGNED: tl.constexpr", xp.lines + lines
     old_weight = storage.load_weight(xp, block.stored, formats.compute)

@@ -38,12 +38,18 @@ def step(
 ) -> tuple[dict[str, Value], Squares | None]:
     """Return the values that replace `stored`, and with `track_norms` the values to be squared and summed.
 
-    `bits` come from `rounding.random_bits`. They are only read if some format is stochastic.
+    An array of the state that the rule only reads is left out, so that it is not written back. `bits` come
+    from `rounding.random_bits`. They are only read if some format is stochastic.
     """
-    results = body.update.call(xp, inputs(xp, formats, body, scalars, stored, grad, row_mean))
+    arguments = inputs(xp, formats, body, scalars, stored, grad, row_mean)
+    results = body.update.call(xp, arguments)
     if formats.stochastic:
         bits = storage.add_entropy(xp, formats, bits, stored, grad)
-    variables = {key: xp.cast(result, formats.compute) for key, result in zip(body.keys, results)}
+    variables = {
+        key: xp.cast(new, formats.compute)
+        for key, old, new in zip(body.keys, arguments[body.width :], results)
+        if new is not old or key == PARAM or key in formats.pair
+    }
     new_stored = storage.store(xp, formats, common_of(scalars), stored, variables, bits)
     if not formats.track_norms:
         return new_stored, None

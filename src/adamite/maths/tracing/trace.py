@@ -51,7 +51,7 @@ def trace(
     outputs, obstacle, has_mistake = [], None, False
     try:
         if traits.kernel:
-            raise Unfusable("has an update of its own")
+            raise Unfusable(traits.kernel.why_unfused)
         with torch.no_grad(), tracer:
             run = partial(_run_once, owner, traits, sandbox, tracer, spec, inputs, traced_group)
             outputs = tracer.branches.run_and_merge(run)
@@ -115,7 +115,7 @@ def _run_once(
 ) -> list[Node]:
     """Call the rule on fresh stand-ins, and return the outputs that `Program.set_formulas` takes."""
     graph = tracer.graph
-    step = graph("add", inputs[STEP.key], 1.0)
+    step = graph("add", inputs[STEP.key], float(traits.counts_steps))
     state: dict[str, Any] = {STEP.key: tracer.traced(step, torch.float64)}
     state |= {key: tracer.traced(inputs[key], dtype) for key, dtype in spec.counters[1:]}
     state |= {key: tracer.traced(inputs[key]) for key in spec.arrays}

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from adamite.tools.module_tree import Node, size_of
-from adamite.tools.muon_layouts import input_layers
+from adamite.tools.muon_groups.tree import Node, size_of
+from adamite.tools.muon_groups.weights import input_layers
 
 _HEAD_NAME = re.compile(r"(.*_)?heads?|classifier|score|qa_outputs")
 # Such a name is a reason to keep a module from Muon, but it does not show that the main head has been found.

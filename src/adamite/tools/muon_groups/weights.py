@@ -6,9 +6,10 @@ from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
-from adamite.tools.module_tree import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, Node, size_of
+from adamite.tools.muon_groups.tree import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, Node, size_of
 
-Layout: TypeAlias = dict[str, Any]
+# The fields of a `Layout` that differ from its defaults.
+Fields: TypeAlias = dict[str, Any]
 
 # Only its name or its module's class tells that a bare parameter is a table or a scale, and not a linear map.
 _TABLE_NAME = re.compile(
@@ -28,7 +29,7 @@ _DOWN_PROJECTION_NAME = re.compile(r"down|out|^w_?o$|2$")
 _MOST_INPUT_CHANNELS = 4
 
 
-def matrix_layouts(root: Node) -> dict[Tensor, Layout]:
+def matrix_layouts(root: Node) -> dict[Tensor, Fields]:
     """Return the weights that Muon can take, with their layouts. The heads' weights are still among them."""
     layouts = dict(_layouts_below(root))
     # An adapter's factors are ordinary matrices, but they go where the layer that they adapt goes.
@@ -38,7 +39,7 @@ def matrix_layouts(root: Node) -> dict[Tensor, Layout]:
     return layouts
 
 
-def outputs_dimension(param: Tensor, layout: Layout) -> int:
+def outputs_dimension(param: Tensor, layout: Fields) -> int:
     """Return the index of the dimension that holds a weight's outputs."""
     return int(layout.get("outputs", 1 if _is_batched(param, layout) else 0))
 
@@ -64,7 +65,7 @@ def _parameters_of(nodes: list[Node]) -> Iterator[Tensor]:
     return (param for node in nodes for param in node.outer.parameters())
 
 
-def _is_batched(param: Tensor, layout: Layout) -> bool:
+def _is_batched(param: Tensor, layout: Fields) -> bool:
     return param.dim() == 3 and "batched" not in layout
 
 
@@ -78,7 +79,7 @@ def _is_depthwise(node: Node) -> bool:
     return isinstance(node.module, CONVOLUTIONS) and node.module.groups == node.inputs
 
 
-def _layouts_below(top: Node) -> Iterator[tuple[Tensor, Layout]]:
+def _layouts_below(top: Node) -> Iterator[tuple[Tensor, Fields]]:
     for node in top.walk():
         for name, param in node.weights:
             # A tensor with one long dimension is a vector, such as a layer scale or weight_norm's magnitude.
@@ -89,12 +90,12 @@ def _layouts_below(top: Node) -> Iterator[tuple[Tensor, Layout]]:
             yield from _layouts_below(adapter)
 
 
-def _layout(node: Node, name: str, param: Tensor) -> Layout | None:
+def _layout(node: Node, name: str, param: Tensor) -> Fields | None:
     """Return what differs from Muon's default for this shape, or None if the weight is not a linear map."""
     if _TABLE_NAME.search(name):
         return None
     if isinstance(node.module, CONVOLUTIONS) and param.dim() > 2:
-        layout: Layout = {"batched": False} if param.dim() == 3 else {}
+        layout: Fields = {"batched": False} if param.dim() == 3 else {}
         if isinstance(node.module, TRANSPOSED_CONVOLUTIONS):
             layout["outputs"] = 1
         return layout if min(param.shape[:2]) > 1 else None
@@ -155,7 +156,7 @@ def _router_inputs(experts: Node) -> int:
     return 0
 
 
-def _routers(root: Node, layouts: dict[Tensor, Layout]) -> Iterator[Tensor]:
+def _routers(root: Node, layouts: dict[Tensor, Fields]) -> Iterator[Tensor]:
     """Yield the parameters that choose among experts."""
 
     def expert_counts(node: Node) -> set[int]:

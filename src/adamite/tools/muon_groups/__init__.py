@@ -1,4 +1,9 @@
-"""`muon_groups`, which divides a model's parameters between Muon and AdamW."""
+"""`muon_groups`, which divides a model's parameters between Muon and AdamW.
+
+It sees the model as a `tree`. `weights` finds those that Muon can take, `heads` finds those among them that
+give the output, and `parts` cuts the fused ones. `benchmarks/training/muon_splits.py` tries the rules on the
+architectures of Transformers and timm.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -8,11 +13,12 @@ from torch.nn.parameter import is_lazy
 
 from adamite.engine import shards
 from adamite.maths.tracing.groups import Group
-from adamite.optimizers.muon import USE_MUON
-from adamite.tools.module_tree import Node, module_tree
-from adamite.tools.muon_heads import find_heads
-from adamite.tools.muon_layouts import matrix_layouts
-from adamite.tools.muon_parts import resolve_split
+from adamite.optimizers.muon_layouts import LAYOUTS
+from adamite.optimizers.muon_settings import USE_MUON
+from adamite.tools.muon_groups.heads import find_heads
+from adamite.tools.muon_groups.parts import resolve_split
+from adamite.tools.muon_groups.tree import Node, module_tree
+from adamite.tools.muon_groups.weights import matrix_layouts
 
 Head: TypeAlias = str | nn.Module | Tensor
 
@@ -80,7 +86,7 @@ def muon_groups(
                 layouts[param]["parts"] = sizes
     muon: Group = {"params": [*hidden.values()], "param_names": [*hidden], USE_MUON: True}
     if named_layouts := {name: layouts[param] for name, param in hidden.items() if layouts[param]}:
-        muon["layouts"] = named_layouts
+        muon[LAYOUTS] = named_layouts
     rest = {name: param for name, param in params.items() if name not in hidden}
     settings = {key: value for key, value in dict(adamw or {}).items() if key != USE_MUON}
     return [muon, {**settings, "params": [*rest.values()], "param_names": [*rest], USE_MUON: False}]

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from adamite.tools.module_tree import WRAPPED_NAMES, Node, size_of
-from adamite.tools.muon_layouts import Layout, outputs_dimension
+from adamite.tools.muon_groups.tree import WRAPPED_NAMES, Node, size_of
+from adamite.tools.muon_groups.weights import Fields, outputs_dimension
 
 # The factor of a low-rank adapter whose outputs are its rank.
 _INNER_FACTOR_NAME = re.compile(r"lora_?([Aa]|down)|A")
@@ -15,7 +15,7 @@ _INNER_FACTOR_NAME = re.compile(r"lora_?([Aa]|down)|A")
 _WRAPPER_NAMES = {*WRAPPED_NAMES, "parametrizations"}
 
 
-def resolve_split(split: Any, root: Node, layouts: dict[Tensor, Layout]) -> dict[Tensor, list[int]]:
+def resolve_split(split: Any, root: Node, layouts: dict[Tensor, Fields]) -> dict[Tensor, list[int]]:
     """Return the sizes of the parts of each weight in `layouts` that a key of `split` names."""
     if not isinstance(split, Mapping):
         raise TypeError(f"split must be a dict such as {{'qkv': 3}}, not {split!r}")
@@ -70,7 +70,7 @@ def _sizes(key: str, request: int | list[int], name: str, outputs: int) -> list[
     return [*request]
 
 
-def _matchable_names(root: Node, layouts: dict[Tensor, Layout]) -> Iterator[tuple[str, Tensor, set[str]]]:
+def _matchable_names(root: Node, layouts: dict[Tensor, Fields]) -> Iterator[tuple[str, Tensor, set[str]]]:
     """Yield each weight's name, the weight, and the keys that match it.
 
     A key that names an adapted layer matches only the adapter's tensors that have the layer's outputs.
