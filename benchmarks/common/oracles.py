@@ -1,6 +1,5 @@
 """The optimizers beyond torch's Adam family, each with the class that it replaces."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -11,10 +10,7 @@ import schedulefree
 import torch
 
 import adamite
-from benchmarks import ROOT
-
-sys.path.append(str(ROOT / "tests" / "support"))
-from packages import timms
+from benchmarks.common.packages import timms
 
 
 class Pair(NamedTuple):

@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import adamite
 from benchmarks.common.models import MATRICES, Workload, block
-from benchmarks.common.oracles import timms
+from benchmarks.common.packages import timms
 from benchmarks.common.timing import medians, milliseconds, print_table
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.common.models import SHAPES, Lookups, Workload, followed_by_ema, llama_1b
+from benchmarks.common.models import MATRICES, SHAPES, Lookups, Workload, block, followed_by_ema, llama_1b
+from benchmarks.common.packages import timms
 
 
 class Contender(NamedTuple):
@@ -31,7 +32,7 @@ class Contender(NamedTuple):
         """Returns the function that steps."""
         module, _, name = self.kind.rpartition(".")
         groups = [{"params": [param], "lr": lr * 0.99**index} for index, param in enumerate(params)]
-        kind = getattr(importlib.import_module(module), name)
+        kind = timms(name) if module == "timm" else getattr(importlib.import_module(module), name)
         optimizer = kind(groups if one_group_each else params, lr=lr, **self.arguments)
         getattr(optimizer, "train", list)()
 
@@ -98,6 +99,11 @@ MUON = {
     "torch Muon": Contender("torch.optim.Muon", {}, "torch Muon"),
     "Adamite Muon": Contender("adamite.Muon", {}, "torch Muon"),
 }
+OTHER_MUONS = {
+    "timm Muon": Contender("timm.Muon", {"nesterov": True}, "torch Muon"),
+    "Keller Jordan's Muon": Contender("muon.SingleDeviceMuon", {}, "torch Muon"),
+}
+MUON |= OTHER_MUONS
 SPARSE = {
     "torch SparseAdam": Contender("torch.optim.SparseAdam", {}, "torch SparseAdam"),
     "Adamite SparseAdam": Contender("adamite.SparseAdam", {}, "torch SparseAdam"),
@@ -144,7 +150,12 @@ SETS = {
     "GPT-2, bfloat16": ParameterSet(
         SHAPES["gpt2"], PLAIN | PRECISE | SMALL_AND_PRECISE | FURTHER | PEERS, torch.bfloat16
     ),
-    "GPT-2's hidden matrices": ParameterSet([x for x in SHAPES["gpt2"][2:] if len(x) == 2], MUON),
+    "GPT-2's hidden matrices": ParameterSet(block(768) * 12, MUON),
+    "GPT-2's hidden matrices, bfloat16": ParameterSet(block(768) * 12, MUON, torch.bfloat16),
+    "1B's hidden matrices, bfloat16": ParameterSet(
+        [shape for shape in llama_1b()[1:] if len(shape) == 2], MUON, torch.bfloat16
+    ),
+    **{name: ParameterSet(MATRICES[name], MUON) for name in ("96 LoRA matrices", "64 experts of 128×64")},
     "sparse rows": ParameterSet(None, SPARSE),
 }
 
@@ -153,4 +164,4 @@ def cases():
     """Each `(set, contender)` that can be run. Other libraries come last, in case time runs out."""
     found = [(name, x) for name, each in SETS.items() for x in each.contenders if CONTENDERS[x].is_installed]
     found += [(FINE_TUNE, label) for label, (x, _) in FINE_TUNES.items() if CONTENDERS[x].is_installed]
-    return sorted(found, key=lambda case: case[1] in PEERS)
+    return sorted(found, key=lambda case: case[1] in PEERS | OTHER_MUONS)

@@ -18,7 +18,7 @@ import torch
 
 from benchmarks import ROOT
 from benchmarks.common.timing import processor
-from benchmarks.gpu.cases import PEERS
+from benchmarks.gpu.cases import OTHER_MUONS, PEERS
 from benchmarks.gpu.measure import read_results
 from benchmarks.gpu.report import benchmark_sections, failures
 
@@ -34,6 +34,8 @@ LIBRARIES = {
     "bitsandbytes",
     "flashoptim",
     "torch-optimi",
+    "timm",
+    "muon-optimizer",
 }
 
 
@@ -117,7 +119,7 @@ def main():
         print(f"Running the benchmark; see {benchmark_log}", file=sys.stderr)
         results = run_benchmark(results_file, benchmark_log, start + BENCHMARK_ENDS, args.rehearse)
         sections += benchmark_sections(results)
-        is_sound &= all(label in PEERS for _, label in failures(results))
+        is_sound &= all(label in PEERS | OTHER_MUONS for _, label in failures(results))
 
     text = "\n\n".join(sections) + "\n"
     report.write_text(text, encoding="utf-8")

@@ -65,7 +65,7 @@ def test_a_rehearsal_needs_few_libraries_and_one_failure_hides_nothing(tmp_path)
     assert rows.count("Adamite ema_decay") == rows.count("torch fused, _foreach_lerp_") == 1
     for label in ("a rule of one's own", "Adamite Lion", "Adamite AdEMAMix", "Adamite AdamWScheduleFree"):
         assert rows.count(label) == 2
-    assert rows.count("Adamite Muon") == 1
+    assert rows.count("Adamite Muon") == 5
     assert (
         len(re.findall(r"\| \d\.\d{4} +\|$", report.partition("## A whole fine-tune")[2], re.MULTILINE)) == 6
     )

@@ -27,6 +27,7 @@ _PLACES = {
     "inner_loops": "adamite.kernels.cpu.inner_loops",
     "threads": "adamite.kernels.cpu.threads",
     "devices": "adamite.kernels.devices",
+    "newton_schulz": "adamite.maths.newton_schulz",
     "stacked": "adamite.kernels.stacked",
     "passes": "adamite.kernels.passes",
     "offload": "adamite.kernels.offload",

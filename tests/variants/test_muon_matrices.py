@@ -18,7 +18,7 @@ from helpers import (
     snapshot,
     train,
 )
-from internals import devices, stacked
+from internals import devices, newton_schulz, stacked
 from oracle import orthogonalized
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -132,7 +132,7 @@ def iterated_in_bfloat16(matrix, triples):
 
 @pytest.mark.parametrize("spectrum", ["flat", "1/i", "1/i²", "2⁻ⁱ", "rank 4"])
 @pytest.mark.parametrize(
-    "shape", [(8, 768), (128, 64), (48, 48), (400, 900), (900, 400), (400, 400)], ids=str
+    "shape", [(8, 768), (128, 64), (48, 48), (520, 1100), (1100, 520), (520, 520)], ids=str
 )
 @pytest.mark.parametrize("steps", [5, 9])
 def test_in_float32_it_is_far_more_exact_than_torchs(spectrum, shape, steps, exact_muon):
@@ -144,7 +144,7 @@ def test_in_float32_it_is_far_more_exact_than_torchs(spectrum, shape, steps, exa
 
 
 def test_so_it_is_on_a_constant_matrix_whose_rounding_errors_all_add_up(exact_muon):
-    grad, triples = torch.full((400, 900), 0.3), [(3.4445, -4.775, 2.0315)] * 5
+    grad, triples = torch.full((520, 1100), 0.3), [(3.4445, -4.775, 2.0315)] * 5
     exact = orthogonalized(grad)
     assert error(direction(grad), exact) < error(iterated_in_bfloat16(grad, triples), exact)
 
@@ -161,15 +161,23 @@ def test_in_bfloat16_it_is_as_exact_as_torchs(spectrum, shape, device, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("shape", "most"), [((768, 3072), 0.5), ((3072, 768), 0.5), ((768, 768), 0.8), ((8, 768), 0.25)]
+    ("shape", "most"), [((512, 2048), 0.55), ((2048, 512), 0.55), ((768, 768), 0.8), ((8, 768), 0.25)]
 )
 def test_symmetry_and_the_gram_form_save_products(shape, most, exact_muon):
-    weight = torch.empty(shape, device="meta", requires_grad=True)
-    weight.grad = torch.empty_like(weight)
     with FlopCounterMode(display=False) as counter:
-        adamite.Muon([weight]).step()
+        direction(torch.zeros(shape))
     short, long = sorted(shape)
     assert 0 < counter.get_total_flops() < most * (20 * long + 10 * short) * short**2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("shape", [(2, 150, 200), (2, 200, 150)], ids=str)
+def test_bands_in_bfloat16_are_as_exact_as_whole_products(shape, device, monkeypatch):
+    monkeypatch.setattr(devices, "multiplies_bfloat16", lambda device: True)
+    grads = torch.stack([with_spectrum(shape[1:], "1/i", seed) for seed in range(2)]).to(device)
+    whole = direction(grads)
+    monkeypatch.setattr(newton_schulz, "_CPU_BAND", 64), monkeypatch.setattr(newton_schulz, "_GPU_BAND", 64)
+    assert error(direction(grads), experts(grads)) < 1.1 * error(whole, experts(grads))
 
 
 @pytest.mark.parametrize("limit", [1, 150, 400])

@@ -8,9 +8,9 @@ It goes through the parameters in rounds of bounded size. A round has three part
 """
 
 import math
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -39,6 +39,8 @@ DIRECTION = "direction"
 _CPU_ROUND, _CPU_STACK, _LARGE = 1 << 22, 1 << 20, 1 << 26
 # Each tensor starts at a multiple of this many elements of the scratch memory, for a GPU's wide accesses.
 _ALIGNMENT = 16
+_KEPT_BYTES = 5 * _CPU_ROUND  # This holds a round in float32, with the gaps between its tensors.
+_of_this_thread = threading.local()
 
 
 class _Round(NamedTuple):
@@ -104,7 +106,7 @@ class Stacked(unfused.Unfused):
     def _run_round(
         self, batch: Batch, places: _Round, owners: Owners, scale_and_skip: ScaleAndSkip, run_pass: RunPass
     ) -> Tensor | None:
-        scratch = batch.params[0].new_empty(places.size, dtype=self._scratch_dtype)
+        scratch = _scratch(places.size, self._scratch_dtype, batch.params[0].device)
         shapes = [weight.shape for weight in batch.params]
         directions = [*map(scratch.as_strided, shapes, places.strides, places.offsets)]
         run_pass(passes.batch_for(batch, self._before, batch.states, directions), scale_and_skip)
@@ -138,13 +140,18 @@ class Stacked(unfused.Unfused):
                 for view, factor in layout.stacks(tensor, settings.adjustment):
                     alike[view.shape[1], math.prod(view.shape[2:]), factor, settings].append(view)
         for (rows, columns, factor, settings), views in alike.items():
-            device = views[0].device
+            dtype = self._product_dtype(device := views[0].device)
             most = max((_CPU_STACK if device.type == "cpu" else _LARGE) // (rows * columns), 1)
             for members in _in_stacks_of(most, views):
-                stack = torch.cat([view.flatten(2) for view in members]).to(self._product_dtype(device))
-                results = orthogonalize_stack(stack, settings.triples, settings.eps, factor)
-                pieces = results.split_with_sizes([view.shape[0] for view in members])
-                _torch.foreach.copy_(members, [*map(Tensor.view_as, pieces, members)])
+                if members[0].dtype == dtype and _lie_end_to_end(members):
+                    count = sum([view.shape[0] for view in members])
+                    stack = members[0].as_strided((count, rows, columns), (rows * columns, columns, 1))
+                    orthogonalize_stack(stack, settings.triples, settings.eps, factor)
+                else:
+                    stack = torch.cat([view.flatten(2) for view in members]).to(dtype).contiguous()
+                    orthogonalize_stack(stack, settings.triples, settings.eps, factor)
+                    pieces = stack.split_with_sizes([view.shape[0] for view in members])
+                    _torch.foreach.copy_(members, [*map(Tensor.view_as, pieces, members)])
 
 
 class _Settings(NamedTuple):
@@ -182,11 +189,27 @@ def _divide(batch: Batch, limit: int, rank_count: int) -> Iterator[list[int]]:
     yield sorted(indices)
 
 
+def _scratch(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return memory for one round. On the CPU each thread keeps that of an ordinary round.
+
+    malloc would move it about, and planning the passes for new addresses adds half to a step on LoRA.
+    """
+    if device.type != "cpu" or size * dtype.itemsize > _KEPT_BYTES:
+        return torch.empty(size, dtype=dtype, device=device)
+    if not hasattr(_of_this_thread, "scratch"):
+        _of_this_thread.scratch = torch.UntypedStorage(_KEPT_BYTES, device=device)
+    return torch.empty(0, dtype=dtype, device=device).set_(_of_this_thread.scratch)
+
+
 def _lay_out(batch: Batch, indices: list[int]) -> _Round:
     """Give each parameter a place in scratch memory, in its own memory order, as the fused kernels need."""
     weights = [batch.params[index] for index in indices]
     strides = [(x if memory.is_dense(x) else torch.empty_like(x, device="meta")).stride() for x in weights]
-    *offsets, size = accumulate([-(-x.numel() // _ALIGNMENT) * _ALIGNMENT for x in weights], initial=0)
+    offsets, size = [0] * len(weights), 0
+    # Equal shapes lie side by side, and so are usually a stack already.
+    for place in sorted(range(len(weights)), key=lambda place: weights[place].shape):
+        offsets[place] = size
+        size += -(-weights[place].numel() // _ALIGNMENT) * _ALIGNMENT
     return _Round(indices, strides, offsets, size)
 
 
@@ -202,3 +225,14 @@ def _in_stacks_of(most: int, views: list[Tensor]) -> Iterator[list[Tensor]]:
             members.append(piece)
             count += piece.shape[0]
     yield members
+
+
+def _lie_end_to_end(views: list[Tensor]) -> bool:
+    storage, offset = views[0].untyped_storage(), views[0].storage_offset()
+    for view in views:
+        if not (
+            view.is_contiguous() and view.storage_offset() == offset and view.untyped_storage() is storage
+        ):
+            return False
+        offset += view.numel()
+    return True

@@ -37,6 +37,8 @@ _GRAM_FORM_ASPECT = 2
 # Each iteration multiplies the rounding errors of R by a². Before the product of the a's passes this limit,
 # R is computed from X again. Five iterations with the default coefficients stay just below it.
 _LARGEST_GAIN = 500
+# The fewest rows in a band of a symmetric product. Narrower bands were slower on a Zen 3 and on an H200.
+_CPU_BAND, _GPU_BAND, _MOST_BANDS = 256, 1024, 8
 
 
 def triples_for(coefficients: Any, steps: int) -> tuple[Triple, ...]:
@@ -57,16 +59,18 @@ def orthogonalize(matrix: Tensor, triples: Sequence[Triple], eps: Scalar) -> Ten
     return x.T if is_tall else x
 
 
-def orthogonalize_stack(stack: Tensor, triples: Sequence[Triple], eps: Scalar, scale: float) -> Tensor:
-    """Return `scale` times each matrix of a 3-D tensor after the iteration. The tensor is overwritten."""
+def orthogonalize_stack(stack: Tensor, triples: Sequence[Triple], eps: Scalar, scale: float) -> None:
+    """Replace each matrix of a contiguous 3-D tensor by `scale` times its result of the iteration."""
     _, rows, columns = stack.shape
-    x = stack.div_(torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True).clamp_(min=eps))
     # In bfloat16 the Gram form would be much less exact than the plain one.
-    uses_gram_form = x.dtype != torch.bfloat16 and max(rows, columns) >= _GRAM_FORM_ASPECT * min(
+    uses_gram_form = stack.dtype != torch.bfloat16 and max(rows, columns) >= _GRAM_FORM_ASPECT * min(
         rows, columns
     )
     runs = [*_runs_between_restarts(triples)] if uses_gram_form else [[triple] for triple in triples]
-    spare = torch.empty_like(x)
+    # X goes back and forth between two tensors. It starts in the one from which it will end in the stack.
+    x, spare = (torch.empty_like(stack), stack) if len(runs) % 2 else (stack, torch.empty_like(stack))
+    norms = torch.linalg.vector_norm(stack, dim=(1, 2), keepdim=True).clamp_(min=eps)
+    torch.div(stack, norms if runs else norms / scale, out=x)
     for run in runs:
         gram = _symmetric_product(x.mT, x) if rows > columns else _symmetric_product(x, x.mT)
         if len(run) == 1:
@@ -78,7 +82,6 @@ def orthogonalize_stack(stack: Tensor, triples: Sequence[Triple], eps: Scalar, s
         operands = (x, factor.mT) if rows > columns else (factor, x)
         alpha = scale if run is runs[-1] else 1.0
         x, spare = torch.baddbmm(x if a else spare, *operands, beta=a * alpha, alpha=alpha, out=spare), x
-    return x if runs else x.mul_(scale)
 
 
 def _gram_form(gram: Tensor, triples: Sequence[Triple]) -> Tensor:
@@ -125,20 +128,17 @@ def _symmetric_product(left: Tensor, right: Tensor, beta: float = 0.0, alpha: fl
     count, size, _ = left.shape
     result = left.new_empty(count, size, size)
     summand = left if beta else result
-    bands = _band_count(size, left)
-    if bands == 1:
+    bands = min(size // (_CPU_BAND if left.is_cpu else _GPU_BAND), _MOST_BANDS)
+    if bands < 2:
         return torch.baddbmm(summand, left, right, beta=beta, alpha=alpha, out=result)
     # The edges are multiples of 64, so that the bands stay aligned.
     for start, stop in pairwise([*(size * band // bands // 64 * 64 for band in range(bands)), size]):
         band = result[:, start:stop, start:]
         operands = summand[:, start:stop, start:], left[:, start:stop], right[:, :, start:]
-        torch.baddbmm(*operands, beta=beta, alpha=alpha, out=band)
+        if left.is_cpu:  # In bfloat16, the batched operator would copy each of these slices.
+            for out, *matrices in zip(band, *operands):
+                torch.addmm(*matrices, beta=beta, alpha=alpha, out=out)
+        else:
+            torch.baddbmm(*operands, beta=beta, alpha=alpha, out=band)
         result[:, stop:, start:stop] = band[:, :, stop - start :].mT
     return result
-
-
-def _band_count(size: int, like: Tensor) -> int:
-    return max(1, min(size // BAND, 8))
-
-
-BAND = 192
