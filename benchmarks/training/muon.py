@@ -102,7 +102,8 @@ class Convolutions:
 
     def peer(self, model, lr):
         hidden, rest = (group["params"] for group in adamite.muon_groups(model))
-        muon = timms("Muon")(hidden, lr, weight_decay=0.1, nesterov=True, adjust_lr_fn="original")
+        as_in_torch = {"nesterov": True, "ns_coefficients": "original", "adjust_lr_fn": "original"}
+        muon = timms("Muon")(hidden, lr, weight_decay=0.1, **as_in_torch)
         return [muon, torch.optim.AdamW(rest, **ADAMW)]
 
 

@@ -12,10 +12,15 @@ import ranks
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from helpers import assert_identical, draw, parameters, params_of, paths_taken, train
+from helpers import assert_identical, draw, parameters, params_of, paths_taken, through_a_file, train
 from internals import devices, distribute_like, stacked
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -225,6 +230,20 @@ def zero_leaves_adamw_its_own_settings_and_each_weight_its_layout(folder):
 
 
 @on(3)
+def zero_loads_a_plain_checkpoint_and_its_own(folder):
+    learn(model := network(), plain := adamite.Muon(groups(model)), of_ranks=range(3))
+    resumed = DistributedDataParallel(copy.deepcopy(model))
+    optimizer = ZeroRedundancyOptimizer(groups(resumed), adamite.Muon)
+    optimizer.load_state_dict(through_a_file(plain.state_dict()))
+    learn(resumed, optimizer, range(3, 4))
+    optimizer.optim.load_state_dict(through_a_file(optimizer.optim.state_dict()))
+    optimizer.consolidate_state_dict(to=1)
+    assert dist.get_rank() != 1 or len(through_a_file(optimizer.state_dict())["state"]) == 8
+    expected = learn(model, plain, range(3, 5), of_ranks=range(3))
+    torch.testing.assert_close(learn(resumed, optimizer, range(4, 5)), expected)
+
+
+@on(3)
 def a_scheduler_cycles_both_momenta_under_zero(folder):
     def cycled(model, optimizer, **arguments):
         return learn(model, optimizer, after_step=OneCycleLR(optimizer, 0.01, 5).step, **arguments)
@@ -285,6 +304,9 @@ def a_distributed_checkpoint_with_another_split_needs_that_split(folder):
         load(*start([]), folder / "old")
     with pytest.raises(ValueError, match="another split"):
         load(*start([]), folder / "old", planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    learn(*(both_ways := start(["3.weight", "4.weight"])))
+    with pytest.raises(ValueError, match="another split"):
+        set_optimizer_state_dict(*start([]), get_state_dict(*both_ways)[1])
     load(*(resumed := start(["3.weight"])), folder / "old")
     assert_identical(learn(*resumed, range(3, 5)), learn(*first, range(3, 5)))
 

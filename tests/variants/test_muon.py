@@ -166,6 +166,16 @@ def test_a_bad_edit_of_its_own_settings_is_refused_before_any_write(edit):
     assert_unchanged(optimizer, before)
 
 
+@pytest.mark.parametrize("foreach", [None, False])
+def test_a_vector_that_is_put_into_its_group_is_refused_before_any_write(foreach):
+    optimizer = train(adamite.Muon(parameters([(3, 4)]), foreach=foreach), 1)
+    optimizer.param_groups[0]["params"] += parameters([(3,)])
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match=r"parameter 1.*needs real matrices"):
+        train(optimizer, 1)
+    assert_unchanged(optimizer, before)
+
+
 def test_only_a_scheduler_that_cycles_the_momentum_reaches_adamw():
     optimizer = whole({})
     for group in optimizer.param_groups:  # A warm-up of Muon's momentum.
@@ -257,10 +267,12 @@ def split_by_names(model, for_muon):
     ]
 
 
-def test_a_checkpoint_resumes_with_its_own_split():
+@pytest.mark.parametrize("prefix", ["", "module."])
+def test_a_checkpoint_resumes_with_its_own_split(prefix):
     old = train(adamite.Muon(split_by_names(model := convolutional(), ["2.weight"]), ema_decay=0.5), 3)
-    resumed = train(adamite.Muon(adamite.muon_groups(copy.deepcopy(model), split={"2": 2}), lr=0), 1)
-    assert resumed.param_groups[0]["param_names"] == ["1.weight", "2.weight"]
+    model = copy.deepcopy(nn.ModuleDict({"module": model}) if prefix else model)
+    resumed = train(adamite.Muon(adamite.muon_groups(model, split={"2": 2}), lr=0), 1)
+    assert resumed.param_groups[0]["param_names"] == [f"{prefix}1.weight", f"{prefix}2.weight"]
     scheduler = CosineAnnealingLR(resumed, 5)
     with pytest.warns(UserWarning, match="some parameters in another group"):
         resumed.load_state_dict(through_a_file(old.state_dict()))
@@ -304,8 +316,13 @@ def test_layouts_follow_their_parameters_into_a_wrapped_model():
         ({"layouts": {"3.weight": {"outputs": 1}}}, ValueError, "'3.weight', which is not among"),
         ({"layouts": {"2.weight": {"parts": [3, 4]}}}, ValueError, "does not fit parameter '2.weight'"),
         ({"layouts": {"1.weight": {"outputs": 0}}}, ValueError, "does not fit parameter '1.weight'"),
-        ({"layouts": {"2.weight": {"transposed": True}}}, TypeError, "layouts must map names"),
-        ({"param_names": ["1.weight"]}, ValueError, "has 2 params and 1 param_names"),
+        ({"layouts": {"2.weight": {"transposed": True}}}, TypeError, "must be a dict with some of"),
+        ({"layouts": {"2.weight": {"parts": [6, 0]}}}, ValueError, "must be positive"),
+        (
+            {"param_names": ["1.weight"], "layouts": {"1.weight": {}}},
+            ValueError,
+            "has 2 params and 1 param_names",
+        ),
     ],
     ids=str,
 )
@@ -313,6 +330,45 @@ def test_layouts_that_do_not_fit_are_refused(edit, error, message):
     muon, adamw = adamite.muon_groups(convolutional())
     with pytest.raises(error, match=message):
         adamite.Muon([muon | edit, adamw])
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda group: [group | {"params": group["params"][::-1]}],
+        lambda group: [group | {"params": [param]} for param in group["params"]],
+        lambda group: [
+            group | {"params": [param], "param_names": [name]}
+            for name, param in zip(group["param_names"], group["params"])
+        ],
+    ],
+    ids=["sorted", "filtered", "filtered with the names"],
+)
+def test_layouts_follow_their_parameters_when_a_user_rearranges_the_groups(edit):
+    def trained(edit):
+        groups = edit(adamite.muon_groups(model := convolutional(), split={"2": 2})[0])
+        optimizer = adamite.Muon(groups)
+        optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+        give_gradients([*model.parameters()], 0), optimizer.step()
+        return [*model.parameters()]
+
+    assert_identical(trained(edit), trained(lambda group: [group]))
+
+
+def test_a_run_that_has_dropped_a_parameter_can_load_its_checkpoint():
+    optimizer = adamite.Muon(adamite.muon_groups(convolutional()))
+    del optimizer.param_groups[0]["params"][0], optimizer.param_groups[0]["param_names"][0]
+    optimizer.load_state_dict(through_a_file(train(optimizer, 1).state_dict()))
+    assert optimizer.param_groups[0]["layouts"] == {}
+
+
+def test_from_torch_leaves_out_the_layouts_that_torch_has_ignored():
+    theirs, original = (
+        torch.optim.Muon(adamite.muon_groups(network(), split={"1": 2})[:1]) for _ in range(2)
+    )
+    theirs.load_state_dict(through_a_file(theirs.state_dict()))
+    ours = adamite.from_torch(original, foreach=False)
+    assert_identical(params_of(train(ours, 2)), params_of(train(theirs, 2)))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """The split of a model between Muon and AdamW, on models that are built from torch's modules."""
 
-import time
+import cProfile
 from collections import OrderedDict
 
 import numpy as np
@@ -245,16 +245,26 @@ def test_a_bad_split_is_refused(split, error, words):
         adamite.muon_groups(fused(), split=split)
 
 
-def test_the_time_is_linear_in_the_number_of_modules():
-    def seconds(count):
+def test_the_work_is_linear_in_the_number_of_modules():
+    def calls(count):
         with torch.device("meta"):
             experts = nn.ModuleList(module(up=nn.Linear(4, 8), down=nn.Linear(8, 4)) for _ in range(count))
             model = module(gate=nn.Linear(4, count), experts=experts, head=nn.Linear(4, 2))
-        times = []
-        for _ in range(3):
-            start = time.process_time()
+        with cProfile.Profile() as profile:
             adamite.muon_groups(model, split={"up": 2})
-            times.append(time.process_time() - start)
-        return min(times)
+        return sum(entry.callcount for entry in profile.getstats())
 
-    assert seconds(1600) < 4 * 16 * seconds(100)
+    assert calls(400) < 4.2 * calls(100)
+
+
+@pytest.mark.parametrize("router", [{"router": nn.Linear(8, 3)}, {"w_gate": (8, 3), "w_noise": (8, 3)}])
+def test_a_router_shows_that_the_tensors_beside_it_are_experts(router):
+    mixture = module(**router, c_fc=(3, 8, 20), b1=(3, 20), c_proj=(3, 20, 8))
+    assert layouts(module(mlp=mixture), head=[]) == {f"mlp.{x}": {"outputs": 2} for x in ("c_fc", "c_proj")}
+
+
+def test_an_inputs_convolution_that_is_called_head_is_not_taken_for_the_head():
+    model = module(head=nn.Conv2d(3, 8, 3), body=nn.Conv2d(8, 8, 3), tail=nn.Conv2d(8, 3, 3))
+    with pytest.raises(ValueError, match="cannot tell the output head"):
+        adamite.muon_groups(model)
+    assert hidden(model, head="tail") == ["body.weight"]

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from adamite import _torch
 from adamite.kernels import devices, memory, passes, unfused
-from adamite.kernels.batch import Batch, ParamTensors
+from adamite.kernels.batch import Batch, ParameterError, ParamTensors
 from adamite.kernels.kernel import RunPass
 from adamite.kernels.ownership import Link, Owners, Task, links_of
 from adamite.kernels.param import Param
@@ -52,7 +52,7 @@ class _Round(NamedTuple):
 
 
 class Stacked(unfused.Unfused):
-    """A subclass gives the rules of the two passes."""
+    """Muon's kernel, but for the rules of its two passes. Those stand beside Muon's own, in a subclass."""
 
     name = "stacked"
     why_unfused = "multiplies matrices"
@@ -63,6 +63,10 @@ class Stacked(unfused.Unfused):
 
     @classmethod
     def obstacle(cls, param: Param, tensors: ParamTensors, counters: Mapping[str, Tensor]) -> str | None:
+        weight = tensors.param
+        if (weight.dim() < 2 and weight.numel()) or weight.is_complex():  # A user has edited the groups.
+            problem = f"Muon needs real matrices, but it is {weight.dtype} of shape {(*weight.shape,)}"
+            raise ParameterError(tensors.position, problem)
         if param.options.foreach is False:
             return "foreach=False"
         if tensors.grad.is_sparse:

@@ -81,7 +81,9 @@ def orthogonalize_stack(stack: Tensor, triples: Sequence[Triple], eps: Scalar, s
         # A tall matrix takes the factor from the right, so that it need not be copied into its transpose.
         operands = (x, factor.mT) if rows > columns else (factor, x)
         alpha = scale if run is runs[-1] else 1.0
-        x, spare = torch.baddbmm(x if a else spare, *operands, beta=a * alpha, alpha=alpha, out=spare), x
+        # With a = 0 the summand is not read. Giving `out` for it then saves a copy.
+        torch.baddbmm(x if a else spare, *operands, beta=a * alpha, alpha=alpha, out=spare)
+        x, spare = spare, x
 
 
 def _gram_form(gram: Tensor, triples: Sequence[Triple]) -> Tensor:

@@ -361,7 +361,7 @@ class Optimizer(_torch.Optimizer):
         """Update what the groups count. `safeguards.skips(norm)` tells whether the step was skipped."""
 
     def _groups_for_loading(self, saved_groups: list[Group]) -> list[Group]:
-        """Return the live groups, or copies with other members if the checkpoint needs its own division."""
+        """Return the live groups, or copies with other members if the checkpoint needs those."""
         return self.param_groups
 
     def _read_saved_group(self, saved: Group, states: list[Any], live: Group) -> tuple[Group, list[Any]]:

@@ -43,7 +43,7 @@ _STALE_EMA_WARNING = (
     "the checkpoint's average of the weights has missed steps, made by an optimizer that does not keep it, "
     "so it restarts from the weights"
 )
-_OTHER_DIVISION_WARNING = (
+_OTHER_GROUPS_WARNING = (
     "the checkpoint has some parameters in another group than this optimizer had, and the run goes on with "
     "the checkpoint's groups"
 )
@@ -107,7 +107,7 @@ def load(optimizer: "Optimizer", state_dict: dict[str, Any]) -> None:
         state_dict = state_dict if replacement is None else replacement
 
     learn_slots(optimizer, optimizer.param_groups)
-    pending = _read_with_its_own_division(optimizer, state_dict)
+    pending = _read_into_its_own_groups(optimizer, state_dict)
     refills = saved_groups.reuse_live_tensors(optimizer, pending.groups)
     for message in pending.warnings:
         # The level skips `load_state_dict` and the two frames of `outside_dynamo`, to reach the user's call.
@@ -163,22 +163,22 @@ def _prepare_for_capture(optimizer: "Optimizer") -> None:
                 predict_route(param, optimizer.state[param], options, group)
 
 
-def _read_with_its_own_division(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> _PendingLoad:
-    """Read a state dict, after dividing the parameters among the groups as it needs them."""
+def _read_into_its_own_groups(optimizer: "Optimizer", state_dict: Mapping[str, Any]) -> _PendingLoad:
+    """Read a state dict, after moving parameters to other groups if it needs that."""
     for key in ("state", "param_groups"):
         if key not in state_dict:
             raise ValueError(f"loaded state dict has no {key!r} entry; its keys are {list(state_dict)}")
     if not isinstance(state_dict["state"], Mapping):
         raise ValueError(f"the 'state' of the loaded state dict is {state_dict['state']!r}, not a dict")
     groups, live_groups = saved_groups.as_plain_groups(state_dict["param_groups"]), optimizer.param_groups
-    if (divided := optimizer._groups_for_loading(groups)) is live_groups:
+    if (regrouped := optimizer._groups_for_loading(groups)) is live_groups:
         return _read(optimizer, state_dict, groups)
-    optimizer.param_groups = divided
+    optimizer.param_groups = regrouped
     try:
         pending = _read(optimizer, state_dict, groups)
     finally:
         optimizer.param_groups = live_groups
-    pending.warnings.append(_OTHER_DIVISION_WARNING)
+    pending.warnings.append(_OTHER_GROUPS_WARNING)
     return pending
 
 

@@ -125,8 +125,8 @@ class Muon(BuiltInOptimizer, torch.optim.Muon):  # type: ignore[misc]
     # A process group cannot be pickled, so a copy of the optimizer does all the work by itself.
     _process_group: Any = None
     # ZeroRedundancyOptimizer gives this rank some of a group's parameters, but the names of all. These are
-    # the names of this rank's, by the index of the group.
-    _names_under_zero: Mapping[int, Sequence[str]] = {}
+    # the places of this rank's among those names, by the index of the group.
+    _places_under_zero: Mapping[int, Sequence[int]] = {}
 
     def __init__(
         self,
@@ -180,30 +180,35 @@ class Muon(BuiltInOptimizer, torch.optim.Muon):  # type: ignore[misc]
 
     def add_param_group(self, param_group: Group) -> None:
         if not isinstance(param_group, dict):
-            return Optimizer.add_param_group(self, param_group)
+            raise TypeError(f"param_group must be a dict, but got {type(param_group)}")
+        # The caller's dict changes only if it is accepted.
+        group, index = dict(param_group), len(self.param_groups)
         zero = _torch.calling_zero() if self._is_under_zero and _torch.called_by_zero() else None
-        group = dict(param_group)  # The caller's dict changes only if it is accepted.
         if not values.flag(USE_MUON, group.get(USE_MUON, True)):
             own = group if zero is None else muon_settings.without_inherited(group, zero.defaults)
             group |= muon_settings.adamw_defaults(self.defaults, self.param_groups) | own
         Optimizer.add_param_group(self, group)
+
+        # ZeRO has the whole group, and overwrites this one's settings with its own before every step.
+        whole = group if zero is None else zero.param_groups[index]
+        whole |= {key: group[key] for key in ("lr", "eps")}
+        if isinstance(found := param_group.get(LAYOUTS), muon_layouts.FoundLayouts):
+            muon_layouts.settle(whole, found)
+            group |= {key: whole[key] for key in whole.keys() & {"param_names", LAYOUTS}}
+        if zero is not None:
+            places = muon_layouts.places_under_zero(group, whole)
+            self._places_under_zero = {**self._places_under_zero, index: places}
+
         try:
-            names = None if zero is None else muon_layouts.names_under_zero(group, zero.param_groups)
             if uses_muon(group):
                 self._check_matrices(group)
-                muon_layouts.check(group, names)
+                muon_layouts.check(group, self._places_under_zero.get(index))
         except (TypeError, ValueError, RuntimeError):
             self.param_groups.pop()
             raise
         param_group.clear()
         param_group |= group
-        self.param_groups[-1] = param_group
-        if zero is not None:
-            index = len(self.param_groups) - 1
-            self._names_under_zero = {**self._names_under_zero, index: names or ()}
-            # It overwrites this optimizer's settings with its own before every step.
-            zero.param_groups[index] |= {key: group[key] for key in ("lr", "eps")}
-        return None
+        self.param_groups[index] = param_group
 
     def _check_matrices(self, group: Group) -> None:
         """Refuse a parameter of the last group that Muon cannot update. Callers match torch's words."""
@@ -271,11 +276,13 @@ class Muon(BuiltInOptimizer, torch.optim.Muon):  # type: ignore[misc]
     def _prepare_groups_for_update(self, groups: Sequence[Group]) -> None:
         for group in filter(uses_muon, groups):
             muon_settings.check_before_step(group)
+            if not isinstance(group.get(LAYOUTS, {}), dict):  # ZeRO copies a saved group as it is.
+                group[LAYOUTS] = muon_layouts.checked(LAYOUTS, group[LAYOUTS])
 
     def _batch_for_engine(self, batch: Batch) -> Batch:
         if self._process_group is None and not any(LAYOUTS in group for group in self.param_groups):
             return batch
-        return muon_layouts.regrouped(batch, self.param_groups, self._names_under_zero, self._process_group)
+        return muon_layouts.regrouped(batch, self.param_groups, self._places_under_zero, self._process_group)
 
     def _groups_for_loading(self, saved_groups: list[Group]) -> list[Group]:
         return muon_layouts.split_as_saved(self.param_groups, saved_groups)
@@ -290,7 +297,9 @@ class Muon(BuiltInOptimizer, torch.optim.Muon):  # type: ignore[misc]
             saved = keller_jordan.completed(saved, live["params"])
         if any(param.dim() > 2 for param in live["params"]):
             saved = saved | {USE_MUON: True}
-        muon_layouts.check({"param_names": live.get("param_names", ()), **saved, "params": live["params"]})
+        index = next(index for index, group in enumerate(self.param_groups) if group is live)
+        loaded = {"param_names": live.get("param_names", ()), **saved, "params": live["params"]}
+        muon_layouts.check(loaded, self._places_under_zero.get(index))
         return saved, legacy.with_step(states, 1)  # The update needs no count, so torch keeps none.
 
     def _warnings_for_loaded_group(self, index: int, saved: Group, loaded: Group, live: Group) -> list[str]:

@@ -59,7 +59,7 @@ def _check_share(rank: int, rank_count: int) -> None:
     """Warn that a file has only one rank's momenta. Refuse it if each rank may be loading its own."""
     problem = f"it has only the momenta of rank {rank} of {rank_count}, as Keller Jordan's Muon saves them"
     advice = "To keep all, load each rank's file into his class and convert that with from_torch()"
-    if rank and _has_ranks() and torch.distributed.get_rank() == rank:
+    if rank > 0 and _has_ranks() and torch.distributed.get_rank() == rank:
         raise ValueError(f"{problem}, and the replicas would drift apart. {advice}")
     warnings.warn(f"the checkpoint is incomplete: {problem}. The others restart. {advice}", stacklevel=2)
 

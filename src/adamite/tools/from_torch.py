@@ -20,6 +20,7 @@ from adamite.optimizers.adam import Adam, AdamW
 from adamite.optimizers.base import Optimizer, innermost
 from adamite.optimizers.lion import Lion
 from adamite.optimizers.muon import Muon
+from adamite.optimizers.muon_layouts import LAYOUTS
 from adamite.optimizers.nadam import NAdam
 from adamite.optimizers.radam import RAdam
 from adamite.optimizers.schedule_free import AdamWScheduleFree
@@ -152,6 +153,8 @@ def _first_recipe(original: torch.optim.Optimizer) -> _Recipe:
         accepted_keys |= arguments.OwnOptions.__optional_keys__
     elif type(original) not in TORCH_COUNTERPARTS:
         defaults, *groups = _third_party_groups(original)
+    elif kind is Muon:  # If its groups are from `muon_groups`, torch's class has ignored this key.
+        groups = [{key: value for key, value in group.items() if key != LAYOUTS} for group in groups]
     settings = {key: value for key, value in defaults.items() if key in accepted_keys}
     if isinstance(settings.get("lr"), torch.Tensor):  # A scheduler may have written into it.
         initial_lrs = (group.get("initial_lr") for group in groups if group["lr"] is settings["lr"])

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from adamite.engine import shards
 from adamite.maths.tracing.groups import Group
-from adamite.optimizers.muon_layouts import LAYOUTS
+from adamite.optimizers.muon_layouts import LAYOUTS, FoundLayouts
 from adamite.optimizers.muon_settings import USE_MUON
 from adamite.tools.muon_groups.heads import find_heads
 from adamite.tools.muon_groups.parts import resolve_split
@@ -86,9 +86,10 @@ def muon_groups(
                 layouts[param]["parts"] = sizes
     muon: Group = {"params": [*hidden.values()], "param_names": [*hidden], USE_MUON: True}
     if named_layouts := {name: layouts[param] for name, param in hidden.items() if layouts[param]}:
-        muon[LAYOUTS] = named_layouts
+        muon[LAYOUTS] = FoundLayouts(named_layouts, hidden)
     rest = {name: param for name, param in params.items() if name not in hidden}
     settings = {key: value for key, value in dict(adamw or {}).items() if key != USE_MUON}
+    # With `use_muon` last, `without_inherited` takes none of the settings for a copy that ZeRO has appended.
     return [muon, {**settings, "params": [*rest.values()], "param_names": [*rest], USE_MUON: False}]
 
 

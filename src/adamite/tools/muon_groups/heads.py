@@ -22,6 +22,10 @@ def find_heads(root: Node) -> list[nn.Module]:
     """Return the output heads of a model, or raise ValueError if the model does not show them."""
     nodes = [*root.walk()]
     main, tied = _main_heads(root), _tied_heads(nodes)
+    # Image restorers call their first convolution `head`, and their last `tail`.
+    layers = {node for head in main or [] for node in head.walk() if node.is_layer}
+    if layers and len(layers) < root.layer_count and layers <= {*input_layers(root)}:
+        main = None
     if main is None and not tied:
         raise ValueError(
             f"muon_groups() cannot tell the output head of this {root.class_name}: name it, as in "

@@ -24,7 +24,7 @@ _EXPERT_COUNT_NAME = re.compile(r"(moe_)?n(um)?_((local|routed|shared)_)?experts
 _ROUTER_NAME = re.compile(r"(.*_)?router(_.*)?")
 # A gated MLP has a `gate` too, so these names mean a router only beside experts.
 _GATE_NAME = re.compile(r"(w_?|moe_|expert_)?gat(e|ing)(_weight|_network)?|wg")
-_DOWN_PROJECTION_NAME = re.compile(r"down|out|^w_?o$|2$")
+_DOWN_PROJECTION_NAME = re.compile(r"down|out|^w_?o$|c_proj|2$")
 # Images and waveforms have no more channels than this.
 _MOST_INPUT_CHANNELS = 4
 
@@ -112,8 +112,10 @@ def _layout(node: Node, name: str, param: Tensor) -> Fields | None:
         is_stack = _is_stacked_by_rows(node, param, count)
         return {"parts": [param.shape[0] // count] * count} if is_stack else {}
     if param.dim() == 3:
-        if param.shape[0] == count or _is_named_for_experts(node) or _EXPERTS_NAME.search(name):
-            return {"outputs": 2} if _has_transposed_experts(node) else {}
+        is_named = _is_named_for_experts(node) or _EXPERTS_NAME.search(name)
+        router_width = _router_width(node, param.shape[0])
+        if is_named or router_width or param.shape[0] == count:
+            return {"outputs": 2} if _has_transposed_experts(node, router_width) else {}
         # A projection of attention may be stored as (width, heads, the size of a head).
         if "Attention" in node.class_name and param.shape[0] == param.shape[1] * param.shape[2]:
             return {"batched": False}
@@ -130,7 +132,7 @@ def _is_stacked_by_rows(node: Node, param: Tensor, count: int) -> bool:
     return 1 < count < rows and rows not in sizes and rows / count in sizes
 
 
-def _has_transposed_experts(node: Node) -> bool:
+def _has_transposed_experts(node: Node, router_width: int) -> bool:
     """Whether a module stores its experts as (experts, inputs, outputs)."""
     if isinstance(declared := vars(node.module).get("is_transposed"), bool):
         return declared
@@ -138,7 +140,7 @@ def _has_transposed_experts(node: Node) -> bool:
     if inputs := size_of(node.module, "in_features", "input_size"):
         return all(rows == inputs != columns for _, rows, columns in stacks)
     # An up projection takes the model's width, as the router does, and a down projection gives it.
-    width = _router_inputs(node) or size_of(node.module, "hidden_size", "d_model", "dim", "hidden_dim")
+    width = router_width or size_of(node.module, "hidden_size", "d_model", "dim", "hidden_dim")
     votes = (
         ((rows == width) - (columns == width)) * (-1 if _DOWN_PROJECTION_NAME.search(name) else 1)
         for name, rows, columns in stacks
@@ -146,18 +148,26 @@ def _has_transposed_experts(node: Node) -> bool:
     return sum(votes) > 0
 
 
-def _router_inputs(experts: Node) -> int:
-    """Return the input width of a router inside or beside a module of experts, or 0."""
+def _router_width(experts: Node, count: int) -> int:
+    """Return the input width of a router for `count` experts that is inside or beside a module, or 0."""
     # The siblings in a list are no routers, and there may be thousands of them.
-    siblings = experts.parent.children if experts.parent and not experts.name.isdigit() else []
-    for node in (*experts.children, *siblings):
-        if _ROUTER_NAME.fullmatch(node.name) or _GATE_NAME.fullmatch(node.name):
-            return next((below.inputs for below in node.walk() if below.is_layer), 0)
+    owners = [experts, experts.parent] if experts.parent and not experts.name.isdigit() else [experts]
+    for owner in owners:
+        weights = [param for name, param in owner.weights if _is_router_name(name)]
+        for child in filter(lambda child: _is_router_name(child.name), owner.children):
+            weights += [param for node in child.walk() for _, param in node.weights]
+        for weight in weights:
+            if weight.dim() == 2 and count in weight.shape:
+                return weight.numel() // count
     return 0
 
 
+def _is_router_name(name: str) -> bool:
+    return bool(_ROUTER_NAME.fullmatch(name) or _GATE_NAME.fullmatch(name))
+
+
 def _routers(root: Node, layouts: dict[Tensor, Fields]) -> Iterator[Tensor]:
-    """Yield the parameters that choose among experts."""
+    """Yield the parameters that choose among experts, and the experts' stacked biases."""
 
     def expert_counts(node: Node) -> set[int]:
         """Return the sizes of the stacks and lists of experts that a node is or owns."""
@@ -169,9 +179,8 @@ def _routers(root: Node, layouts: dict[Tensor, Fields]) -> Iterator[Tensor]:
         counts = expert_counts(node).union(*map(expert_counts, node.children))
         has_experts = counts or any(_is_named_for_experts(x) for x in node.children if not x.is_layer)
         for name, param in node.weights:
-            if param.dim() == 2 and (
-                _ROUTER_NAME.fullmatch(name) or (has_experts and _GATE_NAME.fullmatch(name))
-            ):
+            is_named = _ROUTER_NAME.fullmatch(name) or (has_experts and _GATE_NAME.fullmatch(name))
+            if param.dim() == 2 and (is_named or min(param.shape) in counts):
                 yield param
         for child in node.children:
             is_router = (
