@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 import adamite
 from adamite.compat import caffe2, timm
-from benchmarks.common.examples import example, float32_matmul
+from benchmarks.common.examples import example
 from benchmarks.common.timing import print_table
 
 # `label: (the weights' dtype, each group's options)`. The first is the one to follow.
@@ -162,13 +162,8 @@ def main():
     parser.add_argument("--rate-factor", type=float, default=1.0, help="multiplies each class's rate")
     parser.add_argument("--only", nargs="+", choices=CLASSES, default=list(CLASSES))
     parser.add_argument("--formats", nargs="+", choices=list(FORMATS)[1:], default=["bfloat16", "packed"])
-    parser.add_argument(
-        "--float32-matmul", action="store_true", help="for Muon on a processor without bfloat16 arithmetic"
-    )
     args = parser.parse_args()
     torch.set_num_threads(1)  # The tensors are too small to gain from more.
-    if args.float32_matmul:
-        float32_matmul.switch_on()
     task, marks = tasks[args.task](args.seeds), [args.steps // 10, args.steps // 3, args.steps]
     rows = [row for name in tqdm(args.only) for row in rows_of(task, name, args.schedule, marks, args)]
     print_table(["class", "format", *(f"{mark:,} steps" for mark in marks)], rows)
