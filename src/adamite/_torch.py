@@ -300,6 +300,12 @@ def is_inside_ddp_forward() -> bool:
     return DistributedDataParallel._get_active_ddp_module() is not None
 
 
+# Wrappers of modules
+
+# Activation checkpointing and torch.compile keep the module that they wrap under these names.
+WRAPPED_MODULE_NAMES = "_checkpoint_wrapped_module", "_orig_mod"
+
+
 # The processor
 
 

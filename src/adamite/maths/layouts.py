@@ -2,8 +2,9 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +26,11 @@ class Layout:
     batched: bool = True
     outputs: int | None = None
     parts: tuple[int, ...] = ()
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> "Layout":
+        """Make a layout from an entry of a group's `"layouts"`, in which the parts are a list."""
+        return cls(**{**fields, "parts": (*fields.get("parts", ()),)})
 
     def is_batch(self, shape: Sequence[int]) -> bool:
         return self.batched and len(shape) == 3

@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import Tensor
 
+from adamite import _torch
 from adamite.kernels.batch import Batch
 from adamite.kernels.stacked import LAYOUT, PROCESS_GROUP
 from adamite.maths.layouts import DEFAULT_LAYOUT, Layout
@@ -24,7 +25,7 @@ from adamite.optimizers.muon_settings import uses_muon
 LAYOUTS = "layouts"
 
 # The components that wrappers add to a parameter's name.
-_WRAPPERS = re.compile(r"^(module\.)+|\b(_orig_mod|_checkpoint_wrapped_module)\.")
+_WRAPPERS = re.compile(rf"^(module\.)+|\b({'|'.join(_torch.WRAPPED_MODULE_NAMES)})\.")
 
 
 class FoundLayouts(dict[str, Any]):
@@ -112,7 +113,7 @@ def _layout_of(name: str, param: Tensor, layouts: Mapping[str, Mapping[str, Any]
     if (fields := layouts.get(name)) is None:
         return DEFAULT_LAYOUT
     fields, shape = _checked_fields(name, fields), param.shape
-    layout = Layout(**{**fields, "parts": (*fields.get("parts", ()),)})
+    layout = Layout.from_fields(fields)
     dim, first_dim = layout.output_dim(shape), 1 if layout.is_batch(shape) else 0
     if not first_dim <= dim < len(shape) or (layout.parts and sum(layout.parts) != shape[dim]):
         raise ValueError(f"the layout {fields} does not fit parameter {name!r}, of shape {(*shape,)}")

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from adamite.maths.layouts import Layout
 from adamite.tools.muon_groups.tree import WRAPPED_NAMES, Node, size_of
-from adamite.tools.muon_groups.weights import Fields, outputs_dimension
+from adamite.tools.muon_groups.weights import Fields
 
 # The factor of a low-rank adapter whose outputs are its rank.
 _INNER_FACTOR_NAME = re.compile(r"lora_?([Aa]|down)|A")
@@ -24,7 +25,7 @@ def resolve_split(split: Any, root: Node, layouts: dict[Tensor, Fields]) -> dict
     first_keys: dict[Tensor, str] = {}
     used = set()
     for name, param, runs in _matchable_names(root, layouts):
-        outputs = param.shape[outputs_dimension(param, layouts[param])]
+        outputs = param.shape[Layout.from_fields(layouts[param]).output_dim(param.shape)]
         for key, request in requests.items():
             if key in runs:
                 sizes = _sizes(key, request, name, outputs)

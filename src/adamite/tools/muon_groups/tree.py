@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from adamite._torch import WRAPPED_MODULE_NAMES
+
 TRANSPOSED_CONVOLUTIONS = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, *TRANSPOSED_CONVOLUTIONS
 # Under these names PEFT's adapters and torch's wrappers keep the module that they wrap.
 _ADAPTED_NAMES = "base_layer", "original_module", "token_adapter"
-_TORCH_WRAPPED_NAMES = "_checkpoint_wrapped_module", "_orig_mod"
-WRAPPED_NAMES = *_ADAPTED_NAMES, *_TORCH_WRAPPED_NAMES
+WRAPPED_NAMES = *_ADAPTED_NAMES, *WRAPPED_MODULE_NAMES
 
 
 @dataclass(eq=False, repr=False)
@@ -107,7 +108,7 @@ def _unwrapped(module: nn.Module) -> tuple[nn.Module, list[tuple[str, nn.Module]
     while True:
         children = dict(module.named_children())
         # An ordinary model may call one of its layers `base_layer` too.
-        names = WRAPPED_NAMES if hasattr(type(module), "adapter_layer_names") else _TORCH_WRAPPED_NAMES
+        names = WRAPPED_NAMES if hasattr(type(module), "adapter_layer_names") else WRAPPED_MODULE_NAMES
         if (name := next((name for name in names if name in children), None)) is None:
             return module, adapters
         module = children.pop(name)

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
+from adamite.maths.layouts import Layout
 from adamite.tools.muon_groups.tree import CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, Node, size_of
 
 # The fields of a `Layout` that differ from its defaults.
@@ -39,11 +40,6 @@ def matrix_layouts(root: Node) -> dict[Tensor, Fields]:
     return layouts
 
 
-def outputs_dimension(param: Tensor, layout: Fields) -> int:
-    """Return the index of the dimension that holds a weight's outputs."""
-    return int(layout.get("outputs", 1 if _is_batched(param, layout) else 0))
-
-
 def input_layers(root: Node) -> Iterator[Node]:
     """Yield the convolutions and the patch embeddings that read the model's input."""
     previous_outputs, is_first = 0, True
@@ -63,10 +59,6 @@ def input_layers(root: Node) -> Iterator[Node]:
 
 def _parameters_of(nodes: list[Node]) -> Iterator[Tensor]:
     return (param for node in nodes for param in node.outer.parameters())
-
-
-def _is_batched(param: Tensor, layout: Fields) -> bool:
-    return param.dim() == 3 and "batched" not in layout
 
 
 def _is_embedding(node: Node) -> bool:
@@ -171,7 +163,8 @@ def _routers(root: Node, layouts: dict[Tensor, Fields]) -> Iterator[Tensor]:
 
     def expert_counts(node: Node) -> set[int]:
         """Return the sizes of the stacks and lists of experts that a node is or owns."""
-        counts = {x.shape[0] for _, x in node.weights if x in layouts and _is_batched(x, layouts[x])}
+        matrices = [x for _, x in node.weights if x in layouts]
+        counts = {x.shape[0] for x in matrices if Layout.from_fields(layouts[x]).is_batch(x.shape)}
         is_list = isinstance(node.module, nn.ModuleList | nn.ModuleDict) and _is_named_for_experts(node)
         return counts | {len(node.children)} if is_list else counts
 
