@@ -136,11 +136,12 @@ def constructor_arguments(kind: type[Optimizer]) -> set[str]:
     return set(inspect.signature(kind.__init__).parameters)
 
 
-def has_torch_step(kind: type[torch.optim.Optimizer], base: type[torch.optim.Optimizer]) -> bool:
-    """Tell whether `kind` inherits the step of torch's class `base`, with no wrappers but torch's own."""
+def inherits_step(kind: type[torch.optim.Optimizer], base: type[torch.optim.Optimizer]) -> bool:
+    """Tell whether `kind` inherits the step of `base`, with no wrappers but torch's and its package's."""
+    packages = "torch.", base.__module__.partition(".")[0] + "."
 
     def is_foreign(function: Any) -> bool:
-        return not getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
+        return not getattr(function, "__globals__", {}).get("__name__", "").startswith(packages)
 
     def is_inherited(name: str) -> bool:
         actual, inherited = (inspect.unwrap(getattr(cls, name), stop=is_foreign) for cls in (kind, base))
