@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from helpers import environment, python_command
-from internals import launcher
+from internals import launcher, patching, sitecustomize
 
 from adamite.optimizers.arguments import OwnOptions
 
@@ -150,6 +150,31 @@ def test_the_flags_reach_a_shells_python_and_what_that_spawns(start, tmp_path):
     assert spawned.items() >= (shared | {"ema_decay": "0.5"}).items()
     assert patched_again.items() >= (shared | {"ema_decay": "0.25"}).items()
     assert err.count("adamite: replaced torch.optim.AdamW") == 2 and NOTHING not in err
+
+
+def test_a_nested_launcher_adds_its_flags_and_a_package_may_be_the_first_to_import_torch(start, tmp_path):
+    file = script(
+        tmp_path,
+        """
+        from lion_pytorch import Lion  # torch is imported while this class's module is half done.
+        import sys, torch, adamite
+
+        for kind in (Lion, adamite.AdamW):
+            print(kind([torch.ones(2, requires_grad=True)]).defaults["ema_decay"])
+        print(*{"bitsandbytes", "lightning", "schedulefree", "transformers"} & sys.modules.keys())
+        """,
+    )
+    inner = python_command("-m", "adamite", "run", "--master-weights", sys.executable, file)
+    out, err = start("--ema-decay", "0.5", *inner).communicate()
+    assert out == "0.5\n0.5\n\n"
+    assert [line.partition(";")[0] for line in err.splitlines()] == [
+        f"adamite: {what}, with master_weights=True, ema_decay=0.5"
+        for what in ("replaced lion_pytorch.lion_pytorch.Lion by adamite.Lion", "built adamite.AdamW")
+    ]
+
+
+def test_the_patch_waits_for_every_module_that_it_looks_into():
+    assert set(sitecustomize.NEEDED_WHOLE) == {"torch", "adamite", *patching.HOOKED_MODULES}
 
 
 def test_an_interpreter_without_adamite_says_so_once_and_runs(start, tmp_path):

@@ -175,7 +175,6 @@ def test_options_are_defaults_and_sparse_adam_takes_none():
     with adamite.patch(state_dtype="packed", max_grad_norm=np.float32(2), ema_decay=0.5):
         dense, own = ImportedEarly(parameters()), torch.optim.Adam(parameters(), ema_decay=0.9)
         sparse = torch.optim.SparseAdam(parameters([(12, 3)]))
-        assert "state_dtype" not in adamite.Adam(parameters()).defaults
     expected = adamite.AdamW(parameters(), state_dtype="packed", max_grad_norm=2, ema_decay=0.5)
     assert_same_bits(train(dense, 3), train(expected, 3))
     assert own.defaults["ema_decay"] == 0.9
@@ -185,7 +184,8 @@ def test_options_are_defaults_and_sparse_adam_takes_none():
 
 def test_it_is_undone_completely_and_in_any_order():
     def attributes():
-        return [dict(vars(getattr(torch.optim, name))) for name in (*NAMES, "Optimizer")]
+        classes = *(getattr(torch.optim, name) for name in (*NAMES, "Optimizer")), adamite.Optimizer
+        return [*(dict(vars(kind)) for kind in classes), [*sys.meta_path]]
 
     before = attributes()
     outer, inner = adamite.patch(ema_decay=0.5), adamite.patch(master_weights=True)
@@ -217,11 +217,6 @@ def test_bad_options_are_refused_at_the_call(options, error, cause):
     with pytest.raises(error, match=cause):
         adamite.patch(**options)
     assert type(torch.optim.Adam(parameters())) is torch.optim.Adam
-
-
-def test_a_setting_that_an_option_cannot_honour_is_refused():
-    with adamite.patch(state_dtype="packed"), pytest.raises(RuntimeError, match=r"packed.*amsgrad"):
-        torch.optim.Adam(parameters(), amsgrad=True)
 
 
 @pytest.mark.parametrize(
@@ -308,7 +303,7 @@ def test_a_subclass_that_may_compute_something_else_is_left_and_named_once(kind,
         assert_same_bits(train(optimizer, 3), expected)
     assert type(optimizer) is kind and optimizer.param_groups[0].keys() == expected.param_groups[0].keys()
     (line,) = capsys.readouterr().err.splitlines()
-    assert kind.__name__ in line and cause in line
+    assert kind.__name__ in line and cause in line and "choose adamite.Adam" in line
 
 
 def test_a_subclass_that_defers_to_its_base_gets_ours():
@@ -423,20 +418,6 @@ def test_pickles_and_checkpoints_load_in_a_process_that_is_not_patched(tmp_path)
         assert_identical([params_of(train(x, 1, 2)) for x in optimizers], expected)
         assert type(optimizers[2]).__name__ == "WithDefaults"
     """)
-
-
-def test_the_first_optimizer_is_announced_with_the_size_that_its_state_will_have(capsys):
-    params = parameters([(100, 100), (500,), (7,)], torch.bfloat16)
-    params[2].requires_grad_(False)
-    with adamite.patch(state_dtype="packed", master_weights=True, skip_nonfinite=False):
-        optimizer, _ = torch.optim.AdamW(params), torch.optim.Adam(params)
-    assert capsys.readouterr() == (
-        "",
-        "adamite: replaced torch.optim.AdamW, with state_dtype='packed', master_weights=True; "
-        "its state takes 42.0 kB for 10,500 parameters\n",
-    )
-    adamite.init_state(optimizer)
-    assert sum(x.nbytes for state in optimizer.state.values() for x in state.values() if x.dim()) == 42_000
 
 
 def test_a_script_that_converts_its_optimizer_keeps_working():

@@ -17,6 +17,8 @@ _PLACES = {
     "distribute_like": "adamite.engine.shards:distribute_like",
     "run": "adamite.engine.run",
     "launcher": "adamite.integrations.launcher",
+    "patching": "adamite.integrations.patching",
+    "sitecustomize": "adamite.integrations.startup.sitecustomize",
     "Batch": "adamite.kernels.batch:Batch",
     "Options": "adamite.kernels.batch:Options",
     "compiler": "adamite.kernels.cpu.compiler",

@@ -141,7 +141,7 @@ def wrap_method(owner: object, method: str, wrapper: Any, trainer: object) -> An
     If another callback of the same class has wrapped it, replace that wrapper and return that callback.
     """
     current, earlier = getattr(owner, method), None
-    if isinstance(current, partial) and getattr(current.func, "__func__", None) is wrapper.__func__:
+    if isinstance(current, partial) and getattr(current.func, "__code__", None) is wrapper.__code__:
         earlier, current = getattr(current.func, "__self__", None), current.args[1]
     setattr(owner, method, partial(wrapper, trainer, current))
     return earlier

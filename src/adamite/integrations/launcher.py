@@ -16,8 +16,9 @@ import tempfile
 from pathlib import Path
 from typing import Any, NoReturn
 
-from adamite.integrations import affinity, patching, watcher
-from adamite.optimizers.arguments import OPTIONS, Option, UpdateOptions
+from adamite.integrations import affinity, given_options, patching, watcher
+from adamite.integrations.report import NOTICE_VARIABLE
+from adamite.optimizers.arguments import OPTIONS, Option
 
 
 def _flag_arguments(option: Option) -> dict[str, Any]:
@@ -29,16 +30,10 @@ def _flag_arguments(option: Option) -> dict[str, Any]:
     return {"action": argparse.BooleanOptionalAction, "help": option.help}
 
 
-# Each option of `patch` has a flag. The help opens with `state_dtype`, ends with `backend`, and otherwise
-# follows `UpdateOptions`.
-_HELP_ORDER = sorted(
-    UpdateOptions.__annotations__, key=lambda key: {"state_dtype": -1, "backend": 1}.get(key, 0)
-)
-FLAGS = {key: _flag_arguments(OPTIONS[key]) for key in _HELP_ORDER}
+FLAGS = {key: _flag_arguments(OPTIONS[key]) for key in given_options.KEYS}
 _NOTICE = (
-    "adamite: nothing was replaced, because the command built none of torch.optim's Adam, AdamW, NAdam, "
-    "RAdam, SparseAdam or Muon in a way that Adamite can replace. Check which optimizer its settings choose, "
-    "and that it keeps PYTHONPATH\n"
+    "adamite: nothing was replaced, because the command built no optimizer that Adamite can replace. "
+    "Check which optimizer its settings choose, and that it keeps PYTHONPATH\n"
 )
 
 
@@ -49,8 +44,9 @@ def main() -> NoReturn:
         "run",
         help="run a command with Adamite's optimizers in place of torch's",
         usage="adamite run [options] COMMAND ...",
-        description="Run a command so that torch.optim's Adam, AdamW, NAdam, RAdam, SparseAdam and Muon "
-        "build Adamite's, in every Python process that it starts. The options hold for all but SparseAdam.",
+        description="Run a command so that the optimizers of torch.optim, and those of other packages that "
+        "compute the same, become Adamite's in every Python process that it starts. Each option goes to "
+        "every optimizer that can take it.",
         epilog="example: adamite run --state-dtype packed torchrun --nproc-per-node 2 train.py",
         allow_abbrev=False,
     )
@@ -79,23 +75,22 @@ def main() -> NoReturn:
 
 def _exec_command(command: list[str], options: dict[str, Any]) -> NoReturn:
     """Put the options into the environment, and replace this process with the command."""
-    # The first process to replace an optimizer deletes this file. If it is left at the end, it is printed.
-    with tempfile.NamedTemporaryFile("w", prefix="adamite-run-", delete=False) as notice:
-        notice.write(_NOTICE)
     _prepend("PYTHONPATH", str(Path(__file__).with_name("startup")))
-    _prepend(patching.NOTICES_VARIABLE, notice.name)
-    os.environ |= {patching.OPTIONS_VARIABLE: json.dumps(options), "ADAMITE_RUN_PID": str(os.getpid())}
+    os.environ[patching.OPTIONS_VARIABLE] = json.dumps(options)
+    # An outer `adamite run` has left a notice already, and speaks for all of its command.
+    notice = None if NOTICE_VARIABLE in os.environ else _leave_notice()
 
-    if (
-        sys.platform == "win32"
-    ):  # Windows has no real `exec`, and sends Ctrl-C to all of a console's processes.
+    # Windows has no real `exec`, and sends Ctrl-C to all of a console's processes.
+    if sys.platform == "win32":
         signal.signal(signal.SIGINT, lambda *_: None)
         status = subprocess.call([shutil.which(command[0]), *command[1:]])
-        watcher.show(notice.name)
+        if notice:
+            watcher.show(notice)
         sys.exit(status)
 
     affinity.restore()
-    watcher.start(notice.name)
+    if notice:
+        watcher.start(notice)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
@@ -103,9 +98,18 @@ def _exec_command(command: list[str], options: dict[str, Any]) -> NoReturn:
     except OSError as error:
         if error.errno == errno.ENOEXEC:  # Run a script without a shebang line as a shell would.
             os.execvp("sh", ["sh", shutil.which(command[0]) or command[0], *command[1:]])
-        os.unlink(notice.name)
+        if notice:
+            os.unlink(notice)
         print(f"adamite run: {command[0]}: {error.strerror}", file=sys.stderr)
         sys.exit(126)
+
+
+def _leave_notice() -> str:
+    """Write the file that the first optimizer deletes. If it is left at the end, it is printed."""
+    with tempfile.NamedTemporaryFile("w", prefix="adamite-run-", delete=False) as notice:
+        notice.write(_NOTICE)
+    os.environ |= {NOTICE_VARIABLE: notice.name, "ADAMITE_RUN_PID": str(os.getpid())}
+    return notice.name
 
 
 def _prepend(variable: str, path: str) -> None:

@@ -1,12 +1,17 @@
-"""Callbacks for Lightning's `Trainer`."""
+"""What the callbacks for Lightning do.
+
+Lightning comes as `lightning.pytorch` and as `pytorch_lightning`, each with a `Callback` of its own. So this
+module imports neither, and its classes are mixed with the `Callback` that is needed.
+"""
+
+from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from adamite.engine import shards
@@ -15,16 +20,18 @@ from adamite.integrations.callbacks import EMA, FLOAT32
 from adamite.tools.ema import ema_weights, swapped_in
 from adamite.tools.owners import ParamOwners, Readers, abbreviate
 
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
 # An export gets this prefix if the module or another callback has already taken its key in the checkpoint.
 _KEY_PREFIX = "adamite_"
 
 
-class EMACallback(Callback, callbacks.EMASwapper):
-    """Validate, test and predict with the EMA that an optimizer's `ema_decay` keeps.
+class EMAHooks(callbacks.EMASwapper):
+    """The methods of `EMACallback`."""
 
-    Every checkpoint gets two more state dicts: the EMA as `"ema"`, and the weights with their masters'
-    extra bits as `"float32"`. Its `"state_dict"` has the real weights, whenever it is saved.
-    """
+    # The state dicts that each checkpoint gets.
+    _exported: tuple[str, ...] = (EMA, FLOAT32)
 
     def __init__(self) -> None:
         self._is_fitting = False
@@ -35,8 +42,8 @@ class EMACallback(Callback, callbacks.EMASwapper):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # Lightning has no event before a save, and tells callbacks nothing of files without optimizers.
-        earlier = callbacks.wrap_method(trainer, "save_checkpoint", self._save_real_weights, trainer)
-        callbacks.wrap_method(trainer.strategy, "save_checkpoint", self._save_with_exports, trainer)
+        callbacks.wrap_method(trainer, "save_checkpoint", self._save_real_weights, trainer)
+        earlier = callbacks.wrap_method(trainer.strategy, "save_checkpoint", self._save_with_exports, trainer)
         callbacks.wrap_method(trainer.strategy, "load_model_state_dict", self._load_with_exports, trainer)
         # `configure_callbacks` makes a new callback for each run of a trainer, so take over the last one's.
         self._fingerprint, self._loaded = (earlier._fingerprint, earlier._loaded) if earlier else (None, {})
@@ -81,7 +88,7 @@ class EMACallback(Callback, callbacks.EMASwapper):
     on_validation_end = on_test_end = on_predict_end = _on_evaluation_end
 
     def _ema_block(self, trainer: Trainer) -> AbstractContextManager[None] | None:
-        if not self._has_ema(trainer, "they are evaluated as they are"):
+        if EMA not in self._exported or not self._has_ema(trainer, "they are evaluated as they are"):
             return None
         if self._loaded:
             return self._loaded_ema_block(trainer.lightning_module)
@@ -111,8 +118,9 @@ class EMACallback(Callback, callbacks.EMASwapper):
     def _save_with_exports(
         self, trainer: Trainer, save: Callable[..., None], checkpoint: Any, *args: Any, **kwargs: Any
     ) -> None:
-        if self._has_ema(trainer, "the checkpoint gets none"):
-            for name, weights in (self._loaded or _exports(trainer, checkpoint.get("state_dict"))).items():
+        if self._exported and self._has_ema(trainer, "the checkpoint gets none"):
+            exports = self._loaded or _exports(trainer, self._exported, checkpoint.get("state_dict"))
+            for name, weights in exports.items():
                 checkpoint[_KEY_PREFIX + name if name in checkpoint else name] = weights
         save(checkpoint, *args, **kwargs)
 
@@ -125,16 +133,12 @@ class EMACallback(Callback, callbacks.EMASwapper):
                 name: checkpoint.get(_KEY_PREFIX + name, checkpoint.get(name)) for name in (EMA, FLOAT32)
             }
             self._loaded = {name: weights for name, weights in saved.items() if isinstance(weights, Mapping)}
-            self._fingerprint = (
-                callbacks.fingerprint(trainer.lightning_module) if EMA in self._loaded else None
-            )
+            is_complete = self._loaded.keys() & self._exported[:1]
+            self._fingerprint = callbacks.fingerprint(trainer.lightning_module) if is_complete else None
 
 
-class ScheduleFreeCallback(Callback):
-    """Call `train()` and `eval()` of an `AdamWScheduleFree`, which Lightning does not.
-
-    Validation, every checkpoint and the model after `fit` then have the weights that are meant for use.
-    """
+class ScheduleFreeHooks:
+    """The methods of `ScheduleFreeCallback`."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         callbacks.wrap_method(trainer, "save_checkpoint", self._save_in_eval_mode, trainer)
@@ -147,11 +151,11 @@ class ScheduleFreeCallback(Callback):
         for optimizer in callbacks.schedule_free_optimizers(trainer.optimizers):
             optimizer.train()
 
-    def _switch_to_eval(self, trainer: Trainer, *args: Any) -> None:
+    def _switch_to_eval(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         for optimizer in callbacks.schedule_free_optimizers(trainer.optimizers):
             optimizer.eval()
 
-    on_validation_start = on_train_end = on_exception = _switch_to_eval  # type: ignore[assignment]
+    on_validation_start = on_train_end = on_exception = _switch_to_eval
 
     def _save_in_eval_mode(
         self, trainer: Trainer, save: Callable[..., None], *args: Any, **kwargs: Any
@@ -179,14 +183,17 @@ def _owners(trainer: Trainer) -> ParamOwners:
     return owners
 
 
-def _exports(trainer: Trainer, saved: Mapping[str, Any] | None) -> dict[str, Mapping[str, Tensor]]:
-    """Return the full `EMA` and `FLOAT32` state dicts, for a checkpoint whose own state dict is `saved`."""
-    module, owners = trainer.lightning_module, _owners(trainer)
+def _exports(
+    trainer: Trainer, names: tuple[str, ...], saved: Mapping[str, Any] | None
+) -> dict[str, Mapping[str, Tensor]]:
+    """Return the full state dicts of these names, for a checkpoint whose own state dict is `saved`."""
+    module = trainer.lightning_module
+    owners = callbacks.checked_owners(module, trainer.optimizers, "EMACallback")
     # The module may have taken its frozen weights out of the file.
     frozen = {key for key, param in module.named_parameters() if not param.requires_grad}
     left_out = frozen.difference(saved or frozen)
     exports: dict[str, Mapping[str, Tensor]] = {}
-    for name in (EMA, FLOAT32):
+    for name in names:
         with callbacks.substitute_in_state_dict(name, module, owners):
             values = module.state_dict()
         exports[name] = {

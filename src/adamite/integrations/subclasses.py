@@ -1,11 +1,12 @@
-"""How the patch treats other people's subclasses of torch's optimizers.
+"""The classes that the patch derives, for subclasses and for the classes of other packages.
 
-`combined` derives a class from such a subclass and from Adamite's class. `find_obstacle` first looks through
-the subclass's bytecode for anything that would then behave differently. If there is any, the patch leaves the
+`combined` derives a class from the script's and from Adamite's. `find_obstacle` first looks through a
+subclass's bytecode for anything that would then behave differently. If there is any, the patch leaves the
 subclass alone.
 """
 
 import dis
+import sys
 from abc import ABCMeta
 from collections.abc import Iterator
 from functools import cache, cached_property, partialmethod
@@ -18,8 +19,8 @@ from torch.optim import Optimizer
 
 from adamite import _torch
 from adamite.maths import bytecode
-from adamite.optimizers.arguments import NOT_PER_GROUP
-from adamite.tools.from_torch import TORCH_COUNTERPARTS
+from adamite.optimizers.arguments import NOT_PER_GROUP, OPTIONS, PATHS_ARE_HINTS
+from adamite.tools.counterparts import THIRD_PARTY_COUNTERPARTS, TORCH_COUNTERPARTS, third_party_counterpart
 
 # Attributes of Adamite's that a subclass may also define, for its own training loop.
 _SHARED_NAMES = *NOT_PER_GROUP, "grad_norm", "skipped_steps"
@@ -27,50 +28,58 @@ _SHARED_NAMES = *NOT_PER_GROUP, "grad_norm", "skipped_steps"
 _REPLACED_METHODS = "step", "add_param_group", "state_dict", "load_state_dict", "__getstate__", "__setstate__"
 
 
-def find_obstacle(kind: type[Optimizer], torch_class: type[Optimizer]) -> str | None:
-    """Return the reason why `kind` might compute something else on top of Adamite's class, or None."""
-    if not _torch.has_torch_step(kind, torch_class):
+def find_obstacle(kind: type[Optimizer], replaced: type[Optimizer], adamite_class: type) -> str | None:
+    """Say why `kind` might compute something else with `adamite_class` in place of its base `replaced`."""
+    if not _torch.inherits_step(kind, replaced):
         return "it has its own step"
-    # Adamite's classes do not call `super()`, so they would skip a base that comes after torch's.
-    later_bases = kind.__mro__[kind.__mro__.index(torch_class) :]
-    if skipped := [base.__name__ for base in later_bases if base not in torch_class.__mro__]:
-        return f"its base {skipped[0]} comes after {torch_class.__name__}"
+    # Adamite's classes do not call `super()`, so they would skip a base that comes after the replaced one.
+    later_bases = kind.__mro__[kind.__mro__.index(replaced) :]
+    if skipped := [base.__name__ for base in later_bases if base not in replaced.__mro__]:
+        return f"its base {skipped[0]} comes after {replaced.__name__}"
     if type(kind) not in (type, ABCMeta):
         return f"its metaclass {type(kind).__name__} would see the class that the patch derives from it"
     reasons = (
-        _obstacle_in(base, TORCH_COUNTERPARTS[torch_class])
-        for base in kind.__mro__
-        if base not in torch_class.__mro__
+        _obstacle_in(base, replaced, adamite_class) for base in kind.__mro__ if base not in replaced.__mro__
     )
     return next(filter(None, reasons), None)
 
 
-def _obstacle_in(base: type, adamite_class: type) -> str | None:
-    """Look for an obstacle in one class, which is the subclass or one of its bases other than torch's."""
+def _obstacle_in(base: type, replaced: type, adamite_class: type) -> str | None:
+    """Look for an obstacle in one class, which is the subclass or a base of it that `replaced` lacks."""
     if "__init_subclass__" in vars(base):
         return "its __init_subclass__ would see the class that the patch derives from it"
-    if clashes := _names_set_by(base) & _reserved_names(adamite_class):
+    if clashes := _names_set_by(base) & _reserved_names(adamite_class).difference(dir(replaced)):
         return f"it has its own {min(clashes)}, a name that Adamite's class needs"
+    if clashes := _names_set_by(base) & _bypassed_names(replaced, adamite_class):
+        return (
+            f"it has its own {min(clashes)}, which Adamite's class would not use as {replaced.__name__} does"
+        )
     for name, member in vars(base).items():
-        calls = [call for function in _functions(member) for call in _base_calls(function)]
+        calls = [call for function in _functions(member) for call in _base_calls(function, replaced)]
         if name in ("load_state_dict", "__getstate__", "__setstate__") and "super()" not in calls:
             return f"its {name} does not call super()"
         # `__init__` has made that call by the time the object's class changes.
         if "super(own class)" in calls and name != "__init__":
             return f"its {name} passes the object's own class to super()"
         if called := next((method for method in _REPLACED_METHODS if method in calls), None):
-            return f"its {name} calls torch's {called} by name"
+            return f"its {name} calls {_package_of(replaced)}'s {called} by name"
     return None
 
 
-def _base_calls(function: FunctionType) -> Iterator[str]:
+def _package_of(member: Any) -> str:
+    return str(member.__module__).partition(".")[0]
+
+
+def _base_calls(function: FunctionType, replaced: type) -> Iterator[str]:
     """Yield the ways in which a function reaches its base classes.
 
     These are "super()", "super(own class)" as in `super(type(self), self)`, and the name of each of
-    `_REPLACED_METHODS` that it takes directly from a class of torch's.
+    `_REPLACED_METHODS` that it takes directly from a class of torch's or of `replaced`'s package.
     """
     cells = zip(function.__code__.co_freevars, function.__closure__ or ())
     scope = function.__globals__ | {name: bytecode.cell_contents(cell) for name, cell in cells}
+    classes = vars(torch.optim) | {base.__name__: base for base in replaced.__mro__}
+    packages = "torch", _package_of(replaced)
     for code in bytecode.codes(function.__code__):
         instructions = (
             instruction
@@ -84,9 +93,9 @@ def _base_calls(function: FunctionType) -> Iterator[str]:
                     yield "super(own class)"
             elif second.opname in ("LOAD_ATTR", "LOAD_METHOD") and second.argval in _REPLACED_METHODS:
                 # An attribute, as in `torch.optim.AdamW`, is known by its name alone.
-                owner = (vars(torch.optim) if first.opname == "LOAD_ATTR" else scope).get(str(first.argval))
+                owner = (classes if first.opname == "LOAD_ATTR" else scope).get(str(first.argval))
                 is_optimizer = isinstance(owner, type) and issubclass(owner, Optimizer)
-                if is_optimizer and getattr(owner, second.argval).__module__.startswith("torch."):
+                if is_optimizer and _package_of(getattr(owner, second.argval)) in packages:
                     yield second.argval
 
 
@@ -131,6 +140,18 @@ def _reserved_names(adamite_class: type) -> set[str]:
     return {name for name in added if not name.startswith("__") and name not in _SHARED_NAMES}
 
 
+@cache
+def _bypassed_names(replaced: type, adamite_class: type) -> set[str]:
+    """Return the attributes through which a subclass could change the step of another package's class.
+
+    `add_param_group` is among them, because both that class's constructor and Adamite's call it.
+    """
+    if not (bases := [base for base in replaced.__mro__ if base not in adamite_class.__mro__]):
+        return set()
+    names = {name for base in bases for name in _names_set_by(base) if not name.startswith("__")}
+    return names - {"step", "state_dict", "load_state_dict", "train", "eval"} | {"add_param_group"}
+
+
 class _SharedAttribute:
     """A descriptor that is Adamite's property until a method of the subclass assigns the attribute."""
 
@@ -162,13 +183,32 @@ def _has_safeguards(optimizer: Any) -> bool:
     return any(optimizer._unsaved[key] for key in NOT_PER_GROUP)
 
 
+def switch_class(optimizer: Any, adamite_class: Any) -> None:
+    """Give an optimizer the class that stands for its own. Adamite's constructor has to run next."""
+    kind: Any = type(optimizer)
+    optimizer.__class__ = adamite_class if kind in TORCH_COUNTERPARTS else combined(kind, adamite_class)
+    vars(optimizer)["_unsaved"] = {PATHS_ARE_HINTS: True}  # The constructor keeps this mark.
+
+
+def replaced_class(optimizer: Any) -> Any:
+    """Return the class that the script asked for, or None if the patch has not replaced this optimizer."""
+    if PATHS_ARE_HINTS not in vars(optimizer).get("_unsaved", {}):
+        return None
+    namesakes = {ours: theirs for theirs, ours in TORCH_COUNTERPARTS.items()}
+    return namesakes.get(type(optimizer)) or getattr(optimizer, "_replaced_class", None)
+
+
 @cache
 def combined(kind: Any, adamite_class: Any) -> Any:
-    """Return a class that behaves as `kind` would if it had been derived from `adamite_class`."""
-    codes = {code for base in kind.__mro__ if base not in adamite_class.__mro__ for code in _codes_in(base)}
+    """Return a subclass of `kind` in which `adamite_class` comes just before the base that it replaces."""
+    replaced = next(
+        base for base in kind.__mro__ if base in TORCH_COUNTERPARTS or third_party_counterpart(base)
+    )
+    codes = {code for base in kind.__mro__ if base not in replaced.__mro__ for code in _codes_in(base)}
     namespace = {
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
+        "_replaced_class": kind,
         # torch may have copied its own step into `kind`, to wrap it for hooks.
         "step": adamite_class.step,
         **{
@@ -183,9 +223,24 @@ def combined(kind: Any, adamite_class: Any) -> Any:
         names_the_class = reduced[1][:1] == (combined_class,)
         return (blank, (kind, adamite_class), *reduced[2:]) if names_the_class else reduced
 
-    combined_class: Any = type(kind)(
-        kind.__name__, (kind, adamite_class), namespace | {"__reduce_ex__": reduce}
-    )
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        """Serve `type(optimizer)(params, **optimizer.defaults)` with the arguments of the other package."""
+        for key in kwargs.keys() & OPTIONS.keys() - _torch.constructor_arguments(replaced):
+            del kwargs[key]
+        self.__class__ = kind
+        kind.__init__(self, *args, **kwargs)
+
+    def load_state_dict(self: Any, state_dict: dict[str, Any], move_to_device: bool = True) -> None:
+        """Take bitsandbytes' second argument. The state always goes where the step needs it."""
+        adamite_class.load_state_dict(self, state_dict)
+
+    if kind is replaced and _package_of(kind) == "bitsandbytes":
+        namespace["load_state_dict"] = load_state_dict
+    bases: tuple[type, ...] = kind, adamite_class
+    if replaced not in TORCH_COUNTERPARTS:  # Adamite's class does not inherit from it.
+        bases = (adamite_class, kind) if kind is replaced else (kind, combined(replaced, adamite_class))
+        namespace["__init__"] = init
+    combined_class: Any = type(kind)(kind.__name__, bases, namespace | {"__reduce_ex__": reduce})
     return combined_class
 
 
@@ -195,11 +250,15 @@ def blank(kind: Any, adamite_class: Any) -> Any:
 
 
 def without_counterparts(kind: type) -> list[type]:
-    """List the subclasses of `kind`, with those that replace torch's classes left out.
+    """List the subclasses of `kind`, without those of Adamite's that replace a class of an imported package.
 
     This stands in for `__subclasses__`, where LightningCLI looks `AdamW` up by name and refuses to find two.
     """
+    hidden = {*TORCH_COUNTERPARTS.values()} | {
+        ours for path, ours in THIRD_PARTY_COUNTERPARTS.items() if path.rpartition(".")[0] in sys.modules
+    }
     shown: list[type] = []
     for subclass in list[type](type.__subclasses__(kind)):
-        shown += without_counterparts(subclass) if subclass in TORCH_COUNTERPARTS.values() else [subclass]
+        if "_replaced_class" not in vars(subclass):
+            shown += without_counterparts(subclass) if subclass in hidden else [subclass]
     return shown

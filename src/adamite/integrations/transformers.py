@@ -53,8 +53,7 @@ class WeightsCallback(TrainerCallback, callbacks.EMASwapper):
         # Trainer has no event before an evaluation, after one that fails, or for a save on pre-emption.
         trainer: Any = _torch.find_caller(Trainer)
         _owners(trainer)  # This refuses an unsuitable optimizer before any training is lost.
-        fsdp = trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin
-        if fsdp and "FULL_STATE_DICT" not in str(fsdp.state_dict_type):
+        if saves_shards(trainer):
             raise ValueError("WeightsCallback saves whole models, so FSDP needs FULL_STATE_DICT")
         callbacks.wrap_method(trainer, "evaluation_loop", self._evaluate, trainer)
         callbacks.wrap_method(trainer, "save_model", self._save, trainer)
@@ -100,7 +99,7 @@ class WeightsCallback(TrainerCallback, callbacks.EMASwapper):
         return False
 
     def _ema_block(self, trainer: Any) -> AbstractContextManager[None] | None:
-        if self._applies(trainer) and _owners(trainer).has_ema:
+        if self._applies(trainer) and EMA in self._exports(trainer):
             return ema_weights(trainer.optimizer, trainer.model)
         return None
 
@@ -116,14 +115,23 @@ class WeightsCallback(TrainerCallback, callbacks.EMASwapper):
         finally:
             self._swap_out(trainer)
 
+    def _exports(self, trainer: Any) -> tuple[str, ...]:
+        return (FLOAT32, EMA) if _owners(trainer).has_ema else (FLOAT32,)
+
     def _save(
         self, trainer: Any, save: Callable[..., None], output_dir: Any = None, *args: Any, **kwargs: Any
     ) -> None:
         with self._real_weights(trainer):
             if self._applies(trainer):
                 self._switch_to_eval(trainer)
-                _export(trainer, save, Path(output_dir or trainer.args.output_dir, _FOLDER))
+                folder = Path(output_dir or trainer.args.output_dir, _FOLDER)
+                _export(trainer, save, folder, self._exports(trainer))
             save(output_dir, *args, **kwargs)
+
+
+def saves_shards(trainer: Any) -> bool:
+    fsdp = trainer.is_fsdp_enabled and trainer.accelerator.state.fsdp_plugin
+    return bool(fsdp) and "FULL_STATE_DICT" not in str(fsdp.state_dict_type)
 
 
 def _owners(trainer: Any) -> ParamOwners:
@@ -135,10 +143,10 @@ def _versions(model: Module) -> list[tuple[int, int]]:
     return [(id(param), _torch.version(param)) for param in model.parameters()]
 
 
-def _export(trainer: Any, save: Callable[..., None], folder: Path) -> None:
-    """Save the float32 weights and the EMA below `folder`, through Trainer's own `save`."""
+def _export(trainer: Any, save: Callable[..., None], folder: Path, names: tuple[str, ...]) -> None:
+    """Save the sets of weights with these names below `folder`, through Trainer's own `save`."""
     owners, args = _owners(trainer), trainer.args
-    for name in (FLOAT32, EMA) if owners.has_ema else (FLOAT32,):
+    for name in names:
         with callbacks.substitute_in_state_dict(name, trainer.model, owners) as unread:
             substitute_count = len(unread)
             save(str(folder / name), _internal_call=True)  # Without this, it would push to the Hub.
@@ -154,6 +162,7 @@ def _export(trainer: Any, save: Callable[..., None], folder: Path) -> None:
     if args.load_best_model_at_end and lacks_optimizer_file and _torch.is_running(Trainer.train):
         saved = _gather_weight_state(owners.optimizers[0])
         if args.should_save:
+            folder.mkdir(parents=True, exist_ok=True)
             torch.save(saved, folder / _BEST_MODEL_FILE)
 
 

@@ -192,10 +192,14 @@ def _read_quantized(state: State, number: int) -> _Quantized:
     raise ValueError(f"absmax{number} must have one value for each 256 or 2048 elements of state{number}")
 
 
-def prepare_to_convert(optimizer: Any) -> None:
-    """Prepare an optimizer of bitsandbytes for `from_torch`.
+def is_its_optimizer(optimizer: object) -> bool:
+    return any(base.__module__.startswith("bitsandbytes.") for base in type(optimizer).__mro__)
 
-    This refuses the settings that its groups do not show, and waits until its paged state can be read.
+
+def find_hidden_setting(optimizer: Any) -> str | None:
+    """Describe the first setting of an optimizer of bitsandbytes that its groups do not show, if it has one.
+
+    The number of bits does not count, because it only says how the state is stored.
     """
     optimizer.check_overrides()
     groups = optimizer.param_groups
@@ -203,12 +207,20 @@ def prepare_to_convert(optimizer: Any) -> None:
         (group_id, index) for group_id, group in enumerate(groups) for index in range(len(group["params"]))
     ]
     for position, (group_id, index) in enumerate(places):
-        expected = _NEUTRAL_SETTINGS | {
-            key: groups[group_id][key] for key in ("lr", "betas", "eps", "weight_decay")
-        }
+        shown_keys = groups[group_id].keys() & {"lr", "betas", "eps", "weight_decay", *_ADEMAMIX_SETTINGS}
+        expected = _NEUTRAL_SETTINGS | {key: groups[group_id][key] for key in shown_keys}
         for key, value in optimizer.get_config(group_id, index, groups[group_id]).items():
             if key in expected and value is not expected[key] and value != expected[key]:
-                name = describe(groups, position)
-                raise ValueError(f"from_torch() cannot keep bitsandbytes' {key}={value!r} for {name}")
+                return f"{key}={value!r} for {describe(groups, position)}"
+    return None
+
+
+def prepare_to_convert(optimizer: Any) -> None:
+    """Prepare an optimizer of bitsandbytes for `from_torch`.
+
+    This refuses the settings that its groups do not show, and waits until its paged state can be read.
+    """
+    if setting := find_hidden_setting(optimizer):
+        raise ValueError(f"from_torch() cannot keep bitsandbytes' {setting}")
     for device in {param.device for param in optimizer.state if optimizer.is_paged and not param.is_cpu}:
         torch.accelerator.synchronize(device)

@@ -1,49 +1,23 @@
 """`from_torch`, which converts an optimizer that a framework has built into Adamite's.
 
-It builds the counterpart class with the same settings and loads the state into it. `forwarding.py` then
-makes the original forward to the result.
+It builds the class that `counterparts.py` names, with the same settings, and loads the state into it.
+`forwarding.py` then makes the original forward to the result.
 """
 
 import warnings
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain, repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from adamite import _torch
 from adamite.engine.listing import listings, params_in
-from adamite.maths.modifiers import MODIFIERS
 from adamite.maths.tracing.groups import Group
-from adamite.optimizers import ademamix, arguments
-from adamite.optimizers.adam import Adam, AdamW
+from adamite.optimizers import arguments
 from adamite.optimizers.base import Optimizer, innermost
-from adamite.optimizers.lion import Lion
-from adamite.optimizers.muon import Muon
-from adamite.optimizers.muon_layouts import LAYOUTS
-from adamite.optimizers.nadam import NAdam
-from adamite.optimizers.radam import RAdam
-from adamite.optimizers.schedule_free import AdamWScheduleFree
-from adamite.optimizers.sparse_adam import SparseAdam
-from adamite.state import bitsandbytes, group_metadata, keller_jordan
+from adamite.state import group_metadata, keller_jordan
 from adamite.tools import forwarding
-
-# Adamite's class for each of torch's. Only the exact type counts: a subclass may compute something else.
-TORCH_COUNTERPARTS: dict[type, Any] = {
-    getattr(torch.optim, ours.__name__): ours for ours in (Adam, AdamW, NAdam, RAdam, SparseAdam, Muon)
-}
-# The keys are paths, so that these packages need not be imported. A module stands for all of its classes.
-_THIRD_PARTY_COUNTERPARTS: dict[str, Any] = {
-    "bitsandbytes.optim.adam": AdamW,  # Its Adam has decoupled weight decay too.
-    "bitsandbytes.optim.adamw": AdamW,
-    "bitsandbytes.optim.ademamix": ademamix.AdEMAMix,
-    "lion_pytorch.lion_pytorch.Lion": Lion,
-    **{f"{keller_jordan.MODULE}.{name}": Muon for name in keller_jordan.CLASSES},
-    "pytorch_optimizer.optimizer.ademamix.AdEMAMix": ademamix.AdEMAMix,
-    "schedulefree.adamw_schedulefree.AdamWScheduleFree": AdamWScheduleFree,
-    "timm.optim.adamw.AdamWLegacy": AdamW,
-    "timm.optim.lion.Lion": Lion,
-}
+from adamite.tools.counterparts import TORCH_COUNTERPARTS, Recipe, read_recipe, third_party_counterpart
 
 
 def from_torch(optimizer: torch.optim.Optimizer, **options: Any) -> Optimizer:
@@ -70,7 +44,7 @@ def from_torch(optimizer: torch.optim.Optimizer, **options: Any) -> Optimizer:
     """
     original = _unwrap_to_original(optimizer)
     link = forwarding.link_of(original)
-    recipe = _next_recipe(link.recipe, original) if link else _first_recipe(original)
+    recipe = _next_recipe(link.recipe, original) if link else read_recipe(original, _counterpart(original))
     groups = [
         {key: _copy_if_list(options.get(key, value)) for key, value in group.items()}
         for group in recipe.groups
@@ -90,16 +64,6 @@ def from_torch(optimizer: torch.optim.Optimizer, **options: Any) -> Optimizer:
             stacklevel=2,
         )
     return result
-
-
-class _Recipe(NamedTuple):
-    """The class and the arguments from which a conversion builds its result, before the caller's options."""
-
-    kind: Any
-    settings: Group
-    groups: list[Group]
-    # The names of the options that the caller gave, which a later conversion has to take back.
-    options: tuple[str, ...] = ()
 
 
 def _check_convertible(original: torch.optim.Optimizer, options: Group) -> None:
@@ -142,27 +106,7 @@ def _unwrap_to_original(optimizer: Any) -> Any:
     return optimizer
 
 
-def _first_recipe(original: torch.optim.Optimizer) -> _Recipe:
-    """Read the recipe from an optimizer that has not been converted before."""
-    kind = _counterpart(original)
-    defaults, groups = original.defaults, original.param_groups
-    accepted_keys = {*_torch.constructor_arguments(kind), *MODIFIERS, "maximize", "capturable"}
-    if isinstance(original, Optimizer):  # `patch` has built it, so its `foreach` and `fused` are only hints.
-        hints = dict.fromkeys(defaults.keys() & {"foreach", "fused"})
-        defaults, groups = original._unsaved | defaults | hints, [group | hints for group in groups]
-        accepted_keys |= arguments.OwnOptions.__optional_keys__
-    elif type(original) not in TORCH_COUNTERPARTS:
-        defaults, *groups = _third_party_groups(original)
-    elif kind is Muon:  # If its groups are from `muon_groups`, torch's class has ignored this key.
-        groups = [{key: value for key, value in group.items() if key != LAYOUTS} for group in groups]
-    settings = {key: value for key, value in defaults.items() if key in accepted_keys}
-    if isinstance(settings.get("lr"), torch.Tensor):  # A scheduler may have written into it.
-        initial_lrs = (group.get("initial_lr") for group in groups if group["lr"] is settings["lr"])
-        settings["lr"] = next((lr for lr in initial_lrs if lr is not None), settings["lr"])
-    return _Recipe(kind, settings, groups)
-
-
-def _next_recipe(last: _Recipe, original: torch.optim.Optimizer) -> _Recipe:
+def _next_recipe(last: Recipe, original: torch.optim.Optimizer) -> Recipe:
     """Make the recipe for converting again: the last result's current groups, without the last options."""
     groups = [
         {key: value for key, value in current_group.items() if key not in last.options}
@@ -171,13 +115,13 @@ def _next_recipe(last: _Recipe, original: torch.optim.Optimizer) -> _Recipe:
             innermost(original).param_groups, chain(last.groups, repeat({}))
         )
     ]
-    return _Recipe(last.kind, last.settings, groups)
+    return Recipe(last.kind, last.settings, groups)
 
 
 def _counterpart(optimizer: object) -> Any:
     """Return Adamite's class that computes what `optimizer` does, or raise TypeError."""
     kind = type(optimizer)
-    if counterpart := _third_party_counterpart(kind):
+    if counterpart := third_party_counterpart(kind):
         return counterpart
     if isinstance(optimizer, Optimizer):
         # Under `patch`, a script that builds torch's class in order to convert it already gets Adamite's.
@@ -206,26 +150,3 @@ def _keeping_dtypes(original: torch.optim.Optimizer) -> AbstractContextManager[o
 
 def _copy_if_list(value: Any) -> Any:
     return list(value) if type(value) is list else value
-
-
-def _third_party_counterpart(kind: type) -> Any:
-    """Return Adamite's class for a class of another package, or None if there is none."""
-    path = f"{kind.__module__}.{kind.__qualname__}"
-    return _THIRD_PARTY_COUNTERPARTS.get(path, _THIRD_PARTY_COUNTERPARTS.get(kind.__module__))
-
-
-def _third_party_groups(optimizer: Any) -> list[Group]:
-    """Translate another package's defaults and groups, in that order, with the settings in its attributes."""
-    kind, groups = _third_party_counterpart(type(optimizer)), [optimizer.defaults, *optimizer.param_groups]
-    # In those packages `foreach` chooses the quickest path. In Adamite it would choose a slow one.
-    groups = [{key: value for key, value in group.items() if key != "foreach"} for group in groups]
-    if type(optimizer).__module__.startswith("bitsandbytes."):
-        bitsandbytes.prepare_to_convert(optimizer)
-        return [bitsandbytes.as_torch_group(group, []) for group in groups] if kind is AdamW else groups
-    if kind is Muon:
-        return keller_jordan.as_our_groups(optimizer)
-    if kind is ademamix.AdEMAMix:
-        return [group | ademamix.renamed(group) | {"maximize": optimizer.maximize} for group in groups]
-    if getattr(optimizer, "decoupled_wd", False):  # lion-pytorch then divides the decay by its first rate.
-        return [group | {"weight_decay": group["weight_decay"] / groups[0]["lr"]} for group in groups]
-    return groups

@@ -16,15 +16,29 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+# The patch looks into these modules. Each may be the first to import torch, and is then only half done.
+NEEDED_WHOLE = (
+    "torch",
+    "adamite",
+    "bitsandbytes.optim",
+    "lion_pytorch.lion_pytorch",
+    "schedulefree.adamw_schedulefree",
+    "transformers.optimization",
+    "transformers.trainer_callback",
+    "lightning.pytorch.strategies.strategy",
+    "pytorch_lightning.strategies.strategy",
+    "deepspeed.runtime.engine",
+)
+
 
 class PatchAfterImport:
-    """An import hook that applies the patch once neither torch nor Adamite is half imported."""
+    """An import hook that applies the patch once torch is imported and none of those is half imported."""
 
     def __init__(self) -> None:
         self.imports_in_progress = 0
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in ("torch", "adamite"):
+        if name not in NEEDED_WHOLE:
             return None
         later_finders = [
             finder
@@ -41,7 +55,7 @@ class PatchAfterImport:
                     execute(module)
                 finally:
                     self.imports_in_progress -= 1
-                if not self.imports_in_progress and self in sys.meta_path:
+                if not self.imports_in_progress and "torch" in sys.modules and self in sys.meta_path:
                     sys.meta_path.remove(self)
                     patch()
 
@@ -64,7 +78,7 @@ def patch() -> None:
 def show_notice() -> None:
     """Print the notice at exit. The watcher would be too late for a shell's prompt or a container's end."""
     if os.environ.get("ADAMITE_RUN_PID") == str(os.getpid()):
-        notice = os.environ.get("ADAMITE_RUN_NOTICES", "").split(os.pathsep)[0]
+        notice = os.environ.get("ADAMITE_RUN_NOTICE", "")
         try:
             with open(notice) as file:
                 os.write(2, file.read().encode())
