@@ -10,7 +10,15 @@ import lion_pytorch
 import pytest
 import schedulefree
 import torch
-from helpers import assert_same_bits, parameters, params_of, paths_taken, through_a_file, train
+from helpers import (
+    assert_are_nearest,
+    assert_same_bits,
+    parameters,
+    params_of,
+    paths_taken,
+    through_a_file,
+    train,
+)
 
 import adamite
 
@@ -83,6 +91,17 @@ def test_bitsandbytes_bits_choose_the_format_unless_the_patch_has_one(kind, stat
     assert_same_bits(train(optimizer, 2), train(expected, 2))
     with adamite.patch(state_dtype=torch.bfloat16):
         assert kind(parameters()).param_groups[0]["state_dtype"] == torch.bfloat16
+
+
+def test_an_8_bit_file_is_resumed_with_the_nearest_packed_moments():
+    theirs = train(bnb.optim.AdamW8bit(parameters(SHAPES)), 3)
+    with adamite.patch():
+        resumed = bnb.optim.AdamW8bit(params_of(theirs))
+    resumed.load_state_dict(through_a_file(theirs.state_dict()))
+    decoded = adamite.from_torch(theirs)
+    for param in params_of(resumed):
+        assert_are_nearest(resumed.state[param], decoded.state[param])
+    torch.optim.AdamW(params_of(resumed)).load_state_dict(adamite.torch_state_dict(resumed))
 
 
 class ScalesItsUpdate(lion_pytorch.Lion):

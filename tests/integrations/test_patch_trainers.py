@@ -135,6 +135,16 @@ def test_lightning_saves_and_validates_what_the_options_ask_for(package, tmp_pat
     assert_identical([in_fit, module.evaluated], [weights] * 2)
 
 
+def test_lightning_lets_a_script_validate_and_save_inside_its_own_block_of_the_average(package, tmp_path):
+    with adamite.patch(ema_decay=0.5):
+        trainer, module = fitted(package)
+    with adamite.ema_weights(trainer.optimizers):
+        trainer.validate(module, batches(), verbose=False)
+        trainer.save_checkpoint(tmp_path / "average.ckpt", weights_only=True)
+    saved = torch.load(tmp_path / "average.ckpt")["state_dict"]
+    assert_identical([saved, module.evaluated], [adamite.ema_state_dict(module, trainer.optimizers)] * 2)
+
+
 @pytest.mark.parametrize("options", [{}, {"ema_decay": 0.5}], ids=str)
 def test_lightning_saves_the_average_of_schedule_free(package, tmp_path, options):
     theirs = schedulefree.AdamWScheduleFree((plain := network()).parameters(), lr=0.05)

@@ -121,11 +121,17 @@ def fine_tuned(*flags):
     return {label: list(map(float, re.findall(r"[\d.]+", cells))) for label, cells in rows}
 
 
-def test_the_fine_tuning_example_follows_torch_and_saves_what_it_should():
+def test_the_fine_tuning_example_follows_torch_and_saves_what_it_should(tmp_path):
+    transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(tmp_path)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=96, n_layer=1, n_head=2))
+    model.save_pretrained(tmp_path)
     names = "torch-fused", "adamite", "bfloat16-packed"
-    theirs, ours, small = fine_tuned("--steps", 3, "--float32-matmul", "--only", *names).values()
+    theirs, ours, small = fine_tuned(
+        "--model", tmp_path, "--steps", 3, "--float32-matmul", "--only", *names
+    ).values()
     for before, after, step, iteration, _, _ in (theirs, ours, small):
         assert after < before and 0 < step < iteration
     assert ours[:2] == pytest.approx(theirs[:2], abs=2e-4)
-    # distilgpt2 has 82 million parameters, which take 12 bytes each in a checkpoint, or 4.
-    assert [row[-1] for row in (theirs, ours, small)] == pytest.approx([983, 983, 328], abs=2)
+    # A parameter takes 12 bytes in a checkpoint, or 4. The table rounds to whole megabytes.
+    sizes = [size * model.num_parameters() / 1e6 for size in (12, 12, 4)]
+    assert [row[-1] for row in (theirs, ours, small)] == pytest.approx(sizes, abs=0.6)

@@ -1,6 +1,7 @@
 """Programs that know nothing of Adamite, under `adamite run`."""
 
 import json
+import runpy
 import shlex
 import subprocess
 import sys
@@ -49,37 +50,87 @@ def weights_in(folder):
     return safetensors.torch.load_file(file)
 
 
-def test_trainer_trains_as_with_torch_and_resumes_exactly(run, tmp_path):
-    (said,) = run(
+# Values of Trainer's `optim`, and what the launcher says of each.
+OPTIMS = {
+    "adamw_torch": "torch.optim.AdamW, with no options",
+    "adamw_8bit": "bitsandbytes.optim.adamw.AdamW by adamite.AdamW, with state_dtype='packed'",
+    "adafactor": "transformers.optimization.Adafactor by adamite.compat.transformers.Adafactor, "
+    "with no options",
+    "schedule_free_adamw": "schedulefree.adamw_schedulefree.AdamWScheduleFree by adamite.AdamWScheduleFree, "
+    "with no options",
+    "sgd": "torch.optim.SGD, with no options",
+    "rmsprop": "torch.optim.RMSprop, with no options",
+}
+
+
+def test_trainer_goes_on_from_each_optimizers_own_file_and_resumes_exactly_in_bfloat16(run, tmp_path):
+    expected = {}
+    for optim in OPTIMS:
+        model, rows = language_model()
+        arguments = training_arguments(tmp_path / optim / "theirs", optim=optim)
+        (trainer := transformers.Trainer(model, arguments, train_dataset=rows)).train()
+        trainer.optimizer.eval()  # Without Adamite, Trainer saves schedule-free's other weights.
+        expected[optim] = model.state_dict()
+    said = run(
         # This is `accelerate launch`. Its other commands import timm, which needs torchvision.
-        "python -m accelerate.commands.launch --cpu train.py",
+        f"python -m accelerate.commands.launch --cpu train.py {' '.join(OPTIMS)}",
         """
-        import transformers
+        import sys, torch, transformers
         from trainers import language_model, training_arguments
 
-        for folder, checkpoint in (("whole", None), ("resumed", "whole/checkpoint-3")):
+        def train(optim, folder, dtype, earlier=None):
             model, rows = language_model()
-            transformers.Trainer(model, training_arguments(folder), train_dataset=rows).train(checkpoint)
+            arguments = training_arguments(f"{optim}/{folder}", optim=optim)
+            trainer = transformers.Trainer(model.to(dtype), arguments, train_dataset=rows)
+            trainer.train(earlier and f"{optim}/{earlier}/checkpoint-3")
+
+        for optim in sys.argv[1:]:
+            train(optim, "taken_over", torch.float32, "theirs")
+            train(optim, "whole", torch.bfloat16)
+            train(optim, "resumed", torch.bfloat16, "whole")
         """,
     )
-    assert said.startswith("adamite: replaced torch.optim.AdamW, with no options")
-    ours = weights_in(tmp_path / "whole" / "checkpoint-6")
-    assert_identical(weights_in(tmp_path / "resumed" / "checkpoint-6"), ours)
-    for checkpoint in (None, str(tmp_path / "whole" / "checkpoint-3")):
-        model, rows = language_model()
-        transformers.Trainer(model, training_arguments(tmp_path), train_dataset=rows).train(checkpoint)
-        torch.testing.assert_close(ours, weights_in(tmp_path / "checkpoint-6"))
+    assert [line.partition(";")[0] for line in said] == [
+        f"adamite: replaced {what}" for what in OPTIMS.values() for _ in range(3)
+    ]
+    for optim, weights in expected.items():
+        halfway, taken_over, whole, resumed = (
+            weights_in(tmp_path / optim / folder)
+            for folder in (
+                "theirs/checkpoint-3",
+                *(f"{x}/checkpoint-6" for x in ("taken_over", "whole", "resumed")),
+            )
+        )
+        assert_identical(resumed, whole)
+        weights = {key: weights[key] for key in taken_over}  # A file has tied weights once.
+        if optim == "adamw_8bit":  # Packed moments have few bits, so only the whole movement is compared.
+            assert distance(taken_over, weights) < 0.15 * distance(halfway, weights)
+        else:
+            torch.testing.assert_close(taken_over, weights)
 
 
-def test_trls_command_line_trains_an_adapter_with_packed_moments_and_resumes_exactly(run, tmp_path):
+def distance(weights, others):
+    return sum((weights[key] - others[key]).square().sum() for key in weights).sqrt()
+
+
+def test_trls_command_line_trains_an_adapter_with_packed_moments_and_resumes_exactly(
+    run, tmp_path, monkeypatch
+):
     save_language_model(tmp_path)
     settings = TRAINING | {"bf16": False, "model_name_or_path": "model", "dataset_name": "data"}
     settings |= {"use_peft": True, "lora_r": 2, "lora_dropout": 0.0, "adam_epsilon": 0.001}
     (tmp_path / "sft.yaml").write_text(json.dumps(settings))
-    command = "--state-dtype packed trl sft --config sft.yaml --output_dir"
-    (said,) = run(f"{command} whole")
+    (said,) = run("--state-dtype packed trl sft --config sft.yaml --output_dir whole")
     assert "state_dtype='packed'" in said
-    run(f"{command} resumed --resume_from_checkpoint whole/checkpoint-3")
+
+    # That command runs this module. Here it need not import everything again.
+    arguments = "sft --config sft.yaml --output_dir resumed --resume_from_checkpoint whole/checkpoint-3"
+    monkeypatch.setattr("sys.argv", arguments.split())
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(tmp_path)
+    with adamite.patch(state_dtype="packed"):
+        runpy.run_module("trl.scripts.sft", run_name="__main__")
     assert_identical(weights_in(tmp_path / "resumed"), weights_in(tmp_path / "whole"))
 
     saved = torch.load(tmp_path / "resumed" / "checkpoint-6" / "optimizer.pt")
@@ -88,12 +139,13 @@ def test_trls_command_line_trains_an_adapter_with_packed_moments_and_resumes_exa
     assert saved["param_groups"][0].items() >= expected.items()
 
 
-def test_stable_baselines3_goes_on_from_its_own_file_with_packed_moments(run, tmp_path):
-    (said,) = run(
+def test_stable_baselines3_goes_on_from_its_own_file_and_a2c_learns_as_with_torch(run, tmp_path):
+    of_a2c, said, *_ = run(
         "--state-dtype packed python train.py",
         """
-        from stable_baselines3 import PPO
+        from stable_baselines3 import A2C, PPO
 
+        A2C("MlpPolicy", "CartPole-v1", seed=0).learn(20).save("a2c")
         PPO("MlpPolicy", "CartPole-v1", n_steps=64, seed=0).learn(64).save("first")
         agent = PPO.load("first", PPO("MlpPolicy", "CartPole-v1").env)
         agent.save("loaded")
@@ -101,6 +153,12 @@ def test_stable_baselines3_goes_on_from_its_own_file_with_packed_moments(run, tm
         """,
     )
     assert said.startswith("adamite: replaced torch.optim.Adam, with state_dtype='packed'")
+    assert of_a2c.startswith("adamite: replaced torch.optim.RMSprop, with no options")
+    assert "It cannot take state_dtype" in of_a2c
+    ours = stable_baselines3.A2C.load(tmp_path / "a2c").policy
+    theirs = stable_baselines3.A2C("MlpPolicy", "CartPole-v1", seed=0).learn(20).policy
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    torch.testing.assert_close(*(policy.optimizer.state_dict()["state"] for policy in (ours, theirs)))
     with adamite.patch():
         first, loaded, second = (
             stable_baselines3.PPO.load(tmp_path / name).policy.optimizer
@@ -115,8 +173,7 @@ def test_stable_baselines3_goes_on_from_its_own_file_with_packed_moments(run, tm
 def test_lightnings_command_line_finds_adamw_by_name_on_each_rank(run, tmp_path):
     said = run(
         "--ema-decay 0.9 python train.py fit --optimizer=AdamW --optimizer.lr=0.02 --trainer.max_epochs=1 "
-        "--trainer.accelerator=cpu --trainer.devices=2 --trainer.logger=false "
-        "--trainer.callbacks+=adamite.integrations.lightning.EMACallback",
+        "--trainer.accelerator=cpu --trainer.devices=2 --trainer.logger=false",
         """
         import torch
         from lightning.pytorch.cli import LightningCLI

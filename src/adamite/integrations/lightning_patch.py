@@ -1,6 +1,5 @@
 """Gives a `Trainer` of Lightning the callbacks without which the patch's options would have no effect."""
 
-from contextlib import AbstractContextManager
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -67,8 +66,8 @@ class _AttachedExports(EMAHooks):
             optimizer.eval()
         super().on_train_epoch_end(trainer, pl_module)
 
-    def _ema_block(self, trainer: Any) -> AbstractContextManager[None] | None:
-        return None if attaching.holds_ema(trainer.optimizers) else super()._ema_block(trainer)
+    def _has_ema(self, trainer: Any, consequence: str) -> bool:
+        return not attaching.holds_ema(trainer.optimizers) and super()._has_ema(trainer, consequence)
 
 
 class _NormsLogger:
