@@ -16,15 +16,23 @@ from adamite.integrations import affinity  # isort: skip  # noqa: F401  (It has 
 from adamite import functional
 from adamite.compat import old_pickles
 from adamite.integrations.patching import patch
+from adamite.optimizers.adadelta import Adadelta
+from adamite.optimizers.adafactor import Adafactor
+from adamite.optimizers.adagrad import Adagrad
 from adamite.optimizers.adam import Adam, AdamW
+from adamite.optimizers.adamax import Adamax
 from adamite.optimizers.ademamix import AdEMAMix
+from adamite.optimizers.asgd import ASGD
 from adamite.optimizers.backward import step_in_backward
 from adamite.optimizers.base import Optimizer
 from adamite.optimizers.lion import Lion
 from adamite.optimizers.muon import Muon
 from adamite.optimizers.nadam import NAdam
 from adamite.optimizers.radam import RAdam
+from adamite.optimizers.rmsprop import RMSprop
+from adamite.optimizers.rprop import Rprop
 from adamite.optimizers.schedule_free import AdamWScheduleFree
+from adamite.optimizers.sgd import SGD
 from adamite.optimizers.sparse_adam import SparseAdam
 from adamite.tools.ema import ema_state_dict, ema_weights
 from adamite.tools.explain import explain
@@ -42,15 +50,23 @@ old_pickles.register()
 __version__ = "0.3.0"
 
 __all__ = [
+    "ASGD",
+    "SGD",
     "AdEMAMix",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
     "Adam",
     "AdamW",
     "AdamWScheduleFree",
+    "Adamax",
     "Lion",
     "Muon",
     "NAdam",
     "Optimizer",
     "RAdam",
+    "RMSprop",
+    "Rprop",
     "SparseAdam",
     "ema_state_dict",
     "ema_weights",

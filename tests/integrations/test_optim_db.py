@@ -27,8 +27,10 @@ def configurations():
     for name, info in TABLE.items():
         for case in info.optim_inputs_func(device="cpu", dtype=torch.float32):
             paths = [{}, {"foreach": True}, {"foreach": False}, {"fused": True}, {"capturable": True}]
-            if name == "Muon":  # Its matrix products cannot be fused.
+            if name in ("Muon", "Adafactor"):  # Matrix products cannot be fused.
                 paths.remove({"fused": True})
+            if name == "SGD":  # It has no such argument.
+                paths.remove({"capturable": True})
             for path in paths[:1] if name == "SparseAdam" else paths:
                 yield pytest.param(name, case.kwargs, path, id=f"{name}-{case.desc}-{path}")
 
@@ -39,8 +41,8 @@ def error_inputs():
             yield pytest.param(name, case, id=f"{name}-{number}-{case.optimizer_error_input.desc}")
 
 
-def test_the_table_has_all_six():
-    assert TABLE.keys() == {"Adam", "AdamW", "NAdam", "RAdam", "SparseAdam", "Muon"}
+def test_only_lbfgs_is_left_to_torch():
+    assert {info.optim_cls.__name__ for info in optim_db} - TABLE.keys() == {"LBFGS"}
 
 
 @pytest.mark.filterwarnings("ignore:loading changes the weight decay")
@@ -57,6 +59,8 @@ def test_configuration(name, settings, path, request):
     run(resumed, 4, 4)
     if name == "Muon":  # torch keeps no count.
         assert [state.pop("step") for state in resumed.state.values()] == [8, 8]
+    if name == "SGD":  # Only dampening needs a count.
+        assert all(state.pop("step", 0) == 0 or "dampening" in settings for state in resumed.state.values())
     assert_agree(resumed, theirs)
 
 

@@ -131,10 +131,12 @@ def _error(position: int, key: str, problem: str) -> ParameterError:
 
 
 def _layout_problem(tensors: ParamTensors, options: Options) -> str | None:
+    if tensors.param.is_complex() and not options.rule.traits.takes_complex:
+        return f"{options.rule.name} does not support complex parameters"
     layout = getattr(tensors.grad, "layout", torch.strided)
     if layout == torch.strided:
         return None
-    if not options.state.sparse:
+    if not (options.state.sparse or options.rule.traits.sparse_problem):
         return (
             f"{options.rule.name} does not support sparse gradients by default; give the "
             "optimizer or this group sparse='lazy' to update only the rows in the gradient"
@@ -156,7 +158,7 @@ def _counter_problem(tensors: ParamTensors, counters: Mapping[str, Tensor], opti
             return f"its {key} must be a tensor with one element, not {counter!r}"
         if options.capturable and counter.device != tensors.param.device:
             return f"capturable=True needs its {key} on {tensors.param.device}, not on {counter.device}"
-    if counters[STEP.key].requires_grad:
+    if counters and counters[STEP.key].requires_grad:
         return "`requires_grad` is not supported for `step`"
     return None
 
@@ -166,7 +168,8 @@ def _array_problem(
 ) -> str | None:
     """Say what is wrong with a tensor of the state or, without a slot, with the parameter or gradient."""
     param = tensors.param
-    if isinstance(tensor, Tensor) and key != GRAD and tensor.layout != torch.strided:
+    may_be_sparse = key == GRAD or (slot is not None and slot.may_be_sparse and tensors.grad.is_sparse)
+    if isinstance(tensor, Tensor) and tensor.layout != torch.strided and not may_be_sparse:
         return f"has layout {tensor.layout}, but must be dense"
     if problem := (slot or Slot(key)).shape_problem(tensor, param, options.state):
         return problem
@@ -198,7 +201,7 @@ def _dtype_problem(key: str, dtype: torch.dtype, tensors: ParamTensors, options:
 
 
 def _writing_problem(tensor: Tensor) -> str | None:
-    if memory.overlaps_itself(tensor):
+    if not tensor.is_sparse and memory.overlaps_itself(tensor):
         return "overlaps itself: several elements share one memory location, so clone() it first"
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         return "was created in inference mode, so it cannot be updated outside it"

@@ -55,9 +55,19 @@ def update_in_graph(batch: Batch, safeguards: Safeguards) -> Tensor | None:
     return scale_and_skip.norm
 
 
-def can_be_one_operator(params: list[Tensor]) -> bool:
-    # Inductor cannot hand complex tensors to an operator that writes them.
-    return all([type(p) in PLAIN_TYPES and not p.is_complex() for p in params])  # noqa: C419
+def can_be_in_graph(batch: Batch) -> bool:
+    """Tell whether each rule can either be traced by Dynamo, or be called through the operator."""
+    all_options = [batch.options[group_id] for group_id in dict.fromkeys(batch.group_ids)]
+    if all([options.rule.traits.dynamo_can_trace for options in all_options]):  # noqa: C419
+        return True
+    # The operator has no derivative.
+    return _can_be_one_operator(batch) and not any([options.differentiable for options in all_options])  # noqa: C419
+
+
+def _can_be_one_operator(batch: Batch) -> bool:
+    # Inductor cannot hand complex tensors to an operator that writes them, and Dynamo takes no sparse ones.
+    pairs = zip(batch.params, batch.grads)
+    return all([type(p) in PLAIN_TYPES and not (p.is_complex() or g.is_sparse) for p, g in pairs])  # noqa: C419
 
 
 def from_operator_arguments(
@@ -96,7 +106,7 @@ def unflatten(keys: Sequence[Sequence[str]], tensors: Sequence[Tensor]) -> list[
 def _is_one_operator(batch: Batch) -> bool:
     from adamite.engine import compiled_constants
 
-    if len(batch.params) == 0 or not can_be_one_operator([*batch.params]):
+    if len(batch.params) == 0 or not _can_be_one_operator(batch):
         return False
     all_options = [batch.options[group_id] for group_id in dict.fromkeys(batch.group_ids)]
     if not all([options.rule.traits.dynamo_can_trace for options in all_options]):  # noqa: C419

@@ -55,6 +55,9 @@ def home(param: Tensor, slots: Sequence[Slot], options: Options, group: Group) -
 def are_created_on_device(param: Tensor, options: Options, program: Program | None = None) -> bool:
     if options.capturable or options.fused:
         return True
+    # An update that needs no count can be captured in a graph without being asked, as torch's SGD can.
+    if options.rule.traits.needs_count and param.device.type in triton.DEVICES:
+        return True
     needs_device_values = options.rule.traits.counts_on_device or (program and program.needs_device_values)
     if not (options.skip_nonfinite or needs_device_values):
         return False
@@ -68,11 +71,17 @@ def are_created_on_device(param: Tensor, options: Options, program: Program | No
     return triton.trial.works_at_all(param.device)
 
 
-def stay_on_device(kernel: type[Kernel], param: Param, weight: Tensor, step: Tensor) -> bool:
-    """Tell whether this kernel must not, or cannot cheaply, read a parameter's counters on the host."""
+def stay_on_device(kernel: type[Kernel], param: Param, weight: Tensor, step: Tensor | None) -> bool:
+    """Tell whether this kernel must not, or cannot cheaply, read a parameter's counters on the host.
+
+    For a parameter without counters, the answer says where its scalars are computed.
+    """
     options = param.options
     if kernel.reads_counters:
         return False
+    if step is None:
+        is_on_gpu = kernel is triton.Triton or weight.is_cuda
+        return options.differentiable or (is_on_gpu and are_created_on_device(weight, options))
     if options.capturable or options.differentiable or type(step) not in memory.PLAIN_TYPES:
         return True
     if kernel is triton.Triton and weight.is_cpu:  # Triton's interpreter gets the programs that a GPU would.

@@ -95,7 +95,8 @@ def run_with_sparse_gradients(job: Job, scale_and_skip: ScaleAndSkip) -> Tensor 
     batch, indices = job.batch, job.sparse_with_ema
     moment_keys = batch.options_of(0).rule.traits.adam_moments
     tables = [_stored(batch.params[index], batch.states[index], moment_keys) for index in indices]
-    listed_rows = [tuple(_torch.sparse_parts(batch.grads[index])[0]) for index in indices]
+    grads = [sparse.padded_gradient(job.kernel.tensors_of(batch, i), batch.options_of(i)) for i in indices]
+    listed_rows = [tuple(_torch.sparse_parts(grad)[0]) for grad in grads]
     old_rows = [_rows_of(table, rows) for table, rows in zip(tables, listed_rows)]
     squares = job.kernel.run(batch, job.scalars, scale_and_skip)
     if scale_and_skip.skip:

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import math
 from array import array
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from itertools import compress
 from operator import itemgetter
 from typing import Any
@@ -65,13 +65,13 @@ class Examination:
         _route(param, tensors, counter_tensors)
 
         keys = *array_keys, *other_keys, *counter_keys
-        param.pick = itemgetter(*keys) if len(keys) > 1 else lambda state: (state[keys[0]],)
+        param.pick = _picker(keys)
         guarded = tensors.grad, tensors.param, *param.pick(state)
         param.guard, param.written_count = _torch.guard(*guarded), 1 + len(array_keys) + len(other_keys)
         spans = {key: spans[key] for key in (PARAM, *keys)}
         param.has_address = None if all(spans.values()) else [span is not None for span in spans.values()]
         param.grad_length = grad_span.length if grad_span else 0
-        param.block_keys = keys if param.has_address is None and param.grad_length > 0 else ()
+        param.block_keys = keys if param.has_address is None and param.grad_length > 0 else None
         # The keys and the lengths in bytes of the tensors that have an address.
         self._located_keys = [key for key, span in spans.items() if span]
         self._lengths = [span.length for span in spans.values() if span]
@@ -81,10 +81,9 @@ class Examination:
         self._size = tensors.param.numel() * (2 if tensors.param.is_complex() else 1)
         self._array_count = 1 + len(array_keys)
         # A misaligned tensor may have been kept off a kernel that others like it can take.
-        self._can_cover_others = bool(param.block_keys) and _are_aligned(guarded)
-        has_cells = (
-            param.kernel.takes_addresses and not param.counters_stay_on_device and state[STEP.key].is_cpu
-        )
+        self._can_cover_others = param.block_keys is not None and _are_aligned(guarded)
+        are_on_host = not param.counters_stay_on_device and all(x.is_cpu for x in counter_tensors.values())
+        has_cells = param.kernel.takes_addresses and are_on_host
         self._cell_types = [_CELL_TYPES[x.dtype] for x in counter_tensors.values()] if has_cells else None
 
     def covers(self, batch: Batch, index: int) -> bool:
@@ -114,8 +113,10 @@ class Examination:
 
         param.starts = array("Q", compress(starts, self._lengths)).tobytes()
         param.address_row = addresses.row(self._size, starts[: self._array_count])
-        param.counter_addresses = starts[self._array_count :]
-        if self._cell_types:
+        first_counter = self._array_count + len(param.other_keys)
+        param.other_addresses = starts[self._array_count : first_counter]
+        param.counter_addresses = starts[first_counter:]
+        if self._cell_types is not None:
             param.counter_cells = [
                 kind.from_address(at) for kind, at in zip(self._cell_types, param.counter_addresses)
             ]
@@ -177,7 +178,7 @@ def _route(param: Param, tensors: ParamTensors, counter_tensors: Mapping[str, Te
     """Give a Param its kernel, and the key that says which other Params can share a call of it."""
     param.kernel, param.reason = routing.choose(param, tensors, counter_tensors)
     param.counters_stay_on_device = counters.stay_on_device(
-        param.kernel, param, tensors.param, counter_tensors[STEP.key]
+        param.kernel, param, tensors.param, counter_tensors.get(STEP.key)
     )
     param.kernel_key = _token_for(
         param.program,
@@ -196,6 +197,13 @@ def _route(param: Param, tensors: ParamTensors, counter_tensors: Mapping[str, Te
 def _token_for(*values: Hashable) -> object:
     """Return the same object for equal values. It is quicker to compare than they are."""
     return object()
+
+
+def _picker(keys: Sequence[str]) -> Callable[[State], tuple[Tensor, ...]]:
+    """Return a function that takes these entries from a state as a tuple, even if they are fewer than two."""
+    if len(keys) > 1:
+        return itemgetter(*keys)
+    return (lambda state: (state[keys[0]],)) if keys else lambda state: ()
 
 
 def _are_aligned(tensors: Sequence[Tensor]) -> bool:

@@ -68,7 +68,7 @@ class _Block:
         self, params: Sequence[Param], indices: slice, batch: Batch, joint_guards: dict[Hashable, object]
     ) -> None:
         self.indices, self._guard = indices, None
-        if params[0].block_keys and len(params) > _TOO_FEW_FOR_A_BLOCK:
+        if params[0].block_keys is not None and len(params) > _TOO_FEW_FOR_A_BLOCK:
             # The tensors are listed key by key, so those that a step writes come first.
             self._getters = [*map(itemgetter, params[0].block_keys)]
             self._addresses = [*chain.from_iterable(zip(*map(attrgetter("addresses"), params)))]

@@ -123,7 +123,7 @@ class Planner:
                     batch, index, options.slots(weight, group, state)
                 )
             param = params[index] = examination.param_for(batch, index, has_new_state)
-            self._keep_param(keys[index], param, batch.states[index])
+            self._keep_param(keys[index], param, _last_of(batch.params[index], batch.states[index]))
             batch.grad_addresses[index] = param.grad_length and batch.grads[index].data_ptr()
             planned.written += batch.params[index], *param.pick(batch.states[index])
         planned.plan, planned.checked_params, planned.stale = _EMPTY_PLAN, params, ()
@@ -204,7 +204,7 @@ class Planner:
             for param, options in pairs
         ]
 
-    def _keep_param(self, key: int, param: Param, state: State) -> None:
+    def _keep_param(self, key: int, param: Param, last_tensor: Any) -> None:
         replaced, self._params[key] = self._params.get(key), param
         # A plan with the old Param would match again if the settings came back, although the state may by
         # then hold a slot that they do not want.
@@ -221,7 +221,7 @@ class Planner:
 class SharedPlanner(Planner):
     """The process-wide planner of `functional` and of the compiled operator, which have no optimizer.
 
-    It knows a parameter by the address of the last tensor in its state, and forgets it when that memory is
+    It knows a parameter by the address of the last of its tensors, and forgets it when that memory is
     released. A key only finds a likely Param, which is then checked like any other.
     """
 
@@ -231,15 +231,16 @@ class SharedPlanner(Planner):
 
     def _keys(self, batch: Batch) -> Sequence[int]:
         try:
-            return [x.data_ptr() if type(x) in PLAIN_TYPES else 0 for x in map(_last_of, batch.states)]
+            lasts = map(_last_of, batch.params, batch.states)
+            return [x.data_ptr() if type(x) in PLAIN_TYPES else 0 for x in lasts]
         except RuntimeError:  # The tensor is sparse, or is wrapped by torch.func.
             return [0] * len(batch.states)
 
-    def _keep_param(self, key: int, param: Param, state: State) -> None:
-        super()._keep_param(key, param, state)
+    def _keep_param(self, key: int, param: Param, last_tensor: Any) -> None:
+        super()._keep_param(key, param, last_tensor)
         if key:
             # The storage is watched because `swap_tensors` refuses a tensor that has a weak reference.
-            self._watchers[key] = weakref.ref(_last_of(state).untyped_storage(), partial(self._forget, key))
+            self._watchers[key] = weakref.ref(last_tensor.untyped_storage(), partial(self._forget, key))
 
     def _forget(self, key: int, watcher: object) -> None:
         self._params.pop(key, None)
@@ -248,8 +249,8 @@ class SharedPlanner(Planner):
         self._trim()
 
 
-def _last_of(state: State) -> Any:
-    return next(reversed(state.values()), None)
+def _last_of(weight: Tensor, state: State) -> Any:
+    return next(reversed(state.values()), weight)
 
 
 def _with_stray_moments(params: Sequence[Param | None], batch: Batch) -> set[int]:

@@ -94,7 +94,7 @@ def _traced_route(param: Param, tensors: ParamTensors, counter_tensors: Mapping[
         if options.backend:
             raise ParameterError(tensors.position, f"backend='triton' cannot be used: {triton_failure}")
 
-    kernel, reason = _route_without_triton(param, tensors, counter_tensors[STEP.key], triton_failure)
+    kernel, reason = _route_without_triton(param, tensors, counter_tensors.get(STEP.key), triton_failure)
     if obstacle := kernel.obstacle(param, tensors, counter_tensors):
         return Route(SingleTensor, obstacle)
     if triton_failure:
@@ -103,7 +103,7 @@ def _traced_route(param: Param, tensors: ParamTensors, counter_tensors: Mapping[
 
 
 def _route_without_triton(
-    param: Param, tensors: ParamTensors, step: Tensor, triton_failure: str | None
+    param: Param, tensors: ParamTensors, step: Tensor | None, triton_failure: str | None
 ) -> Route:
     options, device_type = param.options, tensors.param.device.type
     if not options.wants_fused_kernel:
@@ -114,7 +114,7 @@ def _route_without_triton(
     if options.fused and torch_fused.serves(device_type):
         if PARAM in param.formats.stochastic:
             return Route(Foreach, "torch's fused operator cannot round stochastically")
-        if torch_fused.can_express(param, tensors, step):
+        if step is not None and torch_fused.can_express(param, tensors, step):
             if any(
                 form is not SettingKind.NUMBER
                 for name, form in param.program.number_kinds.items()
@@ -147,8 +147,8 @@ def _trial_failure(param: Param, weight: Tensor, counter_tensors: list[Tensor]) 
         return (
             f"the Triton kernel takes at most {triton.MOST_ARRAYS} arrays and {triton.MOST_COUNTERS} counters"
         )
-    on_device = counters.stay_on_device(Triton, param, weight, counter_tensors[0])
-    dtypes = tuple(counter.dtype for counter in counter_tensors if on_device)
+    on_device = counters.stay_on_device(Triton, param, weight, next(iter(counter_tensors), None))
+    dtypes = tuple(counter.dtype for counter in counter_tensors) if on_device else None
     variant = triton.trial.Candidate(
         param.program, param.formats, options.clips or options.skip_nonfinite, dtypes
     )

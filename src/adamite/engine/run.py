@@ -113,7 +113,8 @@ def update(batch: Batch, safeguards: Safeguards) -> Tensor | None:
         ParameterError: If a parameter's tensors cannot be updated.
     """
     if is_dynamo_compiling():
-        return compiled.update_in_graph(batch, safeguards)
+        in_graph = compiled.can_be_in_graph(batch)
+        return (compiled.update_in_graph if in_graph else _update_outside_dynamo)(batch, safeguards)
     # Even when Dynamo has given up on this function, it would still trace the functions that it calls.
     return (_update_outside_dynamo if _torch.dynamo_is_watching() else _update_eagerly)(batch, safeguards)
 

@@ -46,6 +46,7 @@ class Param:
     # It `lacks_addresses` if one of its dense tensors has no memory of its own, as under torch.func.
     lacks_addresses: bool = False
     address_row: bytes = b""
+    other_addresses: Sequence[int] = ()
     counter_addresses: Sequence[int] = ()
     # The memory of each counter as a ctypes number, if the host can reach it.
     counter_cells: Sequence[Any] | None = None
@@ -57,8 +58,8 @@ class Param:
     # Which of its tensors have an address, or None if all do.
     has_address: list[bool] | None = field(init=False)
     # The keys that `pick` takes, if all its tensors have an address and its gradient is dense and not empty.
-    # Neighbours with the same keys are checked together. Any other Param has `()`, and is checked by itself.
-    block_keys: tuple[str, ...] = field(init=False)
+    # Neighbours with the same keys are checked together. Any other Param has None, and is checked by itself.
+    block_keys: tuple[str, ...] | None = field(init=False)
     # How many of its tensors autograd has to be told about. It never saves the counters.
     written_count: int = field(init=False)
     # The first byte and the length of each tensor that is not empty, as uint64, for finding overlaps.

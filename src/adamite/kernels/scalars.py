@@ -9,6 +9,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any
@@ -187,7 +188,8 @@ def _row_after_error(
                 return map(float, program.scalars.call(ARRAYS, floats))
     settings = f" with {program.describe_numbers(numbers)}" if numbers else ""
     cause = "root of a negative number" if isinstance(error, ValueError) else error
-    raise ValueError(f"{program.name} cannot take step {rest[0] + 1:g}{settings}: {cause}") from None
+    step = f"step {rest[0] + 1:g}" if program.counters else "a step"
+    raise ValueError(f"{program.name} cannot take {step}{settings}: {cause}") from None
 
 
 class DeviceScalars(Scalars):
@@ -200,7 +202,7 @@ class DeviceScalars(Scalars):
     @torch.no_grad()
     def __init__(self, kernel: Kernel, batch: Batch, numbers: list[GroupNumbers]) -> None:
         super().__init__(kernel, batch, numbers)
-        self._sizes = kernel.sizes
+        self._sizes, self._weights_device = kernel.sizes, batch.params[0].device
         self._members: list[list[int]] = [[] for _ in numbers]
         for index, place in enumerate(kernel.group_places):
             self._members[place].append(index)
@@ -215,13 +217,14 @@ class DeviceScalars(Scalars):
         """Compute each group's row of scalars from the sums that are known so far."""
         self._columns = []
         for numbers, members, old in zip(self.numbers, self._members, self._old_counts):
-            device, dtype = old[0].device, widest_float(old[0].device)
+            dtype = widest_float(device := old[0].device if old else self._weights_device)
+            filled = partial(torch.full, (), dtype=dtype, device=device)
             inputs: list[Scalar] = [scalar_for(device, _as_0d(x), dtype) for x in numbers]
             if self.program.has_branches:  # A float could raise in a branch that is not taken.
-                inputs = [x if isinstance(x, Tensor) else old[0].new_full((), x, dtype=dtype) for x in inputs]
+                inputs = [x if isinstance(x, Tensor) else filled(x) for x in inputs]
             inputs += [counter.to(dtype) for counter in old]
             # The sizes are filled in on the device, because a CUDA graph could not capture an upload.
-            sizes = [old[0].new_full((), n, dtype=dtype) for n in self._sizes[members[0] : members[-1] + 1]]
+            sizes = [*map(filled, self._sizes[members[0] : members[-1] + 1])]
             inputs.append(torch.stack(sizes) if sizes else 0.0)
             if self.sums is not None:
                 inputs += self.sums[members[0] : members[-1] + 1].to(device).unbind(1)

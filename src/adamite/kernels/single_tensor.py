@@ -84,7 +84,7 @@ class SingleTensor(Kernel):
     def check(self, batch: Batch, scalars: HostScalars | DeviceScalars) -> None:
         if self._may_go_by_rows:
             for index in range(len(batch.params)):
-                sparse.check_indices(batch.tensors_of(index, self._keys), self.formats)
+                sparse.check_gradient(batch, index, self.formats)
 
     @torch.no_grad()
     def run(
@@ -107,8 +107,10 @@ class SingleTensor(Kernel):
             if self._may_go_by_rows and (tensors.grad.is_sparse or formats.rowwise):
                 if not skip:
                     rule = partial(sparse.run_program, body, compute, columns, schedule.run, operands)
-                    duplicates = batch.options_of(0).duplicates
-                    squares.append(sparse.update_rows(tensors, formats, common_of(columns), duplicates, rule))
+                    options = batch.options_of(schedule.indices[place])
+                    rows = tensors._replace(grad=sparse.padded_gradient(tensors, options))
+                    common = common_of(columns)
+                    squares.append(sparse.update_rows(rows, formats, common, options.duplicates, rule))
             elif self._updates_in_place and skip is False:
                 for piece in load_store.pieces(tensors):
                     schedule.run(

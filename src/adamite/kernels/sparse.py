@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from adamite import _torch
-from adamite.kernels.batch import ParameterError, ParamTensors
+from adamite.kernels.batch import Batch, Options, ParameterError, ParamTensors
 from adamite.kernels.tensor_ops import load_store
 from adamite.kernels.tensor_ops.schedule import ONE_TENSOR
 from adamite.maths.coefficients import widest_float
@@ -32,16 +32,20 @@ Index: TypeAlias = tuple[Tensor, ...]
 RowRule: TypeAlias = Callable[[dict[str, Tensor], Tensor, Index], dict[str, Tensor]]
 
 _WIDENED = {torch.bfloat16: torch.float32, torch.float16: torch.float32, torch.complex32: torch.complex64}
+_sparse = partial(torch.sparse_coo_tensor, check_invariants=False)
 
 
-def check_indices(tensors: ParamTensors, formats: Formats) -> None:
-    """Refuse a malformed sparse gradient.
+def check_gradient(batch: Batch, index: int, formats: Formats) -> None:
+    """Refuse a sparse gradient that is malformed, or that the group's settings rule out.
 
     torch builds sparse tensors unchecked, so a bad index would first show as a write out of bounds.
     """
-    grad = tensors.grad
-    if not grad.is_sparse:
+    if not (grad := batch.grads[index]).is_sparse:
         return
+    tensors, options = batch.tensors_of(index, ()), batch.options_of(index)
+    find_problem = None if options.state.sparse else options.rule.traits.sparse_problem
+    if find_problem and (problem := find_problem(batch.group_of(index))):
+        raise ParameterError(tensors.position, problem)
     indices, values = _torch.sparse_parts(grad)
     dims = len(indices)
     if dims == 0 or (formats.rowwise and dims > 1):
@@ -55,10 +59,30 @@ def check_indices(tensors: ParamTensors, formats: Formats) -> None:
     # Both are read back together, because each read waits for the device.
     lowest, highest = torch.stack(indices.aminmax(dim=1)).tolist()
     for dim, (*extremes, size) in enumerate(zip(lowest, highest, tensors.param.shape)):
-        for index in extremes:
-            if not 0 <= index < size:
-                problem = f"its gradient has index {index}, out of range for dimension {dim} of size {size}"
+        for extreme in extremes:
+            if not 0 <= extreme < size:
+                problem = f"its gradient has index {extreme}, out of range for dimension {dim} of size {size}"
                 raise ParameterError(tensors.position, problem)
+
+
+def moving_arrays(tensors: ParamTensors, options: Options) -> list[Tensor]:
+    """List the arrays, such as SGD's momentum, that move a row even if a sparse gradient does not list it.
+
+    There are none with the option `sparse`, which asks for only the listed rows to be updated.
+    """
+    if options.state.sparse or not tensors.grad.is_sparse:
+        return []
+    slots = options.rule.known_slots
+    return [array for key, array in tensors.arrays.items() if key in slots and slots[key].may_be_sparse]
+
+
+def padded_gradient(tensors: ParamTensors, options: Options) -> Tensor:
+    """Pad a sparse gradient with zeros, so that it lists every row in which a moving array has a value."""
+    grad = tensors.grad
+    for array in moving_arrays(tensors, options):
+        listed = array if array.is_sparse else array.to_sparse(grad.sparse_dim())
+        grad = coalesce_wide(grad + _zeros_at_rows_of(listed, grad.dtype))
+    return grad
 
 
 def update_rows(
@@ -71,7 +95,7 @@ def update_rows(
     for index, grad_rows in _rounds(tensors.grad, duplicates):
         if not grad_rows.numel():
             continue
-        arrays = {key: array[index] for key, array in tensors.arrays.items()}
+        arrays = {key: _take_rows(index, array) for key, array in tensors.arrays.items()}
         arrays |= {key: per_row(arrays[key], grad_rows) for key in formats.rowwise}
         rows = tensors._replace(param=tensors.param[index], grad=grad_rows, arrays=arrays)
 
@@ -158,8 +182,25 @@ def per_row(values: Tensor, rows: Tensor) -> Tensor:
     return values.reshape(len(values), *[1] * (rows.dim() - 1))
 
 
+def _take_rows(index: Index, table: Tensor) -> Tensor:
+    """Copy these rows. For a sparse table they are sorted, and include all of its own."""
+    if not table.is_sparse:
+        return table[index]
+    indices, values = _torch.sparse_parts(table)
+    places = torch.searchsorted(row_numbers(index, table.shape), row_numbers((*indices,), table.shape))
+    return values.new_zeros((len(index[0]), *values.shape[1:])).index_add_(0, places, values)
+
+
 def _put_rows(index: Index, table: Tensor, rows: Tensor) -> None:
-    table.index_put_(index, rows)
+    if table.is_sparse:
+        table.copy_(_sparse(torch.stack(index), rows, table.shape, is_coalesced=True))
+    else:
+        table.index_put_(index, rows)
+
+
+def _zeros_at_rows_of(table: Tensor, dtype: torch.dtype) -> Tensor:
+    indices, values = _torch.sparse_parts(table)
+    return _sparse(indices, torch.zeros_like(values, dtype=dtype), table.shape)
 
 
 def _element_numbers(tensors: ParamTensors, index: Index, rows: Tensor) -> Tensor:

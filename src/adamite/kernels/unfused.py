@@ -50,7 +50,7 @@ class Unfused(Kernel):
                     if kind is SettingKind.NUMBER:
                         checked_number(name, value)
         for index in range(len(batch.params)):
-            sparse.check_indices(self.tensors_of(batch, index), self.formats)
+            sparse.check_gradient(batch, index, self.formats)
 
     def run(self, batch: Batch, scalars: Scalars, scale_and_skip: ScaleAndSkip) -> Tensor | None:
         return self.run_with_passes(batch, scale_and_skip, None)
@@ -107,7 +107,8 @@ def update(
         if run_pass is not None and passes.pays_for_storing(tensors.param, formats, options):
             squares = run_pass(passes.storing(batch.select([index]), formats, results), scale_and_skip)
             return None if squares is None else squares[0]
-        copy(state[STEP.key], step)
+        if STEP.key in state:
+            copy(state[STEP.key], step)
         # Stochastic rounding works in place, and a rule may have returned a tensor that it still uses.
         variables = {
             key: result.to(formats.compute, copy=len(formats.stochastic) > 0)
@@ -138,7 +139,9 @@ def _call_rule(
         The parameter's tensors, the scalars for storing, the rule's results by key, and the loaded gradient.
     """
     options, group, state = batch.options_of(index), batch.group_of(index), batch.states[index]
-    tensors, counter = batch.tensors_of(index, [key for key, _ in formats.state]), state[STEP.key]
+    tensors = batch.tensors_of(index, [key for key, _ in formats.state])
+    # A state without a count is treated as one that is past its first update.
+    counter = state[STEP.key] if STEP.key in state else tensors.param.new_ones((), dtype=torch.float32)
     for key in formats.rowwise:
         tensors.arrays[key] = sparse.per_row(tensors.arrays[key], tensors.param)
     step = counter.reshape(()).to(widest_float(counter.device)) + int(options.rule.traits.counts_steps)

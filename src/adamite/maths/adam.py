@@ -83,7 +83,7 @@ class AdamRule:
             widens_0d_weights=True,
             refuses_division_by_zero=True,
             is_elementwise=_has_no_sums,
-            may_flush=_eps_hides_flushing,
+            may_flush=eps_hides_flushing,
         )
 
 
@@ -91,7 +91,7 @@ def _has_no_sums(group: Mapping[str, Any]) -> bool:
     return not (modifiers.is_on(group, modifiers.CAUTION) or modifiers.is_on(group, modifiers.CLIPPING))
 
 
-def _eps_hides_flushing(group: Mapping[str, Any]) -> Any:
+def eps_hides_flushing(group: Mapping[str, Any]) -> Any:
     """Tell whether eps is large beside the 3e-18 or so that flushing denormals can take off √v."""
     return as_scalar("eps", group["eps"]) >= 1e-15
 

@@ -108,3 +108,8 @@ def select(condition: bool | Tensor, if_true: Scalar, if_false: Scalar) -> Scala
         # Two bare floats would be rounded to the default dtype.
         if_true = torch.full_like(condition, if_true, dtype=widest_float(condition.device))
     return torch.where(condition, if_true, if_false)
+
+
+def may_be_nonzero(setting: Scalar) -> bool:
+    """Tell whether a setting is nonzero, or is a tensor, which could become so without a step noticing."""
+    return isinstance(setting, Tensor) or setting != 0

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from adamite.maths.averages import mean
 from adamite.maths.coefficients import Scalar, Symbol, select
 
 CAUTIOUS_DECAY, CORRECTED_DECAY = "cautious_weight_decay", "corrected_weight_decay"
@@ -44,7 +45,7 @@ def apply_caution(direction: Tensor, g: Tensor, group: Mapping[str, Any]) -> Ten
     if not is_on(group, CAUTION):
         return direction
     agrees = (direction * g.sign() > 0).to(g.dtype)
-    return direction * agrees * _mean(agrees).clamp(min=1e-3).reciprocal()
+    return direction * agrees * mean(agrees).clamp(min=1e-3).reciprocal()
 
 
 def clip_update(direction: Tensor, g: Tensor, divisor: Tensor, group: Mapping[str, Any]) -> Tensor:
@@ -54,10 +55,5 @@ def clip_update(direction: Tensor, g: Tensor, divisor: Tensor, group: Mapping[st
     """
     if not is_on(group, CLIPPING):
         return direction
-    excess: Tensor = _mean((g / divisor).square()) / group[CLIPPING] ** 2
+    excess: Tensor = mean((g / divisor).square()) / group[CLIPPING] ** 2
     return direction * excess.clamp(min=1.0).rsqrt()
-
-
-def _mean(x: Tensor) -> Tensor:
-    """Return the mean, or zero for an empty tensor."""
-    return x.sum() / select(x.numel() > 0, x.numel(), 1.0)

@@ -13,7 +13,16 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from adamite.maths.formats.slots import ADDED, SLOTS, STEP, Slot, StateOptions, is_packed, moment_dtype
+from adamite.maths.formats.slots import (
+    ADDED,
+    OPTIONAL_STEP,
+    SLOTS,
+    STEP,
+    Slot,
+    StateOptions,
+    is_packed,
+    moment_dtype,
+)
 from adamite.maths.tracing.first_state import FirstState
 from adamite.maths.tracing.groups import Group
 from adamite.maths.tracing.program import InputSpec, Program
@@ -73,7 +82,8 @@ class Rule:
             if not moments.issuperset(self.packed_pair):
                 raise ValueError(f"{self.name}.packed_pair must name two entries that start as zeros_like(p)")
             rule_slots = [slot for slot in rule_slots if slot.key not in self.packed_pair]
-        return [STEP, *rule_slots, *[slot for slot in ADDED if slot.is_present(dtype, options)]]
+        step = STEP if self.traits.needs_count is None else OPTIONAL_STEP
+        return [slot for slot in (step, *rule_slots, *ADDED) if slot.is_present(dtype, options)]
 
     def program(self, spec: InputSpec, shape: Sequence[int], group: Group) -> Program:
         """Return the program for a parameter of this spec and shape. Trace it if no cached program fits."""

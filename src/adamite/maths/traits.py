@@ -21,6 +21,12 @@ class Traits(NamedTuple):
         refuses_division_by_zero: Whether a scalar that divides by zero is an error, and never infinity.
         is_elementwise: Given a group, whether the update can take one shard of a tensor by itself.
         may_flush: Given a group, whether denormal numbers may be taken for zero.
+        needs_count: Given a group, whether the update reads `step`. By default it always may. If it does not,
+            a state has `step` only where stochastic rounding or an EMA needs it.
+        needs_float32: Given a group, whether its state would go wrong in 16 bits.
+        sparse_problem: Given a group, says why a sparse gradient could not give the result of its dense form,
+            or returns None. A rule that has this takes sparse gradients without the option `sparse`.
+        takes_complex: False refuses complex parameters, for which pairs of reals would be no right answer.
         counts_steps: False for a rule that only prepares an update, and so leaves `step` as it is.
         counts_on_device: Whether its own kernel keeps `step` on a GPU, as a traced rule with sums does.
         kernel: An `Unfused` class that makes the update in place of the rule, unless it names an obstacle.
@@ -35,6 +41,10 @@ class Traits(NamedTuple):
     refuses_division_by_zero: bool = False
     is_elementwise: Callable[[Mapping[str, Any]], bool] | None = None
     may_flush: Callable[[Mapping[str, Any]], Any] | None = None
+    needs_count: Callable[[Mapping[str, Any]], Any] | None = None
+    needs_float32: Callable[[Mapping[str, Any]], Any] | None = None
+    sparse_problem: Callable[[Mapping[str, Any]], str | None] | None = None
+    takes_complex: bool = True
     counts_steps: bool = True
     counts_on_device: bool = False
     kernel: Any = None

@@ -8,30 +8,35 @@ from importlib.util import module_from_spec
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-# mypy believes the first definition of a name, and Python the last, so Adamite's are imported twice.
+# mypy believes the first definition of a name, and Python the last.
 if TYPE_CHECKING:
+    from adamite.optimizers.adadelta import Adadelta as Adadelta
+    from adamite.optimizers.adafactor import Adafactor as Adafactor
+    from adamite.optimizers.adagrad import Adagrad as Adagrad
     from adamite.optimizers.adam import Adam as Adam
     from adamite.optimizers.adam import AdamW as AdamW
+    from adamite.optimizers.adamax import Adamax as Adamax
+    from adamite.optimizers.asgd import ASGD as ASGD
     from adamite.optimizers.muon import Muon as Muon
     from adamite.optimizers.nadam import NAdam as NAdam
     from adamite.optimizers.radam import RAdam as RAdam
+    from adamite.optimizers.rmsprop import RMSprop as RMSprop
+    from adamite.optimizers.rprop import Rprop as Rprop
+    from adamite.optimizers.sgd import SGD as SGD
     from adamite.optimizers.sparse_adam import SparseAdam as SparseAdam
 
 import torch.optim
 from torch.optim import *  # type: ignore[assignment]  # noqa: F403
 
+import adamite as _adamite
 from adamite import functional as _functional
-from adamite.optimizers.adam import Adam, AdamW
-from adamite.optimizers.muon import Muon
-from adamite.optimizers.nadam import NAdam
-from adamite.optimizers.radam import RAdam
-from adamite.optimizers.sparse_adam import SparseAdam
 
 __all__ = list(torch.optim.__all__)
 
-_REPLACEMENTS = {
-    optimizer.__name__: optimizer for optimizer in (Adam, AdamW, Muon, NAdam, RAdam, SparseAdam)
-} | {name: getattr(_functional, name) for name in _functional.__all__}
+# `Optimizer` stays torch's, because programs subclass it and test against it.
+_CLASSES = {name: vars(_adamite)[name] for name in vars(_adamite).keys() & {*__all__} - {"Optimizer"}}
+_REPLACEMENTS = _CLASSES | {name: getattr(_functional, name) for name in _functional.__all__}
+globals().update(_CLASSES)
 
 
 def _mirror(name: str) -> ModuleType:

@@ -62,7 +62,7 @@ def adam(
         state["max_exp_avg_sq"] = max_exp_avg_sqs
     group = as_group(lr, beta1, beta2, eps, maximize, weight_decay, decoupled_weight_decay, amsgrad)
     options = options_for(_RULE, foreach, capturable, differentiable, fused)
-    step_lists(params, grads, state, group, options, grad_scale, found_inf)
+    step_lists(params, grads, state, [group], options, grad_scale, found_inf)
 
 
 def adamw(

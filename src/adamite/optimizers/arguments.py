@@ -83,6 +83,8 @@ OPTIONS = {
     "momentum_decay": Option(number),
     "amsgrad": Option(flag, False),
     "maximize": Option(flag, False),
+    "nesterov": Option(flag, False),
+    "centered": Option(flag, False),
     "decoupled_weight_decay": Option(flag, False),
     "cautious_weight_decay": _modifier(
         flag, False, help="decay only weights that the update moves towards zero"
@@ -207,6 +209,7 @@ class AllOptions(UpdateOptions, total=False):
     foreach: bool | None
     fused: bool | None
     capturable: bool
+    differentiable: bool
 
 
 DEFAULTS = {key: option.default for key, option in OPTIONS.items() if option.default is not REQUIRED}
@@ -275,7 +278,7 @@ def drop_unused_options(group: Group, keys: Iterable[str], checks: Mapping[str, 
 
 def checks_for(keys: Iterable[str], for_checkpoint: bool = False) -> dict[str, Check]:
     """Return the table's checks for these keys, and for the options that every class has."""
-    wanted = {*keys, *IN_EVERY_CLASS}
+    wanted = {*keys, *IN_EVERY_CLASS, "differentiable"}
     return {
         key: (for_checkpoint and option.check_saved) or option.check
         for key, option in OPTIONS.items()
@@ -297,6 +300,9 @@ def read_options(group: Group, rule: Rule, group_keys: tuple[str, ...], unsaved:
     fields["capturable"] = True if fields["capturable"] else False  # noqa: SIM210
     if fields["stochastic_rounding"] is not None:  # A saved group has False as an empty dict.
         fields["stochastic_rounding"] = bool(fields["stochastic_rounding"])
+    for key in ("needs_count", "needs_float32"):
+        if (is_needed := getattr(rule.traits, key)) is not None:
+            fields[key] = True if is_needed(group) else False  # noqa: SIM210
     if fields.get(PATHS_ARE_HINTS):
         # `fused=True` stays, because GradScaler and devices without Triton gain from it.
         fields["foreach"], fields["fused"] = None, fields["fused"] or None

@@ -1,5 +1,6 @@
 """`Optimizer`, the base of every class. `step.py` has its step, and `checkpoints.py` its state dict."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import repeat
 from types import FunctionType
@@ -17,7 +18,7 @@ from adamite.engine.checks import check_options
 from adamite.engine.listing import listings, params_in
 from adamite.kernels.batch import Batch, Options, State
 from adamite.kernels.safeguards import Safeguards
-from adamite.maths.formats.slots import PACKED, STEP
+from adamite.maths.formats.slots import PACKED, STEP, Shape
 from adamite.maths.rule import Rule, rule_of
 from adamite.maths.tracing.groups import Group
 from adamite.optimizers import (
@@ -59,7 +60,7 @@ class Optimizer(_torch.Optimizer):
         params: Tensors, `(name, tensor)` pairs, or dicts that define groups.
         defaults: The rule's settings, for every group that does not have its own.
         **options: [Adamite's own options][adamite.optimizers.arguments.OwnOptions], and `maximize`,
-            `foreach`, `fused` and `capturable` as in [`Adam`][adamite.Adam].
+            `foreach`, `fused`, `capturable` and `differentiable` as in [`Adam`][adamite.Adam].
 
     Attributes:
         packed_pair: The keys of a first and a second moment that `state_dtype="packed"` may keep in two
@@ -138,7 +139,7 @@ class Optimizer(_torch.Optimizer):
     def _set_up(self, params: ParamsT, settings: Mapping[str, Any], options: Mapping[str, Any]) -> None:
         """Do the constructor's work, given a class's named arguments and its other keywords."""
         _check_methods(type(self))
-        if unknown := options.keys() - {*arguments.OwnOptions.__optional_keys__, *self._optional_keys}:
+        if unknown := options.keys() - {*arguments.IN_EVERY_CLASS, *self._keys_saved_while_set()}:
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {min(unknown)!r}")
         assigned = safeguard_settings.take_early_assignments(self, options)
         given = {**arguments.IN_EVERY_CLASS, **assigned, **settings, **options, **self._fixed_settings}
@@ -273,7 +274,7 @@ class Optimizer(_torch.Optimizer):
         runtime.has_real_state = vars(self).pop("_is_trained", False)
         runtime.has_stepped = group_metadata.highest_step(self.state.values()) > 0
         self._set_group_kind()
-        if "differentiable" not in self._group_keys:
+        if "differentiable" not in self._group_keys and not self.defaults["differentiable"]:
             del self.defaults["differentiable"]  # torch's `__setstate__` has just added it.
 
         for group in (self.defaults, *self.param_groups):
@@ -360,6 +361,10 @@ class Optimizer(_torch.Optimizer):
     def _update_groups_after_step(self, safeguards: Safeguards, norm: Tensor | None) -> None:
         """Update what the groups count. `safeguards.skips(norm)` tells whether the step was skipped."""
 
+    def _state_for_saving(self, state: State, param: Tensor, group: Group) -> State:
+        """Return a parameter's state as a state dict has it, without changing `state`."""
+        return state
+
     def _groups_for_loading(self, saved_groups: list[Group]) -> list[Group]:
         """Return the live groups, or copies with other members if the checkpoint needs those."""
         return self.param_groups
@@ -376,6 +381,16 @@ class Optimizer(_torch.Optimizer):
     def _finish_loaded_state(self, state: State, param: Tensor) -> State:
         """Adjust a parameter's state after a load, or refuse it with ValueError."""
         return state
+
+    def _state_bytes(self, param: Tensor, group: Group) -> int:
+        """Count the bytes of state, apart from counters, that this rank will have for a parameter."""
+        options, elements = self._options_for_group(group), shards.local(param).numel()
+        return sum(
+            (math.prod(slot.own_shape) if slot.shape is Shape.OTHER else elements)
+            * slot.dtype(param.dtype, options.state).itemsize
+            for slot in options.slots(param, group, {})
+            if not slot.is_counter
+        )
 
     def _options_for_group(self, group: Group) -> Options:
         """Return what `_make_engine_options` does, from a cache, because a step reads every group."""
@@ -397,7 +412,8 @@ class Optimizer(_torch.Optimizer):
             runtime.known_options.clear()
 
     def _keys_saved_while_set(self) -> tuple[str, ...]:
-        return *arguments.SAVED_WHILE_SET, *self._optional_keys
+        if_not_always = () if "differentiable" in self._group_keys else ("differentiable",)
+        return *arguments.SAVED_WHILE_SET, *self._optional_keys, *if_not_always
 
     def _announce_amp_support(self) -> None:
         # The step offers to unscale only with `fused=True`, because Lightning refuses to clip gradients for

@@ -77,9 +77,12 @@ def save(optimizer: "Optimizer") -> dict[str, Any]:
     runtime = optimizer._runtime_state
     prepare_to_copy_state(optimizer, "state_dict()")
     optimizer._add_derived_keys(optimizer.param_groups)
+    # torch's state dict has the live dicts themselves, so each is found again by its `id`.
+    saved_forms = {}
     for _, _, group, param, state in listings(optimizer.param_groups, optimizer.state):
         if state and not is_lazy(param):
             conform.complete_for_saving(param, state, optimizer._options_for_group(group), group)
+            saved_forms[id(state)] = optimizer._state_for_saving(state, param, group)
     ema_steps = group_metadata.count_ema_steps(optimizer.state.values()) if runtime.has_real_state else None
     state_dict = torch.optim.Optimizer.state_dict(optimizer)
     # A user's post-hook may have removed either entry.
@@ -90,7 +93,8 @@ def save(optimizer: "Optimizer") -> dict[str, Any]:
         group_metadata.encode(group, ema_steps)
     if "state" in state_dict:
         state_dict["state"] = {
-            key: distributed.gatherable(state) for key, state in state_dict["state"].items()
+            key: distributed.gatherable(saved_forms.get(id(state), state))
+            for key, state in state_dict["state"].items()
         }
         runtime.saved_versions = SavedVersions(state_dict["state"].values(), ema_steps)
     return state_dict

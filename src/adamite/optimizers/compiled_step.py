@@ -110,7 +110,7 @@ def list_group(optimizer: "Optimizer", group: Group, *lists: list[Any]) -> None:
     programs = dict.fromkeys(checked.program for checked in step.plan(optimizer, batch).checked_params)
 
     listed, rule = _Listed(*lists), options[group_id].rule
-    listed.obstacles.extend(True for x in programs if not _can_be_in_a_graph(x, rule, [*batch.params]))
+    listed.obstacles.extend(True for x in programs if not _can_be_in_a_graph(x, rule, batch))
     keys_read = {key for program in programs for key in program.setting_kinds}
     if not rule.traits.dynamo_can_trace:  # The operator finds the slots again, so `first_state` reads too.
         for param in batch.params:
@@ -121,7 +121,7 @@ def list_group(optimizer: "Optimizer", group: Group, *lists: list[Any]) -> None:
     listed.grads.extend(batch.grads)
     listed.positions.extend(batch.positions)
     for param in batch.params:
-        state = optimizer.state[param]
+        state = optimizer.state.get(param, {})
         keys = tuple(slot.key for slot in options[group_id].slots(param, group, state))
         listed.state_keys.append(keys)
         listed.state_tensors.extend(state[key] for key in keys)
@@ -182,14 +182,14 @@ def _can_be_traced(optimizer: "Optimizer") -> bool:
     return optimizer._can_be_in_graph and runtime.finish_backward is None and not runtime.holds_ema
 
 
-def _can_be_in_a_graph(program: Program, rule: Rule, params: list[Tensor]) -> bool:
+def _can_be_in_a_graph(program: Program, rule: Rule, batch: Batch) -> bool:
     if program.obstacle:
         return False
     if rule.traits.dynamo_can_trace:
         return not program.reads_values
     # A graph keeps the group's numbers on the parameters' device, where no guard could read them.
-    has_unreadable_guards = program.has_guarded_conditions and not all(param.is_cpu for param in params)
-    return compiled.can_be_one_operator(params) and not has_unreadable_guards
+    has_unreadable_guards = program.has_guarded_conditions and not all(param.is_cpu for param in batch.params)
+    return compiled.can_be_in_graph(batch) and not has_unreadable_guards
 
 
 def _completed_copies(optimizer: "Optimizer", groups: Sequence[Group]) -> list[Group]:

@@ -54,7 +54,6 @@ def _adjustment(name: str, value: Any) -> str | None:
 
 CHECKS: dict[str, Check] = {
     "momentum": values.number,
-    "nesterov": values.flag,
     "ns_coefficients": _coefficients,
     "ns_steps": partial(values.whole_number, below=100),
     "adjust_lr_fn": _adjustment,

@@ -59,7 +59,7 @@ def nadam(
     state = {"mu_product": mu_products, "step": state_steps, "exp_avg": exp_avgs, "exp_avg_sq": exp_avg_sqs}
     group = as_group(lr, beta1, beta2, eps, maximize, weight_decay, decoupled_weight_decay)
     group["momentum_decay"] = momentum_decay
-    step_lists(params, grads, state, group, options_for(_RULE, foreach, capturable, differentiable))
+    step_lists(params, grads, state, [group], options_for(_RULE, foreach, capturable, differentiable))
 
 
 class NAdam(AdamFamily, torch.optim.NAdam):

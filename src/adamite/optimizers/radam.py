@@ -63,7 +63,7 @@ def radam(
     """One step of [`RAdam`][adamite.RAdam]. Advances the one-element `state_steps`."""
     state = {"step": state_steps, "exp_avg": exp_avgs, "exp_avg_sq": exp_avg_sqs}
     group = as_group(lr, beta1, beta2, eps, maximize, weight_decay, decoupled_weight_decay)
-    step_lists(params, grads, state, group, options_for(_RULE, foreach, capturable, differentiable))
+    step_lists(params, grads, state, [group], options_for(_RULE, foreach, capturable, differentiable))
 
 
 class RAdam(AdamFamily, torch.optim.RAdam):

@@ -1,6 +1,5 @@
 """Schedule-free AdamW: its class and its update. `state/evaluation.py` swaps the weights for `eval()`."""
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -50,7 +49,7 @@ def _betas(name: str, value: Any) -> Any:
 
 
 def _any_float(name: str, value: Any) -> float:
-    return float(values.number(name, value, low=-math.inf))
+    return float(values.signed(name, value))
 
 
 class AdamWScheduleFree(BuiltInOptimizer):

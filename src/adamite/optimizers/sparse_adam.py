@@ -52,7 +52,7 @@ def sparse_adam(
     finished = [torch.tensor(float(count) - 1, dtype=torch.float64, device="cpu") for count in state_steps]
     state = {"step": finished, "exp_avg": exp_avgs, "exp_avg_sq": exp_avg_sqs}
     options = Options(rule_of(SparseAdam), StateOptions(sparse="lazy"))
-    step_lists(params, grads, state, as_group(lr, beta1, beta2, eps, maximize), options)
+    step_lists(params, grads, state, [as_group(lr, beta1, beta2, eps, maximize)], options)
 
 
 class SparseAdam(AdamFamily, torch.optim.SparseAdam):

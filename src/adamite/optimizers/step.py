@@ -1,6 +1,6 @@
 """An optimizer's step: collect, plan, norm, run. `compiled_step.py` has the one that Dynamo traces."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from itertools import compress, repeat
 from operator import is_, itemgetter
@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from adamite.engine import ema, track_norms
-from adamite.engine.listing import named
+from adamite.engine.checks import check_options
+from adamite.engine.listing import listings, named
 from adamite.engine.planner import PlannedStep
 from adamite.engine.run import decide_scale_and_skip, run_kernels
 from adamite.kernels import devices
@@ -55,7 +57,7 @@ def step(optimizer: "Optimizer", batch: Batch | None = None) -> None:
 def collect(optimizer: "Optimizer") -> Batch:
     """Check the groups, and make a batch of every parameter that has a gradient."""
     groups = optimizer.param_groups
-    if devices.is_capturing(torch.accelerator.current_accelerator()):
+    if _is_being_captured():
         _check_capture(optimizer)
     optimizer._prepare_groups_for_update(groups)
     params: list[Tensor] = []
@@ -83,6 +85,8 @@ def batch_of(
     # group order, so the lookups can usually be skipped.
     if len(state) == len(params) and all(map(is_, state, params)):
         states = list(state.values())
+    elif not state:
+        states = [{}] * len(params)
     else:
         states = list(map(state.get, params, repeat({})))
     if any(map(is_, grads, repeat(None))):
@@ -143,6 +147,23 @@ def _create_or_repair_state(optimizer: "Optimizer", batch: Batch, planned: Plann
         raise
 
 
+def allocate(optimizer: "Optimizer", is_wanted: Callable[[Tensor], bool]) -> None:
+    """Give the wanted parameters the state that a step would. If this raises, no state has changed."""
+    runtime = optimizer._runtime_state
+    pending = PendingStates(runtime.preserved_dtypes, runtime.has_stepped)
+    try:
+        for position, _, group, param, state in listings(optimizer.param_groups, optimizer.state):
+            if is_wanted(param):
+                if is_lazy(param):
+                    raise ParameterError(position, "it has no shape yet; run the model once first")
+                check_options(options := optimizer._options_for_group(group))
+                new_state = pending.ensure_state(param, state, options, group, position)
+                new_state.update(optimizer._finish_loaded_state(new_state, param))
+    except ParameterError as error:
+        raise named(optimizer.param_groups, error) from None
+    pending.commit(optimizer.state)
+
+
 def run(
     optimizer: "Optimizer", planned: PlannedStep, safeguards: Safeguards, scale_and_skip: ScaleAndSkip
 ) -> None:
@@ -181,7 +202,7 @@ def _finish(
     if norm is not None:
         runtime.grad_norm = norm
         if safeguards.skipped_steps is not None and not _is_capturable(optimizer):
-            has_waited = optimizer.state[batch.params[0]][STEP.key].is_cpu
+            has_waited = optimizer.state.get(batch.params[0], {}).get(STEP.key, norm).is_cpu
             runtime.skip_watch.see(norm, safeguards.skipped_steps, batch, has_waited, optimizer.param_groups)
 
 
@@ -212,8 +233,12 @@ def _find_idle(optimizer: "Optimizer", batch: Batch, updated: Collection[int]) -
 
 
 def _is_capturable(optimizer: "Optimizer") -> bool:
-    """Tell whether any group is capturable, in which case the step must read nothing back."""
-    return any(group.get("capturable") for group in optimizer.param_groups)
+    """Tell whether the step is captured or may be, in which case it must read nothing back."""
+    return any(group.get("capturable") for group in optimizer.param_groups) or _is_being_captured()
+
+
+def _is_being_captured() -> bool:
+    return devices.is_capturing(torch.accelerator.current_accelerator())
 
 
 def _has_no_rate(optimizer: "Optimizer") -> bool:
@@ -226,7 +251,11 @@ def _has_no_rate(optimizer: "Optimizer") -> bool:
 
 
 def _check_capture(optimizer: "Optimizer") -> None:
-    if not all(group.get("capturable") for group in optimizer.param_groups):
+    """Refuse a capture unless the counters are on the device. Not every class has a flag for that."""
+    needs_no_flag = optimizer._group_kind.rule.traits.needs_count is not None
+    if not all(
+        group.get("capturable", needs_no_flag or group.get("fused")) for group in optimizer.param_groups
+    ):
         raise RuntimeError(
             f"{type(optimizer).__name__}.step() is being captured in a graph, but a group's capturable "
             "is False: every replay would use this step's bias correction"

@@ -37,6 +37,17 @@ def positive(name: str, value: Any, *, label: str = "") -> Scalar:
     return scalar
 
 
+def signed(name: str, value: Any) -> Scalar:
+    """Check a finite number of either sign."""
+    return number(name, value, low=-math.inf)
+
+
+def limit(name: str, value: Any) -> Scalar:
+    """Check a number that may also be infinite, which means that it is never reached."""
+    scalar = as_scalar(name, value)
+    return scalar if abs(scalar) == math.inf else signed(name, value)
+
+
 def threshold(name: str, value: Any) -> float | None:
     """Check a positive number that None or False turns off."""
     return None if value is None or value is False else float(positive(name, value))
@@ -105,12 +116,12 @@ def state_dtype(name: str, value: Any) -> StateDtype:
 def max_grad_norm(name: str, value: Any) -> float | None:
     if value is None:
         return None
-    limit = float(as_scalar(name, value))
-    if not limit > 0:
+    norm = float(as_scalar(name, value))
+    if not norm > 0:
         raise ValueError(
             f"Invalid max_grad_norm value: {value} (it must be positive; None turns clipping off)"
         )
-    return limit
+    return norm
 
 
 def ema_decay(name: str, value: Any) -> Scalar | None:

@@ -5,6 +5,8 @@ with `copy_into_place`. Each adds its own conditions for keeping one. Callers ch
 `Slot.problem`.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
@@ -24,6 +26,8 @@ def fits(slot: Slot, array: Tensor, param: Tensor, options: Options, spare_buffe
         return array.device == param.device
     if array.dtype != slot.dtype(param.dtype, options.state):
         return False
+    if array.is_sparse:
+        return array.device == param.device and _stays_sparse(array, param, options)
     is_rowwise = array.shape != param.shape
     if _is_offloaded(param, options, is_rowwise):
         # Only the Triton kernel can update offloaded state, and it needs the parameter's strides.
@@ -43,8 +47,9 @@ def copy_into_place(slot: Slot, source: Tensor, param: Tensor, options: Options)
     A copy that has the parameter's shape also gets its strides and its DTensor placements.
     """
     dtype = slot.dtype(param.dtype, options.state)
-    if slot.shape is Shape.OTHER:
+    if slot.shape is Shape.OTHER or (source.is_sparse and _stays_sparse(source, param, options)):
         return source.detach().to(param.device, dtype, copy=True)
+    source = source.to_dense() if source.is_sparse else source
     array = _empty(param, dtype, options, is_rowwise=source.shape != param.shape)
     if not shards.is_distributed(source):
         source = shards.distribute_like(param, source)
@@ -55,6 +60,8 @@ def copy_into_place(slot: Slot, source: Tensor, param: Tensor, options: Options)
 def filled(slot: Slot, fill: float, param: Tensor, options: Options) -> Tensor:
     """Allocate an array with the parameter's shape, or with one value for each row, and fill it."""
     dtype, is_rowwise = slot.dtype(param.dtype, options.state), should_be_rowwise(slot, param, options)
+    if slot.may_be_sparse and has_sparse_gradient(param) and not options.state.sparse:
+        return torch.zeros_like(cast(Tensor, param.grad), dtype=dtype)
     if fill or is_rowwise or memory.can_use_huge_pages(param) or offload.applies(param, options):
         return _empty(param, dtype, options, is_rowwise).fill_(fill)
     return torch.zeros_like(param, dtype=dtype)
@@ -62,12 +69,11 @@ def filled(slot: Slot, fill: float, param: Tensor, options: Options) -> Tensor:
 
 def should_be_rowwise(slot: Slot, param: Tensor, options: Options) -> bool:
     """Tell whether `sparse="rowwise"` applies to this slot. It does only once the gradient is sparse."""
-    return (
-        slot.may_be_rowwise(options.state)
-        and param.dim() > 1
-        and param.grad is not None
-        and param.grad.is_sparse
-    )
+    return slot.may_be_rowwise(options.state) and param.dim() > 1 and has_sparse_gradient(param)
+
+
+def has_sparse_gradient(param: Tensor) -> bool:
+    return param.is_leaf and param.grad is not None and param.grad.is_sparse
 
 
 def is_in_shared_memory(tensor: Tensor) -> bool:
@@ -79,6 +85,12 @@ def _has_private_memory(tensor: Tensor) -> bool:
     """Tell whether a tensor fills its whole storage, and other processes cannot see that storage."""
     fills_storage = bool(memory.span(tensor)) and tensor.untyped_storage().nbytes() == tensor.nbytes
     return fills_storage and not is_in_shared_memory(tensor)
+
+
+def _stays_sparse(array: Tensor, param: Tensor, options: Options) -> bool:
+    """Tell whether a sparse array can serve. The gradient, if there is one yet, has to be like it."""
+    grad = array if param.grad is None else param.grad
+    return grad.is_sparse and grad.sparse_dim() == array.sparse_dim() and not options.state.sparse
 
 
 def _is_offloaded(param: Tensor, options: Options, is_rowwise: bool) -> bool:

@@ -16,7 +16,7 @@ from adamite.kernels import memory, offload
 from adamite.kernels.batch import Options, ParameterError, State
 from adamite.maths.formats import slots
 from adamite.maths.formats.master_bits import is_intact_master, master_in
-from adamite.maths.formats.slots import PACKED_MOMENTS, SLOTS, STEP, WEIGHT_EMA, Shape, Slot
+from adamite.maths.formats.slots import OPTIONAL_STEP, PACKED_MOMENTS, SLOTS, STEP, WEIGHT_EMA, Shape, Slot
 from adamite.maths.tracing.groups import Group
 from adamite.state import arrays, masters, packed_moments
 
@@ -60,6 +60,8 @@ class PendingStates:
         for param, options in self._widened.items():
             param.detach().copy_(masters.read(param, states[param], options))
         for param, state in self._pending.items():
+            if not state and param not in states:  # As in torch, plain SGD has no entry at all.
+                continue
             live = states.setdefault(param, state)
             if live is not state:  # Users may hold on to the old dict.
                 replace_contents(live, state)
@@ -70,16 +72,12 @@ class PendingStates:
         if param.layout != torch.strided:
             raise ParameterError(position, f"it has layout {param.layout}, but must be dense")
         template_key = param.shape, param.dtype, param.device, id(group), param.is_contiguous()
-        if (
-            not state
-            and (template := self._templates.get(template_key))
-            and type(param) in memory.PLAIN_TYPES
-        ):
+        if not state and (template := self._templates.get(template_key)) and _is_ordinary(param):
             return {key: tensor.clone() for key, tensor in template.items()}
 
         first_state, rule_entries = options.rule.first_state, None
         rule_slots = predicted_slots = first_state.predict(param, group).slots
-        if STEP.key in state:
+        if STEP.key in state or (state and options.rule.traits.needs_count):
             rule_slots = first_state.slots_in(param, group, state)
         elif rule_slots is None:
             rule_entries, rule_slots = first_state.observe(param, masters.read(param, state, options), group)
@@ -143,12 +141,12 @@ class PendingStates:
         # A clone is neither pinned nor on huge pages. Row-wise state depends on each parameter's gradient,
         # an EMA on its weight, and a preserved dtype on its checkpoint.
         is_special = options.offload_state or options.state.sparse or options.state.ema or self._preserved
-        is_ordinary = (
-            type(param) in memory.PLAIN_TYPES
-            and param.is_contiguous()
-            and not memory.can_use_huge_pages(param)
-        )
+        is_ordinary = _is_ordinary(param) and param.is_contiguous() and not memory.can_use_huge_pages(param)
         return is_ordinary and not is_special and None not in [slot.fill for slot in all_slots]
+
+
+def _is_ordinary(param: Tensor) -> bool:
+    return type(param) in memory.PLAIN_TYPES and not arrays.has_sparse_gradient(param)
 
 
 def complete_for_saving(param: Tensor, state: State, options: Options, group: Group) -> None:
@@ -193,7 +191,10 @@ def _conform(
     new_state = {key: value for key, value in state.items() if not _is_obsolete(key, value, param, options)}
     # A state that has never been stepped may still hold a master, or entries of the user's.
     if all(slot.is_disposable or slot.key not in new_state for slot in all_slots):
-        new_state |= create([slot for slot in all_slots if slot.key not in new_state])
+        missing = [slot for slot in all_slots if slot.key not in new_state]
+        # A count starts with the rule's own entries, even if an option has needed one before.
+        restarts = OPTIONAL_STEP in all_slots and not all(slot.is_disposable for slot in missing)
+        new_state |= create([OPTIONAL_STEP, *missing] if restarts else missing)
     for slot in all_slots:
         if slot.key not in new_state:
             if not (slot.is_disposable or slot.late_copy_of):
@@ -208,6 +209,8 @@ def _conform(
 
 def _is_obsolete(key: str, value: Any, param: Tensor, options: Options) -> bool:
     """Tell whether an entry belongs to an option that is now off, or is a master that a cast has ruined."""
+    if value is None and options.rule.traits.needs_count:  # This is how torch's SGD is told to start again.
+        return key in options.rule.known_slots
     slot = SLOTS.get(key)
     if slot is None or not slot.is_disposable:
         return False
@@ -221,7 +224,7 @@ def _conform_array(slot: Slot, array: Tensor, param: Tensor, options: Options) -
         offload.wait_for([array])
         array = array.flatten(1).mean(1)
     is_writable = not _is_read_only(array) and (
-        slot.shape is Shape.OTHER or not memory.overlaps_itself(array)
+        slot.shape is Shape.OTHER or array.is_sparse or not memory.overlaps_itself(array)
     )
     if is_writable and arrays.fits(slot, array, param, options, spare_buffers=True):
         return array
@@ -233,10 +236,10 @@ def _conform_counter(slot: Slot, state: State, param: Tensor, options: Options, 
     value, step = state[slot.key], state[STEP.key]
     # torch.compile moves `step` to the parameter's device. It stays there, or the step would be compiled
     # again, and the other counters join it.
-    if slot is not STEP and isinstance(step, Tensor):
+    if slot.key != STEP.key and isinstance(step, Tensor):
         device = step.device
     if isinstance(value, Tensor):
-        is_in_place = value.device == device or (slot is STEP and value.device == param.device)
+        is_in_place = value.device == device or (slot.key == STEP.key and value.device == param.device)
         # Casting a counter in shared memory would cut it off from the other processes.
         can_keep_dtype = value.dtype in (torch.float32, torch.float64) or arrays.is_in_shared_memory(value)
         if (is_in_place and can_keep_dtype and not _is_read_only(value)) or value.numel() != 1:
@@ -254,6 +257,8 @@ def _create_late_entry(slot: Slot, param: Tensor, state: State, options: Options
     """Create the entry of an option that has been switched on in mid-run."""
     if slot is WEIGHT_EMA:
         return _ema_from_weight(param, state, options)
+    if slot is OPTIONAL_STEP:  # The rule's entries show that there has been an update.
+        return counters.new_counter(1, param, options)
     source = state.get(slot.late_copy_of or "")
     if source is not None and not slot.problem(source, param, options.state):
         return arrays.copy_into_place(slot, source, param, options)

@@ -39,6 +39,8 @@ class Rows(Kernel):
 
     @classmethod
     def obstacle(cls, param: Param, tensors: ParamTensors, counters: Mapping[str, Tensor]) -> str | None:
+        if sparse.moving_arrays(tensors, param.options):
+            return "its momentum moves rows that the gradient does not list"
         return obstacles.to_raw_memory(param, tensors, counters, by_rows=True) or loader.obstacle(
             param.formats, param.program.body, required=param.options.insists_on_fused
         )
@@ -51,7 +53,7 @@ class Rows(Kernel):
         return HostScalars(self, batch, numbers)
 
     def check(self, batch: Batch, scalars: HostScalars) -> None:
-        sparse.check_indices(self.tensors_of(batch, 0), self.formats)
+        sparse.check_gradient(batch, 0, self.formats)
         self._loop = loader.address("rows", abi.loop_spec(self.formats, scalars))
 
     def run(self, batch: Batch, scalars: HostScalars, scale_and_skip: ScaleAndSkip) -> Tensor | None:

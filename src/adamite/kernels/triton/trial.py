@@ -37,12 +37,12 @@ class Candidate(NamedTuple):
     formats: Formats
     has_norm: bool = False
     # The counters' dtypes, if they stay on the device.
-    counter_dtypes: tuple[torch.dtype, ...] = ()
+    counter_dtypes: tuple[torch.dtype, ...] | None = None
 
     @property
     def key(self) -> Any:
         """Identify the compiled code, so that rules which compile to the same code are tried only once."""
-        return self.program.body, self.counter_dtypes and self.program.scalars, *self[1:]
+        return self.program.body, self.counter_dtypes is not None and self.program.scalars, *self[1:]
 
 
 class _Case(NamedTuple):
@@ -209,7 +209,7 @@ def _step_with_tensor_ops(
     program, formats, body = candidate.program, candidate.formats, candidate.program.body
     after: dict[Any, Tensor] = {key: values.clone() for key, values in before.items()}
     norm = torch.cat([before[GRAD][case.elements] for case in _CASES]).double().norm()
-    scale = 1 / _GRAD_SCALE if candidate.counter_dtypes else 1.0
+    scale = 1 / _GRAD_SCALE if candidate.counter_dtypes is not None else 1.0
     if candidate.has_norm:
         after[_NORM] = norm * scale
         scale *= _MAX_GRAD_NORM / (after[_NORM].item() + 1e-6)
@@ -237,7 +237,7 @@ def _step_with_kernel(
     device: torch.device, candidate: Candidate, numbers: list[Any], before: dict[str, Tensor]
 ) -> dict[Any, Tensor]:
     """Take the step on the device, and return its results on the CPU. Each case is a group of its own."""
-    program, formats, on_device = candidate.program, candidate.formats, bool(candidate.counter_dtypes)
+    program, formats, on_device = candidate.program, candidate.formats, candidate.counter_dtypes is not None
     tensors: dict[Any, Tensor] = {
         key: x.to(device if on_device or key not in program.counters else "cpu", non_blocking=True, copy=True)
         for key, x in before.items()

@@ -12,6 +12,8 @@ from typing import Any, Final, Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from adamite.maths.formats.dtypes import SIXTEEN_BIT
+
 PACKED: Final = "packed"
 StateDtype: TypeAlias = torch.dtype | Literal["packed"] | None
 # The keys of the weight and its gradient, where they are listed together with the state.
@@ -31,6 +33,9 @@ class StateOptions(NamedTuple):
     # A class sets this if its rule needs a master although the user has not asked for one. Unlike
     # `master_weights`, it does not widen the moments.
     needs_master: bool = False
+    # The answers of the rule's traits of these names, for this group.
+    needs_count: bool = True
+    needs_float32: bool = False
 
     @property
     def has_master(self) -> bool:
@@ -59,7 +64,9 @@ def weight_dtype(param: torch.dtype, options: StateOptions) -> torch.dtype:
     if param.is_complex:
         return torch.promote_types(param, torch.complex64)
     # In float16, g² underflows for |g| below about 0.005, and eps with it.
-    widened = param == torch.float16 or (param == torch.bfloat16 and options.has_master)
+    widened = param == torch.float16 or (
+        param == torch.bfloat16 and (options.has_master or options.needs_float32)
+    )
     return torch.float32 if widened else param
 
 
@@ -67,7 +74,8 @@ def moment_dtype(param: torch.dtype, options: StateOptions) -> torch.dtype:
     """Choose the dtype of a state array that starts at zero. `state_dtype` applies only to these."""
     if isinstance(options.state_dtype, torch.dtype) and not param.is_complex:
         return options.state_dtype
-    return param if param == torch.bfloat16 and not options.master_weights else weight_dtype(param, options)
+    stays_narrow = param == torch.bfloat16 and not (options.master_weights or options.needs_float32)
+    return param if stays_narrow else weight_dtype(param, options)
 
 
 class Slot(NamedTuple):
@@ -79,9 +87,11 @@ class Slot(NamedTuple):
         fill: The number that it starts as, or None if `first_state` has to be asked.
         late_copy_of: The key of the tensor that it copies if it is added to a state that has been stepped.
         own_shape: Its shape, if `shape` is `Shape.OTHER`.
-        is_present: Tells whether a parameter of this dtype has it. Only the slots in `ADDED` set this.
+        is_present: Tells whether a parameter of this dtype has it. A rule's own slots never set this.
         is_disposable: Whether it can be added at any time, and is dropped when its option is switched off.
         is_master: Whether it holds extra bits of a 16-bit weight, which a cast would destroy.
+        may_be_sparse: Whether it is sparse if the gradient is, as SGD's momentum is. The update of an element
+            whose gradient and whose value here are both zero must then change nothing.
     """
 
     key: str
@@ -93,6 +103,7 @@ class Slot(NamedTuple):
     is_present: Callable[[torch.dtype, StateOptions], object] = lambda param, options: True
     is_disposable: bool = False
     is_master: bool = False
+    may_be_sparse: bool = False
 
     @property
     def is_counter(self) -> bool:
@@ -100,6 +111,9 @@ class Slot(NamedTuple):
 
     def may_be_rowwise(self, options: StateOptions) -> bool:
         return self.shape is Shape.LIKE_PARAM_OR_ROWS and options.sparse == "rowwise"
+
+    def allows_layout(self, value: Tensor) -> bool:
+        return value.layout == torch.strided or (self.may_be_sparse and value.is_sparse)
 
     def shape_problem(self, value: Any, param: Tensor, options: StateOptions) -> str | None:
         """Say why `value` is not a tensor with a shape that this slot may have, or return None."""
@@ -124,7 +138,7 @@ class Slot(NamedTuple):
             return f"{self.key} {problem}"
         if self.shape is Shape.OTHER:
             return None
-        if (value.is_complex() and not param.is_complex()) or value.layout != torch.strided:
+        if (value.is_complex() and not param.is_complex()) or not self.allows_layout(value):
             return f"{self.key} is {value.dtype} and {value.layout}, but the parameter is dense {param.dtype}"
         if self is PACKED_MOMENTS and value.dtype != torch.int16 and not _holds_every_code(value):
             return f"{self.key} holds bits and must be torch.int16, but has been cast to {value.dtype}"
@@ -146,7 +160,14 @@ def _holds_every_code(cast: Any) -> bool:
     return bool(cast.is_meta or ((cast.short() == cast) & (cast.abs() < exact_below)).all())
 
 
+def _is_count_wanted(param: torch.dtype, options: StateOptions) -> bool:
+    may_round = options.stochastic_rounding is not False and param in SIXTEEN_BIT
+    return options.needs_count or options.ema or may_round or options.state_dtype == torch.bfloat16
+
+
 STEP = Slot("step", Shape.SCALAR)
+# This takes the place of `STEP` for a rule that can do without a count. Random bits are drawn from it.
+OPTIONAL_STEP = STEP._replace(is_present=_is_count_wanted, is_disposable=True)
 
 # A rule's first and second moment in one int16, which replaces both of their slots. See `packing`.
 PACKED_MOMENTS = Slot("packed_moments", dtype=lambda param, options: torch.int16, is_present=is_packed)

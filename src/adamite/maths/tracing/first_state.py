@@ -172,8 +172,9 @@ class FirstState:
         for key, value in state.items():
             slot = _infer_slot(key, value, weight, log)
             declared = self._declared_slots.get(key, slot)
-            agrees = (declared.fill, declared.is_counter) == (slot.fill, slot.is_counter)
-            slots.append(declared if agrees else slot)
+            # A declaration without a fill value leaves that to `first_state`.
+            agrees = declared.fill in (None, slot.fill) and declared.is_counter == slot.is_counter
+            slots.append(declared._replace(fill=slot.fill) if agrees else slot)
         return slots
 
 

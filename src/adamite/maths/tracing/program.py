@@ -51,7 +51,7 @@ class InputSpec(NamedTuple):
     arrays: tuple[str, ...]
     # The keys of the arrays that have only one value for each row.
     rowwise: tuple[str, ...]
-    # The key and the dtype of `step`, and then of the rule's other 0-d entries.
+    # The key and the dtype of `step`, if there is one, and then of the rule's other 0-d entries.
     counters: tuple[tuple[str, torch.dtype], ...]
     # The keys of the entries that are neither arrays nor counters, and that no kernel can take.
     others: tuple[str, ...] = ()
@@ -93,7 +93,7 @@ class Program:
 
     Attributes:
         name: The algorithm's name in messages.
-        counters: The keys of the state's 0-d entries. The first is `step`.
+        counters: The keys of the state's 0-d entries. The first is `step`, unless there are none.
         has_user_code: Whether the rule has any code that Adamite does not ship.
         obstacle: Why the rule cannot be fused, or None. Kernels use the formulas only if it is None.
         has_mistake: Whether the obstacle is an exception that the unfused rule raises too, in some branch.

@@ -115,8 +115,9 @@ def _run_once(
 ) -> list[Node]:
     """Call the rule on fresh stand-ins, and return the outputs that `Program.set_formulas` takes."""
     graph = tracer.graph
-    step = graph("add", inputs[STEP.key], float(traits.counts_steps))
-    state: dict[str, Any] = {STEP.key: tracer.traced(step, torch.float64)}
+    step = graph("add", inputs.get(STEP.key, 0.0), float(traits.counts_steps))
+    count = tracer.traced(step, torch.float64)
+    state: dict[str, Any] = {STEP.key: count} if spec.counters else {}
     state |= {key: tracer.traced(inputs[key], dtype) for key, dtype in spec.counters[1:]}
     state |= {key: tracer.traced(inputs[key]) for key in spec.arrays}
     for key in spec.rowwise:
@@ -126,13 +127,13 @@ def _run_once(
     tracer.raises = graph.constant(False)
     group.start_run()
 
-    common = common_scalars(group, state[STEP.key], traits.may_flush(group) if traits.may_flush else 0.0)
+    common = common_scalars(group, count, traits.may_flush(group) if traits.may_flush else 0.0)
     scale, *other_common = [graph.number(x.node if type(x) is Traced else float(x)) for x in common]
     scale = graph("copy", scale)  # Clipping changes this column, so no equal constant may share it.
     grad = tracer.traced(graph("mul", scale, inputs[GRAD]))
     weight = sandbox.proxy(owner).update_rule(weight, grad, state, group)
 
-    if state.keys() != keys or getattr(state[STEP.key], "node", None) is not step:
+    if state.keys() != keys or getattr(state.get(STEP.key, count), "node", None) is not step:
         raise ValueError("it changes which entries the state has, or its step")
     results = {}
     for key, value in {PARAM: weight, **state}.items():

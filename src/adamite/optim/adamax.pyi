@@ -1,0 +1,2 @@
+from adamite.functional import adamax as adamax
+from adamite.optimizers.adamax import Adamax as Adamax
