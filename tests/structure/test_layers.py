@@ -10,7 +10,7 @@ from sources import TREES, imported_names, is_private, nodes
 import adamite
 
 # From the bottom up.
-LAYERS = ["_torch", "maths", "kernels", "engine", "state", "optimizers", "tools", "functional", "compat"]
+LAYERS = ["_torch", "maths", "kernels", "engine", "state", "optimizers", "compat", "tools", "functional"]
 LAYERS += ["optim", "integrations", "__main__"]
 MODULES = [module for module in TREES if module != "adamite"]
 
