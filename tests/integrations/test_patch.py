@@ -29,6 +29,16 @@ import adamite
 
 NAMES = ["Adam", "AdamW", "NAdam", "RAdam", "SparseAdam"]
 SETTINGS = {"lr": 0.02, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.1, "maximize": True}
+OTHER_SETTINGS = {
+    "SGD": {"momentum": 0.9, "dampening": 0.5, "weight_decay": 0.1},
+    "RMSprop": {"alpha": 0.9, "momentum": 0.5, "centered": True},
+    "Adagrad": {"lr_decay": 0.1, "initial_accumulator_value": 0.5},
+    "Adamax": {"betas": (0.8, 0.9), "maximize": True},
+    "Adadelta": {"rho": 0.8, "foreach": True},
+    "ASGD": {"lambd": 0.01, "t0": 1},
+    "Rprop": {"etas": (0.4, 1.3)},
+    "Adafactor": {"d": 1.5, "weight_decay": 0.1},
+}
 
 
 class WithDefaults(torch.optim.AdamW):
@@ -169,6 +179,34 @@ def test_each_class_builds_ours_with_the_scripts_settings(algorithm):
         optimizer = getattr(torch.optim, algorithm)(parameters(), *list(SETTINGS.values())[:4], maximize=True)
     assert type(optimizer) is getattr(adamite, algorithm) and optimizer.defaults == expected.defaults
     assert_agree(train(optimizer, 7), expected)
+
+
+@pytest.mark.parametrize("name", OTHER_SETTINGS)
+def test_the_rest_of_torch_optim_is_replaced_converted_and_resumed(name):
+    def start(params=None):
+        return getattr(torch.optim, name)(params or parameters(), lr=0.02, **OTHER_SETTINGS[name])
+
+    class Derived(getattr(torch.optim, name)):
+        pass
+
+    theirs = train(start(), 2)
+    with adamite.patch():
+        whole, resumed = train(start(), 2), start(copy.deepcopy(params_of(theirs)))
+        derived = train(Derived(parameters(), lr=0.02, **OTHER_SETTINGS[name]), 2)
+        converted_twice = adamite.from_torch(train(start(), 2))
+    resumed.load_state_dict(through_a_file(theirs.state_dict()))
+    assert type(whole) is getattr(adamite, name) and whole.defaults == theirs.defaults
+    expected = params_of(train(theirs, 2, 2))
+    for optimizer in (whole, resumed, derived, converted_twice, adamite.from_torch(train(start(), 2))):
+        assert isinstance(optimizer, getattr(adamite, name))
+        torch.testing.assert_close(params_of(train(optimizer, 2, 2)), expected)
+
+
+def test_lbfgs_is_the_only_class_of_torch_optim_that_is_left():
+    classes = [kind for kind in map(vars(torch.optim).get, torch.optim.__all__) if isinstance(kind, type)]
+    with adamite.patch():
+        built = [kind(parameters([(2, 3)])) for kind in classes if kind is not torch.optim.Optimizer]
+    assert [type(x) for x in built if not isinstance(x, adamite.Optimizer)] == [torch.optim.LBFGS]
 
 
 def test_options_are_defaults_and_sparse_adam_takes_none():

@@ -10,20 +10,25 @@ import lion_pytorch
 import pytest
 import schedulefree
 import torch
+import torch.distributed.fsdp
 from helpers import (
     assert_are_nearest,
     assert_same_bits,
+    give_gradients,
     parameters,
     params_of,
     paths_taken,
     through_a_file,
     train,
 )
+from transformers.optimization import Adafactor, AdafactorSchedule
 
 import adamite
+from adamite.compat import transformers as compat
 
 SHAPES = [(70, 70), (7,)]
 SAME_MATHS = {
+    "Adafactor": (Adafactor, compat.Adafactor, (0.01, (1e-20, 1e-2), 0.5, -0.7, 0.9, 0.5, False, False)),
     "Lion": (lion_pytorch.Lion, adamite.Lion, (0.01, (0.8, 0.9), 0.5)),
     "schedule-free": (
         schedulefree.AdamWScheduleFree,
@@ -102,6 +107,53 @@ def test_an_8_bit_file_is_resumed_with_the_nearest_packed_moments():
     for param in params_of(resumed):
         assert_are_nearest(resumed.state[param], decoded.state[param])
     torch.optim.AdamW(params_of(resumed)).load_state_dict(adamite.torch_state_dict(resumed))
+
+
+def test_a_script_may_step_bitsandbytes_parameters_one_by_one():
+    def step_singly(optimizer, number):
+        give_gradients(params_of(optimizer), number)
+        for group_id, group in enumerate(optimizer.param_groups):
+            (param,) = group["params"]
+            if not optimizer.state[param]:
+                optimizer.init_state(group, param, group_id, 0)
+            optimizer.prefetch_state(param)
+            optimizer.update_step(group, param, group_id, 0)
+
+    def groups():
+        return [{"params": [param], "lr": lr} for param, lr in zip(parameters(SHAPES), (0.1, 0.2))]
+
+    with adamite.patch(ema_decay=0.5):
+        optimizer = bnb.optim.AdamW8bit(groups())
+    for number in range(3):
+        step_singly(optimizer, number)
+        optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert_same_bits(optimizer, train(adamite.AdamW(groups(), state_dtype="packed", ema_decay=0.5), 3))
+    optimizer.max_grad_norm = 1.0
+    with pytest.raises(ValueError, match="max_grad_norm needs a whole step"):
+        step_singly(optimizer, 3)
+
+
+def test_transformers_schedule_reads_the_rate_of_a_replaced_or_converted_adafactor():
+    with adamite.patch():
+        replaced = Adafactor(parameters(SHAPES), warmup_init=True)
+    theirs, original = (train(Adafactor(parameters(SHAPES), warmup_init=True), 2) for _ in range(2))
+    converted = adamite.from_torch(original)
+    assert type(converted) is compat.Adafactor
+    train(theirs, 1, 2)
+    for ours in (train(replaced, 3), train(converted, 1, 2)):
+        torch.testing.assert_close(params_of(ours), params_of(theirs))
+        torch.testing.assert_close(AdafactorSchedule(ours).get_lr(), AdafactorSchedule(theirs).get_lr())
+
+
+@pytest.mark.parametrize("kind", [Adafactor, torch.optim.Adafactor])
+def test_adafactor_is_left_for_the_flat_parameters_of_fully_sharded_data_parallel(kind, capsys):
+    flat = torch.distributed.fsdp.FlatParameter(parameters([(20,)])[0].detach())
+    with adamite.patch(ema_decay=0.5):
+        optimizer = train(kind([flat]), 2)
+    assert type(optimizer) is kind
+    assert_same_bits(optimizer, train(kind(parameters([(20,)])), 2))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "Adafactor as it is, without any options, because it gets only flat pieces" in line
 
 
 class ScalesItsUpdate(lion_pytorch.Lion):

@@ -141,7 +141,7 @@ def test_without_an_average_there_is_only_the_float32_export(tmp_path):
 
 
 def test_another_optimizer_is_refused_before_the_first_step(tmp_path):
-    trainer, _ = build(tmp_path, optim="sgd")
+    trainer, _ = build(tmp_path, optim="schedule_free_sgd")
     with pytest.raises(TypeError, match=r"WeightsCallback.*SGD.*adamite run"):
         trainer.train()
     assert trainer.state.global_step == 0

@@ -305,7 +305,7 @@ class Cautious(torch.optim.AdamW):
 @pytest.mark.parametrize(
     ("kind", "message"),
     [
-        (torch.optim.SGD, r"needs torch\.optim's Adam, .* not a torch\.optim\.sgd\.SGD$"),
+        (torch.optim.LBFGS, r"other than LBFGS, .* not a torch\.optim\.lbfgs\.LBFGS$"),
         (Cautious, "Cautious; a subclass may compute something else"),
         (adamite.AdamW, "Adamite's own AdamW"),
         (list, r"not a builtins\.list"),

@@ -135,16 +135,8 @@ def _measure(optimizer: Optimizer) -> Counter[str]:
     for _, _, group, param, _ in listings(optimizer.param_groups, optimizer.state):
         if param.requires_grad and not is_lazy(param):
             totals["elements"] += shards.local(param).numel()
-            totals["bytes"] += _state_bytes(optimizer, param, group)
+            totals["bytes"] += optimizer._state_bytes(param, group)
     return totals
-
-
-def _state_bytes(optimizer: Optimizer, param: Any, group: Any) -> int:
-    options = optimizer._options_for_group(group)
-    slots = [slot for slot in options.slots(param, group, {}) if not slot.is_counter]
-    return shards.local(param).numel() * sum(
-        slot.dtype(param.dtype, options.state).itemsize for slot in slots
-    )
 
 
 def _nearest_class(kind: type) -> type:

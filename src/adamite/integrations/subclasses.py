@@ -18,6 +18,8 @@ import torch
 from torch.optim import Optimizer
 
 from adamite import _torch
+from adamite.compat import transformers
+from adamite.integrations import bitsandbytes_methods
 from adamite.maths import bytecode
 from adamite.optimizers.arguments import NOT_PER_GROUP, OPTIONS, PATHS_ARE_HINTS
 from adamite.tools.counterparts import THIRD_PARTY_COUNTERPARTS, TORCH_COUNTERPARTS, third_party_counterpart
@@ -230,12 +232,8 @@ def combined(kind: Any, adamite_class: Any) -> Any:
         self.__class__ = kind
         kind.__init__(self, *args, **kwargs)
 
-    def load_state_dict(self: Any, state_dict: dict[str, Any], move_to_device: bool = True) -> None:
-        """Take bitsandbytes' second argument. The state always goes where the step needs it."""
-        adamite_class.load_state_dict(self, state_dict)
-
     if kind is replaced and _package_of(kind) == "bitsandbytes":
-        namespace["load_state_dict"] = load_state_dict
+        namespace |= bitsandbytes_methods.METHODS
     bases: tuple[type, ...] = kind, adamite_class
     if replaced not in TORCH_COUNTERPARTS:  # Adamite's class does not inherit from it.
         bases = (adamite_class, kind) if kind is replaced else (kind, combined(replaced, adamite_class))
@@ -254,7 +252,8 @@ def without_counterparts(kind: type) -> list[type]:
 
     This stands in for `__subclasses__`, where LightningCLI looks `AdamW` up by name and refuses to find two.
     """
-    hidden = {*TORCH_COUNTERPARTS.values()} | {
+    # Whatever is imported, our class for Transformers' Adafactor has the name of torch's.
+    hidden = {*TORCH_COUNTERPARTS.values(), transformers.Adafactor} | {
         ours for path, ours in THIRD_PARTY_COUNTERPARTS.items() if path.rpartition(".")[0] in sys.modules
     }
     shown: list[type] = []

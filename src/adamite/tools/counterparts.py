@@ -8,23 +8,36 @@ from typing import Any, NamedTuple
 import torch
 
 from adamite import _torch
+from adamite.compat import transformers
 from adamite.maths.modifiers import MODIFIERS
 from adamite.maths.tracing.groups import Group
 from adamite.optimizers import ademamix, arguments
+from adamite.optimizers.adadelta import Adadelta
+from adamite.optimizers.adafactor import Adafactor
+from adamite.optimizers.adagrad import Adagrad
 from adamite.optimizers.adam import Adam, AdamW
+from adamite.optimizers.adamax import Adamax
+from adamite.optimizers.asgd import ASGD
 from adamite.optimizers.base import Optimizer
 from adamite.optimizers.lion import Lion
 from adamite.optimizers.muon import Muon
 from adamite.optimizers.muon_layouts import LAYOUTS
 from adamite.optimizers.nadam import NAdam
 from adamite.optimizers.radam import RAdam
+from adamite.optimizers.rmsprop import RMSprop
+from adamite.optimizers.rprop import Rprop
 from adamite.optimizers.schedule_free import AdamWScheduleFree
+from adamite.optimizers.sgd import SGD
 from adamite.optimizers.sparse_adam import SparseAdam
 from adamite.state import bitsandbytes, keller_jordan
 
 # Adamite's class for each of torch's. Only the exact type counts: a subclass may compute something else.
 TORCH_COUNTERPARTS: dict[type, Any] = {
-    getattr(torch.optim, ours.__name__): ours for ours in (Adam, AdamW, NAdam, RAdam, SparseAdam, Muon)
+    getattr(torch.optim, ours.__name__): ours
+    for ours in (
+        *(Adam, AdamW, NAdam, RAdam, SparseAdam, Muon),
+        *(SGD, RMSprop, Adagrad, Adamax, Adadelta, ASGD, Rprop, Adafactor),
+    )
 }
 # The keys are paths, so that these packages need not be imported. A module stands for its public classes.
 THIRD_PARTY_COUNTERPARTS: dict[str, Any] = {
@@ -37,6 +50,7 @@ THIRD_PARTY_COUNTERPARTS: dict[str, Any] = {
     "schedulefree.adamw_schedulefree.AdamWScheduleFree": AdamWScheduleFree,
     "timm.optim.adamw.AdamWLegacy": AdamW,
     "timm.optim.lion.Lion": Lion,
+    "transformers.optimization.Adafactor": transformers.Adafactor,
 }
 
 

@@ -28,7 +28,7 @@ def from_torch(optimizer: torch.optim.Optimizer, **options: Any) -> Optimizer:
     place of the old.
 
     Args:
-        optimizer: torch's `Adam`, `AdamW`, `NAdam`, `RAdam`, `SparseAdam` or `Muon`, or
+        optimizer: Any optimizer of torch.optim but `LBFGS`, or
             [one of another package](migration.md#other-packages), by itself or as Accelerate or
             Lightning wrap it.
         **options: [Adamite's own options][adamite.optimizers.arguments.OwnOptions], or torch's arguments such
@@ -133,8 +133,8 @@ def _counterpart(optimizer: object) -> Any:
             "; a subclass may compute something else" if issubclass(kind, tuple(TORCH_COUNTERPARTS)) else ""
         )
         raise TypeError(
-            "from_torch() needs torch.optim's Adam, AdamW, NAdam, RAdam, SparseAdam or Muon, or a "
-            f"class of another package that Adamite has too, not a {kind.__module__}.{kind.__name__}{hint}"
+            "from_torch() needs a class of torch.optim other than LBFGS, or a class of another package that "
+            f"Adamite has too, not a {kind.__module__}.{kind.__name__}{hint}"
         )
     return TORCH_COUNTERPARTS[kind]
 

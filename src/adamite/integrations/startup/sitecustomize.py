@@ -35,7 +35,7 @@ class PatchAfterImport:
     """An import hook that applies the patch once torch is imported and none of those is half imported."""
 
     def __init__(self) -> None:
-        self.imports_in_progress = 0
+        self.imports_in_progress, self.has_torch = 0, False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in NEEDED_WHOLE:
@@ -53,11 +53,12 @@ class PatchAfterImport:
                 self.imports_in_progress += 1
                 try:
                     execute(module)
-                finally:
+                    self.has_torch |= name == "torch"
+                finally:  # A script may go on after a package has imported torch and then failed.
                     self.imports_in_progress -= 1
-                if not self.imports_in_progress and "torch" in sys.modules and self in sys.meta_path:
-                    sys.meta_path.remove(self)
-                    patch()
+                    if self.has_torch and not self.imports_in_progress and self in sys.meta_path:
+                        sys.meta_path.remove(self)
+                        patch()
 
             spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
         return spec
