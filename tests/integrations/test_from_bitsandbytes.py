@@ -63,6 +63,9 @@ def test_a_setting_for_one_parameter_is_refused_unless_it_only_chooses_the_bits(
     manager.register_module_override(layer, "bias", {"lr": 0.5})
     with pytest.raises(ValueError, match=r"lr=0\.5 for parameter 1 of group 0"):
         adamite.from_torch(bnb.optim.AdamW8bit(layer.parameters()))
+    manager.register_module_override(layer, "weight", {"alpha": 2.0})
+    with pytest.raises(ValueError, match=r"alpha=2\.0 for parameter 0 of group 0"):
+        adamite.from_torch(bnb.optim.AdEMAMix(layer.parameters()))
 
 
 @pytest.mark.parametrize("way", ["file", "from_torch"])
