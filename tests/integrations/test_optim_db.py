@@ -27,7 +27,7 @@ def configurations():
     for name, info in TABLE.items():
         for case in info.optim_inputs_func(device="cpu", dtype=torch.float32):
             paths = [{}, {"foreach": True}, {"foreach": False}, {"fused": True}, {"capturable": True}]
-            if name in ("Muon", "Adafactor"):  # Matrix products cannot be fused.
+            if name == "Muon":  # Its matrix products cannot be fused.
                 paths.remove({"fused": True})
             if name == "SGD":  # It has no such argument.
                 paths.remove({"capturable": True})

@@ -50,6 +50,7 @@ _PLACES = {
     "rule": "adamite.maths.rule",
     "StateOptions": "adamite.maths.formats.slots:StateOptions",
     "storage": "adamite.maths.formats.storage",
+    "sweeps": "adamite.maths.tracing.sweeps",
     "graph": "adamite.maths.tracing.graph",
     "SkipWatch": "adamite.optimizers.skip_warning:SkipWatch",
 }

@@ -165,7 +165,7 @@ SMALL_RATES = {
     "Adamax": {"lr": 1e-3, "weight_decay": 0},
     "Adadelta": {"lr": 0.05, "rho": 0.999, "weight_decay": 0},
     "ASGD": {"lr": 1e-3, "lambd": 0, "t0": 3000, "weight_decay": 0},
-    "Rprop": {"lr": 3e-4, "step_sizes": (1e-4, 1e-3)},
+    "Rprop": {"lr": 3e-4, "step_sizes": (3e-4, 1e-3)},
     "Adafactor": {"lr": 5e-4, "weight_decay": 0},
     "Trainer's Adafactor": {"lr": 5e-4},
 }

@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 
 from adamite.kernels.batch import State
 from adamite.maths import modifiers
-from adamite.maths.averages import moved, rms
+from adamite.maths.averages import means_of_squares, moved, rms
 from adamite.maths.coefficients import Scalar
 from adamite.maths.formats.slots import STEP
 from adamite.maths.tracing.groups import Group
@@ -111,22 +111,27 @@ class Adafactor(BuiltInOptimizer):
             state["exp_avg_sq"] = moved(state["exp_avg_sq"], g * g + eps1, share)
             update = g * state["exp_avg_sq"].rsqrt()
         else:
-            rows = state["exp_avg_sq_row"] = moved(state["exp_avg_sq_row"], (g * g).mean(-1) + eps1, share)
-            columns = state["exp_avg_sq_col"] = moved(state["exp_avg_sq_col"], (g * g).mean(-2) + eps1, share)
+            row_means, column_means = means_of_squares(g, keepdim=False)
+            rows = state["exp_avg_sq_row"] = moved(state["exp_avg_sq_row"], row_means + eps1, share)
+            columns = state["exp_avg_sq_col"] = moved(state["exp_avg_sq_col"], column_means + eps1, share)
             # The roots are taken one by one, because the product of a row and a column could underflow.
             row_factors = (rows / rows.mean(-1, keepdim=True)).rsqrt()
-            update = row_factors.unsqueeze(-1) * columns.rsqrt().unsqueeze(-2) * g
+            update = (row_factors.unsqueeze(-1) * columns.rsqrt().unsqueeze(-2)).mul_(g)
         state["RMS"] = rms(p)
         rate = cls._get_lr(group, state)
         update = update * (rate / (rms(update) / group["clip_threshold"]).clamp(min=1.0))
         if group["beta1"] is not None:
             update = state["exp_avg"] = moved(state["exp_avg"], update, 1 - group["beta1"])
         kept = modifiers.decay_factor(p, update, rate, group["weight_decay"], group)
-        return torch.sub(kept * p, modifiers.apply_caution(update, g, group))
+        return (p * kept).sub_(modifiers.apply_caution(update, g, group))
 
     @classmethod
     def _rule_traits(cls) -> Traits:
-        return Traits(needs_float32=lambda group: True, takes_complex=False)
+        return Traits(
+            needs_float32=lambda group: True,
+            takes_complex=False,
+            may_flush=lambda group: group["eps"][0] >= 1e-30,
+        )
 
     @staticmethod
     def _get_lr(group: Mapping[str, Any], state: Mapping[str, Any]) -> Any:

@@ -15,10 +15,9 @@ from torch.nn.parameter import is_lazy
 
 from adamite import _torch
 from adamite.engine import checks, counters, routing, shards
-from adamite.kernels import addresses, cpu, memory, offload, unfused
+from adamite.kernels import addresses, memory, offload, unfused
 from adamite.kernels.batch import Batch, Options, ParameterError, ParamTensors, State
 from adamite.kernels.param import Param, formats_for, keys_by_kind, program_for
-from adamite.kernels.triton.kernel import Triton
 from adamite.maths.formats.slots import GRAD, PACKED_MOMENTS, PARAM, STEP, Shape, Slot
 from adamite.maths.plain_call import real_shape
 from adamite.maths.tracing.groups import Group
@@ -62,7 +61,7 @@ class Examination:
         ):
             # A mistake in the rule is to be raised as itself, and not as a reason why it cannot be fused.
             unfused.raise_mistake(batch, index, param.formats, (*counter_keys[1:], *other_keys))
-        _route(param, tensors, counter_tensors)
+        _route(param, tensors._replace(others=[state[key] for key in other_keys]), counter_tensors)
 
         keys = *array_keys, *other_keys, *counter_keys
         param.pick = _picker(keys)
@@ -120,7 +119,7 @@ class Examination:
             param.counter_cells = [
                 kind.from_address(at) for kind, at in zip(self._cell_types, param.counter_addresses)
             ]
-        if param.kernel is cpu.Rows:  # That kernel takes one table at a time.
+        if param.kernel_key is None:  # Its kernel takes it alone.
             param.kernel_key = object()
         return param
 
@@ -140,6 +139,7 @@ def predict_route(weight: Tensor, state: State, options: Options, group: Group) 
         return "none", "not known until first_state has been called"
     local, slots = shards.local(weight.detach()), options.slots(weight, group, state)
     tensors = ParamTensors(local, local if weight.grad is None else shards.local(weight.grad), {})
+    tensors = tensors._replace(shard=shards.shard_of(weight)) if shards.is_distributed(weight) else tensors
     counter_tensors, home = {}, counters.home(weight, slots, options, group)
     for slot in slots:
         if slot.is_counter:
@@ -180,11 +180,13 @@ def _route(param: Param, tensors: ParamTensors, counter_tensors: Mapping[str, Te
     param.counters_stay_on_device = counters.stay_on_device(
         param.kernel, param, tensors.param, counter_tensors.get(STEP.key)
     )
+    if (sharing_key := param.kernel.sharing_key(param, tensors)) is None:
+        param.kernel_key = None
+        return
     param.kernel_key = _token_for(
         param.program,
         param.kernel,
-        # One Triton kernel takes all formats, so that they share an upload and a clock program.
-        param.formats.track_norms if param.kernel is Triton else param.formats,
+        sharing_key,
         tensors.param.device,
         param.other_keys,
         param.options.duplicates,

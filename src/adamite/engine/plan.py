@@ -51,7 +51,9 @@ class Plan:
         self.overlaps = Overlaps(params, batch.grad_addresses)
         for index in self.overlaps.indices:
             if offload.applies(batch.params[index], params[index].options):
-                raise ParameterError(batch.positions[index], routing.offload_problem(routing.OVERLAPPING))
+                raise ParameterError(
+                    batch.positions[index], routing.offload_problem(routing.for_overlapping(params[index]))
+                )
         self._kernels = [self._build_kernel(indices, batch) for indices in self._share_out(batch)]
         self.packed = [*compress(range(len(params)), map(attrgetter("is_packed"), params))]
         self.tracks_norms = any(kernel.formats.track_norms for kernel, _, _ in self._kernels)
@@ -105,6 +107,6 @@ class Plan:
         params = self.checked_params if part is batch else [self.checked_params[index] for index in indices]
         kernel = params[0].kernel
         if indices[0] in self.overlaps.indices and not kernel.is_sequential:
-            kernel = routing.OVERLAPPING.kernel
+            kernel = routing.for_overlapping(params[0]).kernel
         sparse = compress(range(len(params)), map(attrgetter("has_sparse_grad"), params))
         return kernel(params, part), indices, [index for index in sparse if params[index].options.state.ema]

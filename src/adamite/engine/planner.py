@@ -117,7 +117,8 @@ class Planner:
             has_new_state, given.states[index] = not given.states[index], state
             if batch.shards:
                 batch.states[index] = shards.local_state(given, index)
-            examination = self._examinations.get(kind := (weight.shape, weight.dtype, options))
+            kind = weight.shape, weight.dtype, options, batch.shards[index].spread if batch.shards else ()
+            examination = self._examinations.get(kind)
             if examination is None or not examination.covers(batch, index):
                 examination = self._examinations[kind] = Examination(
                     batch, index, options.slots(weight, group, state)
@@ -149,7 +150,7 @@ class Planner:
         if param.options.rule is options.rule and not param.program.fits(group):
             return None
         if position in self._overlapping and not param.kernel.is_sequential:
-            return routing.OVERLAPPING
+            return routing.for_overlapping(param)
         return routing.Route(param.kernel, param.reason)
 
     def _make_jobs(self, planned: PlannedStep) -> None:

@@ -26,9 +26,6 @@ class Route(NamedTuple):
     reason: str
 
 
-# The plan overrides a parameter's own route with this one, because only it sees all parameters together.
-OVERLAPPING = Route(SingleTensor, "shares memory with another tensor")
-
 # A compiler's error can fill a screen. The warning has all of it, and `explain` this many characters.
 _LONGEST_CAUSE = 160
 
@@ -46,6 +43,11 @@ def choose(param: Param, tensors: ParamTensors, counter_tensors: Mapping[str, Te
     if failure := triton.trial.host_memory_failure(tensors.param.device):
         raise ParameterError(tensors.position, f"offload_state=True cannot be used: {failure}")
     return Route(Triton, f"{route.reason}, with offloaded state")
+
+
+def for_overlapping(param: Param) -> Route:
+    """Return the route with which a plan overrides a parameter's own, since only it sees all parameters."""
+    return Route(Unfused if param.program.has_matrices else SingleTensor, "shares memory with another tensor")
 
 
 def offload_problem(route: Route) -> str:
@@ -78,11 +80,38 @@ def _unfused_route(
     return Route(own_kernel or Unfused, textwrap.shorten(reason, _LONGEST_CAUSE))
 
 
-def _traced_route(param: Param, tensors: ParamTensors, counter_tensors: Mapping[str, Tensor]) -> Route:
-    """Find the kernel that the options ask for, or `SingleTensor` if it does not support these tensors."""
+def _matrix_route(param: Param, tensors: ParamTensors, counter_tensors: Mapping[str, Tensor]) -> Route:
+    """Route a rule with values for rows or columns. It runs unfused where its one kernel cannot serve."""
+    options, device_type = param.options, tensors.param.device.type
+    request = _request(device_type, options)
+    if not options.wants_fused_kernel:
+        return Route(Unfused, _refusal(options))
+    if device_type != "cpu" or triton.is_wanted(device_type, options):
+        cause = "its rule works along rows or columns, which only the CPU kernel can"
+        if options.insists_on_fused or options.backend:
+            raise ParameterError(
+                tensors.position, f"{request}, but {param.program.name} cannot be fused: {cause}"
+            )
+        return Route(Unfused, cause)
+    obstacle = _subclass_in(tensors, counter_tensors) or cpu.Factored.obstacle(
+        param, tensors, counter_tensors
+    )
+    return Route(Unfused, obstacle) if obstacle else Route(cpu.Factored, request)
+
+
+def _subclass_in(tensors: ParamTensors, counter_tensors: Mapping[str, Tensor]) -> str | None:
     for key, tensor in {**tensors.by_key(), **counter_tensors}.items():
         if type(tensor) not in memory.PLAIN_TYPES:
-            return Route(SingleTensor, f"{key} is a {type(tensor).__name__}")
+            return f"{key} is a {type(tensor).__name__}"
+    return None
+
+
+def _traced_route(param: Param, tensors: ParamTensors, counter_tensors: Mapping[str, Tensor]) -> Route:
+    """Find the kernel that the options ask for, or `SingleTensor` if it does not support these tensors."""
+    if param.program.has_matrices:
+        return _matrix_route(param, tensors, counter_tensors)
+    if obstacle := _subclass_in(tensors, counter_tensors):
+        return Route(SingleTensor, obstacle)
 
     options, device_type, triton_failure = param.options, tensors.param.device.type, None
     if triton.is_wanted(device_type, options):
@@ -107,9 +136,7 @@ def _route_without_triton(
 ) -> Route:
     options, device_type = param.options, tensors.param.device.type
     if not options.wants_fused_kernel:
-        if options.foreach is None:
-            return Route(SingleTensor, "fused=False")
-        return Route(Foreach if options.foreach else SingleTensor, f"foreach={options.foreach}")
+        return Route(Foreach if options.foreach else SingleTensor, _refusal(options))
     request = _request(device_type, options)
     if options.fused and torch_fused.serves(device_type):
         if PARAM in param.formats.stochastic:
@@ -138,6 +165,11 @@ def _request(device_type: str, options: Options) -> str:
     if options.backend:
         return "backend='triton'"
     return "fused=True" if options.fused else f"default on {device_type}"
+
+
+def _refusal(options: Options) -> str:
+    """Word how the user has declined a fused kernel."""
+    return "fused=False" if options.foreach is None else f"foreach={options.foreach}"
 
 
 def _trial_failure(param: Param, weight: Tensor, counter_tensors: list[Tensor]) -> str | None:

@@ -33,7 +33,7 @@ def localize(batch: Batch) -> Batch:
         if is_distributed(param):
             with torch.set_grad_enabled(batch.options_of(index).differentiable):
                 grads[index] = _local_grad(param, grads[index], position)
-                params[index], shards[index] = param.to_local(), _shard_of(param)
+                params[index], shards[index] = param.to_local(), shard_of(param)
             try:
                 states[index] = local_state(batch, index)
             except ParameterError:
@@ -92,7 +92,7 @@ def distributed_arrays(batch: Batch) -> list[Tensor]:
     return list(filter(is_distributed, (*batch.params, *arrays)))
 
 
-def _shard_of(param: Any) -> Shard:
+def shard_of(param: Any) -> Shard:
     """Locate this rank's shard in the full tensor.
 
     Stochastic rounding is seeded by an element's flat index. If the tensor is cut along its first axis, as by

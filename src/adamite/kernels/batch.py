@@ -76,6 +76,8 @@ class ParamTensors(NamedTuple):
     arrays: dict[str, Tensor]
     position: int = 0
     shard: Shard = UNSHARDED
+    # The state's entries that are neither arrays nor counters. They are given only for routing.
+    others: Sequence[Tensor] = ()
 
     def stored(self) -> dict[str, Tensor]:
         """Return the tensors that a step writes, by key."""

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import torch
@@ -52,6 +52,11 @@ class Kernel(ABC):
     def obstacle(cls, param: Param, tensors: ParamTensors, counters: Mapping[str, Tensor]) -> str | None:
         """Say why this kernel does not support these tensors, or return None if it does."""
         return None
+
+    @classmethod
+    def sharing_key(cls, param: Param, tensors: ParamTensors) -> Hashable | None:
+        """Return what parameters must have in common to share an instance, or None if this one cannot."""
+        return param.formats
 
     def __init__(self, params: Sequence[Param], batch: Batch) -> None:
         first, count = params[0], len(params)

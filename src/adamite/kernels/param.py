@@ -103,7 +103,11 @@ def program_for(
     stored, others, counters = keys_by_kind(slots)
     packed = options.rule.packed_pair if PACKED_MOMENTS.key in stored else ()
     arrays = *packed, *(key for key in stored if key not in SLOTS)
-    layout = InputSpec(
-        compute_dtype(param.dtype), param.device, arrays, rowwise, (*zip(counters, counter_dtypes),), others
+    other_specs = [
+        (x.key, x.own_shape, x.dtype(param.dtype, options.state)) for x in slots if x.key in others
+    ]
+    counter_specs = zip(counters, counter_dtypes)
+    spec = InputSpec(
+        compute_dtype(param.dtype), param.device, arrays, rowwise, (*counter_specs,), (*other_specs,)
     )
-    return options.rule.program(layout, full_shape, group)
+    return options.rule.program(spec, full_shape, group)

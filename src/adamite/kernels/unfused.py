@@ -19,6 +19,7 @@ from adamite.kernels.param import Param
 from adamite.kernels.safeguards import NO_SCALE_OR_SKIP, ScaleAndSkip
 from adamite.kernels.tensor_ops import load_store
 from adamite.maths.coefficients import widest_float
+from adamite.maths.formats.dtypes import as_real
 from adamite.maths.formats.slots import PARAM, STEP
 from adamite.maths.formats.storage import Formats
 from adamite.maths.plain_call import CheckedState, Weight, read_only
@@ -98,9 +99,7 @@ def update(
         on_copies = on_copies or not (
             load_store.can_update_in_place(formats) and memory.span(batch.params[index])
         )
-        tensors, scalars, results, grad = _call_rule(
-            batch, index, formats, extra_keys, scale_and_skip, on_copies
-        )
+        tensors, scalars, results = _call_rule(batch, index, formats, extra_keys, scale_and_skip, on_copies)
         step = results.pop(STEP.key)
         for key in extra_keys:
             copy(state[key], results.pop(key))
@@ -114,6 +113,7 @@ def update(
             key: result.to(formats.compute, copy=len(formats.stochastic) > 0)
             for key, result in results.items()
         }
+        grad = as_real(tensors.grad).to(formats.compute)
         return load_store.store_unless(scale_and_skip.skip, tensors, formats, scalars, variables, grad)
 
 
@@ -132,11 +132,11 @@ def _call_rule(
     extra_keys: Sequence[str],
     scale_and_skip: ScaleAndSkip,
     on_copies: bool,
-) -> tuple[ParamTensors, CommonScalars, dict[str, Tensor], Tensor]:
+) -> tuple[ParamTensors, CommonScalars, dict[str, Tensor]]:
     """Load a parameter and call the rule on it. Unless it is called `on_copies`, the rule may write in place.
 
     Returns:
-        The parameter's tensors, the scalars for storing, the rule's results by key, and the loaded gradient.
+        The parameter's tensors, the scalars for storing, and the rule's results by key.
     """
     options, group, state = batch.options_of(index), batch.group_of(index), batch.states[index]
     tensors = batch.tensors_of(index, [key for key, _ in formats.state])
@@ -166,6 +166,7 @@ def _call_rule(
     for key in extra_keys:
         rule_state[key] = state[key].clone()
     weight, scaled_grad = rule_state.pop(PARAM), gather((scalars.scale * grad).to(dtype), shard)
+    del grad  # It may be a copy, which would add to the rule's peak of memory.
 
     update_rule = options.rule.owner.update_rule
     if is_compiling():
@@ -187,7 +188,7 @@ def _call_rule(
     if not on_copies:
         results = _without_aliases(results, variables)
     results[STEP.key] = step  # The count is ours, whatever the rule has done with its copy.
-    return tensors, scalars, results, grad
+    return tensors, scalars, results
 
 
 def _scalar_for_param(scalar: Any, param: Tensor, formats: Formats) -> Any:

@@ -1,9 +1,9 @@
 """Means and moving averages that several rules share."""
 
+import torch
 from torch import Tensor
 
 from adamite.maths.coefficients import Scalar, select
-from adamite.maths.elementwise import TENSOR_OPS
 
 
 def mean(x: Tensor) -> Tensor:
@@ -12,9 +12,15 @@ def mean(x: Tensor) -> Tensor:
 
 
 def rms(x: Tensor) -> Tensor:
-    """Return the root of the mean square."""
-    root: Tensor = TENSOR_OPS.sqrt(mean(x * x))
+    """Return the root of the mean square, or zero for an empty tensor."""
+    root: Tensor = torch.linalg.vector_norm(x) / select(x.numel() > 0, x.numel(), 1.0) ** 0.5
     return root
+
+
+def means_of_squares(x: Tensor, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """Return the mean square of each row, and that of each column."""
+    squares = x * x
+    return squares.mean(-1, keepdim=keepdim), squares.mean(-2, keepdim=keepdim)
 
 
 def moved(average: Tensor, x: Tensor, share: Scalar) -> Tensor:

@@ -13,8 +13,9 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from adamite.maths import modifiers
-from adamite.maths.averages import moved, rms
+from adamite.maths.averages import means_of_squares, moved, rms
 from adamite.maths.coefficients import Scalar
+from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.rule import rule_of
 from adamite.maths.traits import Traits
 from adamite.optimizers import values
@@ -39,6 +40,10 @@ def _eps(name: str, value: Any) -> tuple[Scalar | None, Scalar]:
     first, second = values.items(name, value, 2)
     first = None if first is None else _within("epsilon1", low=0)(name, first)
     return first, _within("epsilon2", low=0)(name, second)
+
+
+def _eps_hides_flushing(group: Mapping[str, Any]) -> Any:
+    return 1.0 if group["eps"][0] is None else group["eps"][0] >= 1e-15
 
 
 class Adafactor(BuiltInOptimizer, torch.optim.Adafactor):
@@ -100,23 +105,24 @@ class Adafactor(BuiltInOptimizer, torch.optim.Adafactor):
     def update_rule(cls, p: Tensor, g: Tensor, state: dict[str, Tensor], group: Mapping[str, Any]) -> Tensor:
         lr, (eps1, eps2), share = group["lr"], group["eps"], state["step"] ** group["beta2_decay"]
         eps1 = torch.finfo(p.dtype).eps if eps1 is None else eps1
+        # Where this runs unfused, the in-place methods keep it to two temporaries of the parameter's size.
         if "variance" in state:
             state["variance"] = moved(state["variance"], g * g, share)
-            update = state["variance"].clamp(min=eps1 * eps1)
+            update = g * state["variance"].clamp(min=eps1 * eps1).rsqrt_()
         else:
-            rows = state["row_var"] = moved(state["row_var"], (g * g).mean(-1, keepdim=True), share)
-            columns = state["col_var"] = moved(state["col_var"], (g * g).mean(-2, keepdim=True), share)
-            update = (rows / rows.mean(-2, keepdim=True).clamp(min=eps1) * columns).clamp(min=eps1 * eps1)
-        update = g / update.sqrt()
-        rate = (state["step"] ** -0.5).clamp(max=lr) * rms(p).clamp(min=eps2)
+            row_means, column_means = means_of_squares(g, keepdim=True)
+            rows = state["row_var"] = moved(state["row_var"], row_means, share)
+            columns = state["col_var"] = moved(state["col_var"], column_means, share)
+            rows = rows / rows.mean(-2, keepdim=True).clamp(min=eps1)
+            update = g / (rows * columns).clamp_(min=eps1 * eps1).sqrt_()
+        rate = TENSOR_OPS.minimum(state["step"] ** -0.5, lr) * rms(p).clamp(min=eps2)
         rate = rate / (rms(update) / group["d"]).clamp(min=1.0)
-        return torch.sub(
-            p * modifiers.decay_factor(p, update, lr, group["weight_decay"], group), rate * update
-        )
+        kept = modifiers.decay_factor(p, update, lr, group["weight_decay"], group)
+        return (p * kept).addcmul_(update, rate.to(p), value=-1)
 
     @classmethod
     def _rule_traits(cls) -> Traits:
-        return Traits(needs_float32=lambda group: True, takes_complex=False)
+        return Traits(needs_float32=lambda group: True, takes_complex=False, may_flush=_eps_hides_flushing)
 
 
 def adafactor(

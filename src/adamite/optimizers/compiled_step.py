@@ -176,6 +176,9 @@ def _can_be_traced(optimizer: "Optimizer") -> bool:
     for group in optimizer.param_groups:
         options = optimizer._options_for_group(group)
         is_offloaded = any([offload.applies(param, options) for param in group["params"]])  # noqa: C419
+        may_be_sparse = group["params"] if options.rule.traits.sparse_problem else []
+        if any([param.grad is not None and param.grad.is_sparse for param in may_be_sparse]):  # noqa: C419
+            return False
         if options.state.sparse or options.track_norms or is_offloaded:
             return False
     runtime = optimizer._runtime_state

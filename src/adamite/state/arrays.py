@@ -22,10 +22,10 @@ def fits(slot: Slot, array: Tensor, param: Tensor, options: Options, spare_buffe
     With `spare_buffers`, other strides are accepted if a copy would cut the array off from a user's buffer or
     from other processes.
     """
-    if slot.shape is Shape.OTHER:
-        return array.device == param.device
     if array.dtype != slot.dtype(param.dtype, options.state):
         return False
+    if slot.shape is Shape.OTHER:
+        return array.device == param.device
     if array.is_sparse:
         return array.device == param.device and _stays_sparse(array, param, options)
     is_rowwise = array.shape != param.shape

@@ -1,7 +1,7 @@
 """The interface between the CPU kernels in Python and their compiled loops.
 
 A loop is compiled for a `LoopSpec`. It is called with the address of an array of int64, whose fields are
-those of `DenseArguments` or `RowsArguments`. A field that stands for an array holds that array's address.
+those of one of the `Arguments` tuples. A field that stands for an array holds that array's address.
 """
 
 from array import array
@@ -76,6 +76,58 @@ class DenseArguments(NamedTuple):
     partial_sums: Any
     # The blocks are divided into this many shares, one for each thread.
     share_count: Any
+
+
+class MatrixArguments(NamedTuple):
+    """The arguments of a loop of a rule with values for rows or columns.
+
+    Each gradient's address follows these fields in memory, and then the count of the tasks that are taken.
+    """
+
+    task_count: Any
+    # The fields of a `Task` for each.
+    tasks: Any
+    scalars: Any
+    partial_sums: Any
+    tensor_count: Any
+    # A row has the address of each array of `LoopSpec.formats`, or its offset if it is in `scratch`.
+    address_table: Any
+    scalar_rows: Any
+    scratch: Any
+    # Each thread has a buffer of one chunk for each of the body's keys.
+    buffers: Any
+    address_stride: Any
+
+
+class Task(NamedTuple):
+    """A part of one tensor's values that a thread takes at once. It has whole rows."""
+
+    tensor: Any
+    # Its range of the loop's values, which are taken for a stack of matrices of this shape.
+    start: Any
+    stop: Any
+    rows: Any
+    columns: Any
+    # The line of `partial_sums` for its first chunk.
+    first_chunk: Any
+    # If a matrix is cut into several tasks, each has its own sums of the columns, at this offset.
+    sums_offset: Any
+
+
+class Tile(NamedTuple):
+    """A short row, or a small matrix such as a convolution's, which a loop takes as one vector."""
+
+    rows: int
+    columns: int
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns
+
+
+def chunk_length(tile: Tile | None) -> int:
+    """Return how many values a loop over matrices takes at once."""
+    return CHUNK // tile.size * tile.size if tile else CHUNK
 
 
 class RowsArguments(NamedTuple):

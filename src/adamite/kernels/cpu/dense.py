@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from adamite.kernels import addresses, obstacles
@@ -55,12 +54,12 @@ class Dense(Kernel):
 
     def sums(self, batch: Batch, scalars: HostScalars, stage: int, scale_and_skip: ScaleAndSkip) -> Tensor:
         loop, sum_count = self._loops_for(scalars)[stage], len(self.program.body.sums_in(stage))
-        return self._sum_by_tensor(self._call(loop, batch, scalars, scale_and_skip, sum_count))
+        return sum_by_tensor(self._call(loop, batch, scalars, scale_and_skip, sum_count), self._chunk_bounds)
 
     def run(self, batch: Batch, scalars: HostScalars, scale_and_skip: ScaleAndSkip) -> Tensor | None:
         sum_count = len(Squares._fields) if self.formats.track_norms else 0
         partial_sums = self._call(self._loops[scalars.known][-1], batch, scalars, scale_and_skip, sum_count)
-        return self._sum_by_tensor(partial_sums) if sum_count else None
+        return sum_by_tensor(partial_sums, self._chunk_bounds) if sum_count else None
 
     def gradient_norm(self, batch: Batch) -> Tensor | None:
         if self.formats.grad == torch.float64:  # The squares could overflow, which tensor ops guard against.
@@ -87,7 +86,7 @@ class Dense(Kernel):
     ) -> Any:
         """Run a loop over all tensors, and return its partial sums, or None if `sum_count` is zero.
 
-        The result has a line for each chunk, and then a line of zeros that `_sum_by_tensor` needs.
+        The result has a line for each chunk, and then a line of zeros that `sum_by_tensor` needs.
         """
         shares = self._most_threads
         if shares > 1:
@@ -104,10 +103,11 @@ class Dense(Kernel):
         threads.parallel_for(shares, 1, loop, [*arguments, *batch.grad_addresses, *[0] * shares])
         return partial_sums
 
-    def _sum_by_tensor(self, partial_sums: NDArray[np.float64]) -> Tensor:
-        """Add up the chunks of each tensor, and return a line of sums for each."""
-        bounds = np.asarray(self._chunk_bounds)
-        # `reduceat` needs a line at the last bound, and gives an empty tensor the next tensor's first line.
-        with np.errstate(all="ignore"):
-            totals = np.add.reduceat(partial_sums, bounds)[:-1]
-        return torch.from_numpy(np.where((bounds[1:] > bounds[:-1])[:, None], totals, 0.0))
+
+def sum_by_tensor(partial_sums: Any, chunk_bounds: "array[int]") -> Tensor:
+    """Add up the chunks of each tensor, and return a line of sums for each."""
+    bounds = np.asarray(chunk_bounds)
+    # `reduceat` needs a line at the last bound, and gives an empty tensor the next tensor's first line.
+    with np.errstate(all="ignore"):
+        totals = np.add.reduceat(partial_sums, bounds)[:-1]
+    return torch.from_numpy(np.where((bounds[1:] > bounds[:-1])[:, None], totals, 0.0))

@@ -62,23 +62,30 @@ def sweep(start: Word, stop: Word, visit: Visit, wide: VectorOps | None = None) 
 
 
 def totals(
-    start: Word, stop: Word, terms: Callable[[VectorOps, Word], Sequence[Vector]], count: int
+    start: Word,
+    stop: Word,
+    terms: Callable[[VectorOps, Word], Sequence[Vector]],
+    count: int,
+    dtype: torch.dtype = torch.float64,
 ) -> list[Any]:
-    """Emit the float64 sums of `count` terms over a span, in an order that depends only on its length."""
+    """Emit the sums of `count` terms over a span, in an order that depends only on its length.
+
+    They are added up in `dtype`, and returned as float64.
+    """
     builder = start.builder
-    zeros = {width: VectorOps(builder, width).constant([0.0] * width, torch.float64) for width in (WIDTH, 1)}
+    zeros = {width: VectorOps(builder, width).constant([0.0] * width, dtype) for width in (WIDTH, 1)}
     sums = [{width: Variable(builder, zero.value) for width, zero in zeros.items()} for _ in range(count)]
 
     def add(xp: VectorOps, index: Word) -> None:
         for by_width, term in zip(sums, terms(xp, index)):
-            by_width[xp.width].set(builder.fadd(by_width[xp.width].get(), xp.cast(term, torch.float64).value))
+            by_width[xp.width].set(builder.fadd(by_width[xp.width].get(), xp.cast(term, dtype).value))
 
     sweep(start, stop, add)
     return [_add_lanes(builder, by_width) for by_width in sums]
 
 
 def _add_lanes(builder: Any, by_width: dict[int, Variable]) -> Any:
-    """Add up all lanes of one sum's accumulators, of which there is one for each vector width."""
+    """Add up all lanes of one sum's accumulators, one for each vector width, and return that as float64."""
     lanes = [
         builder.extract_element(accumulator.get(), INDEX(lane))
         for width, accumulator in by_width.items()
@@ -86,7 +93,7 @@ def _add_lanes(builder: Any, by_width: dict[int, Variable]) -> Any:
     ]
     while len(lanes) > 1:
         lanes = [*lanes[2:], builder.fadd(*lanes[:2])]
-    return lanes[0]
+    return lanes[0] if lanes[0].type == DOUBLE else builder.fpext(lanes[0], DOUBLE)
 
 
 class SumsOfSquares:
@@ -118,7 +125,6 @@ class SumsOfSquares:
         """Store the sums as float64 in this line of `partial_sums`, and reset them to zero."""
         for index, by_width in enumerate(self._sums):
             total = _add_lanes(self._builder, by_width)
-            total = total if self._dtype == torch.float64 else self._builder.fpext(total, DOUBLE)
             self._builder.store(total, partial_sums.pointer(line * len(self._sums) + index, DOUBLE))
             for width, variable in by_width.items():
                 variable.set(self._zeros[width].value)
@@ -188,13 +194,15 @@ class ParamLoops:
         # The dtypes of the arrays that have a value for each element, and of those with one for each row.
         self.per_element = {key: dtype for key, dtype in formats.stored.items() if key not in formats.rowwise}
         self.rowwise = {key: formats.stored[key] for key in formats.rowwise}
+        # The arrays that come from memory, and so are worth prefetching.
+        self.streamed = self.per_element
 
     def update(self, start: Word, stop: Word) -> None:
         """Emit the update of a span of a dense tensor, with the vectors that suit its formats."""
 
         def visit(xp: VectorOps, index: Word) -> None:
             prefetch(xp, self.grad, index, self.formats.grad, UPDATE_PREFETCH_BYTES)
-            for key, dtype in self.per_element.items():
+            for key, dtype in self.streamed.items():
                 prefetch(xp, self.arrays[key], index, dtype, UPDATE_PREFETCH_BYTES)
             self._update_vector(xp, index)
 
@@ -213,7 +221,7 @@ class ParamLoops:
         used_keys = {key for key, node in array_nodes if node in used_nodes}
         if used_keys & {*self.formats.pair}:
             used_keys.add(PACKED_MOMENTS.key)
-        for key, dtype in (self.per_element | {GRAD: self.formats.grad}).items():
+        for key, dtype in (self.streamed | {GRAD: self.formats.grad}).items():
             if key in used_keys:
                 prefetch(xp, self.arrays.get(key, self.grad), index, dtype, NORM_PREFETCH_BYTES)
         return self._terms(formula, xp, index, {})

@@ -1,12 +1,13 @@
 """The outer loops of the CPU kernels, which divide the work among threads.
 
 Each public function emits the body of one C function `(begin, end, arguments)` for torch's thread pool.
-`arguments` is the address of the fields of `DenseArguments` or `RowsArguments`. A dense loop is called with a
-range of shares, and the sparse loop with a range of blocks.
+`arguments` is the address of the fields of one of `abi`'s tuples. A dense loop is called with a range of
+shares, a loop over matrices with a range of threads, and the sparse loop with a range of blocks.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +15,25 @@ from llvmlite import ir
 
 from adamite.kernels import addresses
 from adamite.kernels.cpu import compiler, inner_loops
-from adamite.kernels.cpu.abi import BLOCK, CHUNK, DUPLICATES, DenseArguments, LoopSpec, RowsArguments
+from adamite.kernels.cpu.abi import (
+    BLOCK,
+    CHUNK,
+    DUPLICATES,
+    DenseArguments,
+    LoopSpec,
+    MatrixArguments,
+    RowsArguments,
+    Task,
+    Tile,
+    chunk_length,
+)
 from adamite.kernels.cpu.inner_loops import ParamLoops, SumsOfSquares
+from adamite.kernels.cpu.matrix_loops import Chunk
+from adamite.kernels.cpu.vectors import VectorOps
 from adamite.kernels.cpu.words import DOUBLE, Variable, Word, for_, intrinsic, while_
+from adamite.maths.tracing.graph import Axes, dependencies
 from adamite.maths.tracing.program import MAY_FLUSH, SCALE
+from adamite.maths.tracing.sweeps import SCRATCH, Sweep
 
 # Denormals are kept if the scale is below this, because clipping a huge gradient takes a denormal factor.
 SMALLEST_SCALE = 1e-37
@@ -71,6 +87,62 @@ def gradient_squares(spec: tuple[torch.dtype], first_share: Word, _: Word, argum
         _sum_each_chunk(args, piece, lambda xp, index: [inner_loops.square(xp, piece.grad, index, dtype)], 1)
 
 
+def matrices(
+    spec: LoopSpec, work: Sweep | int, tile: Tile | None, thread: Word, _: Word, arguments: Word
+) -> None:
+    """Emit one loop of a rule with values for rows or columns: a sweep, a stage of sums, or the update."""
+    args, body, dtype = _load_arguments(MatrixArguments, arguments), spec.body, spec.formats.compute
+    axes = work.axes if isinstance(work, Sweep) else Axes.BOTH
+    formula = work.formula if isinstance(work, Sweep) else (*body.sum_stages, body.update)[work]
+    # The update lists every array among its outputs, including those that it leaves alone.
+    used = set(dependencies(x for x in formula.outputs if formula is not body.update or x.axes == Axes.BOTH))
+    used |= {new for new, old in zip(formula.outputs, formula.inputs[body.width :]) if new is not old}
+    smaller = {key: x for key, x in zip(body.keys, body.axes) if x != axes}
+    read = [
+        key for key, node in zip(body.keys, formula.inputs[body.width :]) if key in smaller and node in used
+    ]
+    squares, length = _sums_of_squares(spec, arguments.builder), chunk_length(tile)
+
+    with _flushing_denormals(args.scalars), _each_task(args, arguments) as (task, grad):
+        scalars = args.scalars + args.scalar_rows[task.tensor] * (8 * body.width)
+        loops = ParamLoops(
+            spec, args.address_table + task.tensor * args.address_stride, scalars, grad, squares
+        )
+        arrays = {key: x + args.scratch if key.startswith(SCRATCH) else x for key, x in loops.arrays.items()}
+        loops.streamed = {key: x for key, x in loops.streamed.items() if key not in smaller}
+        with for_(task.start, task.stop, length) as start:
+            chunk = Chunk(task, start, (start + length).at_most(task.stop), axes, tile, dtype)
+            # A buffer's address is shifted so that a value has the same index there as in its tensor.
+            buffers = {
+                key: args.buffers + ((thread * len(body.keys) + index) * CHUNK - start) * dtype.itemsize
+                for index, key in enumerate(body.keys)
+            }
+            if read:
+                chunk.spread([(arrays[key], smaller[key], buffers[key]) for key in read])
+            loops.arrays = arrays | {key: buffers[key] for key in smaller}
+            line = task.first_chunk + (start - task.start) // length
+            terms = partial(loops.dense_terms, formula)
+            if isinstance(work, Sweep):
+
+                def store(xp: VectorOps, index: Word) -> None:
+                    for target, value in zip(work.targets, terms(xp, index)):
+                        xp.store(loops.arrays[target.key], index, value)
+
+                inner_loops.sweep(start, chunk.stop, store)
+                if reduced := {x: buffers[x.key] for x in work.targets if x.reduction}:
+                    chunk.reduce(reduced, arrays)
+            elif formula is not body.update:
+                _store_totals(
+                    args.partial_sums,
+                    line,
+                    inner_loops.totals(start, chunk.stop, terms, len(formula.outputs), dtype),
+                )
+            else:
+                loops.update(start, chunk.stop)
+                if squares is not None:
+                    squares.flush(args.partial_sums, line)
+
+
 def rows(spec: LoopSpec, first_block: Word, end_block: Word, arguments: Word) -> None:
     """Emit the loop that updates the rows of one table. It adds up each row's listings in a scratch row."""
     args, formats = _load_arguments(RowsArguments, arguments), spec.formats
@@ -115,10 +187,27 @@ def _sums_of_squares(spec: LoopSpec, builder: Any) -> SumsOfSquares | None:
 def _sum_each_chunk(args: DenseArguments, piece: _Piece, terms: Callable[..., Any], count: int) -> None:
     """Emit a loop that stores, for each chunk of the piece, the partial sums of `count` terms."""
     with for_(piece.start, piece.stop, CHUNK) as start:
-        first_sum = piece.chunk_at(start) * count
-        totals = inner_loops.totals(start, (start + CHUNK).at_most(piece.stop), terms, count)
-        for index, total in enumerate(totals):
-            start.builder.store(total, args.partial_sums.pointer(first_sum + index, DOUBLE))
+        stop = (start + CHUNK).at_most(piece.stop)
+        _store_totals(args.partial_sums, piece.chunk_at(start), inner_loops.totals(start, stop, terms, count))
+
+
+def _store_totals(partial_sums: Word, line: Word, totals: list[Any]) -> None:
+    for index, total in enumerate(totals):
+        line.builder.store(total, partial_sums.pointer(line * len(totals) + index, DOUBLE))
+
+
+@contextmanager
+def _each_task(args: MatrixArguments, arguments: Word) -> Iterator[tuple[Task, Word]]:
+    """Emit the loop in which a thread takes tasks. Yield each with the address of its gradient."""
+    grads, index = arguments + 8 * len(args), Variable(arguments.builder, arguments.value)
+
+    def take_task() -> Any:
+        index.set(grads.atomic_increment(args.tensor_count).value)
+        return index.word() < args.task_count
+
+    with while_(arguments.builder, take_task):
+        task = _load_arguments(Task, args.tasks + index.word() * (8 * len(Task._fields)))
+        yield task, grads[task.tensor]
 
 
 @contextmanager

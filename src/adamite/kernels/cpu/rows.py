@@ -45,6 +45,10 @@ class Rows(Kernel):
             param.formats, param.program.body, required=param.options.insists_on_fused
         )
 
+    @classmethod
+    def sharing_key(cls, param: Param, tensors: ParamTensors) -> None:
+        return None
+
     def __init__(self, params: Sequence[Param], batch: Batch) -> None:
         super().__init__(params, batch)
         self._addresses = addresses.address_table(params, batch)

@@ -59,6 +59,11 @@ class Triton(Kernel):
     def obstacle(cls, param: Param, tensors: ParamTensors, counters: Mapping[str, Tensor]) -> str | None:
         return obstacles.to_raw_memory(param, tensors, counters) or obstacles.to_aligned_access(tensors)
 
+    @classmethod
+    def sharing_key(cls, param: Param, tensors: ParamTensors) -> bool:
+        """Take all formats together, so that they share an upload and a launch of `clocks`."""
+        return param.formats.track_norms
+
     def __init__(self, params: Sequence[Param], batch: Batch) -> None:
         from adamite.kernels.triton import device_code
 

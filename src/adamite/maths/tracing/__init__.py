@@ -9,6 +9,7 @@ Read the modules in this order. Outside the package, `Rule` calls `trace` and th
 2. `trace`: the steps that make a program.
 3. `graph`: the expression graph, and the Python functions that are generated from it.
 4. `tracer`: the stand-ins that record the graph. `torch_ops` has its tables, and `branches` handles `if`.
+   `matrices` has the shapes of values for rows and columns, and `sweeps` orders the loops that compute them.
 5. `groups`: the stand-in for a parameter group, and the reader that takes a real group's numbers.
 6. `sandbox`: the proxies for everything else that a user's rule can reach. `purity` lists what they let
    through, and `captured` remembers what was read.

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import cache
 
 from adamite.maths.floats import FLOATS
-from adamite.maths.tracing.graph import Graph, Node, Unfusable, dependencies, make_formula
+from adamite.maths.tracing.graph import REDUCTIONS, Graph, Node, Unfusable, dependencies, make_formula
 
 # Six independent conditions need this many runs of a rule.
 _MAX_RUNS = 64
@@ -76,7 +76,7 @@ def _merge(graph: Graph, condition: Node, if_true: list[Node], if_false: list[No
     def choose(a: Node, b: Node) -> Node:
         if a is b:
             return a
-        is_same_op = (a.op, a.is_bool) == (b.op, b.is_bool) and a.op not in ("input", "row_mean")
+        is_same_op = (a.op, a.is_bool) == (b.op, b.is_bool) and a.op not in ("input", "row_mean", *REDUCTIONS)
         # If one is computed from the other, as in `p = p - x`, the branch has only added a term.
         if a.is_scalar or b.is_scalar or not is_same_op or a in dependencies([b]) or b in dependencies([a]):
             return graph("where", condition, a, b)

@@ -6,8 +6,9 @@ on `xp`, the same formula computes with floats or tensors, emits LLVM instructio
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
-from operator import attrgetter
+from enum import IntEnum, IntFlag
+from functools import reduce
+from operator import attrgetter, or_
 from typing import Any
 
 
@@ -24,6 +25,21 @@ class Level(IntEnum):
     TENSOR = 2
     ELEMENT = 3
 
+
+class Axes(IntFlag):
+    """Along which of its last two dimensions an array varies. A parameter is taken for a stack of matrices.
+
+    The mean of each row has only `ROWS`, and a value for each matrix has neither.
+    """
+
+    NONE = 0
+    ROWS = 1
+    COLUMNS = 2
+    BOTH = 3
+
+
+# The operations that take one axis away. A node's `value` is that axis.
+REDUCTIONS = "sum_over", "mean_over"
 
 # The Python source of each operation.
 OPERATIONS = {
@@ -68,7 +84,9 @@ _BOOL_OPS = {"gt", "ge", "eq", "ne", *_LOGICAL_OPS}
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """One value in a graph. `op` is in `OPERATIONS`, or is "input", "constant", "sum" or "row_mean"."""
+    """One value in a graph. `op` is in `OPERATIONS` or `REDUCTIONS`, or is "input", "constant", "sum" or
+    "row_mean".
+    """
 
     op: str
     operands: tuple["Node", ...]
@@ -78,6 +96,7 @@ class Node:
     value: Any
     # The order of creation, in which a node comes after its operands.
     serial: int
+    axes: Axes
 
     @property
     def is_scalar(self) -> bool:
@@ -98,8 +117,8 @@ class Graph:
     def __init__(self) -> None:
         self._nodes: dict[Hashable, Node] = {}
 
-    def input(self, name: Hashable, level: Level, is_bool: bool = False) -> Node:
-        return self._node("input", (), level, is_bool, name)
+    def input(self, name: Hashable, level: Level, is_bool: bool = False, axes: Axes = Axes.BOTH) -> Node:
+        return self._node("input", (), level, is_bool, name, axes)
 
     def constant(self, value: Operand) -> Node:
         if isinstance(value, Node):
@@ -121,6 +140,11 @@ class Graph:
 
     def sum(self, term: Node) -> Node:
         return self._node("sum", (self.number(term),), Level.TENSOR)
+
+    def reduction(self, op: str, term: Node, axis: Axes, kept: Axes) -> Node:
+        """Apply one of `REDUCTIONS`. The result has the `kept` axes even if `term` lacks them."""
+        axes = (term.axes | kept) & ~axis
+        return self._node(op, (self.number(term),), Level.ELEMENT, value=axis, axes=axes)
 
     def broadcast(self, x: Node, like: Node) -> Node:
         """Return `x` as an elementwise node. A scalar is made to depend on the array `like`."""
@@ -172,10 +196,20 @@ class Graph:
         return self("sqrt", x) if exponent == 0.5 else x if exponent == 1 else None
 
     def _node(
-        self, op: str, operands: tuple[Node, ...], level: Level, is_bool: bool = False, value: Any = None
+        self,
+        op: str,
+        operands: tuple[Node, ...],
+        level: Level,
+        is_bool: bool = False,
+        value: Any = None,
+        axes: Axes | None = None,
     ) -> Node:
+        if level is not Level.ELEMENT:
+            axes = Axes.NONE
+        elif axes is None:
+            axes = reduce(or_, [operand.axes for operand in operands])
         key = op, operands, repr(value)  # The repr tells 0.0 from −0.0 and from False.
-        return self._nodes.setdefault(key, Node(op, operands, level, is_bool, value, len(self._nodes)))
+        return self._nodes.setdefault(key, Node(op, operands, level, is_bool, value, len(self._nodes), axes))
 
 
 def _equals(node: Node, value: float) -> bool:

@@ -15,8 +15,9 @@ from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.floats import ARRAYS, FLOATS
 from adamite.maths.formats import averaging
 from adamite.maths.tracing.captured import CapturedValues, read_number, source_key
-from adamite.maths.tracing.graph import Formula, Graph, Level, Node, dependencies, make_formula
+from adamite.maths.tracing.graph import Axes, Formula, Graph, Level, Node, dependencies, make_formula
 from adamite.maths.tracing.groups import Group, GroupNumbers, SettingKind, TracedGroup
+from adamite.maths.tracing.sweeps import SCRATCH, Sweep, kept_nodes, sweeps_for
 
 
 class CommonScalars(NamedTuple):
@@ -53,8 +54,8 @@ class InputSpec(NamedTuple):
     rowwise: tuple[str, ...]
     # The key and the dtype of `step`, if there is one, and then of the rule's other 0-d entries.
     counters: tuple[tuple[str, torch.dtype], ...]
-    # The keys of the entries that are neither arrays nor counters, and that no kernel can take.
-    others: tuple[str, ...] = ()
+    # The key, shape and dtype of each entry that is neither an array nor a counter.
+    others: tuple[tuple[str, tuple[int, ...], torch.dtype], ...] = ()
 
 
 class KernelBody(NamedTuple):
@@ -74,6 +75,10 @@ class KernelBody(NamedTuple):
     sum_stages: tuple[Formula, ...]
     # Gives the one term that is averaged over each row of an embedding, if there is such a term.
     row_term: Formula | None
+    # Only a rule with values for rows or columns has these two. Its `keys` then go on with the state's other
+    # entries and with scratch memory, and each key has its axes.
+    axes: tuple[Axes, ...] = ()
+    sweeps: tuple[Sweep, ...] = ()
 
     def sums_in(self, stage: int) -> range:
         """Return the indices of one stage's sums among all sums."""
@@ -112,6 +117,7 @@ class Program:
         step_conditions: The bool columns that depend on no sum or size, so that a kernel can be specialised
             for their values.
         is_per_tensor: Whether each tensor needs its own row of scalars, because of its size or its sums.
+        has_matrices: Whether the rule has values for rows or columns, which only one kernel can compute.
         has_branches: Whether several branches were merged, so that `scalars` also computes those not taken.
         reads_values: Whether the rule has an `if` or an `item` on a number, which Dynamo cannot trace.
         refuses_division_by_zero: Whether that is an error in `scalars` even where a tensor gives infinity.
@@ -153,11 +159,17 @@ class Program:
 
         self.stage_count = 0
         self.step_conditions: tuple[int, ...] = ()
-        self.is_per_tensor = self.has_branches = self.reads_values = self.refuses_division_by_zero = False
+        self.is_per_tensor = self.has_matrices = self.has_branches = False
+        self.reads_values = self.refuses_division_by_zero = False
         self.last_scalars: Any = None, None, None
 
     def set_formulas(
-        self, scalar_inputs: list[Node], arrays: dict[str, Node], grad: Node, outputs: list[Node]
+        self,
+        scalar_inputs: list[Node],
+        arrays: dict[str, Node],
+        grad: Node,
+        outputs: list[Node],
+        has_matrices: bool,
     ) -> None:
         """Partition a graph into `scalars`, `raises` and `body`.
 
@@ -178,25 +190,36 @@ class Program:
         operands = dict.fromkeys(operand for node in nodes if not node.is_scalar for operand in node.operands)
         columns = first_columns + [node for node in operands if node.is_scalar and node not in first_columns]
         row_mean = next((node for node in nodes if node.op == "row_mean"), None)
-        body_inputs = [*columns, *arrays.values(), grad, row_mean or Graph().input("unused", Level.ELEMENT)]
+        new_values = dict(zip(arrays.values(), new_arrays))
+        uses = [(new, old.axes) for old, new in new_values.items()] + [
+            (x.operands[0], Axes.BOTH) for x in sums
+        ]
+        ranks = kept_nodes(uses) if has_matrices else {}
+        keys = {node: key for key, node in arrays.items()} | {x: f"{SCRATCH}{i}" for i, x in enumerate(ranks)}
+        body_inputs = [*columns, *keys, grad, row_mean or Graph().input("unused", Level.ELEMENT)]
 
         self.scalars = make_formula([*scalar_inputs, *sums], columns)
         self.raises = make_formula([*scalar_inputs, *sums], [raises])
         self.body = KernelBody(
-            keys=tuple(arrays),
+            keys=tuple(keys.values()),
             width=len(columns),
             bool_columns=tuple(index for index, node in enumerate(columns) if node.is_bool),
-            update=make_formula(body_inputs, new_arrays),
+            update=make_formula(
+                body_inputs, [new_values.get(x, x) if x.axes == Axes.BOTH else x for x in keys]
+            ),
             sum_stages=tuple(make_formula(body_inputs, terms) for terms in terms_by_stage),
             row_term=make_formula(body_inputs, row_mean.operands) if row_mean else None,
+            axes=tuple(node.axes for node in keys if has_matrices),
+            sweeps=sweeps_for(body_inputs, keys, {x: (depth[x], ranks[x]) for x in ranks}, new_values),
         )
+        self.has_matrices = has_matrices
         self.stage_count = len(terms_by_stage)
         self.step_conditions = tuple(i for i in self.body.bool_columns if columns[i].level < Level.TENSOR)
         self.is_per_tensor = any(node.level is Level.TENSOR for node in nodes)
 
     def set_obstacle(self, obstacle: str, has_mistake: bool, captured: CapturedValues) -> None:
         """Mark the rule as unfused, for as long as the `captured` values are unchanged."""
-        self.obstacle, self.has_mistake = obstacle, has_mistake
+        self.obstacle, self.has_mistake, self.has_matrices = obstacle, has_mistake, False
         self._captured, self.captured_are_unchanged = captured, captured.are_unchanged
 
     @property
@@ -207,7 +230,7 @@ class Program:
     @property
     def needs_full_tensors(self) -> bool:
         """Whether the update of an element may depend on the rest of its tensor."""
-        return bool(self.obstacle) or self.is_per_tensor
+        return bool(self.obstacle) or self.is_per_tensor or self.has_matrices
 
     @property
     def needs_device_values(self) -> bool:

@@ -1,8 +1,9 @@
 """Makes a `Program` from a rule: runs it on stand-ins in a sandbox, partitions the graph, and checks it."""
 
 import os
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import islice, product
 from typing import Any
 
 import torch
@@ -15,10 +16,14 @@ from adamite.maths.tracing.captured import CapturedValues, Source, is_number, it
 from adamite.maths.tracing.check import compare_with_unfused
 from adamite.maths.tracing.graph import Level, Node, Unfusable
 from adamite.maths.tracing.groups import Group, TracedGroup
+from adamite.maths.tracing.matrices import Dims, Matrices
 from adamite.maths.tracing.program import InputSpec, Program, common_scalars
 from adamite.maths.tracing.sandbox import Sandbox
 from adamite.maths.tracing.tracer import Traced, Tracer, is_array
 from adamite.maths.traits import Traits
+
+# This many are enough for four entries of a square matrix.
+_MAX_READINGS = 16
 
 
 def trace(
@@ -40,11 +45,44 @@ def trace(
         may_guard: If false, both branches of a condition on the group's numbers are traced, as for `step`.
         varying_sources: The captured numbers that are to be inputs, because they have changed before.
     """
+    attempt = partial(_trace_as, owner, name, traits, spec, shape, group, may_guard, varying_sources)
+    failures = []
+    for reading in _readings(spec, shape):
+        if not (result := attempt(reading))[0].obstacle:
+            return result
+        failures.append(result)
+    return failures[0] if failures else attempt({})
+
+
+def _readings(spec: InputSpec, shape: Sequence[int]) -> Iterator[dict[str, Dims]]:
+    """Yield the ways to take the state's other entries for values of rows or columns.
+
+    For a square matrix the shapes leave that open. Any reading under which the rule can be traced is right.
+    """
+    if spec.others and len(shape) >= 2 and all(dtype == spec.dtype for *_, dtype in spec.others):
+        choices = {key: Matrices(shape).readings_of(own_shape) for key, own_shape, _ in spec.others}
+        for choice in islice(product(*choices.values()), _MAX_READINGS):
+            yield dict(zip(choices, choice))
+
+
+def _trace_as(
+    owner: Any,
+    name: str,
+    traits: Traits,
+    spec: InputSpec,
+    shape: Sequence[int],
+    group: Group,
+    may_guard: bool,
+    varying_sources: Collection[Hashable],
+    reading: Mapping[str, Dims],
+) -> tuple[Program, bool]:
     tracer = Tracer(spec.dtype, spec.device, (*shape,))
     traced_group = TracedGroup(group, tracer, may_guard)
     sandbox = Sandbox(partial(_input_if_varying, traced_group, varying_sources))
     counters = {key: tracer.graph.input(key, Level.STEP) for key, _ in spec.counters}
     arrays = {key: tracer.graph.input(key, Level.ELEMENT) for key in (PARAM, *spec.arrays)}
+    for key, dims in reading.items():
+        arrays[key] = tracer.graph.input(key, Level.ELEMENT, axes=tracer.matrices.axes_of(dims))
     grad = tracer.graph.input(GRAD, Level.ELEMENT)
     inputs = counters | arrays | {GRAD: grad}
 
@@ -53,7 +91,7 @@ def trace(
         if traits.kernel:
             raise Unfusable(traits.kernel.why_unfused)
         with torch.no_grad(), tracer:
-            run = partial(_run_once, owner, traits, sandbox, tracer, spec, inputs, traced_group)
+            run = partial(_run_once, owner, traits, sandbox, tracer, spec, reading, inputs, traced_group)
             outputs = tracer.branches.run_and_merge(run)
     except IdentityError:
         raise
@@ -62,14 +100,16 @@ def trace(
         may_be_from_tracing = isinstance(error, Unfusable | TypeError | AttributeError)
         has_mistake = isinstance(error, GroupWriteError) or not may_be_from_tracing
         obstacle = _describe_obstacle(error, has_mistake)
-    if spec.others:
-        obstacle = f"keeps {spec.others[0]!r}, which is neither like the parameter nor a single float"
+    if spec.others and not reading:
+        obstacle = (
+            f"keeps {spec.others[0][0]!r}, which is not a float for the tensor, an element, a row or a column"
+        )
         has_mistake = False
 
     program = Program(name, tuple(counters), traced_group, sandbox.captured, sandbox.has_user_code)
     if not obstacle:
         scalar_inputs = [*traced_group.input_nodes(), *counters.values(), tracer.size]
-        program.set_formulas(scalar_inputs, arrays, grad, outputs)
+        program.set_formulas(scalar_inputs, arrays, grad, outputs, tracer.has_matrices)
         program.has_branches, program.reads_values = tracer.branches.run_count > 1, tracer.has_read_values
     program.refuses_division_by_zero = traits.refuses_division_by_zero and not program.has_branches
 
@@ -77,7 +117,8 @@ def trace(
         program.read_numbers(group)  # A bad setting is raised here, since it is no fault of the rule's.
         try:
             read_shape = (*shape,) if tracer.has_read_shape else None
-            compare_with_unfused(program, owner.update_rule, spec, read_shape, group)
+            matrices = tracer.matrices if tracer.has_matrices else None
+            compare_with_unfused(program, owner.update_rule, spec, read_shape, group, matrices, reading)
         except Exception as error:
             has_mistake = not isinstance(error, Unfusable)
             obstacle = _describe_obstacle(error, has_mistake)
@@ -90,7 +131,7 @@ def trace(
         captured = CapturedValues()
         captured.add(partial(getattr, owner, "update_rule"), owner.update_rule)
         program.set_obstacle(f"its rule {obstacle}", has_mistake, captured)
-    return program, tracer.has_read_shape
+    return program, tracer.has_read_shape or tracer.has_matrices
 
 
 def _input_if_varying(
@@ -110,6 +151,7 @@ def _run_once(
     sandbox: Sandbox,
     tracer: Tracer,
     spec: InputSpec,
+    reading: Mapping[str, Dims],
     inputs: dict[str, Node],
     group: TracedGroup,
 ) -> list[Node]:
@@ -120,6 +162,8 @@ def _run_once(
     state: dict[str, Any] = {STEP.key: count} if spec.counters else {}
     state |= {key: tracer.traced(inputs[key], dtype) for key, dtype in spec.counters[1:]}
     state |= {key: tracer.traced(inputs[key]) for key in spec.arrays}
+    state |= {key: tracer.traced(inputs[key], dims=dims) for key, dims in reading.items()}
+    dims_by_key = {key: x.dims for key, x in state.items()}
     for key in spec.rowwise:
         state[key].is_rowwise = True
     keys, weight = set(state), tracer.traced(inputs[PARAM])
@@ -139,12 +183,22 @@ def _run_once(
     for key, value in {PARAM: weight, **state}.items():
         if type(value) is not Traced and inputs[key].is_scalar and isinstance(value, float | int):
             value = tracer.traced(graph.constant(value))
+        if type(value) is Traced and value.dims != dims_by_key.get(key):
+            raise Unfusable(f"gives {key!r} the shape of other rows or columns")
         if type(value) is not Traced or is_array(value) == inputs[key].is_scalar:
             raise ValueError(f"it gives {key!r} a value of another shape or kind")
         node = graph.number(value.node)
-        results[key] = graph.broadcast(node, inputs[GRAD]) if is_array(value) else node
+        results[key] = (
+            graph.broadcast(node, inputs[key if key in reading else GRAD]) if is_array(value) else node
+        )
     counters = [results[key] for key, _ in spec.counters[1:]]
-    return [tracer.raises, scale, *other_common, *counters, *(results[key] for key in (PARAM, *spec.arrays))]
+    return [
+        tracer.raises,
+        scale,
+        *other_common,
+        *counters,
+        *(results[key] for key in (PARAM, *spec.arrays, *reading)),
+    ]
 
 
 def _describe_obstacle(error: Exception, is_mistake: bool) -> str:

@@ -1,10 +1,11 @@
 """The stand-ins for a rule's tensors, and the torch function mode that records their operations in a graph.
 
-An "array" here is a value with the parameter's shape, as opposed to a scalar.
+An "array" here is a value with the parameter's shape, or with that of its rows or columns, as opposed to a
+scalar.
 """
 
 import math
-from functools import cache
+from functools import cache, cached_property
 from numbers import Real
 from typing import Any
 
@@ -16,10 +17,16 @@ from torch.overrides import TorchFunctionMode
 from adamite.maths.coefficients import Symbol
 from adamite.maths.tracing import torch_ops
 from adamite.maths.tracing.branches import Branches
-from adamite.maths.tracing.graph import Graph, Level, Node, Unfusable
+from adamite.maths.tracing.graph import Axes, Graph, Level, Node, Unfusable
+from adamite.maths.tracing.matrices import Dims, Matrices
 
 # The tensor underneath every stand-in. It is 0-d, so that torch also accepts it wherever it takes a number.
 _NO_VALUE = torch.full((), math.nan, device="cpu")
+# The `Tracer._*_of` methods that can take the values of rows or columns.
+_TAKE_ANY_DIMS = {
+    *("sum", "mean", "norm", "linalg_vector_norm", "unsqueeze", "squeeze"),
+    *("to", "type_as", "detach", "data", "contiguous", "dtype", "device"),
+}
 
 
 class Traced(Tensor, Symbol):
@@ -30,6 +37,8 @@ class Traced(Tensor, Symbol):
         kind: The dtype that it has in an unfused call, or `float` for a Python number.
         is_broadcast: Whether it has the parameter's shape although `node` is a scalar, as `zeros_like` gives.
         is_rowwise: Whether it is an array that has one value for each row.
+        dims: Its last dimensions if it has values for rows or columns, and None for any other shape.
+        has_views: Whether another stand-in would share its memory.
     """
 
     tracer: "Tracer"
@@ -37,6 +46,8 @@ class Traced(Tensor, Symbol):
     kind: Any
     is_broadcast: bool
     is_rowwise = False
+    dims: Dims | None = None
+    has_views = False
 
     def __hash__(self) -> int:
         raise Unfusable("looks a value up in a set or a dict")
@@ -54,7 +65,9 @@ class Tracer(TorchFunctionMode):
 
     Attributes:
         size: The input for the parameter's number of elements.
-        has_read_shape: Whether the graph holds only for parameters of this shape.
+        has_read_shape: Whether the rule has asked for the parameter's shape.
+        has_matrices: Whether it has worked along rows or columns. In either case the graph holds only for
+            parameters of this shape.
         has_read_values: Whether the rule has turned a number into a Python one, as `if` and `item` do.
         weight: The stand-in for the weight, which the caller sets.
         raises: A node that is true if Python's arithmetic would have raised by this point of the rule.
@@ -65,14 +78,25 @@ class Tracer(TorchFunctionMode):
         self.graph, self._dtype, self._device, self._shape = Graph(), dtype, device, torch.Size(shape)
         self.size = self.graph.input(("size",), Level.TENSOR)  # A tuple cannot clash with a state's key.
         self.branches = Branches(self.graph)
-        self.has_read_shape = self.has_read_values = False
+        self.has_read_shape = self.has_matrices = self.has_read_values = False
         self.weight: Traced | None = None
         self.raises = self.graph.constant(False)
         self._composites = torch_ops.composites(self.graph)
 
-    def traced(self, node: Node, kind: Any = None, is_broadcast: bool = False) -> Traced:
+    @cached_property
+    def matrices(self) -> Matrices:
+        self.has_matrices = True
+        if len(self._shape) < 2:
+            raise Unfusable("works along a dimension of a vector")
+        return Matrices(self._shape)
+
+    def traced(
+        self, node: Node, kind: Any = None, is_broadcast: bool = False, dims: Dims | None = None
+    ) -> Traced:
         """Return a new stand-in for a node."""
         stand_in = _NO_VALUE.as_subclass(Traced)
+        if dims is not None and dims != self.matrices.dims:
+            stand_in.dims = dims
         is_array = is_broadcast or not node.is_scalar
         if node.is_bool and kind is not float:
             kind = torch.bool
@@ -131,6 +155,8 @@ class Tracer(TorchFunctionMode):
             raise Unfusable(f"takes the `{op}` of a whole tensor (`sum`, `mean` and `norm` can be fused)")
         op = torch_ops.ALIASES.get(op, op)
         if (handler := getattr(self, f"_{op}_of", None)) is not None:
+            if op not in _TAKE_ANY_DIMS and any(map(_has_dims, (*args, *kwargs.values()))):
+                raise Unfusable(f"calls `{op}` on the values of rows or columns")
             result = handler(*args, **kwargs)
         elif op in torch_ops.CASTS:
             result = self._to_of(*args, torch_ops.CASTS[op])
@@ -140,8 +166,12 @@ class Tracer(TorchFunctionMode):
         if target is None or (type(target) is Traced and isinstance(target.kind, type)):
             return result
         self._node(target)  # Refuses a target from outside.
+        if target.has_views:
+            raise Unfusable("writes into a tensor after `squeeze` or `unsqueeze`")
         if is_array(result) and not is_array(target):
             raise Unfusable("writes an array into a single number")
+        if is_array(result) and self._broadcast_dims([result, target]) != target.dims:
+            raise Unfusable("writes an array into the values of rows or columns")
         target.is_broadcast = is_array(target) and result.node.is_scalar
         target.node = (self.graph.truth if target.kind == torch.bool else self.graph.number)(result.node)
         return target
@@ -171,7 +201,33 @@ class Tracer(TorchFunctionMode):
         if op in torch_ops.MAY_RAISE and not kinds:
             self._record_possible_error(node, operands)
         kind = next((x for x in (torch.float64, torch.float32, torch.bool) if x in kinds), float)
-        return self.traced(node, kind, not is_scalar)
+        return self.traced(node, kind, not is_scalar, self._broadcast_dims(stand_ins))
+
+    def _broadcast_dims(self, operands: list[Traced]) -> Dims | None:
+        if not any(map(_has_dims, operands)):
+            return None
+        dims = self.matrices.broadcast(self._dims(x) for x in operands if is_array(x))
+        return None if dims == self.matrices.dims else dims
+
+    def _dims(self, x: Traced) -> Dims:
+        if not is_array(self._detach_of(x)):
+            raise TypeError
+        return self.matrices.dims if x.dims is None else x.dims
+
+    def _reduce(self, op: str, x: Traced, dim: Any, keepdim: bool) -> Traced:
+        """Record a sum or a mean along one or both of the last two dimensions."""
+        matrices, dims, node = self.matrices, self._dims(x), self.graph.number(x.node)
+        if dim is None:  # These are the values of rows or columns, and all of them are meant.
+            dim = range(len(matrices.shape_of(dims)))
+        places = {matrices.place_of(each, len(dims)) for each in ([dim] if type(dim) is int else dim)}
+        if type(keepdim) is not bool or not (places or x.dims == ()):
+            raise TypeError
+        for axis in filter(None, map(dims.__getitem__, sorted(places, reverse=True))):
+            node = self.graph.reduction(op, node, axis, matrices.short_axes)
+        left = (
+            Axes.NONE if i in places else axis for i, axis in enumerate(dims) if keepdim or i not in places
+        )
+        return self.traced(node, x.kind, True, (*left,))
 
     def _floor_divide(self, x: Node, y: Node) -> Node:
         """Record `x // y` as Python computes it.
@@ -205,26 +261,47 @@ class Tracer(TorchFunctionMode):
     # `_call` hands the torch function or attribute `name` to the method `_name_of`, if there is one below. A
     # method raises `TypeError` for arguments that cannot be traced.
 
-    def _sum_of(self, x: Traced) -> Traced:
+    def _sum_of(self, x: Traced, dim: Any = None, keepdim: bool = False) -> Traced:
+        if dim is not None or keepdim or _has_dims(x):
+            return self._reduce("sum_over", x, dim, keepdim)
         graph, node = self.graph, self._node(x)
         if node.is_scalar:
             total = graph("mul", node, self.size) if x.is_broadcast else graph.number(node)
             return self.traced(total, x.kind)
         return self.traced(graph.sum(node))
 
-    def _mean_of(self, x: Traced) -> Traced:
+    def _mean_of(self, x: Traced, dim: Any = None, keepdim: bool = False) -> Traced:
+        if dim is not None or keepdim or _has_dims(x):
+            return self._reduce("mean_over", x, dim, keepdim)
         return self.elementwise("div", (self._sum_of(x), self._numel_of(x)), {})
 
     def _norm_of(
-        self, x: Traced, p: Any = "fro", dim: None = None, keepdim: bool = False, dtype: None = None
+        self, x: Traced, p: Any = "fro", dim: Any = None, keepdim: bool = False, dtype: None = None
     ) -> Traced:
-        if type(p) is Traced or p not in ("fro", 1, 2) or dim is not None or keepdim or dtype:
+        if type(p) is Traced or p not in ("fro", 1, 2) or dtype:
             raise TypeError
-        total = self._sum_of(self.elementwise("abs" if p == 1 else "square", (x,), {}))
+        total = self._sum_of(self.elementwise("abs" if p == 1 else "square", (x,), {}), dim, keepdim)
         return total if p == 1 else self.elementwise("sqrt", (total,), {})
 
-    def _linalg_vector_norm_of(self, x: Traced, ord: Any = 2) -> Traced:
-        return self._norm_of(x, ord)
+    def _linalg_vector_norm_of(
+        self, x: Traced, ord: Any = 2, dim: Any = None, keepdim: bool = False
+    ) -> Traced:
+        return self._norm_of(x, ord, dim, keepdim)
+
+    def _unsqueeze_of(self, x: Traced, dim: int) -> Traced:
+        dims = [*self._dims(x)]
+        dims.insert(self.matrices.place_of(dim, len(dims) + 1), Axes.NONE)
+        return self._view(x, (*dims,))
+
+    def _squeeze_of(self, x: Traced, dim: int) -> Traced:
+        dims = [*self._dims(x)]
+        return x if dims.pop(self.matrices.place_of(dim, len(dims))) else self._view(x, (*dims,))
+
+    def _view(self, x: Traced, dims: Dims) -> Traced:
+        view = self.traced(x.node, x.kind, True, self.matrices.checked(dims))
+        # A stand-in's in-place methods replace its own node only, so neither could see a write to the other.
+        x.has_views = view.has_views = True
+        return view
 
     def _linalg_norm_of(self, x: Traced) -> Traced:
         """Take no `ord`, since with one this would be a matrix norm."""
@@ -242,13 +319,13 @@ class Tracer(TorchFunctionMode):
         if dtype is None or dtype == x.kind:
             return x
         if dtype == torch.bool:
-            return self.traced(self.graph.truth(node), dtype, x.is_broadcast)
+            return self.traced(self.graph.truth(node), dtype, x.is_broadcast, x.dims)
         # A mask is exact in any float.
         if dtype not in (torch.float32, torch.float64) or (is_array(x) and not node.is_bool):
             raise Unfusable(f"converts to {dtype}")
         if dtype == torch.float32 and not is_array(x):
             node = self.graph("single", node)
-        return self.traced(self.graph.number(node), dtype, x.is_broadcast)
+        return self.traced(self.graph.number(node), dtype, x.is_broadcast, x.dims)
 
     _type_as_of = _to_of
 
@@ -335,6 +412,10 @@ class Tracer(TorchFunctionMode):
 
 def is_array(x: Traced) -> bool:
     return x.is_broadcast or not x.node.is_scalar
+
+
+def _has_dims(x: Any) -> bool:
+    return type(x) is Traced and x.dims is not None
 
 
 def intercepts(value: Any) -> bool:
