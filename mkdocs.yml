@@ -10,6 +10,7 @@ nav:
       - Less memory: memory.md
       - bfloat16 and float16: precision.md
       - An EMA of the weights: ema.md
+      - SGD, RMSprop, Adafactor and the rest: classes.md
       - Muon: muon.md
       - More optimizers: optimizers.md
       - Write your own optimizer: own-optimizer.md

@@ -95,6 +95,12 @@ FURTHER = {
         for key in ("cautious_weight_decay", "caution", "clipping_threshold", "track_norms")
     },
 }
+# The rest of torch.optim, each against its namesake's default.
+NAMESAKES = {
+    f"{label} {name}": Contender(f"{library}.{name}", arguments, f"torch {name}")
+    for name, arguments in {"SGD": {"momentum": 0.9}, "RMSprop": {}, "Adafactor": {}}.items()
+    for label, library in (("torch", "torch.optim"), ("Adamite", "adamite"))
+}
 MUON = {
     "torch Muon": Contender("torch.optim.Muon", {}, "torch Muon"),
     "Adamite Muon": Contender("adamite.Muon", {}, "torch Muon"),
@@ -114,7 +120,7 @@ PEERS = {
     "optimi, Triton": Contender("optimi.AdamW", {"triton": True}),
 }
 CONTENDERS = PLAIN | VARIED | PRECISE | SMALL_STATE | SMALL_AND_PRECISE | AVERAGED | SPARSE | PEERS
-CONTENDERS |= FURTHER | MUON
+CONTENDERS |= FURTHER | NAMESAKES | MUON
 # `label: (contender, the model's dtype)`
 FINE_TUNE = "fine-tune"
 FINE_TUNES = {
@@ -140,7 +146,9 @@ class ParameterSet(NamedTuple):
 
 SETS = {
     "1B": ParameterSet(llama_1b(), PLAIN | VARIED | {PACKED: SMALL_STATE[PACKED]} | PEERS),
-    "GPT-2": ParameterSet(SHAPES["gpt2"], PLAIN | VARIED | SMALL_STATE | AVERAGED | FURTHER | PEERS),
+    "GPT-2": ParameterSet(
+        SHAPES["gpt2"], PLAIN | VARIED | SMALL_STATE | AVERAGED | FURTHER | NAMESAKES | PEERS
+    ),
     "ResNet-50": ParameterSet(SHAPES["resnet50"]),
     "LoRA": ParameterSet(SHAPES["lora"]),
     "1,000 vectors": ParameterSet(SHAPES["vectors"]),

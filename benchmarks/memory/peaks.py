@@ -1,4 +1,4 @@
-"""Memory beyond parameters and state: a step's scratch, gradients during backward, and packed moments.
+"""Memory beyond parameters and state: a step's scratch, gradients during backward, packing and Adafactor.
 
 Sizes are peaks of the resident set, so they include what torch's allocator does not see. Linux only.
 """
@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 import adamite
+from adamite.compat import transformers
 from benchmarks.common.models import PACKED, SHAPES, Workload
 from benchmarks.common.resident import fix_mmap_threshold, megabytes, peak
 from benchmarks.common.timing import print_table
@@ -89,8 +90,23 @@ def packed():
     print_table(["bytes a parameter", "training", "step_in_backward", "loading torch's", "scratch, MB"], rows)
 
 
+def adafactor():
+    """The largest gradient counts for much in so small a model, so there is a row without the embeddings."""
+    model, rows = gpt2().bfloat16(), []
+    for label, trained in (("GPT-2, untied", model), ("its blocks", model[1])):
+        params = [*trained.parameters()]
+        model.requires_grad_(False), trained.requires_grad_(True)
+        optimizer = transformers.Adafactor(params, 1e-3, relative_step=False, scale_parameter=False)
+        peaks, count = iteration_peaks(model, optimizer), sum(param.numel() for param in params)
+        held = sum(x.nbytes for param in params for x in (param, *optimizer.state[param].values()))
+        rows.append([label, *(f"{(held + size) / count:.2f}" for size in (0, *peaks))])
+    print_table(
+        ["bfloat16 Adafactor, bytes a parameter", "weights and state", "training", "step_in_backward"], rows
+    )
+
+
 if __name__ == "__main__":
     fix_mmap_threshold()
-    for part in (scratch, gradients, packed):
+    for part in (scratch, gradients, packed, adafactor):
         part()
         print()

@@ -15,7 +15,7 @@ from torch.nn import functional
 from tqdm import tqdm
 
 import adamite
-from adamite.compat import caffe2, timm
+from adamite.compat import caffe2, timm, transformers
 from benchmarks.common.examples import example
 from benchmarks.common.timing import print_table
 
@@ -38,10 +38,23 @@ CLASSES = {
     "AdEMAMix": (adamite.AdEMAMix, 3e-4),
     "AdamWScheduleFree": (adamite.AdamWScheduleFree, 2.5e-3),
     "Muon": (adamite.Muon, 1e-3),
+    "SGD": (adamite.SGD, 0.1),
+    "SGD, momentum": (partial(adamite.SGD, momentum=0.9), 0.01),
+    "RMSprop": (adamite.RMSprop, 1e-3),
+    "RMSprop, centered": (partial(adamite.RMSprop, centered=True), 1e-3),
+    "Adagrad": (adamite.Adagrad, 0.03),
+    "Adamax": (adamite.Adamax, 2e-3),
+    "Adadelta": (adamite.Adadelta, 1.0),
+    "ASGD": (partial(adamite.ASGD, t0=1000), 0.1),
+    "Rprop": (partial(adamite.Rprop, step_sizes=(1e-4, 1e-3)), 1e-3),
+    "Adafactor": (adamite.Adafactor, 0.01),
+    "Transformers' Adafactor": (
+        partial(transformers.Adafactor, relative_step=False, scale_parameter=False),
+        1e-3,
+    ),
     "timm": (timm.Nadam, 1e-3),
     "Caffe2": (caffe2.AdamOptimizer, 1e-3),
 }
-CANNOT_PACK = "Lion", "AdamWScheduleFree"
 # The share of the rate that is left when a share of the run is done.
 SCHEDULES = {"constant": lambda done: 1.0, "decay": lambda done: 1 - done}
 
@@ -119,7 +132,7 @@ def build(name, hidden, others, options, rate_factor):
 
 
 def scores(task, name, label, schedule, marks, rate_factor):
-    """The score of each seed after each of the `marks`, which count steps."""
+    """The score of each seed after each of the `marks`, which count steps. ASGD's is of its average."""
     torch.manual_seed(0)
     dtype, options = FORMATS[label]
     # Every format starts from weights that bfloat16 can hold.
@@ -136,7 +149,7 @@ def scores(task, name, label, schedule, marks, rate_factor):
             optimizer.step()
         getattr(optimizer, "eval", list)()
         with torch.no_grad():
-            found.append(task.score(weights))
+            found.append(task.score([optimizer.state.get(x, {}).get("ax", x) for x in weights]))
     return torch.stack(found)
 
 
@@ -144,7 +157,8 @@ def rows_of(task, name, schedule, marks, args):
     run = partial(scores, task, name, schedule=schedule, marks=marks, rate_factor=args.rate_factor)
     exact = run("float32")
     yield [name, "float32", *(f"{x.mean():{task.DIGITS}}" for x in exact)]
-    cannot_pack = name in CANNOT_PACK or (name == "Muon" and not task.start()[1])
+    kind = getattr(CLASSES[name][0], "func", CLASSES[name][0])
+    cannot_pack = not (task.start()[1] if name == "Muon" else kind.packed_pair)
     for label in args.formats:
         if not (cannot_pack and "packed" in label):
             gaps = run(label) / exact - 1

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from helpers import NEAREST, assert_identical, draw, paths_taken, through_a_file
 from internals import distribute_like
+from namesakes import CASES
 from ranks import main as run_as_a_rank
 from rules import Factored, InPlace, Sums, rule
 from torch import nn
@@ -840,6 +841,30 @@ def evaluating_does_not_change_a_sharded_schedule_free_run(folder):
         return fit(model, optimizer, range(3, 6))
 
     assert_identical(run(True), run(False))
+
+
+@scenario
+def the_rest_of_torch_optim_is_sharded_and_resumes_from_distributed_checkpoints(folder):
+    for number, case in enumerate(CASES.values()):
+        expected = fit(plain := network(), case.ours(plain.parameters()), range(6), ranks=(0, 1))
+        # These namesakes cannot step DTensors.
+        first, second = case.ours if case.name == "Rprop" or case.is_factored else case.theirs, case.ours
+        fit(model := sharded(), optimizer := first(model.parameters()), range(2))
+        for turn, build in enumerate((second, first), 1):
+            save(model, optimizer, checkpoint := folder / f"namesake-{number}-{turn}")
+            load(model := sharded(), optimizer := build(model.parameters()), checkpoint)
+            actual = fit(model, optimizer, range(2 * turn, 2 * turn + 2))
+        torch.testing.assert_close(actual, expected, msg=lambda text, case=case: f"{case}: {text}")
+
+
+@scenario
+def the_rest_of_torch_optim_steps_bfloat16_shards_in_backward(folder):
+    for case in CASES.values():
+        ordinary, model = in_layers(torch.bfloat16), in_layers(torch.bfloat16)
+        adamite.step_in_backward(optimizer := case.ours(model.parameters()))
+        assert_identical(
+            fit(model, optimizer, range(3)), fit(ordinary, case.ours(ordinary.parameters()), range(3))
+        )
 
 
 if __name__ == "__main__":

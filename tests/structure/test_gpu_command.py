@@ -66,6 +66,7 @@ def test_a_rehearsal_needs_few_libraries_and_one_failure_hides_nothing(tmp_path)
     for label in ("a rule of one's own", "Adamite Lion", "Adamite AdEMAMix", "Adamite AdamWScheduleFree"):
         assert rows.count(label) == 2
     assert rows.count("Adamite Muon") == 5
+    assert rows.count("Adamite SGD") == rows.count("Adamite RMSprop") == rows.count("Adamite Adafactor") == 1
     assert (
         len(re.findall(r"\| \d\.\d{4} +\|$", report.partition("## A whole fine-tune")[2], re.MULTILINE)) == 6
     )

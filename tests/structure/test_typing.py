@@ -17,6 +17,7 @@ optimizer.max_grad_norm = 1.0
 optim.lr_scheduler.StepLR(optimizer, 1)
 reveal_type((optimizer, optim.Adam(params), optim.RAdam(params), optim.SparseAdam(params)))
 reveal_type((NAdam(params, ema_decay=0.9), AdamW(params, state_dtype="packed"), optim.SGD(params)))
+reveal_type(optim.LBFGS(params))
 optim.AdamW(params, master_weight=True)
 """
 
@@ -27,5 +28,5 @@ def test_the_names_in_optim_have_our_signatures(tmp_path, monkeypatch):
     (tmp_path / "program.py").write_text(PROGRAM)
     report, _, _ = api.run(["--follow-imports=silent", str(tmp_path / "program.py")])
     revealed = " ".join(re.findall('Revealed type is "(.*)"', report))
-    assert re.findall(r"(\w+)\.optim", revealed) == ["adamite"] * 6 + ["torch"], report
+    assert re.findall(r"(\w+)\.optim", revealed) == ["adamite"] * 7 + ["torch"], report
     assert re.findall(r'error: (.*?".*?")', report) == ['Unexpected keyword argument "master_weight"']

@@ -144,6 +144,16 @@ def test_a_resumed_or_pickled_16_bit_run_has_the_same_bits(case, dtype, options)
         assert_same_bits(train(other, 3, 3), optimizer)
 
 
+@each(OF_TORCH)
+def test_the_export_for_torch_has_none_of_our_options(case):
+    optimizer = train(case.ours(parameters(), ema_decay=0.9, master_weights=True), 3)
+    theirs = case.theirs(params_of(optimizer))
+    theirs.load_state_dict(exported := adamite.torch_state_dict(optimizer))
+    expected = train(case.theirs(parameters()), 5)
+    assert exported["param_groups"] == expected.state_dict()["param_groups"]
+    assert_same_weights(train(theirs, 2, 3), expected)
+
+
 @each(CASES)
 def test_master_weights_follow_float32(case):
     narrow = case.ours(parameters(SHAPES, BF16), master_weights=True)
