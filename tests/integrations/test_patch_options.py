@@ -174,10 +174,3 @@ def test_deepspeeds_zero_accepts_what_it_would_have_accepted(deepspeed_engine, i
     assert not engine.accepts(optimizer)
     assert "ZeRO, torch.optim.AdamW cannot take max_grad_norm, track_norms, caution: it gets" in lines()[1]
     assert_same_bits(train(optimizer, 2), train(adamite.AdamW(parameters(), state_dtype="packed"), 2))
-
-
-def test_adafactor_is_torchs_again_once_deepspeeds_zero_takes_it(deepspeed_engine, lines):
-    with adamite.patch(ema_decay=0.5):
-        deepspeed_engine().accepts(optimizer := torch.optim.Adafactor(parameters()))
-    assert type(optimizer) is torch.optim.Adafactor and lines()[1].startswith("left torch.optim.Adafactor")
-    assert_same_bits(train(optimizer, 2), train(torch.optim.Adafactor(parameters()), 2))

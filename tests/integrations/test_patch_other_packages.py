@@ -146,14 +146,12 @@ def test_transformers_schedule_reads_the_rate_of_a_replaced_or_converted_adafact
 
 
 @pytest.mark.parametrize("kind", [Adafactor, torch.optim.Adafactor])
-def test_adafactor_is_left_for_the_flat_parameters_of_fully_sharded_data_parallel(kind, capsys):
+def test_adafactor_takes_a_flat_parameter_of_fully_sharded_data_parallel_for_a_vector(kind):
     flat = torch.distributed.fsdp.FlatParameter(parameters([(20,)])[0].detach())
-    with adamite.patch(ema_decay=0.5):
+    with adamite.patch():
         optimizer = train(kind([flat]), 2)
-    assert type(optimizer) is kind
-    assert_same_bits(optimizer, train(kind(parameters([(20,)])), 2))
-    (line,) = capsys.readouterr().err.splitlines()
-    assert "Adafactor as it is, without any options, because it gets only flat pieces" in line
+    assert isinstance(optimizer, adamite.Optimizer)
+    torch.testing.assert_close([flat.data], params_of(train(kind(parameters([(20,)])), 2)))
 
 
 class ScalesItsUpdate(lion_pytorch.Lion):

@@ -145,9 +145,12 @@ def fsdp1_trains_and_refuses_what_needs_whole_gradients(folder):
             with pytest.raises(RuntimeError, match="needs each tensor whole"):
                 fit(model, kind(model.parameters()))
 
-        models = wrapped(), wrapped()
-        kinds = adamite.AdamW, torch.optim.AdamW
-        torch.testing.assert_close(*[fit(m, kind(m.parameters(), lr=0.01)) for m, kind in zip(models, kinds)])
+        # With the original parameters some are empty on a rank, which torch's Adafactor cannot take.
+        for name in ("AdamW", "SGD") if original else ("AdamW", "SGD", "Adafactor"):
+            models, kinds = (wrapped(), wrapped()), (getattr(adamite, name), getattr(torch.optim, name))
+            torch.testing.assert_close(
+                *[fit(m, kind(m.parameters(), lr=0.01)) for m, kind in zip(models, kinds)]
+            )
 
 
 @scenario

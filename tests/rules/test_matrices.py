@@ -9,7 +9,7 @@ from rules import Rule, follow, rule
 
 import adamite
 
-# Tiles, short and long rows, axes of length 1, a square, stacks, and matrices that are cut into several tasks.
+# Tiles, short and long rows, axes of length 1, a square, stacks, and matrices of several tasks.
 SHAPES = [
     (5, 40),
     (40, 40),

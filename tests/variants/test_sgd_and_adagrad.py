@@ -1,6 +1,7 @@
 """What only SGD and Adagrad have: sparse gradients unasked, no count, and state from the constructor."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -223,3 +224,25 @@ def test_adagrad_waits_for_a_lazy_module_and_follows_a_cast():
     model.double()(torch.ones(2).double()).backward()
     optimizer.step()
     assert [state["sum"].dtype for state in optimizer.state.values()] == [torch.float64] * 4
+
+
+def test_a_parameter_that_is_itself_sparse_is_trained_and_saved_but_takes_no_options():
+    def run(build, library):
+        params = [torch.nn.Parameter(torch.eye(3).to_sparse()), torch.nn.Parameter(torch.ones(3, 2))]
+        optimizer = build(params, 0.1, momentum=0.9)
+        for _ in range(2):
+            for _ in range(2):
+                optimizer.zero_grad()
+                torch.sparse.mm(*params).square().sum().backward()
+                optimizer.step()
+            saved, optimizer = through_a_file(optimizer.state_dict()), library.SGD(params)
+            optimizer.load_state_dict(saved)
+        return [param.to_dense() for param in params]
+
+    torch.testing.assert_close(run(adamite.SGD, adamite), expected := run(torch.optim.SGD, torch.optim))
+    with adamite.patch(max_grad_norm=1.0):
+        torch.testing.assert_close(run(torch.optim.SGD, torch.optim), expected)
+    with pytest.raises(
+        RuntimeError, match="parameter 0 of group 0: it is sparse, so it cannot take ema_decay"
+    ):
+        run(partial(adamite.SGD, ema_decay=0.9), adamite)

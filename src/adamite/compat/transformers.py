@@ -12,6 +12,7 @@ from adamite.kernels.batch import State
 from adamite.maths import modifiers
 from adamite.maths.averages import means_of_squares, moved, rms
 from adamite.maths.coefficients import Scalar
+from adamite.maths.elementwise import TENSOR_OPS
 from adamite.maths.formats.slots import STEP
 from adamite.maths.tracing.groups import Group
 from adamite.maths.traits import Traits
@@ -130,6 +131,7 @@ class Adafactor(BuiltInOptimizer):
         return Traits(
             needs_float32=lambda group: True,
             takes_complex=False,
+            takes_flat_pieces=True,
             may_flush=lambda group: group["eps"][0] >= 1e-30,
         )
 
@@ -138,8 +140,9 @@ class Adafactor(BuiltInOptimizer):
         """Return γ. Transformers' `AdafactorSchedule` calls this by its name."""
         rate = group["lr"]
         if group["relative_step"]:
-            rate = (state["step"] ** -0.5).clamp(max=1e-6 * state["step"] if group["warmup_init"] else 1e-2)
-        return rate * state["RMS"].clamp(min=group["eps"][1]) if group["scale_parameter"] else rate
+            limit = 1e-6 * state["step"] if group["warmup_init"] else 1e-2
+            rate = TENSOR_OPS.minimum(state["step"] ** -0.5, limit)
+        return rate * TENSOR_OPS.maximum(state["RMS"], group["eps"][1]) if group["scale_parameter"] else rate
 
     def _check_edited_groups(self, groups: Sequence[Group]) -> None:
         super()._check_edited_groups(groups)

@@ -85,7 +85,11 @@ def check_tensors(
 
 def check_param(param: Tensor, options: Options, program: Program, position: int) -> None:
     """Make the checks that each parameter needs, even if another of its type and shape has passed."""
-    if program.needs_full_tensors and _torch.is_flattened(param):
+    if (
+        program.needs_full_tensors
+        and not options.rule.traits.takes_flat_pieces
+        and _torch.is_flattened(param)
+    ):
         raise ParameterError(
             position,
             f"it is a flat piece that FullyShardedDataParallel or DeepSpeed has made, but {program.name} "

@@ -8,6 +8,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
+
 from adamite import _torch
 from adamite.engine import packed_range
 from adamite.engine.checks import check_options
@@ -55,6 +57,8 @@ def _give_one(optimizer: Optimizer, key: str, value: Any, open_groups: Mapping[i
     name, groups = optimizer._group_kind.name, optimizer.param_groups
     if not optimizer._has_plain_step:
         return f"{name} takes no options"
+    if any(param.layout != torch.strided for param in params_in(groups)):
+        return "one of its parameters is a sparse tensor"
     if key in modifiers.MODIFIERS and key not in optimizer._optional_keys:
         return f"{key} has no meaning for {name}"
     # FullyShardedDataParallel's pieces can be averaged, since `summon_full_params` puts them together.

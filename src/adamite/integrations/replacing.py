@@ -11,13 +11,11 @@ from typing import Any, NamedTuple
 import torch
 
 from adamite import _torch
-from adamite.compat import transformers
 from adamite.engine import packed_range
 from adamite.engine.listing import params_in
 from adamite.integrations import given_options, subclasses
 from adamite.integrations.report import Report
 from adamite.maths.formats.slots import PACKED
-from adamite.optimizers.adafactor import Adafactor
 from adamite.optimizers.adam import AdamW
 from adamite.optimizers.base import Optimizer
 from adamite.state import bitsandbytes
@@ -30,8 +28,6 @@ Original = Callable[..., Any]
 third_party_classes: "weakref.WeakSet[type]" = weakref.WeakSet()
 # The replaced optimizers of bitsandbytes, whose settings a script may still override.
 _from_bitsandbytes: "weakref.WeakSet[Any]" = weakref.WeakSet()
-# These refuse flat pieces of the weights, where those that they replace take each for a vector.
-ADAFACTORS = Adafactor, transformers.Adafactor
 _NO_COUNTERPART = "the patch knows no class of Adamite's that computes the same"
 
 
@@ -57,13 +53,9 @@ def set_up_ours(
         index: {*group} for index, group in enumerate(params if is_list else ()) if isinstance(group, dict)
     }
     original(optimizer, params, settings, options)
-    replaced = subclasses.replaced_class(optimizer)
-    if replaced and isinstance(optimizer, ADAFACTORS) and given_options.has_flat_pieces(optimizer):
-        restore(optimizer, patch, given_options.FLAT_PIECES)
-        return
     refusals = given_options.give(optimizer, patch.options, options, keys_by_group)
     in_use = given_options.in_use(optimizer, given_options.KEYS)
-    patch.report.built(optimizer, replaced, in_use, refusals)
+    patch.report.built(optimizer, subclasses.replaced_class(optimizer), in_use, refusals)
 
 
 def init_any(patch: Patch, original: Original, optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -175,14 +167,12 @@ def override_in_bitsandbytes(patch: Patch, original: Original, *args: Any, **kwa
     for optimizer in list(_from_bitsandbytes):
         if setting := bitsandbytes.find_hidden_setting(optimizer):
             _from_bitsandbytes.remove(optimizer)
-            restore(
+            _restore(
                 optimizer, patch, f"it has {setting}, which no group shows", "set only what a group can have"
             )
 
 
-def restore(
-    optimizer: Optimizer, patch: Patch, reason: str, advice: str = "choose torch.optim.AdamW"
-) -> None:
+def _restore(optimizer: Optimizer, patch: Patch, reason: str, advice: str) -> None:
     """Give a replaced optimizer its script's class back, once it turns out that ours cannot stand for it."""
     kind = subclasses.replaced_class(optimizer)
     if any(optimizer.state.values()):

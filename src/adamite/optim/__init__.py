@@ -28,13 +28,12 @@ if TYPE_CHECKING:
 import torch.optim
 from torch.optim import *  # type: ignore[assignment]  # noqa: F403
 
-import adamite as _adamite
 from adamite import functional as _functional
+from adamite.tools.counterparts import TORCH_COUNTERPARTS as _COUNTERPARTS
 
 __all__ = list(torch.optim.__all__)
 
-# `Optimizer` stays torch's, because programs subclass it and test against it.
-_CLASSES = {name: vars(_adamite)[name] for name in vars(_adamite).keys() & {*__all__} - {"Optimizer"}}
+_CLASSES = {kind.__name__: kind for kind in _COUNTERPARTS.values()}
 _REPLACEMENTS = _CLASSES | {name: getattr(_functional, name) for name in _functional.__all__}
 globals().update(_CLASSES)
 

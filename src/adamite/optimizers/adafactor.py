@@ -122,7 +122,12 @@ class Adafactor(BuiltInOptimizer, torch.optim.Adafactor):
 
     @classmethod
     def _rule_traits(cls) -> Traits:
-        return Traits(needs_float32=lambda group: True, takes_complex=False, may_flush=_eps_hides_flushing)
+        return Traits(
+            needs_float32=lambda group: True,
+            takes_complex=False,
+            takes_flat_pieces=True,
+            may_flush=_eps_hides_flushing,
+        )
 
 
 def adafactor(

@@ -16,12 +16,14 @@ from adamite.maths.formats.slots import STEP, Slot
 from adamite.maths.rule import rule_of
 from adamite.maths.tracing.groups import Group
 from adamite.maths.traits import Traits
-from adamite.optimizers import values
+from adamite.optimizers import sparse_weights, values
 from adamite.optimizers.arguments import UpdateOptions
 from adamite.optimizers.built_in import BuiltInOptimizer
 from adamite.optimizers.list_step import counts_for_rounding, options_for, step_lists
 
 _BUFFER = "momentum_buffer"
+# A key of `_unsaved`, which spares a step the search for parameters that are themselves sparse.
+_HAS_SPARSE_WEIGHTS = "has_sparse_weights"
 
 
 def refuse_sparse_decay(group: Mapping[str, Any]) -> str | None:
@@ -85,9 +87,9 @@ class SGD(BuiltInOptimizer, torch.optim.SGD):
         **options: Unpack[UpdateOptions],
     ) -> None:
         given = lr, momentum, dampening, weight_decay, nesterov, maximize, foreach, differentiable, fused
-        self._set_up(params, dict(zip(SGD._group_keys, given)), options)
-        if nesterov and (momentum == 0 or dampening != 0):
+        if values.flag("nesterov", nesterov) and (momentum == 0 or dampening != 0):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")
+        self._set_up(params, dict(zip(SGD._group_keys, given)), options)
 
     @classmethod
     def first_state(cls, p: Tensor, group: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -112,6 +114,17 @@ class SGD(BuiltInOptimizer, torch.optim.SGD):
             sparse_problem=refuse_sparse_decay,
             may_flush=lambda group: 1.0,
         )
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        if any(param.layout != torch.strided for param in param_group["params"]):
+            self._unsaved[_HAS_SPARSE_WEIGHTS] = True
+
+    def _update_parameters(self) -> None:
+        if _HAS_SPARSE_WEIGHTS not in self._unsaved:
+            return super()._update_parameters()
+        with sparse_weights.updated_by_torch(self):
+            return super()._update_parameters()
 
     def _state_for_saving(self, state: State, param: Tensor, group: Group) -> State:
         """Leave out a count that only `dampening` needs, since a distributed load demands every key."""

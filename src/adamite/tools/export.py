@@ -19,12 +19,7 @@ from adamite.optimizers.base import Optimizer, unwrapped
 from adamite.optimizers.muon_layouts import LAYOUTS
 from adamite.state import packed_moments, saved_state
 from adamite.state.group_metadata import EMA_STEPS
-
-_TORCH_CLASSES = tuple(
-    kind
-    for kind in vars(torch.optim).values()
-    if isinstance(kind, type) and kind is not torch.optim.Optimizer
-)
+from adamite.tools.counterparts import TORCH_COUNTERPARTS
 
 
 def torch_state_dict(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
@@ -91,7 +86,7 @@ def _check_torch_has_algorithm(optimizer: Optimizer) -> None:
     kind, groups = optimizer._group_kind, optimizer.param_groups
     is_muon = isinstance(optimizer, torch.optim.Muon)
     has_own_rule = not (is_built_in(optimizer.update_rule) and is_built_in(optimizer.first_state))
-    if not (is_muon or (isinstance(optimizer, _TORCH_CLASSES) and not has_own_rule)):
+    if not (is_muon or (isinstance(optimizer, (*TORCH_COUNTERPARTS,)) and not has_own_rule)):
         raise TypeError(f"Cannot export {type(optimizer).__name__}: torch.optim has no such optimizer")
     if any(optimizer._kind_of_group(group) is not kind for group in groups):
         raise ValueError("Cannot export a group with use_muon=False: torch's Muon has no such groups")
