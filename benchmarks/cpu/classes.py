@@ -70,7 +70,9 @@ def last_call(optimizer, workload, library):
     workload.fresh_gradients()
     with mock.patch.object(module, name, wraps=getattr(module, name)) as spy:
         optimizer.step()
-    return partial(getattr(library or module, name), *spy.call_args.args, **spy.call_args.kwargs)
+    return partial(
+        torch.no_grad()(getattr(library or module, name)), *spy.call_args.args, **spy.call_args.kwargs
+    )
 
 
 def main():

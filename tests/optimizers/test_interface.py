@@ -39,7 +39,9 @@ def test_signatures_and_groups_are_torchs(name):
 
 @pytest.mark.parametrize("name", adamite.functional.__all__)
 def test_functional_signatures_are_torchs(name):
-    module = importlib.import_module("torch.optim." + ("_functional" if name == "sparse_adam" else name))
+    module = importlib.import_module(
+        "torch.optim." + {"sparse_adam": "_functional", "adafactor": "_adafactor"}.get(name, name)
+    )
     assert described(getattr(adamite.functional, name)) == described(getattr(module, name))
 
 

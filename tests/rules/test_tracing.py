@@ -35,7 +35,7 @@ SCRIPTED = torch.jit.CompilationUnit("def halve(x):\n    x.mul_(0.5)\n").halve
 
 UNFUSABLE = {
     "calls `cumsum`": lambda p, g, state, group: p - 0.1 * g.cumsum(0),
-    "calls `sum` in a way": lambda p, g, state, group: p - 0.1 * g.sum(-1, keepdim=True),
+    "calls `sum` in a way": lambda p, g, state, group: p - 0.1 * g.sum(dtype=g.dtype),
     "calls `exp`": lambda p, g, state, group: p - (-g.abs()).exp(),
     "takes a whole tensor for one number": lambda p, g, state, group: p - g if g.numel() > 1 or g > 0 else p,
     "calls `flip`": lambda p, g, state, group: p - g.flip(0) if state["step"] == 3 else p - g,
@@ -488,7 +488,7 @@ def test_a_first_state_may_need_values_and_depend_on_the_group():
         ),
         (lambda p: Lion(p, lr=-1), ValueError, "lr must be"),
         (lambda p: Lion([{"params": p, "betas": (0.9, math.nan)}]), ValueError, r"group 0: .*betas\[1\]"),
-        (lambda p: Lion(p, differentiable=True), TypeError, "unexpected keyword argument 'differentiable'"),
+        (lambda p: Lion(p, amsgrad=True), TypeError, "unexpected keyword argument 'amsgrad'"),
         (lambda p: Lion(p, sparse="rowwise"), RuntimeError, "can use sparse='lazy'"),
     ],
 )

@@ -115,14 +115,15 @@ class Task(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """A short row, or a small matrix such as a convolution's, which a loop takes as one vector."""
+    """A short row, or a few small matrices such as a convolution's, which a loop takes as one vector."""
 
+    matrices: int
     rows: int
     columns: int
 
     @property
     def size(self) -> int:
-        return self.rows * self.columns
+        return self.matrices * self.rows * self.columns
 
 
 def chunk_length(tile: Tile | None) -> int:

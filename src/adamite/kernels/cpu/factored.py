@@ -25,8 +25,10 @@ from adamite.maths.tracing.graph import Axes
 from adamite.maths.tracing.program import KernelBody
 from adamite.maths.tracing.sweeps import SCRATCH, Sweep, Target
 
-# Each shape of tile up to this gets loops of its own. That covers convolutions, and LoRA's usual rank.
-_LONGEST_TILE_SIDE = 8
+# Each shape of tile up to this gets loops of its own. That covers convolutions, and LoRA's low ranks.
+_LONGEST_TILE_SIDE = 15
+# A tile of this many tiny matrices is a whole number of registers.
+_REGISTER = 8
 # A matrix is cut into tasks of at least this many rows, so that their sums of the columns take little memory.
 _FEWEST_ROWS = 64
 
@@ -57,7 +59,10 @@ class _Stack(NamedTuple):
     def tile(self) -> Tile | None:
         if self.columns > _LONGEST_TILE_SIDE:
             return None
-        return Tile(self.rows if self.rows <= _LONGEST_TILE_SIDE else 1, self.columns)
+        if self.rows > _LONGEST_TILE_SIDE:
+            return Tile(1, 1, self.columns)
+        fills_registers = self.count % _REGISTER == 0 and self.rows * self.columns <= _LONGEST_TILE_SIDE
+        return Tile(_REGISTER if fills_registers else 1, self.rows, self.columns)
 
     @property
     def rows_per_task(self) -> int:
@@ -71,7 +76,8 @@ class _Stack(NamedTuple):
         """List the `start`, `stop` and `sums_offset` of each task."""
         matrix, parts = self.rows * self.columns, self.tasks_per_matrix
         if parts == 1:
-            length = max(BLOCK // matrix, 1) * matrix
+            unit = max(matrix, self.tile.size if self.tile else 0)
+            length = max(BLOCK // unit, 1) * unit
             return [(start, min(start + length, self.size), 0) for start in range(0, self.size, length)]
         length = self.rows_per_task * self.columns
         return [
@@ -127,7 +133,7 @@ class Factored(Dense):
         # Small matrices have nearly as many rows and columns as elements, and so need much scratch memory.
         if stack.count * (stack.rows + stack.columns) > BLOCK and param.program.body.sweeps:
             return None
-        return param.formats, *(stack.along(axis).tile for axis in (Axes.ROWS, Axes.COLUMNS))
+        return param.formats, *(stack.along(Axes(axes)).tile for axes in range(Axes.BOTH + 1))
 
     def __init__(self, params: Sequence[Param], batch: Batch) -> None:
         super().__init__(params, batch)

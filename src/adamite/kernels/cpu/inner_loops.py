@@ -196,6 +196,8 @@ class ParamLoops:
         self.rowwise = {key: formats.stored[key] for key in formats.rowwise}
         # The arrays that come from memory, and so are worth prefetching.
         self.streamed = self.per_element
+        # The arrays that have one value for the whole of the next span, each with that value.
+        self.constants: dict[str, Vector] = {}
 
     def update(self, start: Word, stop: Word) -> None:
         """Emit the update of a span of a dense tensor, with the vectors that suit its formats."""
@@ -296,6 +298,7 @@ class ParamLoops:
     ) -> tuple[dict[str, Vector], Vector]:
         """Load one vector of each stored array and of the gradient."""
         stored = {key: xp.load(self.arrays[key], index, dtype) for key, dtype in self.per_element.items()}
+        stored |= {key: xp.repeat(value) for key, value in self.constants.items()}
         return stored | row_state, xp.load(self.grad, index, self.formats.grad)
 
     def _store(self, xp: VectorOps, index: Word, updated: Updated) -> None:

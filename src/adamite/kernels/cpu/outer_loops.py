@@ -31,7 +31,7 @@ from adamite.kernels.cpu.inner_loops import ParamLoops, SumsOfSquares
 from adamite.kernels.cpu.matrix_loops import Chunk
 from adamite.kernels.cpu.vectors import VectorOps
 from adamite.kernels.cpu.words import DOUBLE, Variable, Word, for_, intrinsic, while_
-from adamite.maths.tracing.graph import Axes, dependencies
+from adamite.maths.tracing.graph import Axes
 from adamite.maths.tracing.program import MAY_FLUSH, SCALE
 from adamite.maths.tracing.sweeps import SCRATCH, Sweep
 
@@ -94,53 +94,49 @@ def matrices(
     args, body, dtype = _load_arguments(MatrixArguments, arguments), spec.body, spec.formats.compute
     axes = work.axes if isinstance(work, Sweep) else Axes.BOTH
     formula = work.formula if isinstance(work, Sweep) else (*body.sum_stages, body.update)[work]
-    # The update lists every array among its outputs, including those that it leaves alone.
-    used = set(dependencies(x for x in formula.outputs if formula is not body.update or x.axes == Axes.BOTH))
-    used |= {new for new, old in zip(formula.outputs, formula.inputs[body.width :]) if new is not old}
-    smaller = {key: x for key, x in zip(body.keys, body.axes) if x != axes}
-    read = [
-        key for key, node in zip(body.keys, formula.inputs[body.width :]) if key in smaller and node in used
-    ]
+    smaller = body.smaller_arrays_in(formula, axes)
     squares, length = _sums_of_squares(spec, arguments.builder), chunk_length(tile)
 
     with _flushing_denormals(args.scalars), _each_task(args, arguments) as (task, grad):
+        address_row = args.address_table + task.tensor * args.address_stride
         scalars = args.scalars + args.scalar_rows[task.tensor] * (8 * body.width)
-        loops = ParamLoops(
-            spec, args.address_table + task.tensor * args.address_stride, scalars, grad, squares
-        )
+        loops = ParamLoops(spec, address_row, scalars, grad, squares)
         arrays = {key: x + args.scratch if key.startswith(SCRATCH) else x for key, x in loops.arrays.items()}
-        loops.streamed = {key: x for key, x in loops.streamed.items() if key not in smaller}
+        other_axes = {key for key, own_axes in zip(body.keys, body.axes) if own_axes != axes}
+        loops.streamed = {key: x for key, x in loops.streamed.items() if key not in other_axes}
         with for_(task.start, task.stop, length) as start:
-            chunk = Chunk(task, start, (start + length).at_most(task.stop), axes, tile, dtype)
-            # A buffer's address is shifted so that a value has the same index there as in its tensor.
             buffers = {
                 key: args.buffers + ((thread * len(body.keys) + index) * CHUNK - start) * dtype.itemsize
                 for index, key in enumerate(body.keys)
             }
-            if read:
-                chunk.spread([(arrays[key], smaller[key], buffers[key]) for key in read])
-            loops.arrays = arrays | {key: buffers[key] for key in smaller}
+            chunk = Chunk(
+                task, start, (start + length).at_most(task.stop), axes, tile, dtype, arrays, buffers
+            )
             line = task.first_chunk + (start - task.start) // length
-            terms = partial(loops.dense_terms, formula)
             if isinstance(work, Sweep):
-
-                def store(xp: VectorOps, index: Word) -> None:
-                    for target, value in zip(work.targets, terms(xp, index)):
-                        xp.store(loops.arrays[target.key], index, value)
-
-                inner_loops.sweep(start, chunk.stop, store)
-                if reduced := {x: buffers[x.key] for x in work.targets if x.reduction}:
-                    chunk.reduce(reduced, arrays)
+                _sweep_chunk(chunk, loops, smaller, work)
             elif formula is not body.update:
-                _store_totals(
-                    args.partial_sums,
-                    line,
-                    inner_loops.totals(start, chunk.stop, terms, len(formula.outputs), dtype),
-                )
+                with chunk.spans(loops, smaller) as span:
+                    terms = partial(loops.dense_terms, formula)
+                    _add_totals(
+                        args.partial_sums, line, inner_loops.totals(*span, terms, len(formula.outputs), dtype)
+                    )
             else:
-                loops.update(start, chunk.stop)
+                with chunk.spans(loops, smaller) as span:
+                    loops.update(*span)
                 if squares is not None:
                     squares.flush(args.partial_sums, line)
+
+
+def _sweep_chunk(chunk: Chunk, loops: ParamLoops, smaller: dict[str, Axes], sweep: Sweep) -> None:
+    def store(xp: VectorOps, index: Word) -> None:
+        for target, value in zip(sweep.targets, loops.dense_terms(sweep.formula, xp, index)):
+            xp.store((chunk.buffers if target.reduction else chunk.arrays)[target.key], index, value)
+
+    with chunk.spans(loops, smaller) as span:
+        inner_loops.sweep(*span, store)
+    if reductions := [target for target in sweep.targets if target.reduction]:
+        chunk.reduce(reductions)
 
 
 def rows(spec: LoopSpec, first_block: Word, end_block: Word, arguments: Word) -> None:
@@ -188,12 +184,14 @@ def _sum_each_chunk(args: DenseArguments, piece: _Piece, terms: Callable[..., An
     """Emit a loop that stores, for each chunk of the piece, the partial sums of `count` terms."""
     with for_(piece.start, piece.stop, CHUNK) as start:
         stop = (start + CHUNK).at_most(piece.stop)
-        _store_totals(args.partial_sums, piece.chunk_at(start), inner_loops.totals(start, stop, terms, count))
+        _add_totals(args.partial_sums, piece.chunk_at(start), inner_loops.totals(start, stop, terms, count))
 
 
-def _store_totals(partial_sums: Word, line: Word, totals: list[Any]) -> None:
+def _add_totals(partial_sums: Word, line: Word, totals: list[Any]) -> None:
     for index, total in enumerate(totals):
-        line.builder.store(total, partial_sums.pointer(line * len(totals) + index, DOUBLE))
+        place = line * len(totals) + index
+        total = line.builder.fadd(partial_sums.load_double(place), total)
+        line.builder.store(total, partial_sums.pointer(place, DOUBLE))
 
 
 @contextmanager

@@ -106,6 +106,11 @@ class Vector:
     def __abs__(self) -> "Vector":
         return self.xp.call("fabs", self)
 
+    def lanes(self, indices: Sequence[int]) -> "Vector":
+        """Return a vector of these lanes, which may be more or fewer than this one has."""
+        xp = VectorOps(self.xp.builder, len(indices))
+        return Vector(xp, xp.shuffle(self, self, indices), self.dtype)
+
 
 class VectorOps(Elementwise):
     """The elementwise functions, with loads and stores, on vectors of `width` elements."""
@@ -140,6 +145,10 @@ class VectorOps(Elementwise):
         first = self.builder.insert_element(empty, scalar, _LANE_INDEX(0))
         everywhere = ir.Constant(ir.VectorType(_LANE_INDEX, self.width), None)
         return Vector(self, self.builder.shuffle_vector(first, empty, everywhere), dtype)
+
+    def repeat(self, x: Vector) -> Vector:
+        """Broadcast a vector of one lane to every lane."""
+        return Vector(self, x.lanes([0] * self.width).value, x.dtype)
 
     def shuffle(self, x: Vector, y: Vector, lanes: Sequence[int]) -> Any:
         """Return an LLVM vector of these lanes, which are numbered through `x` and then `y`."""

@@ -85,6 +85,18 @@ class KernelBody(NamedTuple):
         first = sum(len(earlier.outputs) for earlier in self.sum_stages[:stage])
         return range(first, first + len(self.sum_stages[stage].outputs))
 
+    def smaller_arrays_in(self, formula: Formula, axes: Axes) -> dict[str, Axes]:
+        """Return the arrays with fewer than these axes that a formula reads, each with its own axes."""
+        nodes = formula.inputs[self.width :]
+        # The update lists every array among its outputs, including those that it leaves alone.
+        outputs = [new for new, old in zip(formula.outputs, nodes) if new is not old]
+        used = set(
+            dependencies(outputs if formula is self.update else formula.outputs, set(nodes).__contains__)
+        )
+        return {
+            key: own for key, own, node in zip(self.keys, self.axes, nodes) if own != axes and node in used
+        }
+
     @property
     def sum_count(self) -> int:
         return sum(len(stage.outputs) for stage in self.sum_stages)
