@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -46,7 +47,14 @@ def pytest_xdist_make_scheduler(config, log):
     """
     from xdist.scheduler import LoadFileScheduling
 
+    # xdist would leave the files with the fewest tests to the end, and some of those take the longest.
+    config.option.loadscopereorder = False
     return None if config.option.markexpr == "cuda" else LoadFileScheduling(config, log)
+
+
+def pytest_collection_finish():
+    """The libraries and the tests are millions of objects, which each garbage collection would go through."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

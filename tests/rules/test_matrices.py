@@ -40,7 +40,7 @@ class Everything(Rule):
     @staticmethod
     def update_rule(p, g, state, group):
         centred = g - g.mean(-1, keepdim=True)
-        state["size"] = 0.5 * state["size"] + centred.square().mean()
+        state["size"] = 0.5 * state["size"] + centred.square().mean() + p.square().mean()
         state["columns"].mul_(0.5).add_(torch.linalg.vector_norm(g, dim=-2))
         state["rows"] = state["rows"] / state["matrices"] + (centred / state["size"]).abs().sum(-1).unsqueeze(
             -1

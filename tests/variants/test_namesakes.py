@@ -242,7 +242,25 @@ def test_it_steps_in_backward_and_keeps_an_average(case):
 @each(CASES)
 def test_state_that_is_made_early_changes_nothing(case):
     adamite.init_state(early := case.ours(parameters()))
-    assert_same_bits(train(early, 3), train(case.ours(parameters()), 3))
+    expected = case.ours(parameters())
+    if early.defaults["lr"] is not None:
+        for optimizer in (early, expected):
+            torch.optim.lr_scheduler.LinearLR(optimizer, 0.5)
+    assert_same_bits(train(early, 3), train(expected, 3))
+
+
+@each(CASES)
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_state_that_is_made_early_can_be_saved_and_loaded_in_place(case, steps, tmp_path):
+    adamite.init_state(first := case.ours(parameters()))
+    dcp.save({"optimizer": train(first, steps)}, checkpoint_id=tmp_path)
+    resumed, copied = (case.ours(copy.deepcopy(params_of(first))) for _ in range(2))
+    adamite.init_state(resumed), dcp.load({"optimizer": resumed}, checkpoint_id=tmp_path)
+    copied.load_state_dict(through_a_file(first.state_dict()))
+    train(first, 2, steps)
+    for other in (resumed, copied):
+        assert_identical(params_of(train(other, 2, steps)), params_of(first))
 
 
 @each(CASES)
@@ -303,6 +321,18 @@ def test_a_differentiable_step_has_the_right_derivatives(build):
     torch.testing.assert_close(unrolled(build, start, grads, 0.01), weight)
 
 
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+def test_muon_can_be_differentiated_too():
+    """Its products are in bfloat16, so the oracle is the derivative of its formula in float64."""
+    start, grads, probe = parameters([(4, 6), (1, 4, 6), (4, 6)], torch.float64)
+    (actual,) = torch.autograd.grad((unrolled(adamite.Muon, start, grads, 1.0) * probe).sum(), grads)
+    x = (g := grads[0] + 0.1 * start) / g.norm()
+    for _ in range(5):
+        x = 3.4445 * x + (-4.7750 * (gram := x @ x.T) + 2.0315 * gram @ gram) @ x
+    (expected,) = torch.autograd.grad((-x * probe).sum(), grads)
+    assert torch.cosine_similarity(actual.flatten(), expected.flatten(), 0) > 0.98
+
+
 @each(OF_TORCH)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_the_function_takes_what_torchs_class_gives_to_torchs(case, dtype):
@@ -346,4 +376,4 @@ def test_numbers_as_people_write_them(case):
 )
 def test_a_bad_setting_is_named(label, settings, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
-        CASES[label].ours(parameters(), **settings)
+        train(CASES[label].ours(parameters(), **settings), 1)

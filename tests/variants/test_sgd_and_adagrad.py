@@ -117,6 +117,12 @@ def test_sgd_has_a_count_only_where_something_needs_it():
     assert keys(momentum=0.9, state_dtype=BF16) == [["step", "momentum_buffer"]]
 
 
+def test_sgd_saves_a_count_that_is_the_programs_own():
+    optimizer = train(adamite.SGD(parameters([(3,)]), momentum=0.9), 1)
+    optimizer.state[params_of(optimizer)[0]]["step"] = 7
+    assert train(optimizer, 1).state_dict()["state"][0]["step"] == 7
+
+
 def reset(optimizer):
     for state in optimizer.state.values():
         state["momentum_buffer"] = None
@@ -189,6 +195,7 @@ def test_the_function_can_be_differentiated_and_compiled():
         return weight
 
     assert torch.autograd.gradcheck(updated, (start, grad))
+    assert torch.autograd.gradcheck(partial(updated, start.detach()), grad)
     with torch.no_grad():
         compiled = torch.compile(updated, backend="eager", fullgraph=True)(start, grad)
     torch.testing.assert_close(compiled, start - 0.1 * grad)

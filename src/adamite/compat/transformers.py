@@ -130,8 +130,7 @@ class Adafactor(BuiltInOptimizer):
     def _rule_traits(cls) -> Traits:
         return Traits(
             needs_float32=lambda group: True,
-            takes_complex=False,
-            takes_flat_pieces=True,
+            is_factored=True,
             may_flush=lambda group: group["eps"][0] >= 1e-30,
         )
 
@@ -144,8 +143,7 @@ class Adafactor(BuiltInOptimizer):
             rate = TENSOR_OPS.minimum(state["step"] ** -0.5, limit)
         return rate * TENSOR_OPS.maximum(state["RMS"], group["eps"][1]) if group["scale_parameter"] else rate
 
-    def _check_edited_groups(self, groups: Sequence[Group]) -> None:
-        super()._check_edited_groups(groups)
+    def _prepare_groups_for_update(self, groups: Sequence[Group]) -> None:
         if any(group["lr"] is None and not group["relative_step"] for group in groups):
             raise ValueError("Adafactor needs an lr unless relative_step=True")
 

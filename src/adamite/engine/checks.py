@@ -85,11 +85,7 @@ def check_tensors(
 
 def check_param(param: Tensor, options: Options, program: Program, position: int) -> None:
     """Make the checks that each parameter needs, even if another of its type and shape has passed."""
-    if (
-        program.needs_full_tensors
-        and not options.rule.traits.takes_flat_pieces
-        and _torch.is_flattened(param)
-    ):
+    if program.needs_full_tensors and not options.rule.traits.is_factored and _torch.is_flattened(param):
         raise ParameterError(
             position,
             f"it is a flat piece that FullyShardedDataParallel or DeepSpeed has made, but {program.name} "
@@ -135,11 +131,13 @@ def _error(position: int, key: str, problem: str) -> ParameterError:
 
 
 def _layout_problem(tensors: ParamTensors, options: Options) -> str | None:
-    if tensors.param.is_complex() and not options.rule.traits.takes_complex:
+    if tensors.param.is_complex() and options.rule.traits.is_factored:
         return f"{options.rule.name} does not support complex parameters"
     layout = getattr(tensors.grad, "layout", torch.strided)
     if layout == torch.strided:
         return None
+    if options.rule.traits.is_factored:
+        return f"{options.rule.name} does not support sparse gradients"
     if not (options.state.sparse or options.rule.traits.sparse_problem):
         return (
             f"{options.rule.name} does not support sparse gradients by default; give the "

@@ -69,6 +69,8 @@ class Stacked(unfused.Unfused):
             raise ParameterError(tensors.position, problem)
         if param.options.foreach is False:
             return "foreach=False"
+        if param.options.differentiable:
+            return "differentiable=True"
         if tensors.grad.is_sparse:
             return "its gradient is sparse"
         for key, tensor in tensors.by_key().items():

@@ -26,9 +26,8 @@ class Traits(NamedTuple):
         needs_float32: Given a group, whether its state would go wrong in 16 bits.
         sparse_problem: Given a group, says why a sparse gradient could not give the result of its dense form,
             or returns None. A rule that has this takes sparse gradients without the option `sparse`.
-        takes_complex: False refuses complex parameters, for which pairs of reals would be no right answer.
-        takes_flat_pieces: Whether a flat piece of the model counts as a vector of its own, although the
-            update looks at whole tensors. Adafactor's namesakes do that under FullyShardedDataParallel.
+        is_factored: Whether it is Adafactor's, and so takes the tensors that its namesakes do. It refuses
+            complex parameters and sparse gradients, and takes a flat piece of the model for a vector.
         counts_steps: False for a rule that only prepares an update, and so leaves `step` as it is.
         counts_on_device: Whether its own kernel keeps `step` on a GPU, as a traced rule with sums does.
         kernel: An `Unfused` class that makes the update in place of the rule, unless it names an obstacle.
@@ -46,8 +45,7 @@ class Traits(NamedTuple):
     needs_count: Callable[[Mapping[str, Any]], Any] | None = None
     needs_float32: Callable[[Mapping[str, Any]], Any] | None = None
     sparse_problem: Callable[[Mapping[str, Any]], str | None] | None = None
-    takes_complex: bool = True
-    takes_flat_pieces: bool = False
+    is_factored: bool = False
     counts_steps: bool = True
     counts_on_device: bool = False
     kernel: Any = None

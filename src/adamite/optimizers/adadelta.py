@@ -39,7 +39,7 @@ class Adadelta(BuiltInOptimizer, torch.optim.Adadelta):
         rho: ρ.
         eps: ε.
         weight_decay: λ.
-        **options: As for [`Adam`][adamite.Adam], but for those that change the update.
+        **options: As for [`Adam`][adamite.Adam], except those that change the update.
     """
 
     _group_keys = "lr", "rho", "eps", "weight_decay", "maximize", "capturable", "foreach", "differentiable"

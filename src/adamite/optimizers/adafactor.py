@@ -124,8 +124,7 @@ class Adafactor(BuiltInOptimizer, torch.optim.Adafactor):
     def _rule_traits(cls) -> Traits:
         return Traits(
             needs_float32=lambda group: True,
-            takes_complex=False,
-            takes_flat_pieces=True,
+            is_factored=True,
             may_flush=_eps_hides_flushing,
         )
 

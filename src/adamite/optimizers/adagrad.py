@@ -40,7 +40,7 @@ class Adagrad(BuiltInOptimizer, torch.optim.Adagrad):
         weight_decay: λ.
         initial_accumulator_value: The first s.
         eps: ε.
-        **options: As for [`Adam`][adamite.Adam], but for those that change the update.
+        **options: As for [`Adam`][adamite.Adam], except those that change the update.
     """
 
     _group_keys = (

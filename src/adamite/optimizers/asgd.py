@@ -1,6 +1,6 @@
 """Averaged SGD: its class, with its state and its update, and its function."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -11,11 +11,13 @@ from typing_extensions import Unpack
 from adamite.maths.adam import add_scaled
 from adamite.maths.formats.slots import Shape, Slot
 from adamite.maths.rule import rule_of
+from adamite.maths.tracing.groups import Group
 from adamite.maths.traits import Traits
 from adamite.optimizers import values
 from adamite.optimizers.arguments import OwnOptions
 from adamite.optimizers.built_in import BuiltInOptimizer
 from adamite.optimizers.list_step import options_for, step_lists
+from adamite.optimizers.step import restart_from_rate
 
 
 class ASGD(BuiltInOptimizer, torch.optim.ASGD):
@@ -36,7 +38,7 @@ class ASGD(BuiltInOptimizer, torch.optim.ASGD):
         alpha: α.
         t0: t₀, the step at which averaging starts.
         weight_decay: The L2 penalty.
-        **options: As for [`Adam`][adamite.Adam], but for those that change the update.
+        **options: As for [`Adam`][adamite.Adam], except those that change the update.
     """
 
     _group_keys = (
@@ -83,6 +85,9 @@ class ASGD(BuiltInOptimizer, torch.optim.ASGD):
     @classmethod
     def _rule_traits(cls) -> Traits:
         return Traits(needs_float32=lambda group: True)
+
+    def _prepare_groups_for_update(self, groups: Sequence[Group]) -> None:
+        restart_from_rate(self, "eta")
 
 
 def asgd(

@@ -189,8 +189,7 @@ def _read_into_its_own_groups(optimizer: "Optimizer", state_dict: Mapping[str, A
 def _read(optimizer: "Optimizer", state_dict: Mapping[str, Any], groups: list[Group]) -> _PendingLoad:
     """Match a state dict and its `groups` to the parameters, check it and copy it. Nothing is changed."""
     pending = _PendingLoad(defaultdict(dict), [], set(), {}, [])
-    # JSON turns the keys of `state` into strings, but not the lists that refer to them.
-    unclaimed = {str(key): (key, value) for key, value in state_dict["state"].items()}
+    unclaimed = _by_text_of_key(state_dict["state"])
 
     state_by_param: dict[Tensor, Any] = {}
     position, matches = 0, saved_groups.match(optimizer.param_groups, groups)
@@ -228,6 +227,20 @@ def _read(optimizer: "Optimizer", state_dict: Mapping[str, Any], groups: list[Gr
             raise ValueError(f"loaded state dict has moments under the key {key!r}, which no group lists")
         pending.state[key] = copy.deepcopy(value)
     return pending
+
+
+def _by_text_of_key(states: Mapping[Any, Any]) -> dict[str, tuple[Any, Any]]:
+    """Return each key and state under the key's text.
+
+    JSON turns the keys into strings, but not the lists that refer to them. A distributed load fills the
+    tensors under the key 0, but puts a plain number, such as an int `step`, under "0".
+    """
+    found: dict[str, tuple[Any, Any]] = {}
+    for key, state in states.items():
+        _, earlier = found.get(str(key), (None, None))
+        are_halves = isinstance(earlier, Mapping) and isinstance(state, Mapping)
+        found[str(key)] = key, {**earlier, **state} if are_halves else state  # type: ignore[dict-item]
+    return found
 
 
 def _read_states(

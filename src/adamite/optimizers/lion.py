@@ -26,7 +26,7 @@ class Lion(BuiltInOptimizer):
         lr: The learning rate, which is how far each weight moves.
         betas: β₁ and β₂.
         weight_decay: λ.
-        **options: As for [`Adam`][adamite.Adam], but for `clipping_threshold`.
+        **options: As for [`Adam`][adamite.Adam], except `clipping_threshold`.
     """
 
     _optional_keys = modifiers.CAUTIOUS_DECAY, modifiers.CORRECTED_DECAY, modifiers.CAUTION

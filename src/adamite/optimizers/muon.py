@@ -161,7 +161,8 @@ class Muon(BuiltInOptimizer, torch.optim.Muon):  # type: ignore[misc]
 
         m = state[MOMENTUM].lerp_(g, 1 - momentum)
         direction = g.lerp(m, momentum) if group["nesterov"] else m.clone()
-        for matrix in (matrix for stack, _ in stacks_of(direction) for matrix in stack):
+        # Autograd allows no write into the views that iterating over a stack gives.
+        for matrix in (stack[i] for stack, _ in stacks_of(direction) for i in range(len(stack))):
             matrix.copy_(orthogonalize(matrix.flatten(1), triples, group["eps"]).view_as(matrix))
 
         p.mul_(modifiers.decay_factor(p, direction, lr, group["weight_decay"], group))

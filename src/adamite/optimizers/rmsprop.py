@@ -100,7 +100,7 @@ class RMSprop(BuiltInOptimizer, torch.optim.RMSprop):
             variance = (variance - mean * mean).clamp(min=0.0)  # Rounding can make it negative.
         divisor = TENSOR_OPS.sqrt(variance) + group["eps"]
         direction = g / divisor
-        if momentum != 0 and "momentum_buffer" in state:
+        if momentum > 0 and "momentum_buffer" in state:
             direction = state["momentum_buffer"] = momentum * state["momentum_buffer"] + direction
         direction = modifiers.clip_update(modifiers.apply_caution(direction, g, group), g, divisor, group)
         return torch.sub(p, group["lr"] * direction)
@@ -137,7 +137,7 @@ def rmsprop(
 ) -> None:
     """One step of [`RMSprop`][adamite.RMSprop]. Advances the one-element `state_steps`."""
     state = {"step": state_steps, "square_avg": square_avgs}
-    state |= {"momentum_buffer": momentum_buffer_list} if momentum != 0 else {}
+    state |= {"momentum_buffer": momentum_buffer_list} if momentum > 0 else {}
     state |= {"grad_avg": grad_avgs} if centered else {}
     group = {"lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum}
     group |= {"centered": bool(centered), "maximize": bool(maximize)}

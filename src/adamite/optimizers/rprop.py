@@ -1,6 +1,6 @@
 """Rprop: its class, with its state and its update, and its function."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -11,10 +11,12 @@ from typing_extensions import Unpack
 from adamite.maths.coefficients import Scalar
 from adamite.maths.formats.slots import Slot
 from adamite.maths.rule import rule_of
+from adamite.maths.tracing.groups import Group
 from adamite.optimizers import values
 from adamite.optimizers.arguments import OwnOptions
 from adamite.optimizers.built_in import BuiltInOptimizer
 from adamite.optimizers.list_step import options_for, step_lists
+from adamite.optimizers.step import restart_from_rate
 
 
 def _etas(name: str, value: Any) -> tuple[Scalar, ...]:
@@ -39,7 +41,7 @@ class Rprop(BuiltInOptimizer, torch.optim.Rprop):
         lr: The first step size. A later change has no effect.
         etas: The factors by which a step size shrinks and grows.
         step_sizes: The smallest and the largest step size.
-        **options: As for [`Adam`][adamite.Adam], but for those that change the update.
+        **options: As for [`Adam`][adamite.Adam], except those that change the update.
     """
 
     _group_keys = "lr", "etas", "step_sizes", "foreach", "maximize", "differentiable", "capturable"
@@ -77,6 +79,9 @@ class Rprop(BuiltInOptimizer, torch.optim.Rprop):
         size = state["step_size"] = size.clamp(min=smallest).clamp(max=largest)
         g = state["prev"] = g.masked_fill(agreement < 0, 0.0)
         return p - size * g.sign()
+
+    def _prepare_groups_for_update(self, groups: Sequence[Group]) -> None:
+        restart_from_rate(self, "step_size")
 
 
 def rprop(

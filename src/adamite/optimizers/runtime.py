@@ -48,6 +48,8 @@ class RuntimeState:
         self.preserved_dtypes: PreservedDtypes = {}
         # The last state dict, by which a load can tell what a distributed checkpoint has filled in.
         self.saved_versions = SavedVersions()
+        # The state that `init_state` has made, until the next step.
+        self.made_early: SavedVersions | None = None
 
         # Under `step_in_backward`, this ends the backward's updates and returns their parameters' `id`s.
         self.finish_backward: Callable[[], Collection[int]] | None = None

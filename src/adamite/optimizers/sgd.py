@@ -12,7 +12,7 @@ from adamite.kernels.batch import State
 from adamite.maths import modifiers
 from adamite.maths.adam import add_scaled
 from adamite.maths.coefficients import may_be_nonzero, select
-from adamite.maths.formats.slots import STEP, Slot
+from adamite.maths.formats.slots import OPTIONAL_STEP, STEP, Slot
 from adamite.maths.rule import rule_of
 from adamite.maths.tracing.groups import Group
 from adamite.maths.traits import Traits
@@ -20,6 +20,7 @@ from adamite.optimizers import sparse_weights, values
 from adamite.optimizers.arguments import UpdateOptions
 from adamite.optimizers.built_in import BuiltInOptimizer
 from adamite.optimizers.list_step import counts_for_rounding, options_for, step_lists
+from adamite.state import group_metadata
 
 _BUFFER = "momentum_buffer"
 # A key of `_unsaved`, which spares a step the search for parameters that are themselves sparse.
@@ -36,11 +37,17 @@ def refuse_sparse_decay(group: Mapping[str, Any]) -> str | None:
     )
 
 
-def _without_empty_buffer(saved: Any) -> Any:
-    """Drop the None that older releases of torch saved as the buffer of a run without momentum."""
-    if isinstance(saved, Mapping) and saved.get(_BUFFER, ...) is None:
-        return {key: value for key, value in saved.items() if key != _BUFFER} or None
-    return saved
+def _migrated(saved: Any) -> Any:
+    """Undo `_state_for_saving`, and drop the None that old releases of torch saved in place of a buffer."""
+    if not isinstance(saved, Mapping):
+        return saved
+    state = {key: value for key, value in saved.items() if not (key == _BUFFER and value is None)}
+    if isinstance(state.get(STEP.key), Mapping):
+        del state[STEP.key]
+        # A distributed load leaves the empty dict of a new optimizer beside the buffer that it has filled.
+        if _BUFFER in state and not state[_BUFFER].any():
+            state[STEP.key] = 0
+    return state or None
 
 
 class SGD(BuiltInOptimizer, torch.optim.SGD):
@@ -127,14 +134,19 @@ class SGD(BuiltInOptimizer, torch.optim.SGD):
             return super()._update_parameters()
 
     def _state_for_saving(self, state: State, param: Tensor, group: Group) -> State:
-        """Leave out a count that only `dampening` needs, since a distributed load demands every key."""
-        options = self._options_for_group(group | {"dampening": 0.0})
-        if STEP.key not in state or STEP.key in [slot.key for slot in options.slots(param, group, state)]:
+        """Leave out a count that only `dampening` needs, since a distributed load demands every key.
+
+        A count of 0 becomes an empty dict, which such a load does not demand.
+        """
+        options = self._options_for_group(group).state
+        is_for_dampening = not OPTIONAL_STEP.is_present(param.dtype, options._replace(needs_count=False))
+        if not (options.needs_count and is_for_dampening and STEP.key in state):
             return state
-        return {key: value for key, value in state.items() if key != STEP.key}
+        entries = {key: value for key, value in state.items() if key != STEP.key}
+        return entries if group_metadata.highest_step([state]) else entries | {STEP.key: {}}
 
     def _read_saved_group(self, saved: Group, states: list[Any], live: Group) -> tuple[Group, list[Any]]:
-        return super()._read_saved_group(saved, [*map(_without_empty_buffer, states)], live)
+        return super()._read_saved_group(saved, [*map(_migrated, states)], live)
 
 
 def sgd(
@@ -164,17 +176,20 @@ def sgd(
         if any([buffer is None for buffer in buffers]):  # noqa: C419
             groups = [group | {"dampening": 0.0} if buffer is None else group for buffer in buffers]
             state[_BUFFER] = [torch.zeros_like(g) if x is None else x for x, g in zip(buffers, d_p_list)]
-    options = options_for(
-        _RULE, foreach, False, _needs_derivative(params), fused, needs_count=STEP.key in state
-    )
+    is_differentiable = _needs_derivative(params, *d_p_list, *buffers, *group.values())
+    paths = (None, False, True, None) if is_differentiable else (foreach, False, False, fused)
+    options = options_for(_RULE, *paths, needs_count=STEP.key in state)
     step_lists(params, d_p_list, state, groups, options, grad_scale, found_inf)
     if momentum != 0:
         momentum_buffer_list[:] = state[_BUFFER]
 
 
-def _needs_derivative(params: list[Tensor]) -> bool:
+def _needs_derivative(params: list[Tensor], *other_inputs: Any) -> bool:
     """Tell whether autograd would record the update. torch's function has no `differentiable` to say so."""
-    return torch.is_grad_enabled() and not all([param.is_leaf for param in params])  # noqa: C419
+    if not torch.is_grad_enabled():
+        return False
+    inputs = [*[param for param in params if not param.is_leaf], *other_inputs]
+    return any([isinstance(x, Tensor) and x.requires_grad for x in inputs])  # noqa: C419
 
 
 _RULE = rule_of(SGD)

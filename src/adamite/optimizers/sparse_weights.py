@@ -12,6 +12,7 @@ from torch.optim.sgd import sgd
 
 from adamite.engine.listing import describe, listings
 from adamite.maths.modifiers import CAUTION
+from adamite.maths.tracing.groups import CHECKED_KEYS, checked_number
 from adamite.optimizers import arguments
 from adamite.optimizers.base import Optimizer
 
@@ -30,6 +31,8 @@ def updated_by_torch(optimizer: Optimizer) -> Iterator[None]:
             for key in (*_OPTIONS, "fused"):
                 if given.get(key):
                     raise RuntimeError(f"{describe(groups, position)}: it is sparse, so it cannot take {key}")
+            for key in CHECKED_KEYS & {*_SETTINGS}:
+                checked_number(key, group[key])
             hidden.append((group, param, param.grad))
     try:
         for _, param, _ in hidden:

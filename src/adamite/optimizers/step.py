@@ -18,10 +18,12 @@ from adamite.engine.run import decide_scale_and_skip, run_kernels
 from adamite.kernels import devices
 from adamite.kernels.batch import Batch, Options, ParameterError
 from adamite.kernels.safeguards import NO_SAFEGUARDS, Safeguards, ScaleAndSkip
+from adamite.maths.formats.dtypes import as_real
 from adamite.maths.formats.slots import STEP
 from adamite.maths.tracing.groups import Group
 from adamite.optimizers import undo
 from adamite.state.conform import PendingStates
+from adamite.state.distributed import SavedVersions
 
 if TYPE_CHECKING:
     from adamite.optimizers.base import Optimizer
@@ -161,7 +163,23 @@ def allocate(optimizer: "Optimizer", is_wanted: Callable[[Tensor], bool]) -> Non
                 new_state.update(optimizer._finish_loaded_state(new_state, param))
     except ParameterError as error:
         raise named(optimizer.param_groups, error) from None
+    new_params = [
+        listing.param for listing in listings(optimizer.param_groups, optimizer.state) if not listing.state
+    ]
     pending.commit(optimizer.state)
+    runtime.made_early = (
+        SavedVersions(map(optimizer.state.get, new_params)) if new_params else runtime.made_early
+    )
+
+
+def restart_from_rate(optimizer: "Optimizer", key: str) -> None:
+    """Refill an entry that starts as `lr`, if `init_state` has made it. A scheduler may have come since."""
+    runtime = optimizer._runtime_state
+    made_early, runtime.made_early = runtime.made_early, None
+    if made_early is not None:
+        for _, _, group, _, state in listings(optimizer.param_groups, optimizer.state):
+            if made_early.was_written(state.get(key)) is False:
+                as_real(state[key].detach()).fill_(float(group["lr"]))
 
 
 def run(

@@ -46,7 +46,7 @@ class _Stack(NamedTuple):
         return _Stack(math.prod(stack), rows, columns)
 
     def along(self, axes: Axes) -> "_Stack":
-        """Return the shape of a loop over these axes. A single axis always runs along a row."""
+        """Return the shape of a loop over these axes. The values of one axis are taken for a single row."""
         if axes == Axes.BOTH:
             return self
         return _Stack(self.count, 1, {Axes.ROWS: self.rows, Axes.COLUMNS: self.columns}.get(axes, 1))

@@ -20,7 +20,7 @@ class Matrices:
     """The shape of a parameter that has two or more dimensions.
 
     Attributes:
-        dims: Those of the parameter itself.
+        dims: The last two dimensions of the parameter itself.
         short_axes: The axes of length 1. Every array is said to have them, so a mean over one is no work.
     """
 
@@ -37,7 +37,7 @@ class Matrices:
         return (*self.stack_shape, *map(self._sizes.__getitem__, dims))
 
     def readings_of(self, shape: Sequence[int]) -> list[Dims]:
-        """List the dims that give this shape. A square matrix's rows and columns give the same."""
+        """List the dims that have this shape. For a square matrix, a vector may be of rows or of columns."""
         (rows, columns), none = self.dims, Axes.NONE
         possible = (
             (rows, columns),

@@ -91,7 +91,9 @@ class KernelBody(NamedTuple):
         # The update lists every array among its outputs, including those that it leaves alone.
         outputs = [new for new, old in zip(formula.outputs, nodes) if new is not old]
         used = set(
-            dependencies(outputs if formula is self.update else formula.outputs, set(nodes).__contains__)
+            dependencies(
+                outputs if formula is self.update else formula.outputs, {*formula.inputs}.__contains__
+            )
         )
         return {
             key: own for key, own, node in zip(self.keys, self.axes, nodes) if own != axes and node in used

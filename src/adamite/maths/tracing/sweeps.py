@@ -71,7 +71,7 @@ def sweeps_for(
     """Return all sweeps in their order.
 
     Args:
-        inputs: Those of the body's formulas.
+        inputs: The inputs that all formulas of the body share.
         keys: The key of each array among them.
         order: For each kept node, the stages of sums and then the sweeps that come before it.
         new_state: The new value of each entry of the state that has fewer axes than the parameter.
@@ -85,7 +85,7 @@ def sweeps_for(
         targets = [Target(keys[x], x.op, x.value) if x.op in REDUCTIONS else Target(keys[x]) for x in nodes]
         given = [Graph().input("unused", Level.ELEMENT) if node in nodes else node for node in inputs]
         sweeps.append(Sweep(axes, make_formula(given, outputs), (*targets,), stage))
-    # A sweep reads no entry with other axes than its own, unless that has fewer. So those are written last.
+    # Rows and columns are written first, since their sweeps may still read the old entries of the matrices.
     for axes in (Axes.ROWS, Axes.COLUMNS, Axes.NONE):
         if changed := {old: new for old, new in new_state.items() if old.axes == axes and new is not old}:
             targets = [Target(keys[old]) for old in changed]

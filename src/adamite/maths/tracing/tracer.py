@@ -155,7 +155,7 @@ class Tracer(TorchFunctionMode):
             raise Unfusable(f"takes the `{op}` of a whole tensor (`sum`, `mean` and `norm` can be fused)")
         op = torch_ops.ALIASES.get(op, op)
         if (handler := getattr(self, f"_{op}_of", None)) is not None:
-            if op not in _TAKE_ANY_DIMS and any(map(_has_dims, (*args, *kwargs.values()))):
+            if op not in _TAKE_ANY_DIMS and any(map(_is_reduced, (*args, *kwargs.values()))):
                 raise Unfusable(f"calls `{op}` on the values of rows or columns")
             result = handler(*args, **kwargs)
         elif op in torch_ops.CASTS:
@@ -204,7 +204,7 @@ class Tracer(TorchFunctionMode):
         return self.traced(node, kind, not is_scalar, self._broadcast_dims(stand_ins))
 
     def _broadcast_dims(self, operands: list[Traced]) -> Dims | None:
-        if not any(map(_has_dims, operands)):
+        if not any(map(_is_reduced, operands)):
             return None
         dims = self.matrices.broadcast(self._dims(x) for x in operands if is_array(x))
         return None if dims == self.matrices.dims else dims
@@ -262,7 +262,7 @@ class Tracer(TorchFunctionMode):
     # method raises `TypeError` for arguments that cannot be traced.
 
     def _sum_of(self, x: Traced, dim: Any = None, keepdim: bool = False) -> Traced:
-        if dim is not None or keepdim or _has_dims(x):
+        if dim is not None or keepdim or _is_reduced(x):
             return self._reduce("sum_over", x, dim, keepdim)
         graph, node = self.graph, self._node(x)
         if node.is_scalar:
@@ -271,7 +271,7 @@ class Tracer(TorchFunctionMode):
         return self.traced(graph.sum(node))
 
     def _mean_of(self, x: Traced, dim: Any = None, keepdim: bool = False) -> Traced:
-        if dim is not None or keepdim or _has_dims(x):
+        if dim is not None or keepdim or _is_reduced(x):
             return self._reduce("mean_over", x, dim, keepdim)
         return self.elementwise("div", (self._sum_of(x), self._numel_of(x)), {})
 
@@ -414,7 +414,8 @@ def is_array(x: Traced) -> bool:
     return x.is_broadcast or not x.node.is_scalar
 
 
-def _has_dims(x: Any) -> bool:
+def _is_reduced(x: Any) -> bool:
+    """Tell whether `x` stands for values of rows, columns or matrices, and not of single elements."""
     return type(x) is Traced and x.dims is not None
 
 
