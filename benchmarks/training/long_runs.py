@@ -26,6 +26,7 @@ FORMATS = {
     "packed": (torch.float32, {"state_dtype": "packed"}),
     "bfloat16, packed": (torch.bfloat16, {"state_dtype": "packed"}),
     "bfloat16, master_weights": (torch.bfloat16, {"master_weights": True}),
+    "bfloat16, no masters": (torch.bfloat16, {"master_weights": False}),
 }
 # `label: (class, rate)`. Each rate is an ordinary one for its class, and none has been tuned.
 CLASSES = {

@@ -205,6 +205,20 @@ def test_bfloat16_keeps_up_with_float32_for_ten_thousand_steps(label):
             assert narrow_mean == pytest.approx(value.mean().item(), rel=0.03)
 
 
+@pytest.mark.parametrize(
+    ("label", "options", "size"),
+    [
+        *[("plain SGD", {}, 0), ("SGD", {}, 2), ("RMSprop", {}, 2), ("centered RMSprop", {}, 12)],
+        *[("Adagrad", {}, 4), ("Adagrad", {"state_dtype": BF16}, 2), ("ASGD", {}, 4), ("Rprop", {}, 4)],
+        *[("Adamax", {}, 4), ("Adadelta", {}, 6), ("Adadelta", {"master_weights": False}, 4)],
+    ],
+    ids=str,
+)
+def test_the_bytes_of_state_for_a_bfloat16_weight_are_the_manuals(label, options, size):
+    (state,) = train(CASES[label].ours(parameters([(10,)], BF16), **options), 1).state.values()
+    assert sum(x.nbytes for x in state.values() if x.dim()) == 10 * size
+
+
 @each(CASES)
 def test_it_clips_skips_measures_and_leaves_the_gradients_alone(case):
     optimizer = case.ours(parameters(), max_grad_norm=1.0, skip_nonfinite=True, track_norms=True)

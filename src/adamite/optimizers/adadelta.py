@@ -33,6 +33,9 @@ class Adadelta(BuiltInOptimizer, torch.optim.Adadelta):
         u ← ρ·u + (1 − ρ)·Δ²
         p ← p − lr·Δ
 
+    A 16-bit parameter has [a master](precision.md#master_weights) by default, because with stochastic
+    rounding alone the loss falls ever further behind float32's. `master_weights=False` does without it.
+
     Args:
         params: Tensors, `(name, tensor)` pairs, or dicts that define groups.
         lr: The learning rate.
@@ -44,6 +47,7 @@ class Adadelta(BuiltInOptimizer, torch.optim.Adadelta):
 
     _group_keys = "lr", "rho", "eps", "weight_decay", "maximize", "capturable", "foreach", "differentiable"
     _optional_keys = ()
+    _has_masters_by_default = True
     _setting_checks: ClassVar = {"rho": _rho}
 
     def __init__(

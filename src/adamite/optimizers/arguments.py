@@ -155,7 +155,7 @@ class OwnOptions(TypedDict, total=False):
 
     Attributes:
         master_weights: Train 16-bit parameters in float32, keeping the extra bits in the state.
-            `AdamWScheduleFree` does so unless this is False.
+            `AdamWScheduleFree` and `Adadelta` do so unless this is False.
         stochastic_rounding: False rounds 16-bit weights and moments to nearest, which loses small updates.
             By default they are rounded without bias, except in a `differentiable` step.
         state_dtype: Store the moments as `torch.float32` or, rounded stochastically, `torch.bfloat16`.

@@ -7,7 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.optim.optimizer import ParamsT
 
+from adamite.kernels.batch import Options
 from adamite.kernels.safeguards import Safeguards
 from adamite.maths.coefficients import widest_float
 from adamite.maths.modifiers import CAUTIOUS_DECAY, CORRECTED_DECAY, MODIFIERS, PEAK_LR
@@ -30,10 +32,27 @@ class BuiltInOptimizer(Optimizer):
     _watched_keys = (*Optimizer._watched_keys, *MODIFIERS)
     # The checks of the settings that the table lacks, or has with another meaning.
     _setting_checks: ClassVar[Mapping[str, Check]] = {}
+    # Whether 16-bit parameters have masters unless a group has `master_weights=False`.
+    _has_masters_by_default: ClassVar[bool] = False
+
+    def _set_up(self, params: ParamsT, settings: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+        undecided = {"master_weights": None} if self._has_masters_by_default else {}
+        super()._set_up(params, settings, {**undecided, **options})
+
+    def _make_engine_options(self, group: Group) -> Options:
+        if not self._has_masters_by_default:
+            return super()._make_engine_options(group)
+        options = super()._make_engine_options({"master_weights": None} | group)
+        if options.state.master_weights is not None or options.differentiable:
+            return options
+        # Rounded to nearest, a bfloat16 moment would never decay, so the moments are then widened too.
+        widens = options.state.stochastic_rounding is False
+        return options._replace(state=options.state._replace(needs_master=True, master_weights=widens))
 
     def _checks_for_group(self, group: Group, for_checkpoint: bool = False) -> dict[str, Check]:
         keys = *self._kind_of_group(group).keys, *self._optional_keys
-        return arguments.checks_for(keys, for_checkpoint) | dict(self._setting_checks)
+        undecided = {"master_weights": values.optional_flag} if self._has_masters_by_default else {}
+        return arguments.checks_for(keys, for_checkpoint) | undecided | dict(self._setting_checks)
 
     def _warnings_for_loaded_group(self, index: int, saved: Group, loaded: Group, live: Group) -> list[str]:
         return foreign.weight_decay_warnings(index, saved, loaded, live)

@@ -239,7 +239,7 @@ def _by_text_of_key(states: Mapping[Any, Any]) -> dict[str, tuple[Any, Any]]:
     for key, state in states.items():
         _, earlier = found.get(str(key), (None, None))
         are_halves = isinstance(earlier, Mapping) and isinstance(state, Mapping)
-        found[str(key)] = key, {**earlier, **state} if are_halves else state  # type: ignore[dict-item]
+        found[str(key)] = key, {**earlier, **state} if are_halves else state
     return found
 
 

@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 
 from adamite.engine import counters
 from adamite.engine.listing import listings
-from adamite.kernels.batch import Options, State
+from adamite.kernels.batch import State
 from adamite.kernels.safeguards import Safeguards
 from adamite.kernels.tensor_ops.load_store import copy_unless
 from adamite.maths import modifiers
@@ -81,12 +81,14 @@ class AdamWScheduleFree(BuiltInOptimizer):
     _optional_keys = (modifiers.CLIPPING,)
     _setting_checks: ClassVar = {
         "betas": _betas,
-        "master_weights": values.optional_flag,
         "warmup_steps": values.number,
         "train_mode": values.flag,
         "k": values.whole_number,
         **dict.fromkeys(("r", "weight_lr_power", *_Progress._fields[1:]), _any_float),
     }
+    # The average is implied by y and z, so it takes in the rounding errors of both. No gradient corrects
+    # them, because a step has an ever smaller share in it.
+    _has_masters_by_default = True
     _can_be_in_graph = False  # A compiled graph would have each value of `k` as a constant.
 
     def __init__(  # type: ignore[misc]
@@ -105,7 +107,7 @@ class AdamWScheduleFree(BuiltInOptimizer):
         settings: Group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "r": r}
         settings |= {"warmup_steps": warmup_steps, "weight_lr_power": weight_lr_power, "foreach": foreach}
         settings |= _Progress()._asdict() | {"train_mode": False}
-        super().__init__(params, settings, **{"master_weights": None, **options})
+        super().__init__(params, settings, **options)
 
     @classmethod
     def first_state(cls, p: Tensor, group: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -188,19 +190,6 @@ class AdamWScheduleFree(BuiltInOptimizer):
             if is_on_device or counters.are_created_on_device(param, self._options_for_group(group)):
                 place = partial(torch.as_tensor, dtype=widest_float(param.device), device=param.device)
                 group.update({key: place(group[key]) for key in _Progress._fields})
-
-    def _make_engine_options(self, group: Group) -> Options:
-        """Keep masters unless the group has `master_weights=False`.
-
-        The average is implied by y and z, so it takes in the rounding errors of both. No gradient corrects
-        them, because a step has an ever smaller share in it.
-        """
-        options = super()._make_engine_options({"master_weights": None} | group)
-        if options.state.master_weights is not None or options.differentiable:
-            return options
-        # Rounded to nearest, a bfloat16 v would never decay, so it is then widened too.
-        widens_v = options.state.stochastic_rounding is False
-        return options._replace(state=options.state._replace(needs_master=True, master_weights=widens_v))
 
     def _prepare_groups_for_update(self, groups: Sequence[Group]) -> None:
         if not all(group["train_mode"] for group in groups):
