@@ -1,9 +1,12 @@
 """Rules with values for rows and columns, against the plain call."""
 
+from contextlib import nullcontext
+from unittest import mock
+
 import pytest
 import torch
 from helpers import assert_same_bits, give_gradients, parameters, params_of, paths_taken, train
-from internals import sweeps
+from internals import load_store, sweeps
 from namesakes import CASES
 from rules import Rule, follow, rule
 
@@ -73,6 +76,52 @@ def test_adafactor_follows_its_namesake_on_every_kind_of_shape_with_any_number_o
     torch.testing.assert_close(params_of(ours), params_of(theirs))
     torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])
     assert_same_bits(trained(3), ours)
+
+
+@pytest.fixture
+def small_slices(monkeypatch):
+    monkeypatch.setattr(load_store, "piece_limit", lambda tensor: 30)
+
+
+SLICED = [(50, 7), (40, 40), (30, 2, 3, 3), (1, 150), (150, 1), (70, 3, 1, 1)]
+
+
+@pytest.mark.parametrize("capturable", [False, True])
+def test_without_the_fused_kernel_a_large_tensor_is_updated_in_slices(small_slices, capturable):
+    optimizer = Everything(parameters(SLICED), foreach=False, capturable=capturable)
+    assert paths_taken(follow(optimizer, 3, give_gradients)) == {"single-tensor"}
+
+
+@pytest.mark.parametrize("label", ["Adafactor", "relative Adafactor"])
+def test_on_a_gpu_slices_take_every_option_without_waiting(gpu, small_slices, label):
+    options = {"master_weights": True, "ema_decay": 0.5, "track_norms": True}
+    options |= {"max_grad_norm": 1.0, "skip_nonfinite": True}
+
+    def trained(device, is_sliced, **path):
+        optimizer = CASES[label].ours(params := parameters(SLICED, torch.bfloat16, device), **options, **path)
+        train(optimizer, 1)
+        for step, scale in enumerate([float("nan"), 1.0], 1):
+            give_gradients(params, step, scale)
+            with gpu.busy() if is_sliced else nullcontext():
+                optimizer.step()
+        states = [
+            {key: x for key, x in optimizer.state[p].items() if key != "master_remainder"} for p in params
+        ]
+        assert paths_taken(optimizer) == {"single-tensor" if is_sliced else "whole tensors"}
+        return [*optimizer.master_parameters()], states, adamite.statistics(optimizer)
+
+    actual = trained(gpu.device, is_sliced=True)
+    with mock.patch.object(load_store, "piece_limit", lambda tensor: 1 << 20):
+        expected = trained("cpu", is_sliced=False, foreach=False)
+    torch.testing.assert_close(actual, expected, check_device=False, rtol=1e-4, atol=1e-6)
+
+
+def test_slices_round_bfloat16_without_bias_and_each_with_bits_of_its_own(small_slices):
+    weight = torch.ones(200, 25, dtype=torch.bfloat16, requires_grad=True)
+    weight.grad = torch.ones_like(weight)
+    CASES["Trainer's Adafactor"].ours([weight], lr=1e-3, foreach=False).step()
+    assert weight.float().mean().item() == pytest.approx(0.999, abs=1e-4)
+    assert len(weight.detach().unique(dim=0)) > 190
 
 
 def square_state(p, group):

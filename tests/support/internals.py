@@ -34,6 +34,7 @@ _PLACES = {
     "passes": "adamite.kernels.passes",
     "offload": "adamite.kernels.offload",
     "foreach": "adamite.kernels.foreach",
+    "load_store": "adamite.kernels.tensor_ops.load_store",
     "packed": "adamite.kernels.tensor_ops.packed",
     "stochastic": "adamite.kernels.tensor_ops.stochastic",
     "torch_fused": "adamite.kernels.torch_fused",

@@ -11,6 +11,7 @@ from adamite.engine import counters
 from adamite.kernels import cpu, devices, memory, offload, torch_fused, triton
 from adamite.kernels.batch import Options, ParameterError, ParamTensors
 from adamite.kernels.foreach import Foreach
+from adamite.kernels.in_slices import InSlices
 from adamite.kernels.kernel import Kernel
 from adamite.kernels.param import Param
 from adamite.kernels.single_tensor import SingleTensor
@@ -81,22 +82,22 @@ def _unfused_route(
 
 
 def _matrix_route(param: Param, tensors: ParamTensors, counter_tensors: Mapping[str, Tensor]) -> Route:
-    """Route a rule with values for rows or columns. It runs unfused where its one kernel cannot serve."""
+    """Route a rule with values for rows or columns. Only the CPU has a fused kernel for it."""
     options, device_type = param.options, tensors.param.device.type
     request = _request(device_type, options)
+    reason: str | None
+    if reason := _subclass_in(tensors, counter_tensors):
+        return Route(Unfused, reason)
     if not options.wants_fused_kernel:
-        return Route(Unfused, _refusal(options))
-    if device_type != "cpu" or triton.is_wanted(device_type, options):
-        cause = "its rule works along rows or columns, which only the CPU kernel can"
+        reason = _refusal(options)
+    elif device_type != "cpu" or triton.is_wanted(device_type, options):
+        reason = "its rule works along rows or columns, which only the CPU kernel can"
         if options.insists_on_fused or options.backend:
-            raise ParameterError(
-                tensors.position, f"{request}, but {param.program.name} cannot be fused: {cause}"
-            )
-        return Route(Unfused, cause)
-    obstacle = _subclass_in(tensors, counter_tensors) or cpu.Factored.obstacle(
-        param, tensors, counter_tensors
-    )
-    return Route(Unfused, obstacle) if obstacle else Route(cpu.Factored, request)
+            problem = f"{request}, but {param.program.name} cannot be fused: {reason}"
+            raise ParameterError(tensors.position, problem)
+    elif not (reason := cpu.Factored.obstacle(param, tensors, counter_tensors)):
+        return Route(cpu.Factored, request)
+    return Route(Unfused if InSlices.obstacle(param, tensors, counter_tensors) else InSlices, reason)
 
 
 def _subclass_in(tensors: ParamTensors, counter_tensors: Mapping[str, Tensor]) -> str | None:

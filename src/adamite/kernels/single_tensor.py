@@ -154,15 +154,9 @@ class SingleTensor(Kernel):
         scale_and_skip: ScaleAndSkip,
     ) -> Iterator[BoundSchedule]:
         """Find the formula's schedule for each row of scalars, and compute the operands that it takes."""
-        device, compute, scale = batch.params[0].device, self.formats.compute, scale_and_skip.scale
-        if isinstance(scale, Tensor):
-            read_on_host = not scalars.on_device and (scale.is_cpu or device.type == "cpu")
-            scale = float(scale) if read_on_host else scalar_for(device, scale, widest_float(device))
-        is_stacked, largest = scalars.on_device or isinstance(scale, Tensor), torch.finfo(compute).max
-        for columns, indices in scalars.by_row():
-            # As in a compiled kernel, a number beyond the range of the dtype becomes infinite.
-            columns = [x * math.inf if type(x) is float and abs(x) > largest else x for x in columns]
-            columns[SCALE] = columns[SCALE] * scale
+        device, compute = batch.params[0].device, self.formats.compute
+        for columns, indices in self._rows_of_scalars(device, scalars, scale_and_skip):
+            is_stacked = scalars.on_device or isinstance(columns[SCALE], Tensor)
             tensors = [batch.tensors_of(index, self._keys) for index in indices]
             if self.formats.rowwise:
                 columns = self._to_compute_dtype(columns, device)
@@ -181,6 +175,20 @@ class SingleTensor(Kernel):
             if schedule.divisors and device.type != "cpu":
                 operands = _with_safe_divisors(operands, schedule.divisors, device, compute)
             yield BoundSchedule(indices, tensors, columns, schedule.run, operands, is_stacked)
+
+    def _rows_of_scalars(
+        self, device: torch.device, scalars: HostScalars | DeviceScalars, scale_and_skip: ScaleAndSkip
+    ) -> Iterator[tuple[list[Any], list[int]]]:
+        """Yield each row of scalars, with the step's scale multiplied in, and its parameters' indices."""
+        scale, largest = scale_and_skip.scale, torch.finfo(self.formats.compute).max
+        if isinstance(scale, Tensor):
+            read_on_host = not scalars.on_device and (scale.is_cpu or device.type == "cpu")
+            scale = float(scale) if read_on_host else scalar_for(device, scale, widest_float(device))
+        for columns, indices in scalars.by_row():
+            # As in a compiled kernel, a number beyond the range of the dtype becomes infinite.
+            columns = [x * math.inf if type(x) is float and abs(x) > largest else x for x in columns]
+            columns[SCALE] = columns[SCALE] * scale
+            yield columns, indices
 
     def _to_compute_dtype(self, scalars: Sequence[Any], device: torch.device) -> list[Any]:
         """Cast the scalars that are tensors, apart from conditions, for use with tensors on `device`."""

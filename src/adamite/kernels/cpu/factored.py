@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,6 @@ from adamite.maths.formats.element_update import Squares
 from adamite.maths.formats.storage import Formats
 from adamite.maths.plain_call import real_shape
 from adamite.maths.tracing.graph import Axes
-from adamite.maths.tracing.program import KernelBody
 from adamite.maths.tracing.sweeps import SCRATCH, Sweep, Target
 
 # Each shape of tile up to this gets loops of its own. That covers convolutions, and LoRA's low ranks.
@@ -165,7 +164,7 @@ class Factored(Dense):
             )
             if isinstance(work, Sweep)
             else (work, self._tasks[Axes.BOTH], [])
-            for work in _in_order(body)
+            for work in body.in_order()
         ]
 
     def run(self, batch: Batch, scalars: HostScalars, scale_and_skip: ScaleAndSkip) -> Tensor | None:
@@ -205,14 +204,6 @@ class Factored(Dense):
         spec = abi.loop_spec(self._loop_formats, scalars)
         loops = [loader.address("matrices", spec, work, tasks.tile) for work, tasks, _ in self._order]
         return self._loops.setdefault(scalars.known, loops)
-
-
-def _in_order(body: KernelBody) -> Iterator[Sweep | int]:
-    """Yield the sweeps and the stages of sums in their order. The update is the stage after the last."""
-    for stage in range(len(body.sum_stages) + 1):
-        yield from (sweep for sweep in body.sweeps if sweep.stage == stage)
-        yield stage
-    yield from (sweep for sweep in body.sweeps if sweep.stage is None)
 
 
 def _with_all_keys(param: Param) -> Formats:

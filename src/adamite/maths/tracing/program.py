@@ -4,7 +4,7 @@ A program has two parts. `scalars` computes a row of scalars, such as the step s
 tensor. `body` takes that row as anonymous columns, and is what a kernel runs on each element.
 """
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,6 +85,13 @@ class KernelBody(NamedTuple):
         first = sum(len(earlier.outputs) for earlier in self.sum_stages[:stage])
         return range(first, first + len(self.sum_stages[stage].outputs))
 
+    def in_order(self) -> Iterator[Sweep | int]:
+        """Yield the sweeps and the stages of sums in their order. The update is the stage after the last."""
+        for stage in range(len(self.sum_stages) + 1):
+            yield from (sweep for sweep in self.sweeps if sweep.stage == stage)
+            yield stage
+        yield from (sweep for sweep in self.sweeps if sweep.stage is None)
+
     def smaller_arrays_in(self, formula: Formula, axes: Axes) -> dict[str, Axes]:
         """Return the arrays with fewer than these axes that a formula reads, each with its own axes."""
         nodes = formula.inputs[self.width :]
@@ -131,7 +138,7 @@ class Program:
         step_conditions: The bool columns that depend on no sum or size, so that a kernel can be specialised
             for their values.
         is_per_tensor: Whether each tensor needs its own row of scalars, because of its size or its sums.
-        has_matrices: Whether the rule has values for rows or columns, which only one kernel can compute.
+        has_matrices: Whether the rule has values for rows or columns, which most kernels cannot compute.
         has_branches: Whether several branches were merged, so that `scalars` also computes those not taken.
         reads_values: Whether the rule has an `if` or an `item` on a number, which Dynamo cannot trace.
         refuses_division_by_zero: Whether that is an error in `scalars` even where a tensor gives infinity.
