@@ -20,6 +20,8 @@ if any(path.is_mocked for path in PATHS):
     speed_up_interpreter()
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
     torch.set_num_threads(1)
+    # Otherwise the idle threads of a test's own processes would spin on the other worker's core.
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 settings.register_profile(
     "seeded",

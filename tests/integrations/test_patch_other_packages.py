@@ -265,4 +265,6 @@ def test_a_name_that_lightnings_command_line_looks_up_stays_unique():
     with adamite.patch():
         lion_pytorch.Lion(parameters())
         found = {kind for kind in subclasses(torch.optim.Optimizer) if kind.__name__ == "Lion"}
-    assert lion_pytorch.Lion in found and not any(issubclass(kind, adamite.Optimizer) for kind in found)
+    # A user's own rule of that name, as other tests have, is rightly listed.
+    ours = {kind for kind in found if issubclass(kind, adamite.Lion)}
+    assert lion_pytorch.Lion in found and not ours

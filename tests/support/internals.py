@@ -10,6 +10,7 @@ _PLACES = {
     "_torch": "adamite._torch",
     "checks": "adamite.engine.checks",
     "Examination": "adamite.engine.examine:Examination",
+    "counters": "adamite.engine.counters",
     "guard": "adamite.engine.guard",
     "Plan": "adamite.engine.plan:Plan",
     "norms": "adamite.engine.norms",

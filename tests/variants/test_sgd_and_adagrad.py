@@ -22,6 +22,7 @@ from helpers import (
     train,
     train_rows,
 )
+from internals import counters
 
 import adamite
 
@@ -115,6 +116,16 @@ def test_sgd_has_a_count_only_where_something_needs_it():
     assert keys(momentum=0.9) == [["momentum_buffer"]]
     assert keys(BF16) == [["step"]]
     assert keys(momentum=0.9, state_dtype=BF16) == [["step", "momentum_buffer"]]
+
+
+@pytest.mark.parametrize("foreach", [True, False])
+@pytest.mark.parametrize("run", [train, train_rows])
+def test_without_a_count_the_tensor_op_paths_can_compute_their_scalars_as_on_a_gpu(monkeypatch, foreach, run):
+    monkeypatch.setattr(counters, "stay_on_device", lambda *_: True)
+    for lr, options in ((0.1, {}), (torch.tensor(0.1), {"skip_nonfinite": True, "max_grad_norm": 1e9})):
+        ours = run(adamite.SGD(parameters(TABLES), lr, 0.9, foreach=foreach, **options), 3)
+        theirs = run(torch.optim.SGD(parameters(TABLES), 0.1, 0.9), 3)
+        torch.testing.assert_close(dense_run(ours), dense_run(theirs))
 
 
 def test_sgd_saves_a_count_that_is_the_programs_own():

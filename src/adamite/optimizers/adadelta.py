@@ -9,19 +9,12 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from adamite.maths.adam import add_scaled, eps_hides_flushing
-from adamite.maths.coefficients import Scalar
 from adamite.maths.rule import rule_of
 from adamite.maths.traits import Traits
 from adamite.optimizers import values
 from adamite.optimizers.arguments import OwnOptions
 from adamite.optimizers.built_in import BuiltInOptimizer
 from adamite.optimizers.list_step import options_for, step_lists
-
-
-def _rho(name: str, value: Any) -> Scalar:
-    if (rho := values.number(name, value)) > 1:
-        raise ValueError(f"Invalid rho value: {value} (rho must be in [0, 1])")
-    return rho
 
 
 class Adadelta(BuiltInOptimizer, torch.optim.Adadelta):
@@ -48,7 +41,7 @@ class Adadelta(BuiltInOptimizer, torch.optim.Adadelta):
     _group_keys = "lr", "rho", "eps", "weight_decay", "maximize", "capturable", "foreach", "differentiable"
     _optional_keys = ()
     _has_masters_by_default = True
-    _setting_checks: ClassVar = {"rho": _rho}
+    _setting_checks: ClassVar = {"rho": values.fraction}
 
     def __init__(
         self,

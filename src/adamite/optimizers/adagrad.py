@@ -16,9 +16,10 @@ from adamite.maths.formats.dtypes import SUPPORTED_DTYPES
 from adamite.maths.formats.slots import STEP, Slot
 from adamite.maths.rule import rule_of
 from adamite.maths.traits import Traits
-from adamite.optimizers import step, values
+from adamite.optimizers import values
 from adamite.optimizers.arguments import AllOptions
 from adamite.optimizers.built_in import BuiltInOptimizer
+from adamite.optimizers.early_state import allocate
 from adamite.optimizers.list_step import options_for, step_lists
 from adamite.optimizers.sgd import refuse_sparse_decay
 
@@ -72,7 +73,7 @@ class Adagrad(BuiltInOptimizer, torch.optim.Adagrad):
             dict(zip(Adagrad._group_keys, (*given, foreach, maximize, differentiable, fused))),
             options,
         )
-        step.allocate(self, lambda param: param.dtype in SUPPORTED_DTYPES and not is_lazy(param))
+        allocate(self, lambda param: param.dtype in SUPPORTED_DTYPES and not is_lazy(param))
 
     @classmethod
     def first_state(cls, p: Tensor, group: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -16,8 +16,8 @@ from adamite.maths.traits import Traits
 from adamite.optimizers import values
 from adamite.optimizers.arguments import OwnOptions
 from adamite.optimizers.built_in import BuiltInOptimizer
+from adamite.optimizers.early_state import restart_from_rate
 from adamite.optimizers.list_step import options_for, step_lists
-from adamite.optimizers.step import restart_from_rate
 
 
 class ASGD(BuiltInOptimizer, torch.optim.ASGD):
@@ -46,7 +46,7 @@ class ASGD(BuiltInOptimizer, torch.optim.ASGD):
         *("foreach", "maximize", "differentiable", "capturable"),
     )
     _optional_keys = ()
-    _setting_checks: ClassVar = {"lambd": values.signed, "alpha": values.signed, "t0": values.limit}
+    _setting_checks: ClassVar = {"lambd": values.number, "alpha": values.number, "t0": values.limit}
     _declared_slots: ClassVar = {key: Slot(key, Shape.SCALAR, fill=None) for key in ("eta", "mu")}
 
     def __init__(

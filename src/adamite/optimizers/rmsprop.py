@@ -50,7 +50,7 @@ class RMSprop(BuiltInOptimizer, torch.optim.RMSprop):
     _optional_keys = modifiers.CAUTION, modifiers.CLIPPING
     _option_keys = (*BuiltInOptimizer._option_keys, "centered")
     _watched_keys = (*BuiltInOptimizer._watched_keys, "state_dtype")
-    _setting_checks: ClassVar = {"momentum": values.number, "alpha": values.number}
+    _setting_checks: ClassVar = {"momentum": values.number, "alpha": values.fraction}
 
     def __init__(
         self,

@@ -8,15 +8,15 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from adamite.maths.coefficients import Scalar
+from adamite.maths.coefficients import Scalar, as_scalar
 from adamite.maths.formats.slots import Slot
 from adamite.maths.rule import rule_of
 from adamite.maths.tracing.groups import Group
 from adamite.optimizers import values
 from adamite.optimizers.arguments import OwnOptions
 from adamite.optimizers.built_in import BuiltInOptimizer
+from adamite.optimizers.early_state import restart_from_rate
 from adamite.optimizers.list_step import options_for, step_lists
-from adamite.optimizers.step import restart_from_rate
 
 
 def _etas(name: str, value: Any) -> tuple[Scalar, ...]:
@@ -27,7 +27,12 @@ def _etas(name: str, value: Any) -> tuple[Scalar, ...]:
 
 
 def _step_sizes(name: str, value: Any) -> tuple[Scalar, ...]:
-    return tuple(values.limit(name, size) for size in values.items(name, value, 2))
+    smallest, largest = (as_scalar(name, size) for size in values.items(name, value, 2))
+    if not 0 <= smallest <= largest:
+        raise ValueError(
+            f"Invalid step size values: {smallest}, {largest} (step_sizes must rise from 0 or more)"
+        )
+    return smallest, largest
 
 
 class Rprop(BuiltInOptimizer, torch.optim.Rprop):

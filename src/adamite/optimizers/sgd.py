@@ -75,7 +75,7 @@ class SGD(BuiltInOptimizer, torch.optim.SGD):
     )
     _optional_keys = (modifiers.CAUTION,)
     _option_keys = (*BuiltInOptimizer._option_keys, "dampening")
-    _setting_checks: ClassVar = {"momentum": values.number, "dampening": values.signed}
+    _setting_checks: ClassVar = {"momentum": values.number, "dampening": values.fraction}
     _declared_slots: ClassVar = {_BUFFER: Slot(_BUFFER, may_be_sparse=True)}
 
     def __init__(

@@ -1,6 +1,6 @@
 """An optimizer's step: collect, plan, norm, run. `compiled_step.py` has the one that Dynamo traces."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from itertools import compress, repeat
 from operator import is_, itemgetter
@@ -8,22 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from adamite.engine import ema, track_norms
-from adamite.engine.checks import check_options
-from adamite.engine.listing import listings, named
+from adamite.engine.listing import named
 from adamite.engine.planner import PlannedStep
 from adamite.engine.run import decide_scale_and_skip, run_kernels
 from adamite.kernels import devices
 from adamite.kernels.batch import Batch, Options, ParameterError
 from adamite.kernels.safeguards import NO_SAFEGUARDS, Safeguards, ScaleAndSkip
-from adamite.maths.formats.dtypes import as_real
 from adamite.maths.formats.slots import STEP
 from adamite.maths.tracing.groups import Group
 from adamite.optimizers import undo
 from adamite.state.conform import PendingStates
-from adamite.state.distributed import SavedVersions
 
 if TYPE_CHECKING:
     from adamite.optimizers.base import Optimizer
@@ -147,39 +143,6 @@ def _create_or_repair_state(optimizer: "Optimizer", batch: Batch, planned: Plann
     except BaseException:
         runtime.planner.clear()  # It has Params for states that will not be kept.
         raise
-
-
-def allocate(optimizer: "Optimizer", is_wanted: Callable[[Tensor], bool]) -> None:
-    """Give the wanted parameters the state that a step would. If this raises, no state has changed."""
-    runtime = optimizer._runtime_state
-    pending = PendingStates(runtime.preserved_dtypes, runtime.has_stepped)
-    try:
-        for position, _, group, param, state in listings(optimizer.param_groups, optimizer.state):
-            if is_wanted(param):
-                if is_lazy(param):
-                    raise ParameterError(position, "it has no shape yet; run the model once first")
-                check_options(options := optimizer._options_for_group(group))
-                new_state = pending.ensure_state(param, state, options, group, position)
-                new_state.update(optimizer._finish_loaded_state(new_state, param))
-    except ParameterError as error:
-        raise named(optimizer.param_groups, error) from None
-    new_params = [
-        listing.param for listing in listings(optimizer.param_groups, optimizer.state) if not listing.state
-    ]
-    pending.commit(optimizer.state)
-    runtime.made_early = (
-        SavedVersions(map(optimizer.state.get, new_params)) if new_params else runtime.made_early
-    )
-
-
-def restart_from_rate(optimizer: "Optimizer", key: str) -> None:
-    """Refill an entry that starts as `lr`, if `init_state` has made it. A scheduler may have come since."""
-    runtime = optimizer._runtime_state
-    made_early, runtime.made_early = runtime.made_early, None
-    if made_early is not None:
-        for _, _, group, _, state in listings(optimizer.param_groups, optimizer.state):
-            if made_early.was_written(state.get(key)) is False:
-                as_real(state[key].detach()).fill_(float(group["lr"]))
 
 
 def run(

@@ -37,6 +37,12 @@ def positive(name: str, value: Any, *, label: str = "") -> Scalar:
     return scalar
 
 
+def fraction(name: str, value: Any) -> Scalar:
+    if (scalar := number(name, value)) > 1:
+        raise ValueError(f"Invalid {name} value: {value} ({name} must be in [0, 1])")
+    return scalar
+
+
 def signed(name: str, value: Any) -> Scalar:
     """Check a finite number of either sign."""
     return number(name, value, low=-math.inf)

@@ -2,8 +2,8 @@
 
 import torch
 
-from adamite.optimizers import step
 from adamite.optimizers.base import unwrapped
+from adamite.optimizers.early_state import allocate
 
 
 def init_state(optimizer: torch.optim.Optimizer) -> None:
@@ -24,4 +24,4 @@ def init_state(optimizer: torch.optim.Optimizer) -> None:
         >>> optimizer.state[weight]
         {'step': tensor(0.), 'exp_avg': tensor([0., 0.]), 'exp_avg_sq': tensor([0., 0.])}
     """
-    step.allocate(unwrapped(optimizer, "init_state"), lambda param: param.requires_grad)
+    allocate(unwrapped(optimizer, "init_state"), lambda param: param.requires_grad)

@@ -22,7 +22,7 @@ from adamite.maths.formats import rounding, slots
 from adamite.maths.formats.master_bits import master_in
 from adamite.maths.formats.slots import Slot
 from adamite.optimizers.base import Optimizer, check_model
-from adamite.optimizers.step import allocate
+from adamite.optimizers.early_state import allocate
 from adamite.state import masters
 from adamite.tools.owners import Optimizers, OwnedParam, ParamOwners, abbreviate
 
