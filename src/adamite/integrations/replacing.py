@@ -152,8 +152,8 @@ def _state_dtype_for_bitsandbytes(optimizer: Any, adamite_class: type | None) ->
         raise _LeftAlone("Adamite has no class that computes the same with as little state")
     if adamite_class is None:
         raise _LeftAlone(_NO_COUNTERPART)
-    if setting := bitsandbytes.find_hidden_setting(optimizer):
-        raise _LeftAlone(f"it has {setting}, which no group shows", "set only what a group can have")
+    if refusal := _refusal_of_hidden_setting(optimizer):
+        raise _LeftAlone(*refusal)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The warning would be about an option that the script does not have.
         if has_8_bits and any(packed_range.check_betas(0, x["betas"]) for x in optimizer.param_groups):
@@ -161,15 +161,20 @@ def _state_dtype_for_bitsandbytes(optimizer: Any, adamite_class: type | None) ->
     return PACKED if has_8_bits else torch.float32
 
 
+def _refusal_of_hidden_setting(optimizer: Any) -> tuple[str, str] | None:
+    """Return the reason and the advice, if an optimizer of bitsandbytes has a setting outside its groups."""
+    if setting := bitsandbytes.find_hidden_setting(optimizer):
+        return f"it has {setting}, which no group shows", "set only what a group can have"
+    return None
+
+
 def override_in_bitsandbytes(patch: Patch, original: Original, *args: Any, **kwargs: Any) -> None:
     """Wrap the methods of `GlobalOptimManager`, which a script may call after it has built its optimizer."""
     original(*args, **kwargs)
     for optimizer in list(_from_bitsandbytes):
-        if setting := bitsandbytes.find_hidden_setting(optimizer):
+        if refusal := _refusal_of_hidden_setting(optimizer):
             _from_bitsandbytes.remove(optimizer)
-            _restore(
-                optimizer, patch, f"it has {setting}, which no group shows", "set only what a group can have"
-            )
+            _restore(optimizer, patch, *refusal)
 
 
 def _restore(optimizer: Optimizer, patch: Patch, reason: str, advice: str) -> None:

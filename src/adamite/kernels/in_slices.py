@@ -60,7 +60,7 @@ class InSlices(SingleTensor):
         # These broadcast against the parameter.
         others: dict[str, Tensor] = {}
         for key, axes in zip(body.keys, body.axes):
-            shape = _shape_along(tensors.param, axes)
+            shape = axes.shape_for(tensors.param.shape)
             if key.startswith(SCRATCH):
                 others[key] = tensors.param.new_zeros(shape, dtype=self.formats.compute)
             elif key in self._other_keys:
@@ -86,7 +86,7 @@ class InSlices(SingleTensor):
     def _sweep(
         self, sweep: Sweep, columns: list[Any], tensors: ParamTensors, others: dict[str, Tensor], skip: Any
     ) -> None:
-        shape = _shape_along(tensors.param, sweep.axes)
+        shape = sweep.axes.shape_for(tensors.param.shape)
         if sweep.axes == Axes.BOTH:
             results = self._in_slices(sweep.formula, columns, tensors, others)
             parts = ((part.param.shape, its_others, outputs) for part, its_others, outputs in results)
@@ -143,8 +143,3 @@ class InSlices(SingleTensor):
                 None,
             ]
             yield part, its_others, formula.call(TENSOR_OPS, inputs)
-
-
-def _shape_along(weight: Tensor, axes: Axes) -> tuple[int, ...]:
-    *stack, rows, columns = weight.shape
-    return *stack, rows if Axes.ROWS in axes else 1, columns if Axes.COLUMNS in axes else 1

@@ -89,9 +89,7 @@ def _sample(
     """Draw a weight, a gradient and a state. The arrays are positive, as second moments must be."""
 
     def uniform(axes: Axes) -> Tensor:
-        *stack, rows, columns = shape
-        sizes = rows if Axes.ROWS in axes else 1, columns if Axes.COLUMNS in axes else 1
-        return torch.rand((*stack, *sizes), generator=generator, dtype=spec.dtype)
+        return torch.rand(axes.shape_for(shape), generator=generator, dtype=spec.dtype)
 
     sample = {key: 2 * uniform(Axes.BOTH) - 1 for key in (PARAM, GRAD)}
     sample[PARAM][..., 0, :] *= 1e-3  # Beside a large weight, a small update would be lost in the tolerance.

@@ -37,6 +37,11 @@ class Axes(IntFlag):
     COLUMNS = 2
     BOTH = 3
 
+    def shape_for(self, param_shape: Sequence[int]) -> tuple[int, ...]:
+        """Return the shape in which an array with these axes broadcasts against the parameter."""
+        *stack, rows, columns = param_shape
+        return *stack, rows if Axes.ROWS in self else 1, columns if Axes.COLUMNS in self else 1
+
 
 # The operations that take one axis away. A node's `value` is that axis.
 REDUCTIONS = "sum_over", "mean_over"
