@@ -12,7 +12,7 @@ if not torch.cuda.is_available():
 
 from gpus import Cuda, StandIn, speed_up_interpreter
 from helpers import PATHS
-from internals import devices, torch_fused
+from internals import Rule, devices, torch_fused
 from mock_gpu.in_process import Compiled
 from oracle import orthogonalized
 
@@ -81,6 +81,13 @@ def pytest_runtest_logreport(report):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def unexamined():
+    """A class remembers which kernel each kind of parameter gets, and tests change what the machine has."""
+    for rule in list(Rule.by_token.values()):
+        rule.examinations.clear()
 
 
 @pytest.fixture(scope="session")

@@ -67,6 +67,19 @@ foreach_devices: Callable[[], Sequence[str]] = _optional(
     "torch.utils._foreach_utils", "_get_foreach_kernels_supported_devices", lambda: ("cuda", "xpu")
 )
 
+_graph_task_id: Callable[[], int] = _optional("torch._C", "_current_graph_task_id", lambda: -1)
+
+
+def running_backward() -> int | None:
+    """Return a number that only the running backward has, or None if `call_after_backward` cannot be used."""
+    return None if (number := _graph_task_id()) < 0 else number
+
+
+def call_after_backward(callback: Callable[[], None]) -> None:
+    """Have the running backward call this before it returns. It does not if it fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 _global_pre_hooks = _optional("torch.optim.optimizer", "_global_optimizer_pre_hooks", True)
 _global_post_hooks = _optional("torch.optim.optimizer", "_global_optimizer_post_hooks", True)
 _profiler = torch.autograd.profiler

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import weakref
 
 import pytest
 import torch
@@ -58,6 +59,30 @@ def test_layers_that_look_alike_are_checked_and_routed_once(monkeypatch):
     examined = calls_to(monkeypatch, checks, "check_tensors")
     train(adamite.AdamW(parameters(SHAPES)), 3)
     assert len(examined) == len(set(SHAPES))
+
+
+def test_a_new_optimizer_finds_what_an_earlier_one_has_examined(monkeypatch):
+    examined = calls_to(monkeypatch, checks, "check_tensors")
+    first, second = (train(adamite.AdamW(parameters(SHAPES)), 3) for _ in range(2))
+    assert len(examined) == len(set(SHAPES))
+    assert_identical(params_of(first), params_of(second))
+
+
+@pytest.mark.parametrize("other", [{"maximize": True}, {"lr": torch.tensor(0.5)}, {"amsgrad": True}], ids=str)
+def test_what_was_examined_under_other_settings_is_not_used(other):
+    train(adamite.AdamW(parameters(SHAPES)), 2)
+    params = parameters(SHAPES)
+    theirs, ours = reference("AdamW", params, **other), adamite.AdamW(params, **other)
+    assert_agree(train(ours, 3), train(theirs, 3))
+
+
+def test_what_a_class_has_examined_keeps_no_tensor_alive():
+    optimizer = train(adamite.AdamW(parameters(SHAPES)), 3)
+    tensors = [x for param, state in optimizer.state.items() for x in (param, param.grad, *state.values())]
+    storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
+    del optimizer, tensors
+    gc.collect()
+    assert storages and not any(storage() is not None for storage in storages)
 
 
 def test_a_fault_in_one_of_many_that_look_alike_is_found():

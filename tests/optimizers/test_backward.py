@@ -5,6 +5,7 @@ import weakref
 import pytest
 import torch
 from helpers import assert_identical, assert_same_bits, assert_unchanged, has_gradient, parameters, snapshot
+from internals import threads
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -57,8 +58,9 @@ def test_the_same_loop_gives_the_same_results_and_checkpoint(path, algorithm, dt
     assert hooked.state_dict()["param_groups"] == eager.state_dict()["param_groups"]
 
 
-def test_only_one_gradient_exists_at_a_time():
-    model = nn.Sequential(*[nn.Linear(4, 4, bias=False) for _ in range(6)])
+@pytest.mark.parametrize(("width", "expected"), [(1024, [1] * 6), (512, [1, 2, 3, 4, 1, 2])])
+def test_less_than_four_megabytes_of_gradients_wait_for_their_update(width, expected):
+    model = nn.Sequential(*[nn.Linear(width, width, bias=False) for _ in range(6)])
     held = []
     for param in model.parameters():
         param.register_post_accumulate_grad_hook(
@@ -66,8 +68,64 @@ def test_only_one_gradient_exists_at_a_time():
         )
     optimizer = adamite.Adam(model.parameters())
     adamite.step_in_backward(optimizer)
+    model(torch.ones(width)).sum().backward()
+    assert held == expected
+    assert not any(map(has_gradient, model.parameters()))
+
+
+def test_small_gradients_of_all_groups_share_a_call_of_the_kernel(monkeypatch):
+    calls, parallel_for = [], threads.parallel_for
+    monkeypatch.setattr(threads, "parallel_for", lambda *args: calls.append(parallel_for(*args)))
+    model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(6)])
+    weights, biases = ([getattr(layer, name) for layer in model] for name in ("weight", "bias"))
+    optimizer = adamite.AdamW([{"params": weights}, {"params": biases, "weight_decay": 0}])
+    adamite.step_in_backward(optimizer)
     model(torch.ones(4)).sum().backward()
-    assert held == [1] * 6
+    assert len(calls) == 1 and len(optimizer.state) == 12
+
+
+def failing_backward(model):
+    """Give the last layer its gradients, and then raise."""
+    hidden = model[0](torch.ones(3))
+    hidden.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model[1](hidden).sum().backward()
+    assert has_gradient(model[1].weight)
+
+
+def two_layers():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+
+
+def test_step_applies_the_gradients_that_a_failed_backward_has_left_waiting():
+    def run(build):
+        optimizer = build(*(model := two_layers()).parameters())
+        failing_backward(model)
+        optimizer.step()
+        return optimizer
+
+    assert_same_bits(run(stepping_in_backward), run(lambda *params: adamite.AdamW(params, lr=0.1)))
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_new_backward_does_not_apply_what_a_failed_one_has_left_waiting(set_to_none):
+    optimizer = stepping_in_backward(*(model := two_layers()).parameters())
+    failing_backward(model)
+    optimizer.zero_grad(set_to_none)
+    model[0](torch.ones(3)).sum().backward()
+    assert set(optimizer.state) == set(model[0].parameters())
+    assert_identical(list(model[1].parameters()), list(two_layers()[1].parameters()))
+
+
+def test_a_waiting_gradient_that_a_reentrant_checkpoint_adds_to_is_applied_once_and_whole():
+    def run(build):
+        optimizer = build(*(model := two_layers()).parameters())
+        model(checkpoint(model[1], torch.ones(3, requires_grad=True), use_reentrant=True)).sum().backward()
+        optimizer.step()
+        return optimizer
+
+    assert_same_bits(run(stepping_in_backward), run(lambda *params: adamite.AdamW(params, lr=0.1)))
 
 
 def test_accumulating_holds_updates_back():
@@ -303,8 +361,8 @@ def test_zeroed_gradients_do_not_move_a_parameter_that_a_step_in_backward_leaves
     [lambda x, w: x * w.data, lambda x, w: checkpoint(lambda y: y * w.detach(), x, use_reentrant=False)],
     ids=["data", "checkpoint"],
 )
-def test_a_weight_that_is_read_behind_autograds_back_shows_its_new_value(read):
-    weight, x = (torch.ones(3, requires_grad=True) for _ in range(2))
+def test_a_large_weight_that_is_read_behind_autograds_back_shows_its_new_value(read):
+    weight, x = (torch.ones(1 << 20, requires_grad=True) for _ in range(2))
     _optimizer = stepping_in_backward(weight)
     (read(x, weight) * weight).sum().backward()
     assert (weight < 1).all()

@@ -172,6 +172,19 @@ def test_grad_scaler_leaves_unscaling_to_an_optimizer_that_offers(unscales):
     assert param.grad == (4 if unscales else 1)
 
 
+def test_a_callback_runs_when_its_backward_ends():
+    weight, seen = torch.ones((), requires_grad=True), []
+
+    def hook(_):
+        _torch.call_after_backward(lambda: seen.append(weight.grad.item()))
+        seen.append(_torch.running_backward())
+
+    weight.register_hook(hook)
+    weight.backward(), weight.backward()
+    assert seen[1::2] == [1, 2] and len({*seen[::2], _torch.running_backward()}) == 3
+    assert _torch.running_backward() is None
+
+
 def test_foreach_ops():
     tensors = [torch.ones(2)]
     _torch.foreach.add_(tensors, 2)

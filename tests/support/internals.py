@@ -45,6 +45,7 @@ _PLACES = {
     "Launcher": "adamite.kernels.triton.device_code:Launcher",
     "trial": "adamite.kernels.triton.trial",
     "uploads": "adamite.kernels.triton.uploads",
+    "Rule": "adamite.maths.rule:Rule",
     "rule_of": "adamite.maths.rule:rule_of",
     "coefficients": "adamite.maths.coefficients",
     "TENSOR_OPS": "adamite.maths.elementwise:TENSOR_OPS",

@@ -15,13 +15,16 @@ from torch.nn.parameter import is_lazy
 
 from adamite import _torch
 from adamite.engine import checks, counters, routing, shards
-from adamite.kernels import addresses, memory, offload, unfused
+from adamite.kernels import addresses, devices, memory, offload, unfused
 from adamite.kernels.batch import Batch, Options, ParameterError, ParamTensors, State
 from adamite.kernels.param import Param, formats_for, keys_by_kind, program_for
 from adamite.maths.formats.slots import GRAD, PACKED_MOMENTS, PARAM, STEP, Shape, Slot
 from adamite.maths.plain_call import real_shape
 from adamite.maths.tracing.groups import Group
+from adamite.maths.tracing.program import Program
 
+# A program may go through any number of shapes, so what a rule keeps of them has to be bounded.
+_MOST_EXAMINATIONS = 1024
 # No real dtype needs its elements aligned to more bytes than this.
 _ALIGNMENT = 8
 _CELL_TYPES: dict[torch.dtype, Any] = {torch.float32: ctypes.c_float, torch.float64: ctypes.c_double}
@@ -76,21 +79,20 @@ class Examination:
         self._lengths = [span.length for span in spans.values() if span]
         param.lengths = array("Q", filter(None, self._lengths)).tobytes()
 
-        self._template, self._group_id, self._state_keys = param, batch.group_ids[index], [*state]
+        self._template, self._state_keys, self.program = param, [*state], param.program
         self._size = tensors.param.numel() * (2 if tensors.param.is_complex() else 1)
         self._array_count = 1 + len(array_keys)
-        # A misaligned tensor may have been kept off a kernel that others like it can take.
-        self._can_cover_others = param.block_keys is not None and _are_aligned(guarded)
+        # A misaligned tensor may have been kept off a kernel that others like it can take. So may one that is
+        # first seen in a graph capture, where no kernel can have its trial.
+        is_typical = param.block_keys is not None and _are_aligned(guarded)
+        self._can_cover_others = is_typical and not devices.is_capturing(tensors.param.device)
         are_on_host = not param.counters_stay_on_device and all(x.is_cpu for x in counter_tensors.values())
         has_cells = param.kernel.takes_addresses and are_on_host
         self._cell_types = [_CELL_TYPES[x.dtype] for x in counter_tensors.values()] if has_cells else None
 
     def covers(self, batch: Batch, index: int) -> bool:
-        """Tell whether another parameter, which has the same options, would come out the same."""
+        """Tell whether another parameter would come out the same, given the same options and program."""
         template, state = self._template, batch.states[index]
-        # Within the examined group, a program that no longer fits is noticed when the group is read.
-        if not (batch.group_ids[index] == self._group_id or template.program.fits(batch.group_of(index))):
-            return False
         if not (self._can_cover_others and [*state] == self._state_keys):
             return False
         guarded = batch.grads[index], batch.params[index], *template.pick(state)
@@ -122,6 +124,30 @@ class Examination:
         if param.kernel_key is None:  # Its kernel takes it alone.
             param.kernel_key = object()
         return param
+
+
+def examination_for(batch: Batch, index: int, fitting: set[tuple[Program, int]]) -> Examination:
+    """Return an examination that covers a parameter. The rule keeps them, so a new optimizer finds them too.
+
+    `fitting` has each program that is known to fit a group of this batch, with the group's index.
+    """
+    given, group_id = batch.distributed or batch, batch.group_ids[index]
+    weight, options, group = given.params[index], batch.options[group_id], batch.groups[group_id]
+    known = options.rule.examinations
+    kind = weight.shape, weight.dtype, options, bool(batch.shards and batch.shards[index].spread)
+    examination: Examination | None = known.get(kind)
+    if not (
+        examination is not None
+        and examination.covers(batch, index)
+        and ((examination.program, group_id) in fitting or examination.program.fits(group))
+    ):
+        if len(known) >= _MOST_EXAMINATIONS:
+            known.clear()
+        examination = known[kind] = Examination(
+            batch, index, options.slots(weight, group, given.states[index])
+        )
+    fitting.add((examination.program, group_id))
+    return examination
 
 
 def predict_route(weight: Tensor, state: State, options: Options, group: Group) -> tuple[str, str]:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from adamite.engine import guard, routing, shards
-from adamite.engine.examine import Examination
+from adamite.engine.examine import examination_for
 from adamite.engine.plan import Job, Plan
 from adamite.kernels import cpu, offload
 from adamite.kernels.batch import Batch, Options, State
@@ -20,6 +20,7 @@ from adamite.kernels.param import Param
 from adamite.maths.formats.slots import has_both_forms
 from adamite.maths.rule import Rule
 from adamite.maths.tracing.groups import Group
+from adamite.maths.tracing.program import Program
 
 # Plans are quick to make again. All are dropped once the average Param is in more plans than this, which
 # keeps a planner's size in proportion to the model's.
@@ -61,8 +62,6 @@ class Planner:
 
     def clear(self) -> None:
         self._params: dict[int, Param] = {}
-        # The latest examination for each shape, dtype and options.
-        self._examinations: dict[Hashable, Examination] = {}
         # A plan is found by the keys of its first and last parameters.
         self._plans: dict[tuple[int, int], Plan] = {}
         self._listed_in_plans = 0
@@ -112,17 +111,12 @@ class Planner:
         given, keys = batch.distributed or batch, self._keys(batch)
         planned.new = [*planned.new, *(index for index in planned.stale if not given.states[index])]
         batch.states, given.states = [*batch.states], [*given.states]
+        fitting: set[tuple[Program, int]] = set()
         for index, state in zip(planned.stale, states or map(given.states.__getitem__, planned.stale)):
-            weight, options, group = given.params[index], batch.options_of(index), batch.group_of(index)
             has_new_state, given.states[index] = not given.states[index], state
             if batch.shards:
                 batch.states[index] = shards.local_state(given, index)
-            kind = weight.shape, weight.dtype, options, batch.shards[index].spread if batch.shards else ()
-            examination = self._examinations.get(kind)
-            if examination is None or not examination.covers(batch, index):
-                examination = self._examinations[kind] = Examination(
-                    batch, index, options.slots(weight, group, state)
-                )
+            examination = examination_for(batch, index, fitting)
             param = params[index] = examination.param_for(batch, index, has_new_state)
             self._keep_param(keys[index], param, _last_of(batch.params[index], batch.states[index]))
             batch.grad_addresses[index] = param.grad_length and batch.grads[index].data_ptr()
@@ -162,10 +156,11 @@ class Planner:
             jobs = planned.plan.jobs(batch)
         except cpu.CompileError:  # Routing now knows of the failure, and will choose another kernel.
             self.clear()
+            for param in planned.checked_params:
+                param.options.rule.examinations.clear()
             planned.stale = range(len(planned.checked_params))
             return
         if jobs is None:
-            self._examinations.clear()
             planned.stale = [
                 i
                 for i, param in enumerate(planned.checked_params)
@@ -215,8 +210,6 @@ class Planner:
     def _trim(self) -> None:
         if self._listed_in_plans > _PLANS_FOR_EACH_PARAM * len(self._params):
             self._plans, self._listed_in_plans = {}, 0
-        if len(self._examinations) > len(self._params):
-            self._examinations.clear()
 
 
 class SharedPlanner(Planner):

@@ -47,6 +47,7 @@ class Rule:
         packed_pair: The keys of the two moments that may be packed, or `()` if the class declares none.
         known_slots: The slots that are recognised in a state even while no option asks for them.
         first_state: Calls the class's `first_state`, and finds out which slots it makes.
+        examinations: What the engine has found out about each kind of parameter. See `engine/examine.py`.
         token: The rule's key in `by_token`. A compiled graph holds this, since it can hold only constants.
     """
 
@@ -61,6 +62,7 @@ class Rule:
         self.name: str = self.traits.name or owner.__name__
         self.known_slots = {**SLOTS, **declared_slots}
         self.first_state = FirstState(owner, declared_slots)
+        self.examinations: dict[Hashable, Any] = {}
         self.token = f"rule {next(self._tokens)}"
         Rule.by_token[self.token] = self
 
@@ -102,7 +104,9 @@ class Rule:
         """Give a user's unfused rule another chance, since its obstacle may have gone in the meantime."""
         self._guard_failures = 0
         for programs in self._programs.values():
-            programs[:] = [program for program in programs if not program.calls_user_code]
+            if any(program.calls_user_code for program in programs):
+                programs[:] = [program for program in programs if not program.calls_user_code]
+                self.examinations.clear()
 
     def _trace(
         self, spec: InputSpec, shape: Sequence[int], group: Group, stale: list[Program]

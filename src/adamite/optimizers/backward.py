@@ -1,8 +1,12 @@
-"""Updating each parameter as soon as backward has finished its gradient."""
+"""Updating parameters during backward, as soon as it has finished their gradients.
+
+A step has a fixed cost that is far more than the update of one small tensor. So a hook only queues its
+parameter, and the queue is updated when it is full or when backward ends.
+"""
 
 import threading
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +23,7 @@ from adamite.engine import shards
 from adamite.engine.listing import describe, params_in
 from adamite.engine.overlaps import Spans
 from adamite.kernels import memory
-from adamite.kernels.batch import Batch, Options
+from adamite.kernels.batch import Options
 from adamite.kernels.safeguards import NO_SAFEGUARDS, NO_SCALE_OR_SKIP
 from adamite.maths.tracing.groups import Group
 from adamite.optimizers import arguments, step
@@ -29,10 +33,12 @@ from adamite.optimizers.freed_grad import (
     is_stand_in,
     needs_all_gradients,
     refuse_scaling,
-    replace_gradient,
+    replace_gradients,
     second_gradient,
 )
 
+# A queue is full when its gradients take this much memory. The peak is higher by no more than that.
+_QUEUE_BYTES = 4 << 20
 _AVERAGED_LATER = (
     "step_in_backward cannot be combined with DistributedDataParallel or FullyShardedDataParallel: "
     "each rank would apply its own gradient before it is averaged. It works with fully_shard"
@@ -67,21 +73,35 @@ def step_in_backward(optimizer: torch.optim.Optimizer, model: Module | None = No
     return BackwardHandle(optimizer, model)
 
 
-class _Places(NamedTuple):
-    """The places where an optimizer lists one parameter. There may be more than one."""
+class _Place(NamedTuple):
+    """A place where an optimizer lists a parameter."""
 
-    group_ids: list[int]
-    indices_in_group: list[int]
-    positions: list[int]
+    position: int
+    group_id: int
+    index_in_group: int
 
-    def are_current(self, groups: list[Group], param: Tensor) -> bool:
-        try:
-            for group_id, index in zip(self.group_ids, self.indices_in_group):
-                if groups[group_id]["params"][index] is not param:
-                    return False
-        except IndexError:
-            return False
-        return True
+
+def _are_current(places: list[_Place], groups: list[Group], param: Tensor) -> bool:
+    try:
+        for _, group_id, index in places:
+            if groups[group_id]["params"][index] is not param:
+                return False
+    except IndexError:
+        return False
+    return True
+
+
+class _Queue:
+    """Parameters whose gradients are complete, by `id`. They wait to be updated together."""
+
+    def __init__(self) -> None:
+        self.params: dict[int, Tensor] = {}
+        self.gradient_bytes = 0
+
+    def emptied(self) -> Iterable[Tensor]:
+        """Take all parameters out."""
+        params, self.params, self.gradient_bytes = self.params, {}, 0
+        return params.values()
 
 
 class BackwardHandle:
@@ -98,8 +118,9 @@ class BackwardHandle:
         self._model = model
         self._runtime = runtime
         # These two are keyed by `id`, because hashing a tensor is a call into Python.
-        self._places: dict[int, _Places] = {}
+        self._places: dict[int, list[_Place]] = {}
         self._updated: dict[int, tuple[Tensor, FreedGradient]] = {}
+        self._queues: dict[Hashable, _Queue] = {}
         # For each group, the settings that this backward began with, so that `step()` can notice a change.
         self._settings_used: dict[int, Any] = {}
         self._accumulating_depth = 0
@@ -146,75 +167,109 @@ class BackwardHandle:
         for param, _ in self._updated.values():
             if is_stand_in(param.grad):
                 param.grad = None
-        self._updated = {}
+        self._updated, self._queues = {}, {}
 
     def _on_gradient(self, param: Tensor) -> None:
         if is_dynamo_compiling() or _torch.dynamo_is_watching():
-            self._update_outside_dynamo(param)
+            self._take_outside_dynamo(param)
         else:
-            self._update(param)
+            self._take(param)
 
-    def _update(self, param: Tensor) -> None:
-        optimizer = self._optimizer()
+    def _take(self, param: Tensor) -> None:
+        """Queue a parameter whose gradient is complete, and update the queue if that fills it."""
         with self._lock:
-            if optimizer is None or not (places := self._locate(optimizer, param)):
-                return
-            name_of, grad = partial(describe, optimizer.param_groups, places.positions[0]), param.grad
             if id(param) in self._updated:
                 param.grad = None
-                raise RuntimeError(second_gradient(name_of()))
-            if self._accumulating_depth or grad is None:  # A custom Function may return None.
+                raise RuntimeError(second_gradient(self._updated[id(param)][1].name_of()))
+            if self._accumulating_depth or (grad := param.grad) is None:  # A custom Function may return None.
                 return
-            if is_stand_in(grad):
-                raise RuntimeError(
-                    f"{name_of()}: another optimizer that steps in backward has taken its gradient"
-                )
-            if not self._wrappers_checked:  # The model may have been wrapped since the handle was made.
-                _refuse_conflicts(optimizer, self._model)
-                self._wrappers_checked, self._model = True, None
-                for hook in self._forward_hooks:
-                    hook.remove()
+            if (queue := self._queue_for(grad)) is None:
+                self._update([param])
+                return
+            queue.params[id(param)] = param
+            queue.gradient_bytes += grad.nbytes
+            if queue.gradient_bytes >= _QUEUE_BYTES:
+                self._update(queue.emptied())
 
-            self._step_parameter(optimizer, param, grad, places)
-            self._updated[id(param)] = param, replace_gradient(param, name_of)
+    _take_outside_dynamo = _torch.outside_dynamo(_take)
 
-    _update_outside_dynamo = _torch.outside_dynamo(_update)
+    def _queue_for(self, grad: Tensor) -> _Queue | None:
+        """Return the queue in which a gradient can wait, or None if it has to be applied at once."""
+        backward_id = _torch.running_backward()
+        # FSDP2 finishes a sharded gradient on a stream of its own, and compiled autograd runs no callback.
+        is_plain = type(grad) is Tensor and not grad.is_sparse and (grad.is_cpu or grad.is_cuda)
+        if not is_plain or backward_id is None:
+            return None
+        # A gradient from another stream may not be ready yet. One from a backward that has failed may be
+        # about to be computed again.
+        key = backward_id, None if grad.is_cpu else torch.accelerator.current_stream(grad.device)
+        if key not in self._queues:
+            self._queues[key] = _Queue()
+            _torch.call_after_backward(partial(self._update_rest, key))
+        return self._queues[key]
 
-    def _step_parameter(self, optimizer: Optimizer, param: Tensor, grad: Tensor, places: _Places) -> None:
-        """Collect, plan and run a step on one parameter, once for each place where it is listed."""
-        groups, group_ids = optimizer.param_groups, places.group_ids
-        its_groups = [*map(groups.__getitem__, group_ids)]
-        optimizer._add_derived_keys(its_groups)
-        if len(its_groups) > 1 or not its_groups[0].keys().isdisjoint(optimizer._watched_keys):
-            optimizer._check_edited_groups(its_groups)
-        optimizer._prepare_groups_for_update(its_groups)
-        options = {group_id: optimizer._options_for_group(groups[group_id]) for group_id in group_ids}
-        count, state = len(group_ids), optimizer.state.get(param, {})
-        batch = Batch(
-            [param] * count, [grad] * count, [state] * count, places.positions, group_ids, options, groups
+    @_torch.outside_dynamo
+    def _update_rest(self, key: Hashable) -> None:
+        with self._lock:
+            self._update(self._queues.pop(key, _Queue()).emptied())
+
+    def _update(self, params: Iterable[Tensor]) -> None:
+        """Update these parameters together, and put stand-ins in place of their gradients."""
+        if (optimizer := self._optimizer()) is None:
+            return
+        groups, ready, names, places = optimizer.param_groups, [], [], []
+        for param in params:
+            # Another hook, or a backward inside this one, may have taken the gradient while it was waiting.
+            if (grad := param.grad) is None or id(param) in self._updated:
+                continue
+            if its_places := self._locate(groups, param):
+                ready.append(param)
+                names.append(partial(describe, groups, its_places[0].position))
+                places += its_places
+                if is_stand_in(grad):
+                    raise RuntimeError(
+                        f"{names[-1]()}: another optimizer that steps in backward has taken its gradient"
+                    )
+        if not ready:
+            return
+        if not self._wrappers_checked:  # The model may have been wrapped since the handle was made.
+            _refuse_conflicts(optimizer, self._model)
+            self._wrappers_checked, self._model = True, None
+            for hook in self._forward_hooks:
+                hook.remove()
+        self._step(optimizer, sorted(places))
+        self._updated.update(zip(map(id, ready), zip(ready, replace_gradients(ready, names))))
+
+    def _step(self, optimizer: Optimizer, places: list[_Place]) -> None:
+        """Collect, plan and run a step on the parameters in these places."""
+        groups, positions, group_ids = optimizer.param_groups, *[[x[i] for x in places] for i in (0, 1)]
+        its_groups = {group_id: groups[group_id] for group_id in group_ids}
+        optimizer._add_derived_keys(its_groups.values())
+        optimizer._prepare_groups_for_update([*its_groups.values()])
+        options = dict(zip(its_groups, step.options_of_each(optimizer, [*its_groups.values()])))
+        params = [groups[group_id]["params"][index] for _, group_id, index in places]
+        planned = step.plan(
+            optimizer, step.batch_of(optimizer, params, positions, group_ids, options, groups)
         )
-        planned = step.plan(optimizer, batch)
         step.run(optimizer, planned, NO_SAFEGUARDS, NO_SCALE_OR_SKIP)
         for group_id, checked in zip(group_ids, planned.checked_params):
             if group_id not in self._settings_used:
                 keys = {*optimizer._group_keys, *checked.program.setting_kinds} - {"params"}
                 self._settings_used[group_id] = keys, _snapshot(options[group_id], groups[group_id], keys)
 
-    def _locate(self, optimizer: Optimizer, param: Tensor) -> _Places | None:
-        """Find where the optimizer lists a parameter.
+    def _locate(self, groups: list[Group], param: Tensor) -> list[_Place]:
+        """Find where the optimizer lists a parameter. It may do so more than once, or no longer.
 
-        Users may edit the groups, so the remembered place is checked first.
+        Users may edit the groups, so the remembered places are checked first.
         """
-        groups, places = optimizer.param_groups, self._places.get(id(param))
-        if places is None or not places.are_current(groups, param):
-            self._places = {}
-            listed = ((n, i, p) for n, group in enumerate(groups) for i, p in enumerate(group["params"]))
-            for position, (group_id, index, member) in enumerate(listed):
-                places = self._places.setdefault(id(member), _Places([], [], []))
-                places.group_ids.append(group_id)
-                places.indices_in_group.append(index)
-                places.positions.append(position)
-        return self._places.get(id(param))
+        places = self._places.get(id(param))
+        if places and _are_current(places, groups, param):
+            return places
+        self._places = {}
+        listed = ((n, i, p) for n, group in enumerate(groups) for i, p in enumerate(group["params"]))
+        for position, (group_id, index, member) in enumerate(listed):
+            self._places.setdefault(id(member), []).append(_Place(position, group_id, index))
+        return self._places.get(id(param), [])
 
     def _finish_backward(self) -> Collection[int]:
         """End this backward's updates, and return the `id` of each parameter that had one.

@@ -4,12 +4,15 @@ Code that clips or logs gradients passes over a `None`, and would then silently 
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from adamite import _torch
 from adamite.engine import shards
 from adamite.kernels import sparse
 
@@ -82,23 +85,36 @@ def _without_memory(shape: torch.Size, dtype: torch.dtype, device: torch.device)
         return torch.empty((), dtype=dtype, device=device).expand(shape)
 
 
-def replace_gradient(param: Any, name_of: Callable[[], str]) -> FreedGradient:
-    grad = part = param.grad.detach() if param.grad.requires_grad else param.grad
-    if is_sharded := shards.is_distributed(grad):
-        grad = grad.redistribute(placements=param.placements)  # The norm of a partial sum would say nothing.
-        part = grad.to_local()
-    values = sparse.coalesce_wide(part).values() if part.is_sparse else part
-    norm = torch.linalg.vector_norm(values, dtype=torch.float32 if values.dtype == torch.float16 else None)
-    freed = stand_in = FreedGradient.create(part.shape, part.dtype, norm, name_of, [])
-    if is_sharded:
-        layout = {"shape": grad.shape, "stride": grad.stride()}
-        stand_in = type(grad).from_local(freed, grad.device_mesh, grad.placements, **layout)
-    param.grad = stand_in
-    return freed
+def replace_gradients(params: Sequence[Any], names: Sequence[Callable[[], str]]) -> list[FreedGradient]:
+    """Give each parameter a stand-in for its gradient. Return those, or this rank's part of each."""
+    grads = [*map(_finished_gradient, params)]
+    parts = [*map(shards.local, grads)]
+    norms: list[Tensor] = []
+    for dtype, run in groupby(parts, attrgetter("dtype")):
+        values = [sparse.coalesce_wide(part).values() if part.is_sparse else part for part in run]
+        norms += _torch.foreach.norm(values, 2, dtype=torch.float32 if dtype == torch.float16 else None)
+    all_freed = []
+    for param, grad, part, norm, name_of in zip(params, grads, parts, norms, names):
+        freed = stand_in = FreedGradient.create(part.shape, part.dtype, norm, name_of, [])
+        if part is not grad:
+            layout = {"shape": grad.shape, "stride": grad.stride()}
+            stand_in = type(grad).from_local(freed, grad.device_mesh, grad.placements, **layout)
+        param.grad = stand_in
+        all_freed.append(freed)
+    return all_freed
+
+
+def _finished_gradient(param: Any) -> Any:
+    grad = param.grad
+    grad = grad.detach() if grad.requires_grad else grad
+    # The norm of a partial sum would say nothing.
+    return grad.redistribute(placements=param.placements) if shards.is_distributed(grad) else grad
 
 
 def is_stand_in(grad: Tensor | None) -> bool:
-    return isinstance(shards.local(grad), FreedGradient)
+    return type(grad) is FreedGradient or (
+        type(grad) is not Tensor and type(shards.local(grad)) is FreedGradient
+    )
 
 
 def refuse_scaling(gradients: Iterable[FreedGradient]) -> None:

@@ -1,6 +1,6 @@
 """An optimizer's step: collect, plan, norm, run. `compiled_step.py` has the one that Dynamo traces."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import compress, repeat
 from operator import is_, itemgetter
@@ -73,7 +73,7 @@ def batch_of(
     params: list[Tensor],
     positions: Sequence[int],
     group_ids: list[int],
-    options: Sequence[Options],
+    options: Sequence[Options] | Mapping[int, Options],
     groups: Sequence[Group],
 ) -> Batch:
     """Make a batch of those `params` that have a gradient. One without state gets an empty dict for now."""

@@ -16,7 +16,7 @@ import numpy as np
 Source: TypeAlias = partial[Any]
 
 # Each read may give a new object of these types, so they are compared by value.
-_COMPARED_BY_VALUE = float, int, str, np.generic, MethodType, BuiltinFunctionType
+_COMPARED_BY_VALUE = float, int, str, np.generic, BuiltinFunctionType
 _NUMBER_TYPES = {float, int, np.float64, np.float32, np.int64}
 
 
@@ -87,6 +87,8 @@ def is_same(current: Any, recorded: Any) -> bool:
 
     Most objects must be identical. Being equal is not enough, because one of them may be changed later.
     """
+    if type(current) is MethodType:  # Every rule has one, which a step reads each time.
+        return type(recorded) is MethodType and current == recorded
     if current is recorded or type(current) is not type(recorded):
         return current is recorded
     if type(current) in (tuple, list):

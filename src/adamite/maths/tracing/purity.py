@@ -78,12 +78,16 @@ def is_pure_function(value: Any) -> bool:
     return id(value) in _PURE_IDS or isinstance(value, np.ufunc) or intercepts(value)
 
 
+# Adamite's other modules have impure functions too, so there a rule's parts are known by their names' ends.
+_PARTS_OF_RULES = "first_state", "update_rule", "_step_size", "nadam_momentum"
+
+
 def is_built_in(function: Any) -> bool:
     """Tell whether a function is part of a rule that Adamite ships, and so needs no sandbox."""
     function = function.__func__ if type(function) is MethodType else function
     module = function.__globals__.get("__name__") or "" if type(function) is FunctionType else ""
     return module.startswith(("adamite.maths.", "adamite.compat.")) or (
-        module.startswith("adamite.") and function.__name__ in ("first_state", "update_rule")
+        module.startswith("adamite.") and function.__name__.endswith(_PARTS_OF_RULES)
     )
 
 
