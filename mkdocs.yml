@@ -20,10 +20,11 @@ nav:
       - torch.compile, AMP and distributed: integrations.md
       - Checkpoints: checkpoints.md
       - GPU: gpu.md
-      - Caffe2, timm, bitsandbytes and old torch: migration.md
+      - Migration: migration.md
   - Reference:
       - Options, paths and errors: usage.md
       - Differences from torch: differences.md
+      - Platforms: platforms.md
       - Benchmarks: benchmarks.md
       - API reference: api.md
       - Architecture: architecture.md

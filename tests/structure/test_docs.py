@@ -1,6 +1,8 @@
 """The manual's examples, run as they are written."""
 
 import ast
+import contextlib
+import copy
 import doctest
 import importlib
 import re
@@ -9,6 +11,9 @@ import pytest
 import torch
 from helpers import ROOT, draw, run_python, train
 from sources import TREES
+
+import adamite
+from adamite.optimizers.arguments import OPTIONS, AllOptions
 
 EXAMPLES = ROOT / "docs" / "examples"
 
@@ -84,3 +89,21 @@ def test_it_trains_a_bfloat16_model_to_float32s_loss_where_torch_falls_behind():
 def test_the_embedding_example_learns():
     losses = list(map(float, re.findall(r"loss (\S+)", run_python(EXAMPLES / "embedding.py"))))
     assert losses[-1] < losses[0] / 2
+
+
+def test_the_page_on_own_rules_names_the_options_that_a_rule_lacks():
+    page = ROOT / "docs" / "own-optimizer.md"
+    cell = re.search(r"^\|(.*)\| lacks them", page.read_text(encoding="utf-8"), re.MULTILINE)[1]
+    lacking, lion = set(re.findall("`(.*?)`", cell)), run_page(page)["Lion"]
+    for name in {"amsgrad", *AllOptions.__annotations__}:
+        with pytest.raises(TypeError, match=name) if name in lacking else contextlib.nullcontext():
+            lion([torch.ones(2, requires_grad=True)], **{name: OPTIONS[name].default})
+
+
+def test_as_the_page_on_precision_says_state_from_outside_a_step_is_rounded_to_nearest():
+    weight = torch.ones(1000, dtype=torch.bfloat16, requires_grad=True)
+    optimizer = train(adamite.Adam([weight]), 1)
+    saved = copy.deepcopy(optimizer.state_dict())
+    saved["state"][0]["exp_avg"] = torch.full((1000,), 1.003)
+    optimizer.load_state_dict(saved)
+    assert (optimizer.state[weight]["exp_avg"] == 1).all()

@@ -108,24 +108,18 @@ PRECISIONS = table("precision.md", "Model", "Option")
 
 @each_row(PRECISIONS)
 def test_each_choice_of_precision_trains_in_the_bytes_it_states(row, algorithm):
-    model, option, size, advice = row
+    model, option, size, _, advice = row
     options = keywords_in(option)
     assert options or option == "none"
     assert fit(algorithm, getattr(torch, model), options, scales="GradScaler" in advice) == int(size)
 
 
-def test_packing_takes_off_those_choices_what_the_line_below_them_says():
-    line = re.search(r"^Packed moments take (.*)", text_of("precision.md"), re.MULTILINE)[1]
-    ordinals = "first", "second", "third", "fourth", "fifth", "sixth"
-    savings = [
-        (PRECISIONS[ordinals.index(word)], int(saved))
-        for saved, words in re.findall(r"(\d+)(\D+)", line)
-        for word in re.findall("|".join(ordinals), words)
-    ]
-    assert savings
-    for (model, option, size, _), saved in savings:
+def test_with_packed_moments_each_choice_trains_in_the_bytes_it_states():
+    rows = [row for row in PRECISIONS if row[3]]
+    assert rows
+    for model, option, _, size, advice in rows:
         options = keywords_in(option) | {"state_dtype": "packed"}
-        assert fit("AdamW", getattr(torch, model), options) == int(size) - saved
+        assert fit("AdamW", getattr(torch, model), options, scales="GradScaler" in advice) == int(size)
 
 
 MEMORY = table("memory.md", "Model", "Options")
