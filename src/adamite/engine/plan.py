@@ -5,7 +5,6 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from operator import attrgetter
-from typing import Any
 
 from torch import Tensor
 
@@ -73,8 +72,12 @@ class Plan:
         jobs = []
         for kernel, indices, sparse_with_ema in self._kernels if only is None else self._kernels[only]:
             part, program = batch.select(indices), kernel.program
-            numbers: list[Any] = [*map(program.read_numbers, map(batch.groups.__getitem__, kernel.group_ids))]
-            if None in numbers or not program.captured_are_unchanged():
+            numbers = []
+            for group_id in kernel.group_ids:
+                if (of_group := program.read_numbers(batch.groups[group_id])) is None:
+                    return None
+                numbers.append(of_group)
+            if not program.captured_are_unchanged():
                 return None
             scalars = kernel.scalars(part, numbers)
             kernel.check(part, scalars)

@@ -224,11 +224,14 @@ class SharedPlanner(Planner):
         self._watchers: dict[int, object] = {}
 
     def _keys(self, batch: Batch) -> Sequence[int]:
+        keys = []
         try:
-            lasts = map(_last_of, batch.params, batch.states)
-            return [x.data_ptr() if type(x) in PLAIN_TYPES else 0 for x in lasts]
+            for state in batch.states:
+                last = next(reversed(state.values())) if state else batch.params[len(keys)]
+                keys.append(last.data_ptr() if type(last) in PLAIN_TYPES else 0)
         except RuntimeError:  # The tensor is sparse, or is wrapped by torch.func.
             return [0] * len(batch.states)
+        return keys
 
     def _keep_param(self, key: int, param: Param, last_tensor: Any) -> None:
         super()._keep_param(key, param, last_tensor)

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -30,7 +29,6 @@ from adamite.maths.tracing.program import FIRST_COUNTER, Program
 
 # From this many rows on, NumPy is quicker than a loop.
 _MANY_ROWS = 12
-_first_of = itemgetter(0)
 
 
 class _TensorCell:
@@ -68,7 +66,13 @@ class HostScalars(Scalars):
         if cells is None:
             cells = [[_TensorCell(state[key]) for state in batch.states] for key in program.counters]
         self.program, self._cells, self.rows = program, cells, places
-        counts = [[cell.value for cell in column] for column in cells]
+        # Each counter's values, and those counters on which all parameters agree.
+        counts: list[list[float]] = []
+        shared: GroupNumbers = ()
+        for column in cells:
+            counts.append(count := [cell.value for cell in column])
+            if count.count(count[0]) == len(count):
+                shared += (count[0],)
 
         if sizes:
             # The program needs each tensor's size or sums, so each has its own row. The sums start as 1.
@@ -78,10 +82,10 @@ class HostScalars(Scalars):
             ]
             self._sums = np.ones((len(sizes), program.body.sum_count))
             inputs = self._inputs_with_sums()
-        elif len(places) == 1 or all([column.count(column[0]) == len(column) for column in counts]):  # noqa: C419
+        elif len(shared) == len(counts):
             # The usual case: all counters agree, so each group has one row. The 0.0 is the unused size.
-            shared = (*map(_first_of, counts), 0.0)
-            # With `functional` or `step_in_backward`, one parameter after another asks for the same row.
+            shared += (0.0,)
+            # With `functional` or `step_in_backward`, one call after another asks for the same row.
             last_inputs, values, known = program.last_scalars
             if last_inputs != (numbers, shared):
                 values = _compute_rows(program, numbers, shared)

@@ -89,18 +89,13 @@ def adamw(
     maximize: bool,
 ) -> None:
     """One step of [`AdamW`][adamite.AdamW]: `adam` with `decoupled_weight_decay=True`."""
-    adam(
-        *(params, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, state_steps),
-        *(foreach, capturable, differentiable, fused, grad_scale, found_inf),
-        decoupled_weight_decay=True,
-        amsgrad=amsgrad,
-        beta1=beta1,
-        beta2=beta2,
-        lr=lr,
-        weight_decay=weight_decay,
-        eps=eps,
-        maximize=maximize,
-    )
+    # Calling `adam` with all these keywords would add a tenth to the update of one small tensor.
+    state = {"step": state_steps, "exp_avg": exp_avgs, "exp_avg_sq": exp_avg_sqs}
+    if amsgrad:
+        state["max_exp_avg_sq"] = max_exp_avg_sqs
+    group = as_group(lr, beta1, beta2, eps, maximize, weight_decay, True, amsgrad)
+    options = options_for(_RULE, foreach, capturable, differentiable, fused)
+    step_lists(params, grads, state, [group], options, grad_scale, found_inf)
 
 
 class Adam(AdamFamily, torch.optim.Adam):

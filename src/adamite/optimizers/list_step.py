@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from adamite import _torch
 from adamite.engine import run, shards
 from adamite.engine.checks import check_options
-from adamite.kernels.batch import Batch, Options
+from adamite.kernels.batch import Batch, Options, State
 from adamite.kernels.safeguards import NO_SAFEGUARDS, Safeguards
 from adamite.maths.adam import MU_PRODUCT, hyperparameters
 from adamite.maths.formats.dtypes import SIXTEEN_BIT
@@ -46,15 +46,21 @@ def step_lists(
     hold None. `groups` has one group for all parameters, or one for each.
     """
     count = len(params)
-    if not count or is_dynamo_compiling() or {*map(len, state.values()), len(grads)} != {count}:
+    if not count or is_dynamo_compiling() or len(grads) != count:
         _check_lists(params, grads, state, optional_keys)
     if not count:
         if options.rule.traits.adam_moments:  # Bad settings are refused even without parameters.
             hyperparameters(options.rule.owner, groups[0])
         return
-    states = [dict(zip(state, tensors)) for tensors in zip(*state.values())] or [{}] * count
-    if optional_keys:
-        states = [{key: x for key, x in entries.items() if x is not None} for entries in states]
+    states: list[State] = [{} for _ in params]
+    for key, tensors in state.items():
+        if len(tensors) != count:
+            _check_lists(params, grads, state, optional_keys)
+        index = 0
+        for tensor in tensors:  # `zip` would take longer to set up than this loop takes for one tensor.
+            if tensor is not None or key not in optional_keys:
+                states[index][key] = tensor
+            index += 1  # noqa: SIM113
     group_ids = [0] * count if len(groups) == 1 else [*range(count)]
     batch = Batch([*params], [*grads], states, range(count), group_ids, [options] * len(groups), groups)
     is_scaled = grad_scale is not None or found_inf is not None
