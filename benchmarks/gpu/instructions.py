@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 
 import adamite
 from adamite.kernels.triton import abi, device_code, trial
+from benchmarks.common.timing import table
 
 ARCHITECTURES = 90, 100
 FORMATS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
@@ -70,7 +71,7 @@ def common_path(listing: list[str], stored_bytes: int) -> list[str]:
         if name == "BRA":
             ways.append((labels[operands.rpartition("`(")[2].removesuffix(")")], stored, path))
         if name == "STG":
-            if match["guard"] or modifiers[-1] not in ("128", "256"):
+            if modifiers[-1] not in ("128", "256"):
                 continue
             stored += int(modifiers[-1]) // 8
         # A branch may also have its condition as its first operand.
@@ -130,14 +131,13 @@ def cost(architecture: int, dtype: torch.dtype, options: dict[str, Any]) -> Cost
 
 
 def main() -> None:
-    print(f"Triton {triton.__version__}\n")
-    titles = "Instructions an element", "Registers", "Bytes spilled"
-    columns = [f"{title}, sm_{architecture}" for title in titles for architecture in ARCHITECTURES]
-    print(f"| AdamW | {' | '.join(columns)} |\n|{'---|' * (1 + len(columns))}")
+    rows = []
     for name, (dtype, options) in FORMATS.items():
         instructions, registers, spilled = zip(*(cost(x, dtype, options) for x in ARCHITECTURES))
-        cells = [*(f"{count:.1f}" for count in instructions), *map(str, registers + spilled)]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        rows.append([name, *(f"{count:.1f}" for count in instructions), *registers, *spilled])
+    titles = "Instructions an element", "Registers", "Bytes spilled"
+    print(f"Triton {triton.__version__}\n")
+    print(table(["AdamW", *(f"{title}, sm_{x}" for title in titles for x in ARCHITECTURES)], rows))
 
 
 if __name__ == "__main__":

@@ -23,16 +23,30 @@ def test_each_launch_is_of_a_kernel_that_was_compiled_once(built, target):
     assert built[target]["warnings"] == []
 
 
-def test_every_kind_of_update_has_128_bit_accesses_and_exact_arithmetic(built):
+def test_every_kind_of_update_has_128_bit_accesses(built):
     assert len(built["updates"]) == len(without_a_device.KINDS)
-    for formats, wide, needed, approximate, _ in built["updates"]:
+    for formats, wide, needed, *_ in built["updates"]:
         assert wide == needed, formats
-        assert not approximate, formats
+
+
+def test_only_weights_that_are_rounded_stochastically_get_approximate_instructions(built):
+    for (dtype, options), (formats, *_, approximate, _) in zip(without_a_device.KINDS, built["updates"]):
+        is_rounded = dtype.itemsize == 2 and options.get(
+            "stochastic_rounding", "master_weights" not in options
+        )
+        assert approximate == ["rcp.approx.ftz.f32", "sqrt.approx.ftz.f32"] * is_rounded, formats
 
 
 def test_updates_in_float32_leave_registers_for_five_programs_on_each_multiprocessor(built):
     for formats, *_, registers in built["updates"]:
         assert "float64" in formats or 5 * 128 * registers <= 65536, (formats, registers)
+
+
+@pytest.mark.parametrize(("name", "most"), [("bfloat16", 50), ("packed, bfloat16 weights", 80)])
+def test_bfloat16_weights_take_few_instructions_and_spill_nothing(built, name, most):
+    instructions, _, spilled = built["costs"][name]
+    assert most / 2 < instructions <= most
+    assert spilled == 0
 
 
 def test_the_probe_for_pinned_memory_stores_one_word(built):

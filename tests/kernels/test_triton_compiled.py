@@ -37,11 +37,31 @@ def test_the_driver_gets_each_launch_as_it_was_asked_for(ran):
 
 
 @pytest.mark.parametrize(
+    ("instruction", "exact", "subnormal"), [("sqrt", torch.sqrt, 0.0), ("rcp", torch.reciprocal, torch.inf)]
+)
+def test_the_mock_has_the_worst_error_that_ptx_documents(tmp_path, instruction, exact, subnormal):
+    text = f""".entry k(.param .u64 k_param_0) {{
+        ld.param.b64 %rd1, [k_param_0]; mad.wide.u32 %rd1, %tid.x, 4, %rd1; ld.global.b32 %r1, [%rd1];
+        {instruction}.approx.ftz.f32 %r2, %r1; st.global.b32 [%rd1], %r2; ret; }}"""
+    special = torch.tensor([0.0, torch.inf, torch.nan])
+    x = torch.cat([torch.logspace(-37, 37, 1000), special, torch.tensor([1e-39, 3e38])])
+    y = x.clone()
+    driver.Device(tmp_path).run(text, 1, len(y), [y.data_ptr()])
+
+    true, further = exact(x[:1000].double()), y[:1000].nextafter(torch.tensor(subnormal))
+    # The root may be off by 2⁻²³ of its value, and the reciprocal by a unit in its last place.
+    allowed = 2.0**-23 * (true if instruction == "sqrt" else true.log2().floor().exp2())
+    assert ((y[:1000] - true).abs() <= allowed).all() and ((further - true).abs() > allowed).all()
+    torch.testing.assert_close(y[1000:1003], exact(special), rtol=0, atol=0, equal_nan=True)
+    assert y[-2] == subnormal and (y[-1] == 0) == (instruction == "rcp")
+
+
+@pytest.mark.parametrize(
     ("body", "error", "cause"),
     [
         ("add.s64 %rd1, %rd1, 4; ld.global.v2.b32 {%r1, %r2}, [%rd1];", RuntimeError, "misaligned"),
         ("setp.eq.u32 %p1, %tid.x, 3; @%p1 ret; bar.sync 0;", RuntimeError, "not every thread"),
-        ("sqrt.approx.f32 %r1, %r2;", NotImplementedError, "sqrt.approx"),
+        ("div.approx.f32 %r1, %r2, %r3;", NotImplementedError, "div.approx"),
     ],
 )
 def test_the_mock_refuses_what_it_should(tmp_path, body, error, cause):

@@ -3,12 +3,13 @@
 import json
 import re
 import subprocess
+import sys
 import tempfile
 import warnings
 from unittest.mock import Mock, patch
 
 import torch
-from helpers import give_gradients, parameters
+from helpers import ROOT, give_gradients, parameters
 from internals import trial
 
 import adamite
@@ -110,7 +111,8 @@ def update_of(dtype, options):
     per_thread = triton_abi.BLOCK // (32 * variant._compiled.metadata.num_warps)
     wide = [len(re.findall(rf"{kind}\.global\.(v4\.[bf]32|v2\.[bf]64)", ptx)) for kind in ("ld", "st")]
     needed = [size * per_thread // 16 for size in (written + formats.grad.itemsize, written)]
-    return str(formats), wide, needed, re.findall(r"(?:sqrt|div)\.(?:approx|full)", ptx), registers(cubin)
+    approximate = sorted({*re.findall(r"\w+\.(?:approx|full)[.\w]*\.f32", ptx)})
+    return str(formats), wide, needed, approximate, registers(cubin)
 
 
 def wide_stores_with_64_threads_in_a_warp():
@@ -123,6 +125,13 @@ def wide_stores_with_64_threads_in_a_warp():
     return device_code.update_launcher(*asked.call_args.args)._compiled.asm["amdgcn"].count("_store_dwordx4")
 
 
+def costs():
+    sys.path.append(str(ROOT))
+    from benchmarks.gpu.instructions import FORMATS, cost
+
+    return {name: cost(90, *FORMATS[name]) for name in ("bfloat16", "packed, bfloat16 weights")}
+
+
 def address_probe():
     from internals import device_code
 
@@ -133,4 +142,5 @@ if __name__ == "__main__":
     trial.absence = trial.failure = lambda *_: None  # Nothing is run, so no trial could pass.
     found = {name: three_steps(*arguments) for name, arguments in TARGETS.items()}
     found |= {"updates": [update_of(*kind) for kind in KINDS], "probe": address_probe()}
-    print(json.dumps(found | {"wavefront": wide_stores_with_64_threads_in_a_warp()}))
+    found |= {"wavefront": wide_stores_with_64_threads_in_a_warp(), "costs": costs()}
+    print(json.dumps(found))

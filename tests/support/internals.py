@@ -43,6 +43,7 @@ _PLACES = {
     "triton_abi": "adamite.kernels.triton.abi",
     "device_code": "adamite.kernels.triton.device_code",
     "Launcher": "adamite.kernels.triton.device_code:Launcher",
+    "quotients": "adamite.kernels.triton.quotients",
     "trial": "adamite.kernels.triton.trial",
     "uploads": "adamite.kernels.triton.uploads",
     "rule_of": "adamite.maths.rule:rule_of",

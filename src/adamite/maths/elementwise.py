@@ -20,7 +20,7 @@ Value: TypeAlias = Any
 # Pairs of a float32 value and its upper limit.
 Limits: TypeAlias = Sequence[tuple[Value, float]]
 
-_BFLOAT16_QUIET_NAN = 0x7FC0
+BFLOAT16_QUIET_NAN = 0x7FC0
 
 
 class Elementwise:
@@ -79,7 +79,8 @@ class Elementwise:
     def shortcut(self, limits: Limits, quick: Callable[[], Value], general: Callable[[], Value]) -> Value:
         """Return `general()`, which `quick()` must equal wherever each value is between zero and its limit.
 
-        Only the CPU kernel takes the quick way. It does so for a vector whose elements all allow it.
+        The CPU kernel takes the quick way for a vector whose elements all allow it. The Triton kernel's
+        `quick_update` does so for a block.
         """
         return general()
 
@@ -97,7 +98,7 @@ class Elementwise:
 
     def upper_half(self, bits: Value, x: Value) -> Value:
         """Return the upper half of the int32 `bits` as a bfloat16, or NaN where `x` is NaN."""
-        upper = self.where(x == x, bits >> 16, _BFLOAT16_QUIET_NAN)
+        upper = self.where(x == x, bits >> 16, BFLOAT16_QUIET_NAN)
         return self.bitcast(self.cast(upper, torch.int16), torch.bfloat16)
 
 

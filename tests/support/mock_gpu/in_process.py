@@ -13,6 +13,12 @@ from mock_gpu import driver
 PROGRAMS = "adamite.kernels.triton.device_code"
 
 
+def copy_of(module):
+    copy = importlib.util.module_from_spec(module.__spec__)
+    module.__spec__.loader.exec_module(copy)
+    return copy
+
+
 class Compiled:
     """A second copy of `device_code`, which keeps its compiled variants from test to test."""
 
@@ -21,12 +27,12 @@ class Compiled:
         import triton.language as tl
         from triton.runtime.interpreter import InterpretedFunction
 
-        spec = importlib.import_module(PROGRAMS).__spec__
+        interpreted = importlib.import_module(PROGRAMS)
         with mock.patch.dict(os.environ):
             driver.install(folder)
             self._variables = {key: value for key, value in os.environ.items() if key.startswith("TRITON_")}
-            self.device_code = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(self.device_code)
+            with mock.patch.object(kernel, "instructions", copy_of(kernel.instructions)):
+                self.device_code = copy_of(interpreted)
             # Functions such as `tl.sum` are written in Triton, and were imported for the interpreter.
             self._language = [
                 (module, name, triton.jit(function.fn))

@@ -36,6 +36,24 @@ static inline u32 permuted(u32 low, u32 high, u32 selector) {
     return result;
 }
 
+/* The approximate instructions have the worst errors that PTX documents. A root comes out too small and a
+   reciprocal too large, so that in a quotient by a root the two errors add up. */
+static inline f32 flushed(f32 x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
+
+/* The relative error is at most 2^-23. */
+static inline f32 approximate_sqrt(f32 x) {
+    f64 lowest = sqrt(x) * (1 - 0x1p-23);
+    return (f32)lowest < lowest ? nextafterf(lowest, INFINITY) : lowest;
+}
+
+/* The error is at most one unit in the last place. */
+static inline f32 approximate_rcp(f32 x) {
+    f64 exact = 1 / fabs(x);
+    if (!isnormal(exact)) return 1 / x;
+    f64 highest = exact + fmax(ldexp(1, ilogb(exact) - 23), 0x1p-149);
+    return copysignf(exact < 0x1p128 && (f32)highest > highest ? nextafterf(highest, 0) : highest, x);
+}
+
 static enum outcome advance(struct thread *self, const u64 *arguments, u32 tid, u32 ctaid, u32 nctaid);
 
 enum outcome run_block(const u64 *arguments, u32 count, u32 ctaid, u32 nctaid) {

@@ -128,6 +128,10 @@ class Translator:
             values = [f"({kind}){values[0]}", values[1], *(self.read(kind, x) for x in sources[2:])]
         elif (name, *modifiers) == ("rcp", "approx", "ftz", "f64"):  # Only the upper half is computed.
             return self.write("u64", target, f"BITS(1 / {values[0]}) >> 32 << 32")
+        elif "approx" in options:
+            assert name in ("sqrt", "rcp") and kind == "f32" and options in (["approx"], ["approx", "ftz"])
+            flush = "flushed" if "ftz" in options else ""
+            return self.write(kind, target, f"{flush}(approximate_{name}({flush}({values[0]})))")
         else:
             assert set(options) <= ({"rn", "lo", "ftz"} if name == "abs" else {"rn", "lo"})
         special = f"{name}.{'float' if kind[0] == 'f' else kind}"
@@ -212,6 +216,14 @@ class Translator:
             f"{self.bits(target)} = shuffled[tid ^ {self.bits(lanes)}]",
         )
         return "; ".join([offer, self.on_bar(), take, self.on_bar()])
+
+    def on_redux(self, modifiers, target, source, members):
+        """All threads of the warp are taken to be members."""
+        _, operation, kind = modifiers
+        combined = FORMULAS[operation].format(f"({kind})scratch", f"({kind})shuffled[tid ^ lane]")
+        offer = f"shuffled[tid] = {self.bits(source)}"
+        take = f"scratch = shuffled[tid]; for (int lane = 1; lane < 32; lane++) scratch = {combined}"
+        return "; ".join([offer, self.on_bar(), take, self.write(kind, target, "scratch"), self.on_bar()])
 
     def on_bar(self, *_):
         return f"WAIT_AT(barrier{next(self._barriers)})"

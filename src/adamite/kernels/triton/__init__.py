@@ -8,10 +8,13 @@
 | `device_code` | the Triton functions that are launched, and their launchers |
 | `source` | the parts of those functions that are generated from a program |
 | `expressions` | the elementwise functions as Triton source |
+| `quotients` | the choice of the quotients that may be approximate |
+| `instructions` | the Triton functions that choose their own instructions on NVIDIA's GPUs |
 | `trial` | the test that the compiled code must pass before it touches a user's weights |
 
-Only `device_code` imports Triton, and it is itself imported when a step first needs it. Triton calls each
-member of a launch's grid a program instance. We say "instance" for that, and "program" for a traced rule.
+Only `device_code` and `instructions` import Triton, and they are imported when a step first needs them.
+Triton calls each member of a launch's grid a program instance. We say "instance" for that, and "program" for
+a traced rule.
 """
 
 from adamite.kernels.batch import Options

@@ -24,7 +24,7 @@ import triton
 import triton.language as tl
 
 from adamite.kernels import addresses
-from adamite.kernels.triton import abi, source
+from adamite.kernels.triton import abi, instructions, source
 from adamite.kernels.triton.expressions import TYPES
 from adamite.maths.formats.slots import WEIGHT_EMA
 from adamite.maths.formats.storage import Formats
@@ -326,21 +326,31 @@ def update(
     first_block,
     param_count,
     scalars_start,
+    QUICK_UPDATE: tl.constexpr,
     UPDATE_BLOCK: tl.constexpr,
     SLICE: tl.constexpr,
     WIDTH: tl.constexpr,
     ARRAYS: tl.constexpr,
 ):
-    """Update one block, unless the step is skipped. All blocks of a launch have the same formats."""
+    """Update one block, unless the step is skipped. All blocks of a launch have the same formats.
+
+    A regular block goes to `QUICK_UPDATE` first, if there is one, which may decline it. Such a block is
+    then updated as a ragged one is, because a second copy for whole blocks would take more registers.
+    """
     block = first_block + tl.program_id(0)
     address_row, grad, scalars, start, size, is_regular = locate(
         records, block_owners, step_data, scalar_rows, block, param_count, scalars_start, WIDTH, ARRAYS
     )
     scale = as_float(tl.load(step_data + SCALE))
     if tl.load(step_data + SKIP) == 0:
+        is_done = is_regular
         if is_regular:
-            UPDATE_BLOCK(address_row, grad, scalars, scale, start + tl.arange(0, BLOCK), None, ALIGNED=True)
-        else:
+            whole = start + tl.arange(0, BLOCK)
+            if QUICK_UPDATE is None or not instructions.has_ptx():
+                UPDATE_BLOCK(address_row, grad, scalars, scale, whole, None, ALIGNED=True)
+            else:
+                is_done = QUICK_UPDATE(address_row, grad, scalars, scale, whole, None, ALIGNED=True)
+        if not is_done:
             end = tl.minimum(start + BLOCK, size)
             while start < end:
                 offsets = start + tl.arange(0, SLICE)
@@ -404,7 +414,7 @@ def store_own_address(word):
 
 # The launchers
 
-INTERPRETED = not isinstance(update, triton.JITFunction)
+INTERPRETED = instructions.INTERPRETED
 
 
 class Launcher:
@@ -465,8 +475,11 @@ def update_launcher(device: torch.device, formats: Formats, body: KernelBody) ->
     # A ragged or misaligned block is updated a slice at a time. It needs an address for every element, and
     # all of them at once would double an instance's registers, so that half as many could run together.
     slices = 4 if WEIGHT_EMA.key in formats.stored or formats.track_norms else 2
-    function = measured_update if formats.track_norms else update
-    return Launcher(function, update_block, abi.BLOCK // slices, body.width, len(formats.stored))
+    constants = update_block, abi.BLOCK // slices, body.width, len(formats.stored)
+    if formats.track_norms:
+        return Launcher(measured_update, *constants)
+    quick = source.quick_update(formats, body)
+    return Launcher(update, quick and _define_function("quick_update", *quick), *constants)
 
 
 def _define_function(name: str, parameters: str, lines: list[str]) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from adamite.maths.elementwise import Elementwise
+from adamite.maths.elementwise import BFLOAT16_QUIET_NAN, Elementwise, Limits
 from adamite.maths.formats import rounding
 
 # The Triton type in which the generated code holds each dtype.
@@ -22,6 +22,10 @@ TYPES = {
     torch.int16: "tl.int16",
     torch.int64: "tl.int64",
 }
+
+
+def float32_bits(x: float) -> int:
+    return int.from_bytes(struct.pack("<f", x), "little")
 
 
 def _operator(symbol: str, result: torch.dtype | None = None) -> Callable[["Expression", Any], Any]:
@@ -122,6 +126,10 @@ class SourceOps(Elementwise):
         # Triton's plain square root of a float32 is approximate.
         return self.assign(f"tl.sqrt_rn({x})" if x.dtype == torch.float32 else f"tl.sqrt({x})", x.dtype)
 
+    def divide_by_root(self, x: Any, square: Expression, scale: Any, offset: Expression) -> Expression:
+        """Compute x / (scale·√square + offset), approximately if those two scalars allow it."""
+        return self.assign(f"instructions.divide_by_root({x}, {square}, {scale}, {offset})", square.dtype)
+
     def power(self, x: Any, y: Any) -> Any:
         if isinstance(y, float) and y == -0.5:
             return self.reciprocal(self.sqrt(x))
@@ -149,11 +157,16 @@ class SourceOps(Elementwise):
         if x.dtype == dtype:
             return x
         if x.dtype == torch.bfloat16:
-            bits = self.assign(f"{x}.to({TYPES[torch.int32]})", torch.int32)
-            return self.cast(self.bitcast(bits << 16, torch.float32), dtype)
+            return self.cast(self.assign(f"instructions.widen_bfloat16({x})", torch.float32), dtype)
+        if (x.dtype, dtype) == (torch.int16, torch.int32):
+            return self.assign(f"instructions.widen_int16({x})", dtype)
         if dtype == torch.bfloat16:
             return rounding.to_nearest_bfloat16(self, self.cast(x, torch.float32))
         return self.assign(f"{x}.to({TYPES[dtype]})", dtype)
+
+    def upper_half(self, bits: Expression, x: Expression) -> Expression:
+        bits_or_nan = self.where(x == x, bits, BFLOAT16_QUIET_NAN << 16)
+        return self.assign(f"instructions.upper_half({bits_or_nan})", torch.bfloat16)
 
     # The remaining functions are only for scalars, which are float64.
 
@@ -178,3 +191,33 @@ class SourceOps(Elementwise):
 
     def single(self, x: Any) -> Any:
         return self.cast(self.cast(self.variable(x), torch.float32), torch.float64)
+
+
+class QuickSourceOps(SourceOps):
+    """Leaves out the rare cases, and collects the source of the tests that show whether that was right.
+
+    Attributes:
+        scalar_tests: The conditions on the row of scalars.
+    """
+
+    def __init__(self, compute: torch.dtype) -> None:
+        super().__init__(compute)
+        self.scalar_tests: list[str] = []
+        # The lowest of each variable's limits, by the variable's name.
+        self._limits: dict[str, float] = {}
+
+    @property
+    def element_tests(self) -> list[str]:
+        """The conditions on the elements, each of which gives a bool for each thread."""
+        return [f"instructions.is_within({x}, {float32_bits(limit)})" for x, limit in self._limits.items()]
+
+    def shortcut(self, limits: Limits, quick: Callable[[], Any], general: Callable[[], Any]) -> Any:
+        for x, limit in limits:
+            self._limits[x.name] = min(limit, self._limits.get(x.name, limit))
+        return quick()
+
+    def divide_by_root(self, x: Any, square: Expression, scale: Any, offset: Expression) -> Expression:
+        self.scalar_tests.append(f"instructions.allows_approximation({scale}, {offset})")
+        return self.assign(
+            f"instructions.quick_divide_by_root({x}, {square}, {scale}, {offset})", square.dtype
+        )

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from adamite.kernels import addresses
-from adamite.kernels.triton import abi
-from adamite.kernels.triton.expressions import TYPES, Expression, SourceOps
+from adamite.kernels.triton import abi, quotients
+from adamite.kernels.triton.expressions import TYPES, Expression, QuickSourceOps, SourceOps
 from adamite.maths.formats import element_update, rounding, storage
 from adamite.maths.formats.storage import Formats
 from adamite.maths.tracing.graph import Formula
@@ -25,8 +25,8 @@ class _LoadedBlock:
     # which is not known until the norm is. `mask` is None if the whole block lies within the tensor.
     PARAMETERS = "address_row, grad, scalars, late_scale, offsets, mask"
 
-    def __init__(self, formats: Formats, body: KernelBody) -> None:
-        self.xp = xp = SourceOps(formats.compute)
+    def __init__(self, xp: SourceOps, formats: Formats, body: KernelBody) -> None:
+        self._xp, self._formats, self._body = xp, formats, body
 
         def pointers_to(address: str, dtype: torch.dtype) -> Expression:
             return xp.assign(f"pointers({address}, offsets, {TYPES[dtype]}, ALIGNED)", dtype)
@@ -50,6 +50,23 @@ class _LoadedBlock:
             for column, scalar in enumerate(self.float64_scalars)
         ]
 
+    def update(self, mask: str) -> tuple[list[str], element_update.Squares | None]:
+        """Write the lines of `element_update.step`. Return those that store the results, and `Squares`."""
+        xp, formats, bits = self._xp, self._formats, None
+
+        def as_int32(value: object) -> Any:
+            return xp.assign(f"({value}).to({TYPES[torch.int32]})", torch.int32)
+
+        if formats.stochastic:
+            elements = as_int32(f"tl.load(address_row + {addresses.FIRST_ELEMENT})") + as_int32("offsets")
+            bits = rounding.random_bits(xp, as_int32(self.float64_scalars[FIRST_COUNTER]), elements)
+        body = quotients.approximated(formats, self._body)
+        new, squares = element_update.step(xp, formats, body, self.scalars, self.stored, self.grad, bits)
+        stores = [
+            f"tl.store({self.pointers[key]}, {new[key]}, {mask})" for key in self.pointers if key in new
+        ]
+        return stores, squares
+
 
 def update_block(formats: Formats, body: KernelBody) -> tuple[str, list[str]]:
     """Generate a function that loads a block of elements, runs `element_update.step` on it, and stores it.
@@ -57,20 +74,9 @@ def update_block(formats: Formats, body: KernelBody) -> tuple[str, list[str]]:
     For `track_norms`, the function takes a second mask and changes only the elements that are `written`. It
     then returns the block's sums of `Squares`.
     """
-    block, bits = _LoadedBlock(formats, body), None
-    xp = block.xp
-
-    def as_int32(value: object) -> Expression:
-        return xp.assign(f"({value}).to({TYPES[torch.int32]})", torch.int32)
-
-    if formats.stochastic:
-        elements = as_int32(f"tl.load(address_row + {addresses.FIRST_ELEMENT}) + offsets")
-        bits = rounding.random_bits(xp, as_int32(block.float64_scalars[FIRST_COUNTER]), elements)
-    new, squares = element_update.step(xp, formats, body, block.scalars, block.stored, block.grad, bits)
-    mask = "mask" if squares is None else "written"
-    lines = [
-        f"tl.store({pointers}, {new[key]}, {mask})" for key, pointers in block.pointers.items() if key in new
-    ]
+    xp = SourceOps(formats.compute)
+    block = _LoadedBlock(xp, formats, body)
+    lines, squares = block.update("written" if formats.track_norms else "mask")
     if squares is None:
         return f"{block.PARAMETERS}, ALIGNED: tl.constexpr", xp.lines + lines
     old_weight = storage.load_weight(xp, block.stored, formats.compute)
@@ -83,16 +89,38 @@ def update_block(formats: Formats, body: KernelBody) -> tuple[str, list[str]]:
     return f"{block.PARAMETERS}, written, ALIGNED: tl.constexpr", xp.lines + lines
 
 
+def quick_update(formats: Formats, body: KernelBody) -> tuple[str, list[str]] | None:
+    """Generate a form of `update_block` that has no rare cases, and returns whether it has stored the block.
+
+    It stores nothing if the scalars do not allow its approximate quotients, or if an element is beyond the
+    range of packed moments. What it does store has the bits that `update_block` would give.
+
+    Return None if no quotient is approximate. Beside exact ones, the test would take too many registers.
+    """
+    if not quotients.approximable(formats, body):
+        return None
+    xp = QuickSourceOps(formats.compute)
+    block = _LoadedBlock(xp, formats, body)
+    loads = xp.lines
+    stores, _ = block.update("is_stored")
+    # The elements are tested last and all together, because each such test makes the threads wait.
+    passes = f"instructions.all_of({' & '.join(xp.element_tests)})" if xp.element_tests else "True"
+    rest = [*xp.lines[len(loads) :], f"is_stored = {passes}", *stores]
+    lines = [*loads, "is_stored = False", f"if {' & '.join(xp.scalar_tests)}:", *(f"    {x}" for x in rest)]
+    return f"{block.PARAMETERS}, ALIGNED: tl.constexpr", [*lines, "return is_stored"]
+
+
 def sum_block(formats: Formats, body: KernelBody, stage: int) -> tuple[str, list[str]]:
     """Generate a function that loads a block of elements, and stores its part of each of a stage's sums."""
-    block = _LoadedBlock(formats, body)
-    inputs = element_update.inputs(block.xp, formats, body, block.scalars, block.stored, block.grad)
-    terms = body.sum_stages[stage].call(block.xp, inputs)
+    xp = SourceOps(formats.compute)
+    block = _LoadedBlock(xp, formats, body)
+    inputs = element_update.inputs(xp, formats, body, block.scalars, block.stored, block.grad)
+    terms = body.sum_stages[stage].call(xp, inputs)
     stores = [
         f"tl.store(first_sum + {index} * block_count.to(tl.int64), as_word(masked_sum({term}, mask)))"
         for index, term in enumerate(terms)
     ]
-    return f"{block.PARAMETERS}, first_sum, block_count, ALIGNED: tl.constexpr", block.xp.lines + stores
+    return f"{block.PARAMETERS}, first_sum, block_count, ALIGNED: tl.constexpr", xp.lines + stores
 
 
 def tick(formula: Formula, number_count: int, counter_dtypes: Sequence[torch.dtype]) -> tuple[str, list[str]]:

@@ -18,6 +18,7 @@ from adamite.kernels import addresses, devices, offload
 from adamite.kernels.batch import Batch
 from adamite.kernels.param import Param
 from adamite.kernels.safeguards import Safeguards
+from adamite.kernels.triton import quotients
 from adamite.kernels.triton.abi import BLOCK
 from adamite.kernels.triton.kernel import Triton
 from adamite.maths.adam import EXP_AVG, EXP_AVG_SQ, AdamRule
@@ -27,7 +28,7 @@ from adamite.maths.formats import element_update, rounding, storage
 from adamite.maths.formats.slots import GRAD, PACKED_MOMENTS, PARAM, STEP
 from adamite.maths.formats.storage import Formats
 from adamite.maths.rule import rule_of
-from adamite.maths.tracing.program import FIRST_COUNTER, CommonScalars, InputSpec, Program
+from adamite.maths.tracing.program import FIRST_COUNTER, CommonScalars, InputSpec, KernelBody, Program
 
 
 class Candidate(NamedTuple):
@@ -54,15 +55,18 @@ class _Case(NamedTuple):
     lowest_number: float
 
 
-# The cases are an aligned block with a ragged end, a misaligned block, and a few elements. The gaps between
-# them must not change. The numbers are large, so that a missing update cannot pass for a rounding error.
+# The cases are an aligned block with a ragged end, a misaligned block, and an aligned block that holds a rare
+# case of packed moments. The gaps between them must not change. The numbers are large, so that a missing
+# update cannot pass for a rounding error.
 # The steps are such that RAdam rectifies in the first two cases.
 _CASES = (
     _Case(slice(0, BLOCK + 5), 7.0, 0.78),
     _Case(slice(BLOCK + 9, 2 * BLOCK + 10), 40.0, 0.7),
-    _Case(slice(2 * BLOCK + 16, 2 * BLOCK + 19), 0.0, 0.25),
+    _Case(slice(2 * BLOCK + 16, 3 * BLOCK + 16), 0.0, 0.25),
 )
-_LENGTH = 2 * BLOCK + 32
+_LENGTH = 3 * BLOCK + 32
+# The element whose packed second moment is infinite. It is not in the block's first warp.
+_RARE_ELEMENT = 3 * BLOCK
 _MAX_GRAD_NORM, _GRAD_SCALE = 16.0, 2.0
 # Results other than the state have tuples for keys, so that they cannot collide with a key of the state.
 _NORM, _SQUARES = ("norm",), "sum of squares"
@@ -172,7 +176,13 @@ def _disagreement(device: torch.device, candidate: Candidate) -> str | None:
         return "cannot reach a GPU's memory while TRITON_INTERPRET is set"
     numbers, before = _test_inputs(candidate)
     actual = _as_floats(candidate, _step_with_kernel(device, candidate, numbers, before))
-    for name, expected in _as_floats(candidate, _step_with_tensor_ops(candidate, numbers, before)).items():
+    # An approximate quotient may give any result between those of the two errors that are furthest apart.
+    bounds = [
+        _as_floats(candidate, _step_with_tensor_ops(candidate, body, numbers, before))
+        for body in quotients.extremes(candidate.formats, candidate.program.body)
+    ]
+    for name in bounds[0]:
+        expected = _nearest_between(actual[name], bounds[0][name], bounds[-1][name])
         if not _agree(actual[name], expected, candidate.formats, name):
             label = name if isinstance(name, str) else name[0]
             return f"gave a wrong {label} for {candidate.formats.param} on its test batch"
@@ -191,6 +201,8 @@ def _test_inputs(candidate: Candidate) -> tuple[list[Any], dict[Any, Tensor]]:
         (*(case.lowest_number + 0.2 * noise(len(program.number_kinds)).double().numpy()),) for case in _CASES
     ]
     values = {key: noise(_LENGTH) + 0.5 for key in program.body.keys} | {PARAM: 4 * noise(_LENGTH) - 2}
+    if PACKED_MOMENTS.key in formats.stored:
+        values[formats.pair[1]][_RARE_ELEMENT] = torch.inf
     zeros = {key: torch.zeros(_LENGTH, dtype=dtype, device="cpu") for key, dtype in formats.stored.items()}
     bits = torch.zeros(_LENGTH, dtype=torch.int64, device="cpu")
     tensors = storage.store(TENSOR_OPS, formats, CommonScalars(1.0, 1.0, 1.0, 0.0, 1.0), zeros, values, bits)
@@ -203,10 +215,10 @@ def _test_inputs(candidate: Candidate) -> tuple[list[Any], dict[Any, Tensor]]:
 
 
 def _step_with_tensor_ops(
-    candidate: Candidate, numbers: list[Any], before: dict[str, Tensor]
+    candidate: Candidate, body: KernelBody, numbers: list[Any], before: dict[str, Tensor]
 ) -> dict[Any, Tensor]:
     """Compute the expected results. Clipping is written out again here, so that a fault in it would show."""
-    program, formats, body = candidate.program, candidate.formats, candidate.program.body
+    program, formats = candidate.program, candidate.formats
     after: dict[Any, Tensor] = {key: values.clone() for key, values in before.items()}
     norm = torch.cat([before[GRAD][case.elements] for case in _CASES]).double().norm()
     scale = 1 / _GRAD_SCALE if candidate.counter_dtypes is not None else 1.0
@@ -290,6 +302,12 @@ def _as_floats(candidate: Candidate, tensors: dict[Any, Tensor]) -> dict[Any, Te
     """Replace each array of integers with the floats that it encodes, so that a tolerance can apply."""
     floats = {key: x for key, x in tensors.items() if x.is_floating_point()}
     return floats | storage.load(TENSOR_OPS, candidate.formats, tensors)
+
+
+def _nearest_between(x: Tensor, bound: Tensor, other_bound: Tensor) -> Tensor:
+    """Clamp `x` between two bounds in either order. A NaN becomes a bound, so that it cannot pass."""
+    low, high = torch.minimum(bound, other_bound), torch.maximum(bound, other_bound)
+    return torch.where(x < low, low, torch.where(x <= high, x, high))
 
 
 def _agree(actual: Tensor, expected: Tensor, formats: Formats, name: str) -> bool:

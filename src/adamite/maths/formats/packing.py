@@ -52,7 +52,8 @@ def unpack(xp: Elementwise, packed: Value) -> tuple[Value, Value]:
     unit = ((v_bits >> 1) + (127 << 22)) & _FLOAT32_INFINITY
     sign = (word >> 15) << 31
     units = _as_float(xp, ((word & _M_FIELD) << M_DROPS) + (M_BASE << M_DROPS)) - KNEE
-    m = units * _as_float(xp, unit | sign)
+    # The sign comes last, so that no compiler fuses this product into a sum on one side of the shortcut only.
+    m = _as_float(xp, _as_bits(xp, units * _as_float(xp, unit)) | sign)
     v_bits = xp.where(v_field != 0, v_bits, 0)
     v = _as_float(xp, v_bits)
 
