@@ -24,6 +24,7 @@ CASES = {
     "bfloat16 master and average": ("RAdam", bf16, {"fused": True, "master_weights": True, "ema_decay": 0.9}),
     "float16 master": ("Adam", f16, {"master_weights": True, "max_grad_norm": 1.0}),
     "packed": ("AdamW", f32, {"state_dtype": "packed"}),
+    "packed bfloat16": ("AdamW", bf16, {"state_dtype": "packed"}),
     "packed bfloat16 master": (
         "NAdam",
         bf16,

@@ -44,8 +44,12 @@ def test_updates_in_float32_leave_registers_for_five_programs_on_each_multiproce
 
 @pytest.mark.parametrize(("name", "most"), [("bfloat16", 50), ("packed, bfloat16 weights", 80)])
 def test_bfloat16_weights_take_few_instructions_and_spill_nothing(built, name, most):
+    """The limits are for Triton 3.9. The compiler of 3.6 needs up to 1.4 more, as the manual says."""
+    import triton
+
     instructions, _, spilled = built["costs"][name]
-    assert most / 2 < instructions <= most
+    is_older = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
+    assert most / 2 < instructions <= most + 1.5 * is_older
     assert spilled == 0
 
 
