@@ -28,7 +28,8 @@ class Matrices:
         *self.stack_shape, rows, columns = shape
         self._sizes = {Axes.NONE: 1, Axes.ROWS: rows, Axes.COLUMNS: columns}
         self.dims = tuple(Axes.NONE if self._sizes[x] == 1 else x for x in (Axes.ROWS, Axes.COLUMNS))
-        self.short_axes = ~reduce(or_, self.dims)
+        # On Python 3.10, `~` alone also sets every bit that is not an axis.
+        self.short_axes = Axes.BOTH & ~reduce(or_, self.dims)
 
     def axes_of(self, dims: Dims) -> Axes:
         return reduce(or_, dims, self.short_axes)
