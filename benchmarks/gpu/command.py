@@ -1,5 +1,6 @@
-"""Run the CUDA tests and then the GPU benchmark, in under eight minutes, and write a report.
+"""Run the CUDA tests and then the GPU benchmark, and write a report.
 
+With 14 cores or more it ends within eight minutes. With fewer, the tests get more time in proportion.
 It needs torch, Triton, NumPy, pytest, pytest-xdist and hypothesis. Adamite is taken from this checkout.
 """
 
@@ -22,8 +23,9 @@ from benchmarks.gpu.cases import OTHER_MUONS, PEERS
 from benchmarks.gpu.measure import read_results
 from benchmarks.gpu.report import benchmark_sections, failures
 
-# Seconds from the start. The benchmark also gets whatever the tests leave.
-TESTS_END, BENCHMARK_ENDS, GRACE = 250, 450, 10
+# The tests spend their time compiling, so their seconds are divided among the workers. The benchmark also
+# gets whatever the tests leave.
+TEST_SECONDS, BENCHMARK_SECONDS, GRACE = 3500, 200, 10
 # Each has a CUDA context, which takes about half a gigabyte of the device.
 MOST_WORKERS = 14
 LIBRARIES = {
@@ -56,9 +58,8 @@ def run_python(arguments, log, deadline):
         process.kill()
 
 
-def run_tests(log, deadline):
+def run_tests(log, deadline, workers):
     """Returns whether all passed, and the report's sections."""
-    workers = min(os.cpu_count(), MOST_WORKERS)
     arguments = ["-m", "cuda", "-n", workers, "-q", "-rfE", "--tb=short", "--color=no"]
     arguments += ["--continue-on-collection-errors", "-p", "no:cacheprovider"]
     passed = run_python(["-m", "pytest", *arguments], log, deadline)
@@ -95,6 +96,14 @@ def main():
     )
     parser.add_argument("--only", choices=["tests", "benchmark"])
     parser.add_argument(
+        "--workers",
+        type=int,
+        choices=range(1, MOST_WORKERS + 1),
+        default=min(len(os.sched_getaffinity(0)), MOST_WORKERS),
+        metavar=f"1..{MOST_WORKERS}",
+        help="processes for the tests; by default one for each core that this command may use",
+    )
+    parser.add_argument(
         "--rehearse", action="store_true", help="check this script on the CPU, with tiny tensors"
     )
     args = parser.parse_args()
@@ -111,13 +120,14 @@ def main():
 
     title = "# A rehearsal on the CPU: its figures mean nothing" if args.rehearse else "# Adamite on a GPU"
     sections, is_sound = [title, surroundings()], True
+    tests_end = start + TEST_SECONDS / args.workers
     if args.only != "benchmark":
         print(f"Running the CUDA tests; see {test_log}", file=sys.stderr)
-        is_sound, found = run_tests(test_log, start + TESTS_END)
+        is_sound, found = run_tests(test_log, tests_end, args.workers)
         sections += found
     if args.only != "tests":
         print(f"Running the benchmark; see {benchmark_log}", file=sys.stderr)
-        results = run_benchmark(results_file, benchmark_log, start + BENCHMARK_ENDS, args.rehearse)
+        results = run_benchmark(results_file, benchmark_log, tests_end + BENCHMARK_SECONDS, args.rehearse)
         sections += benchmark_sections(results)
         is_sound &= all(label in PEERS | OTHER_MUONS for _, label in failures(results))
 
