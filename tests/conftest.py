@@ -11,12 +11,12 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from gpus import Cuda, StandIn, speed_up_interpreter
-from helpers import PATHS
+from helpers import PATHS, USES_MOCK_GPU
 from internals import devices, torch_fused
 from mock_gpu.in_process import Compiled
 from oracle import orthogonalized
 
-if any(path.is_mocked for path in PATHS):
+if USES_MOCK_GPU:
     speed_up_interpreter()
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
     torch.set_num_threads(1)
@@ -101,8 +101,8 @@ def path(request, monkeypatch):
 
 @pytest.fixture
 def stand_in(request, monkeypatch):
-    if sys.platform != "linux" or torch.cuda.is_available():
-        pytest.skip("needs the mock GPU, which is used on Linux without a GPU")
+    if not USES_MOCK_GPU:
+        pytest.skip("needs the mock GPU, which is used where there is Triton and no GPU")
     request.getfixturevalue("compiled_programs").swap_in(monkeypatch)
     return StandIn(monkeypatch)
 

@@ -1,13 +1,13 @@
 """What the shared oracles cannot show of the Triton kernel. They reach it through the `path` fixture."""
 
 import math
-import sys
 from functools import partial
 from itertools import product
 
 import pytest
 import torch
 from helpers import (
+    HAS_TRITON,
     NEAREST,
     RECORDINGS,
     assert_agree,
@@ -21,7 +21,7 @@ from internals import TENSOR_OPS, rounding, storage, triton_abi
 
 import adamite
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only for Linux")
+pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton, which exists only for Linux")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 

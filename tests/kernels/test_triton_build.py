@@ -1,13 +1,12 @@
 """What the interpreter cannot show: that the programs compile, and how the compiled ones are launched."""
 
 import json
-import sys
 
 import pytest
 import without_a_device
-from helpers import run_python
+from helpers import HAS_TRITON, run_python
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only for Linux")
+pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton, which exists only for Linux")
 
 
 @pytest.fixture(scope="module")

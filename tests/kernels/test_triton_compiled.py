@@ -1,14 +1,12 @@
 """The Triton programs as a GPU gets them: compiled for sm_90, launched by Triton, and run by `mock_gpu`."""
 
-import sys
-
 import on_the_mock_gpu
 import pytest
 import torch
-from helpers import run_python
+from helpers import HAS_TRITON, run_python
 from mock_gpu import driver
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only for Linux")
+pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton, which exists only for Linux")
 
 
 @pytest.fixture(scope="module")

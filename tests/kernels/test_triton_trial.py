@@ -1,11 +1,11 @@
 """A variant is tried on scratch tensors before it touches a weight, and the step goes on if it fails."""
 
-import sys
 import warnings
 
 import pytest
 import torch
 from helpers import (
+    HAS_TRITON,
     NEAREST,
     assert_agree,
     assert_identical,
@@ -22,7 +22,7 @@ from internals import devices, torch_fused, trial, triton_abi
 
 import adamite
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only for Linux")
+pytestmark = pytest.mark.skipif(not HAS_TRITON, reason="needs Triton, which exists only for Linux")
 
 
 @pytest.fixture(autouse=True)

@@ -76,6 +76,8 @@ def three_steps(target, optimizer_class, dtype):
     triton.knobs.compilation.listener = lambda metadata, **_: compiled.append(metadata["name"])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        # From Python 3.13 on, Triton 3.6 is warned about how it builds a syntax tree. Users do not see this.
+        warnings.filterwarnings("ignore", "AnnAssign", DeprecationWarning, "triton")
         # Triton would compile again for a count of 1 or 16, if it were allowed to.
         for count in (1, 16, 3):
             params = parameters([(5,)] * count, dtype)

@@ -3,15 +3,11 @@
 import os
 import re
 import subprocess
-import sys
 
 import pytest
-import torch
-from helpers import ROOT, environment, python_command, run_python
+from helpers import ROOT, USES_MOCK_GPU, environment, python_command, run_python
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or torch.cuda.is_available(), reason="needs Triton's interpreter, and no GPU"
-)
+pytestmark = pytest.mark.skipif(not USES_MOCK_GPU, reason="needs Triton's interpreter, and no GPU")
 COMMAND = ROOT / "benchmarks" / "gpu.py"
 NOT_NEEDED = [
     "llvmlite",

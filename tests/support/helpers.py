@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 from collections import OrderedDict
+from importlib.util import find_spec
 from pathlib import Path as FilePath
 from typing import NamedTuple
 
@@ -24,6 +25,9 @@ ROWS = 12
 NEAREST = {"stochastic_rounding": False}
 LIBRARIES = torch.optim, adamite
 FLOAT_DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+# The `test` extra installs Triton on Linux, the only system that it exists for. `.ci/arm` leaves it out.
+HAS_TRITON = sys.platform == "linux" and find_spec("triton") is not None
+USES_MOCK_GPU = HAS_TRITON and not torch.cuda.is_available()
 
 
 class Path(NamedTuple):
@@ -62,7 +66,7 @@ PATHS = [
     Path("cuda-foreach-capturable", {"foreach": True, "capturable": True}, "cuda"),
     Path("cuda-single", {"foreach": False}, "cuda"),
 ]
-if sys.platform == "linux" and not torch.cuda.is_available():  # Triton exists only for Linux.
+if USES_MOCK_GPU:
     PATHS += [
         Path("triton", {"backend": "triton"}),
         Path("triton-fused", {"backend": "triton", "fused": True}),
