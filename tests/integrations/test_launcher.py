@@ -17,7 +17,7 @@ from adamite.optimizers.arguments import OwnOptions
 
 NOTHING = "adamite: nothing was replaced"
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell and signals")
+needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell and signals")
 
 
 @pytest.fixture
@@ -62,7 +62,8 @@ def test_arguments_streams_and_the_status_pass_through_and_python_pays_nothing(s
     )
     arguments = [file, "--state-dtype", "x", "-h", "--", "a b", "", "$HOME", "é"]
     variables = {"PYTHONPATH": os.pathsep.join([str(tmp_path / "own"), environment()["PYTHONPATH"]])}
-    console_script = Path(sysconfig.get_path("scripts"), "adamite")
+    # On Windows the script is a program with a zip file at its end, which Python can run too.
+    console_script = Path(sysconfig.get_path("scripts"), "adamite" + sysconfig.get_config_var("EXE"))
     process = start("--master-weights", sys.executable, *arguments, entry=[console_script], **variables)
     out, err = process.communicate("to stdin")
     alone = subprocess.run(
@@ -80,6 +81,15 @@ def test_arguments_streams_and_the_status_pass_through_and_python_pays_nothing(s
     assert [line[: len(NOTHING)] for line in err.splitlines()] == ["to stderr", NOTHING]
 
 
+def test_a_script_that_the_system_cannot_start_is_refused_with_a_hint(start, tmp_path):
+    """Python's installer for Windows adds `.py` to PATHEXT. Elsewhere, the interpreter here is missing."""
+    script(tmp_path, "#!/no/such/python\n", "train.py").chmod(0o755)
+    process = start("./train.py", PATHEXT=".EXE;.PY")
+    (line,) = process.communicate()[1].splitlines()
+    assert process.returncode == 126 and line.endswith("; try: adamite run python ./train.py")
+
+
+@needs_posix
 def test_each_signal_arrives_once(start, tmp_path):
     file = script(
         tmp_path,
@@ -102,6 +112,7 @@ def test_each_signal_arrives_once(start, tmp_path):
     assert (process.returncode, out) == (-signal.SIGKILL, "") and err.count(NOTHING) == 1
 
 
+@needs_posix
 def test_a_shell_keeps_its_signals_and_is_told_if_it_built_nothing(start):
     process = start("sh", "-c", "kill -PIPE $$")
     assert process.communicate()[1].count(NOTHING) == 1 and process.returncode == -signal.SIGPIPE
@@ -114,6 +125,7 @@ def test_the_command_keeps_its_processors_and_needs_no_shebang(start, tmp_path):
     assert out == f"{os.sched_getaffinity(0)}\n"
 
 
+@needs_posix
 def test_the_flags_reach_a_shells_python_and_what_that_spawns(start, tmp_path):
     file = script(
         tmp_path,
@@ -177,6 +189,7 @@ def test_the_patch_waits_for_every_module_that_it_looks_into():
     assert set(sitecustomize.NEEDED_WHOLE) == {"torch", "adamite", *patching.HOOKED_MODULES}
 
 
+@needs_posix
 def test_an_interpreter_without_adamite_says_so_once_and_runs(start, tmp_path):
     subprocess.run(python_command("-m", "venv", "--without-pip", tmp_path / "bare"), check=True)
     script(tmp_path / "bare", "", "torch.py")
@@ -203,6 +216,7 @@ def test_an_interpreter_without_adamite_says_so_once_and_runs(start, tmp_path):
 )
 def test_a_bad_command_line_starts_nothing(monkeypatch, capsys, arguments, status, cause):
     monkeypatch.setattr("sys.argv", ["adamite", "run", *arguments])
+    monkeypatch.setenv("PATHEXT", ".EXE")  # Windows would otherwise take a `.py` file for a command.
     monkeypatch.delattr(launcher, "_exec_command")
     with pytest.raises(SystemExit) as ended:
         launcher.main()

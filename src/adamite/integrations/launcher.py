@@ -67,9 +67,7 @@ def main() -> NoReturn:
         run.error(str(error))
     if shutil.which(command[0]) is None:
         exists = os.path.exists(command[0]) and os.path.dirname(command[0])
-        hint = f"; try: adamite run python {command[0]}" if command[0].endswith(".py") else ""
-        problem = "not executable" if exists else "command not found"
-        run.exit(126 if exists else 127, f"adamite run: {command[0]}: {problem}{hint}\n")
+        _refuse(command[0], *(("not executable", 126) if exists else ("command not found", 127)))
     _exec_command(command, options)
 
 
@@ -83,7 +81,10 @@ def _exec_command(command: list[str], options: dict[str, Any]) -> NoReturn:
     # Windows has no real `exec`, and sends Ctrl-C to all of a console's processes.
     if sys.platform == "win32":
         signal.signal(signal.SIGINT, lambda *_: None)
-        status = subprocess.call([shutil.which(command[0]), *command[1:]])
+        try:
+            status = subprocess.call([shutil.which(command[0]), *command[1:]])
+        except OSError:  # `which` accepts all that PATHEXT lists, such as `.py`, but only programs start.
+            _refuse(command[0], "not executable", 126, notice)
         if notice:
             watcher.show(notice)
         sys.exit(status)
@@ -98,10 +99,16 @@ def _exec_command(command: list[str], options: dict[str, Any]) -> NoReturn:
     except OSError as error:
         if error.errno == errno.ENOEXEC:  # Run a script without a shebang line as a shell would.
             os.execvp("sh", ["sh", shutil.which(command[0]) or command[0], *command[1:]])
-        if notice:
-            os.unlink(notice)
-        print(f"adamite run: {command[0]}: {error.strerror}", file=sys.stderr)
-        sys.exit(126)
+        _refuse(command[0], str(error.strerror), 126, notice)
+
+
+def _refuse(program: str, problem: str, status: int, notice: str | None = None) -> NoReturn:
+    """Say why the command did not start, and exit with the status that a shell would give."""
+    if notice:
+        os.unlink(notice)
+    hint = f"; try: adamite run python {program}" if program.endswith(".py") else ""
+    print(f"adamite run: {program}: {problem}{hint}", file=sys.stderr)
+    sys.exit(status)
 
 
 def _leave_notice() -> str:
