@@ -1,6 +1,7 @@
 """Hugging Face Trainer, Accelerate and Lightning: train, stop and resume, beside torch's AdamW."""
 
 import re
+import sys
 
 import accelerate
 import lightning
@@ -121,6 +122,7 @@ def fine_tuned(*flags):
     return {label: list(map(float, re.findall(r"[\d.]+", cells))) for label, cells in rows}
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="the example reads its peak memory from `resource`")
 def test_the_fine_tuning_example_follows_torch_and_saves_what_it_should(tmp_path):
     transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(tmp_path)
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=96, n_layer=1, n_head=2))

@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+import sys
 
 import internals
 import pytest
@@ -31,6 +32,19 @@ from adamite.compat.timm import Nadam
 
 BF16, F16 = torch.bfloat16, torch.float16
 each_dtype = pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
+# On Windows, torch's ops fuse a multiplication with an addition in whole vectors, but not in the remainder.
+# So an element's last bit depends on where a thread's share begins, unless the settings make products exact.
+tensor_op_settings = pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param({"betas": (0.5, 0.5), "eps": 0.0, "weight_decay": 0.0}, id="exact products"),
+        pytest.param(
+            {},
+            id="defaults",
+            marks=pytest.mark.skipif(sys.platform == "win32", reason="torch's own bits depend on the place"),
+        ),
+    ],
+)
 
 
 def filled(value, dtype, shape=(2000,), device="cpu"):
@@ -159,25 +173,31 @@ def test_equal_tensors_with_equal_gradients_round_alike_wherever_they_are_listed
     assert_identical([states[1], states[3]], [states[0]] * 2)
 
 
-@each_dtype
-@pytest.mark.parametrize("foreach", [None, True, False])
-def test_the_thread_count_changes_no_bit(dtype, foreach, restore_threads):
-    def run(threads):
-        torch.set_num_threads(threads)
-        return train(
-            adamite.AdamW(parameters([(stochastic.PERIOD + 1001,), (3,)], dtype), foreach=foreach), 2
-        )
+def on_threads(count, dtype, **settings):
+    torch.set_num_threads(count)
+    return train(adamite.AdamW(parameters([(stochastic.PERIOD + 1001,), (3,)], dtype), **settings), 2)
 
-    assert_same_bits(run(1), run(3))
+
+@each_dtype
+def test_the_thread_count_changes_no_bit_in_the_fused_kernel(dtype, restore_threads):
+    assert_same_bits(on_threads(1, dtype), on_threads(3, dtype))
 
 
 @each_dtype
 @pytest.mark.parametrize("foreach", [True, False])
-def test_the_in_place_ops_give_the_bits_of_the_pure_functions(dtype, foreach, monkeypatch):
+@tensor_op_settings
+def test_the_thread_count_changes_no_bit_in_tensor_ops(dtype, foreach, settings, restore_threads):
+    assert_same_bits(*(on_threads(count, dtype, foreach=foreach, **settings) for count in (1, 3)))
+
+
+@each_dtype
+@pytest.mark.parametrize("foreach", [True, False])
+@tensor_op_settings
+def test_the_in_place_ops_give_the_bits_of_the_pure_functions(dtype, foreach, settings, monkeypatch):
     def run():
         params = parameters([(stochastic.PERIOD + 9,), (), (2, 3, 4, 5)], dtype)
         params[2].data = params[2].data.to(memory_format=torch.channels_last) / 1000
-        return train(adamite.AdamW(params, foreach=foreach, amsgrad=True), 2)
+        return train(adamite.AdamW(params, foreach=foreach, amsgrad=True, **settings), 2)
 
     quick = run()
     monkeypatch.setattr(stochastic, "applies", lambda entry, formats: False)
