@@ -10,16 +10,18 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-latest, macos-latest, windows-latest]
+        os: [ubuntu-latest, ubuntu-24.04-arm, macos-latest, windows-latest]
         python: ["3.12"]
         torch: ["2.13.0"]
         include:
-          - { os: ubuntu-latest, python: "3.10", torch: "2.10.0" }
-          - { os: ubuntu-latest, python: "3.11", torch: "2.11.0" }
+          # These releases of torch come with the oldest Triton that we support. The other jobs get the newest.
+          - { os: ubuntu-latest, python: "3.10", torch: "2.10.0", pins: triton==3.6.0 }
+          - { os: ubuntu-latest, python: "3.11", torch: "2.11.0", pins: triton==3.6.0 }
           - { os: ubuntu-latest, python: "3.13", torch: "2.14.1" }
-          - { os: ubuntu-latest, python: "3.13", torch: "2.16.0" }
+          - { os: ubuntu-latest, python: "3.14", torch: "2.16.0" }
+          - { os: ubuntu-latest, python: "3.15", torch: "2.16.0" }
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 40
+    timeout-minutes: 60
     env:
       PYTHONUTF8: "1"
     steps:
@@ -31,7 +33,7 @@ jobs:
       - uses: ilammy/msvc-dev-cmd@v1
         if: runner.os == 'Windows'
       - run: pip install torch==${{ matrix.torch }} --index-url https://download.pytorch.org/whl/cpu
-      - run: pip install -e ".[test]"
+      - run: pip install -e ".[test]" ${{ matrix.pins }}
       - run: pip install --no-deps timm
       - run: pytest -n 2
 
