@@ -66,7 +66,8 @@ def cell(label, shapes, dtype, part, seconds):
 
 def last_call(optimizer, workload, library):
     """Return the call that torch's class makes to its function, or the same call to the library's."""
-    name, module = type(optimizer).__name__.lower(), importlib.import_module(optimizer.step.__module__)
+    module = importlib.import_module(optimizer.step.__module__)
+    name = module.__name__.rpartition(".")[2].lstrip("_")
     workload.fresh_gradients()
     with mock.patch.object(module, name, wraps=getattr(module, name)) as spy:
         optimizer.step()

@@ -126,9 +126,12 @@ MEMORY = table("memory.md", "Model", "Options")
 
 
 @each_row(MEMORY)
-def test_each_way_to_save_memory_trains_in_the_bytes_it_states(row, algorithm):
+def test_each_way_to_save_memory_trains_in_the_bytes_it_states(row, algorithm, monkeypatch):
     model, cell, figure = row
-    size, largest = re.fullmatch(r"(\d+)(, and the largest gradient)?", figure).groups()
+    size, largest, queued = re.fullmatch(r"(\d+)(, plus the largest gradient and (\d+) MB)?", figure).groups()
+    assert not largest or int(queued) << 20 == internals.backward._QUEUE_BYTES
+    # All gradients of so small a model would fit in the queue.
+    monkeypatch.setattr(internals.backward, "_QUEUE_BYTES", 1)
     assert [code for code in code_in(cell) if "=" not in code] == ["step_in_backward"] * bool(largest)
     options = keywords_in(cell)
     assert options or cell.startswith("none")

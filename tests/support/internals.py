@@ -58,6 +58,7 @@ _PLACES = {
     "storage": "adamite.maths.formats.storage",
     "sweeps": "adamite.maths.tracing.sweeps",
     "graph": "adamite.maths.tracing.graph",
+    "backward": "adamite.optimizers.backward",
     "SkipWatch": "adamite.optimizers.skip_warning:SkipWatch",
 }
 
