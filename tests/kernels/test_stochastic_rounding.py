@@ -201,7 +201,7 @@ def test_the_in_place_ops_give_the_bits_of_the_pure_functions(dtype, foreach, se
 
     quick = run()
     monkeypatch.setattr(stochastic, "applies", lambda entry, formats: False)
-    monkeypatch.setattr(internals.foreach, "_can_be_joined", lambda *_: False)
+    monkeypatch.setattr(internals.joined, "can_be_joined", lambda *_: False)
     assert_same_bits(quick, run())
 
 

@@ -35,6 +35,7 @@ _PLACES = {
     "passes": "adamite.kernels.passes",
     "offload": "adamite.kernels.offload",
     "foreach": "adamite.kernels.foreach",
+    "joined": "adamite.kernels.tensor_ops.joined",
     "load_store": "adamite.kernels.tensor_ops.load_store",
     "packed": "adamite.kernels.tensor_ops.packed",
     "stochastic": "adamite.kernels.tensor_ops.stochastic",

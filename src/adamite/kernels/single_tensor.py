@@ -7,7 +7,8 @@ goes as follows:
 2. `_schedules` turns the elementwise part of the traced rule into a `Schedule`, which is a generated function
    that calls `lerp_`, `addcmul_` and the like. `tensor_ops/schedule.py` shows the one for AdamW.
 3. `_update` cuts each parameter into pieces of bounded size, and calls that function on each. Tensors that
-   are not stored in the compute dtype are loaded and stored around it, by `tensor_ops/load_store.py`.
+   are not stored in the compute dtype are loaded and stored around it. `tensor_ops/joined.py` does that for
+   plain 16-bit and packed tensors, and `tensor_ops/load_store.py` for all others.
 
 `foreach.py` replaces only the third part. `sparse.py` has the updates that go row by row.
 """
@@ -28,7 +29,7 @@ from adamite.kernels.memory import PLAIN_TYPES
 from adamite.kernels.param import Param
 from adamite.kernels.safeguards import ScaleAndSkip
 from adamite.kernels.scalars import DeviceScalars, HostScalars, unstack
-from adamite.kernels.tensor_ops import load_store
+from adamite.kernels.tensor_ops import joined, load_store
 from adamite.kernels.tensor_ops.schedule import ONE_TENSOR, kind_of, schedule_for
 from adamite.maths.coefficients import widest_float
 from adamite.maths.elementwise import TENSOR_OPS
@@ -71,12 +72,11 @@ class SingleTensor(Kernel):
         self._is_real = not any(map(Tensor.is_complex, batch.params))
         self._updates_in_place = self._is_real and load_store.can_update_in_place(self.formats)
         self._may_go_by_rows = bool(self.formats.rowwise) or any([grad.is_sparse for grad in batch.grads])  # noqa: C419
+        tensors = [*batch.params, *batch.grads, *[state[key] for state in batch.states for key in self._keys]]
+        are_plain = not self._may_go_by_rows and PLAIN_TYPES.issuperset(map(type, tensors))
         # A CPU op would convert a float anew for each tensor, which takes longer than a small op itself.
-        self._wants_tensor_operands = batch.params[0].is_cpu and not self._may_go_by_rows
-        for index in range(len(params)):
-            self._wants_tensor_operands &= PLAIN_TYPES.issuperset(
-                map(type, batch.tensors_of(index, self._keys).by_key().values())
-            )
+        self._wants_tensor_operands = are_plain and batch.params[0].is_cpu
+        self._may_join = are_plain and self._is_real and not any(map(Tensor.is_neg, tensors))
 
     def scalars(self, batch: Batch, numbers: list[GroupNumbers]) -> HostScalars | DeviceScalars:
         return (DeviceScalars if self.counters_stay_on_device else HostScalars)(self, batch, numbers)
@@ -101,6 +101,9 @@ class SingleTensor(Kernel):
     def _update(self, schedule: BoundSchedule, batch: Batch, skip: bool | Tensor) -> list[Any]:
         """Update the schedule's parameters in turn. With `track_norms`, return the `Squares` of each."""
         formats, body, compute = self.formats, self.program.body, self.formats.compute
+        # A step that may be skipped, or that tracks norms, still needs the old values afterwards.
+        on_copies = skip is not False or formats.track_norms
+        joined_update = None if on_copies else self._joined_update(schedule)
         squares: list[Any] = []
         for place, tensors in enumerate(schedule.tensors):
             columns, operands = schedule.scalars_of(place)
@@ -116,9 +119,11 @@ class SingleTensor(Kernel):
                     schedule.run(
                         ONE_TENSOR, compute, operands, piece.param, *piece.arrays.values(), piece.grad
                     )
+            elif joined_update:
+                common, run = common_of(columns), partial(schedule.run, ONE_TENSOR, compute, operands)
+                for piece in load_store.pieces(tensors):
+                    joined_update.run([piece], common, run)
             else:
-                # A step that may be skipped, or that tracks norms, still needs the old values afterwards.
-                on_copies = skip is not False or formats.track_norms
                 parts: list[Any] = []
                 for piece in load_store.pieces(tensors):
                     variables, grad = load_store.load(piece, formats, columns[SCALE], on_copies)
@@ -128,6 +133,12 @@ class SingleTensor(Kernel):
                 if formats.track_norms:
                     squares.append(sum(parts[1:], parts[0]))
         return squares
+
+    def _joined_update(self, schedule: BoundSchedule) -> joined.JoinedUpdate | None:
+        """Return the quick way to update 16-bit or packed tensors, or None if it does not apply."""
+        if self._may_join and joined.can_be_joined(self.formats, not schedule.is_stacked):
+            return joined.JoinedUpdate(self.formats, self.program.body.keys)
+        return None
 
     @torch.no_grad()
     def sums(

@@ -6,14 +6,13 @@ they apply. A piece is a `ParamTensors` that holds the same slice of each of a p
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from operator import itemgetter
 from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from adamite.kernels import memory
-from adamite.kernels.batch import ParamTensors
+from adamite.kernels.batch import ParamTensors, Shard
 from adamite.kernels.tensor_ops import packed, stochastic
 from adamite.maths.coefficients import Scalar, widest_float
 from adamite.maths.elementwise import TENSOR_OPS
@@ -63,10 +62,10 @@ def pieces(tensors: ParamTensors) -> Iterator[ParamTensors]:
     if param.numel() <= limit or not _can_be_flattened(tensors):
         yield tensors
         return
-    flat = tensors.viewed(partial(memory.flat_like, param))
-    for start in range(0, param.numel(), limit):
-        shard = tensors.shard._replace(first_element=tensors.shard.first_element + start)
-        yield flat.viewed(itemgetter(slice(start, start + limit)))._replace(shard=shard)
+    params, grads, *arrays = (memory.flat_like(param, x).split(limit) for x in tensors.by_key().values())
+    for index, (piece, grad, *state) in enumerate(zip(params, grads, *arrays)):
+        shard = Shard(tensors.shard.first_element + index * limit, *tensors.shard[1:])
+        yield ParamTensors(piece, grad, dict(zip(tensors.arrays, state)), tensors.position, shard)
 
 
 def _can_be_flattened(tensors: ParamTensors) -> bool:
@@ -195,7 +194,12 @@ def store(
         # Rounding needs the gradient as it is stored, and `load` may have limited it beside packed moments.
         is_scratch = formats.grad != formats.compute and PACKED_MOMENTS.key not in tensors.arrays
         scratch = (grad if is_scratch else tensors.grad.to(formats.compute, copy=True)).resolve_neg()
-        stochastic.round_([tensors], formats, common.step, variables, scratch)
+        moment = tensors.arrays.get(PACKED_MOMENTS.key)
+        if moment is None and formats.entropy_key is not None:
+            moment = tensors.arrays[formats.entropy_key].float().resolve_neg()
+        # Memory of their own for the bits would cost a tenth of the step.
+        stochastic.write_random_bits(scratch.view(torch.int32), [tensors], common.step, scratch, moment)
+        stochastic.round_(formats, variables, scratch.view(torch.int32))
         formats = formats._replace(stochastic=())
     if formats.stochastic or not formats.is_plain:  # Otherwise the copy does all the rounding that is left.
         bits = None

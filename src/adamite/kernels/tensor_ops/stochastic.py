@@ -50,15 +50,12 @@ def applies(tensors: ParamTensors, formats: Formats) -> bool:
     return memory.PLAIN_TYPES.issuperset(map(type, tensors.by_key().values()))
 
 
-def round_(
-    pieces: Sequence[ParamTensors], formats: Formats, step: Scalar, variables: dict[str, Tensor], grad: Tensor
-) -> None:
+def round_(formats: Formats, variables: dict[str, Tensor], bits: Tensor) -> None:
     """Round the new float32 variables that are stochastic, and replace packed moments by their codes.
 
-    The variables and the widened `grad` are shaped like a single piece, or else hold the pieces end to end in
-    memory order. `grad` is overwritten. If `step` is a tensor, it has an element for each piece.
+    `bits` come from `write_random_bits`, have the shape of the variables, and are overwritten.
     """
-    bits, dtypes = _random_bits(pieces, formats, step, grad), formats.stored
+    dtypes = formats.stored
     if PACKED_MOMENTS.key in dtypes:
         variables[PACKED_MOMENTS.key] = packed.pack(
             variables.pop(formats.pair[0]), variables.pop(formats.pair[1]), bits
@@ -68,7 +65,7 @@ def round_(
     nudges = bits.bitwise_right_shift_(_SIXTEEN).bitwise_and_(_LOWER_HALF)
     # A carry could turn a NaN into a zero. But a CPU hands on the NaNs that it is given, and those of
     # bfloat16 have nothing in their lower half.
-    nans_are_safe = grad.is_cpu and {formats.grad, *dtypes.values()} == {torch.bfloat16}
+    nans_are_safe = bits.is_cpu and {formats.grad, *dtypes.values()} == {torch.bfloat16}
     for key in narrow_keys:
         value = variables[key]
         if dtypes[key] == torch.float16:
@@ -79,31 +76,35 @@ def round_(
         value.view(torch.int32).add_(nudges).bitwise_and_(_UPPER_HALF)
 
 
-def _random_bits(pieces: Sequence[ParamTensors], formats: Formats, step: Scalar, grad: Tensor) -> Tensor:
-    """Compute the bits of `storage.add_entropy` in the memory of `grad`.
+def write_random_bits(
+    bits: Tensor, pieces: Sequence[ParamTensors], step: Scalar, grad: Tensor, moment: Tensor | None
+) -> None:
+    """Compute the bits of `storage.add_entropy`.
 
-    Scratch memory of their own would cost a tenth of the step.
+    Args:
+        bits: The int32 result, which may lie in the memory of `grad`. Like the next two tensors, it is shaped
+            like a single piece, or else holds the pieces end to end in memory order.
+        pieces: The pieces whose elements are to be numbered.
+        step: If this is a tensor, it has an element for each piece.
+        grad: The gradient as it is stored, widened to float32.
+        moment: The old codes of packed moments, or the old moment of `entropy_key` widened to float32.
     """
-    bits = grad.view(torch.int32).mul_(_GRAD_FACTOR)
+    torch.mul(grad.view(torch.int32), _GRAD_FACTOR, out=bits)
+    if moment is not None and moment.dtype == torch.int16:
+        bits.add_(moment.int(), alpha=_signed(_MOMENT_FACTOR << 16))
+    elif moment is not None:
+        bits.add_(moment.view(torch.int32), alpha=_MOMENT_FACTOR)
 
-    def join(runs: list[Tensor]) -> Tensor:
-        flat = torch.cat(runs) if len(runs) > 1 else runs[0]
-        return flat if bits.dim() == 1 else memory.shaped_like(pieces[0].param, flat)
-
-    keys = _new_keys(grad.device) if devices.is_capturing(grad.device) else _cached_keys(grad.device)
+    keys = _new_keys(bits.device) if devices.is_capturing(bits.device) else _cached_keys(bits.device)
     runs = [_runs(keys, piece.shard.first_element, piece.param.numel()) for piece in pieces]
     if isinstance(step, Tensor):
-        seeds = rounding.mix(TENSOR_OPS, step.long()).int().view(-1)
-        bits.add_(join([run * seed for piece_runs, seed in zip(runs, seeds) for run in piece_runs]))
+        seeds, factor = rounding.mix(TENSOR_OPS, step.long()).int().view(-1), 1
+        runs = [[run * seed for run in piece_runs] for piece_runs, seed in zip(runs, seeds)]
     else:
-        bits.add_(join([*chain(*runs)]), alpha=_signed(rounding.mix(TENSOR_OPS, int(step))))
-    if PACKED_MOMENTS.key in formats.stochastic:
-        moment = join([memory.flat_like(piece.param, piece.arrays[PACKED_MOMENTS.key]) for piece in pieces])
-        bits.add_(moment.int(), alpha=_signed(_MOMENT_FACTOR << 16))
-    elif formats.entropy_key is not None:
-        moment = join([memory.flat_like(piece.param, piece.arrays[formats.entropy_key]) for piece in pieces])
-        bits.add_(moment.float().resolve_neg().view(torch.int32), alpha=_MOMENT_FACTOR)
-    return bits
+        factor = _signed(rounding.mix(TENSOR_OPS, int(step)))
+    parts = [*chain(*runs)]
+    flat = torch.cat(parts) if len(parts) > 1 else parts[0]
+    bits.add_(flat if bits.dim() == 1 else memory.shaped_like(pieces[0].param, flat), alpha=factor)
 
 
 def _round_to_float16(x: Tensor, nudges: Tensor) -> None:
