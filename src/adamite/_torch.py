@@ -349,7 +349,8 @@ def calling_zero() -> Any:
 
 def called_by_zero() -> bool:
     """Tell whether ZeroRedundancyOptimizer is a caller. It leaves no mark on the optimizer that it builds."""
-    return _is_called_from("torch.distributed.optim.zero_redundancy_optimizer")
+    module = "torch.distributed.optim.zero_redundancy_optimizer"
+    return module in sys.modules and _is_called_from(module)
 
 
 def is_flattened(param: Tensor) -> bool:

@@ -1,6 +1,5 @@
 """Kernels write through remembered addresses, so every change to a tensor has to be noticed."""
 
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -51,13 +50,12 @@ def batch():
     return Batch(params, grads, states, range(3), [0] * 3, [options], [group])
 
 
-@pytest.fixture(params=[(False, 0), (True, 0), (True, 3)], ids=["plain", "new", "used"])
+@pytest.fixture(params=[0, 1, 3], ids=["new", "used once", "used often"])
 def sight(request, batch):
-    """A plan's guard compares whole blocks of parameters after its first use."""
-    has_plan, uses = request.param
-    slots = batch.options_of(0).slots(batch.params[0], batch.group_of(0), {})
+    """A guard compares whole blocks of parameters at once after its second use."""
+    uses, slots = request.param, batch.options_of(0).slots(batch.params[0], batch.group_of(0), {})
     params = [Examination(batch, index, slots).param_for(batch, index, False) for index in range(3)]
-    find_stale = guard.Guard(params).find_stale if has_plan else partial(guard.find_stale, params)
+    find_stale = guard.Guard(params).find_stale
 
     def sight():
         changed = find_stale(batch, written := [])

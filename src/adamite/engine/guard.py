@@ -4,9 +4,10 @@ Kernels write through remembered addresses, which bypasses torch's own checks. W
 check takes most of a step's time, so it runs in C for many parameters at once wherever it can.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import chain, compress, groupby
 from operator import attrgetter, itemgetter
+from typing import Any
 
 from torch import Tensor
 
@@ -25,66 +26,74 @@ _TOO_FEW_FOR_A_BLOCK = 2
 
 
 class Guard:
-    """The check of one plan's parameters, which takes them in blocks of neighbours.
+    """The check of some parameters, which takes them in blocks of neighbours. A new one has no Param.
 
-    The blocks are slow to build, so that waits until the plan is used a second time. A loop in which other
-    parameters have gradients on every step never pays for them.
+    A block first calls each Param's own guard. One joint guard is a fifth quicker, but slow to build, so it
+    waits until the block is used again. A loop in which other parameters have gradients on every step never
+    pays for it.
     """
 
-    def __init__(self, params: Sequence[Param]) -> None:
+    def __init__(self, params: Sequence[Any]) -> None:
         self._params = params
         self._blocks: list[_Block] = []
 
     def find_stale(self, batch: Batch, written: list[Tensor]) -> list[int]:
-        """Do what `find_stale` does, but compare a block's Params one by one only if it has changed."""
+        """Return the indices of the parameters that have no Param, or whose tensors no longer match it.
+
+        The tensors of all the others are added to `written`, and the addresses of their gradients are put in
+        the batch. Gradients are allocated anew on most steps, so they alone may move.
+        """
         batch.grad_addresses = [0] * len(batch.params)
         if not self._blocks:
-            stale = _compare_each(self._params, 0, batch, written)
-            if not stale and len(self._params) > _TOO_FEW_FOR_A_BLOCK:
-                self._blocks = self._build_blocks(batch)
-            return stale
+            if len(self._params) <= _TOO_FEW_FOR_A_BLOCK or None in self._params:
+                return _compare_each(self._params, 0, batch, written)
+            self._blocks = [*self._cut_into_blocks()]
         stale = []
         for block in self._blocks:
             if not block.holds(batch, written):
                 stale += _compare_each(self._params[block.indices], block.indices.start, batch, written)
         return stale
 
-    def _build_blocks(self, batch: Batch) -> "list[_Block]":
-        blocks, end = [], 0
+    def _cut_into_blocks(self) -> "Iterator[_Block]":
+        end = 0
         # Models repeat their layers, so a few joint guards serve all blocks, and stay in the cache.
         joint_guards: dict[Hashable, object] = {}
         for _, run in groupby(self._params, attrgetter("block_keys")):
             first, end = end, end + len([*run])
             for start in range(first, end, _BLOCK_SIZE):
                 indices = slice(start, min(start + _BLOCK_SIZE, end))
-                blocks.append(_Block(self._params[indices], indices, batch, joint_guards))
-        return blocks
+                yield _Block(self._params[indices], indices, joint_guards)
 
 
 class _Block:
-    """Neighbouring Params with the same keys, under one joint guard. Some blocks get none, and never hold."""
+    """Neighbouring Params with the same keys. Some blocks get no guards, and never hold."""
 
-    def __init__(
-        self, params: Sequence[Param], indices: slice, batch: Batch, joint_guards: dict[Hashable, object]
-    ) -> None:
-        self.indices, self._guard = indices, None
+    def __init__(self, params: Sequence[Param], indices: slice, joint_guards: dict[Hashable, object]) -> None:
+        self.indices, self._joint_guards = indices, joint_guards
+        self._own_guards: tuple[object, ...] = ()
+        self._joint_guard: object = None
+        self._has_held = False
         if params[0].block_keys is not None and len(params) > _TOO_FEW_FOR_A_BLOCK:
+            self._own_guards = (*map(attrgetter("guard"), params),)
             # The tensors are listed key by key, so those that a step writes come first.
             self._getters = [*map(itemgetter, params[0].block_keys)]
             self._addresses = [*chain.from_iterable(zip(*map(attrgetter("addresses"), params)))]
             self._written_count = params[0].written_count * len(params)
-            if (key := (*map(attrgetter("guard"), params),)) not in joint_guards:
-                joint_guards[key] = _torch.guard(*batch.grads[indices], *self._tensors_in(batch))
-            self._guard = joint_guards[key]
 
     def holds(self, batch: Batch, written: list[Tensor]) -> bool:
-        if self._guard is None:
+        if not self._own_guards:
             return False
+        grads, states = batch.grads[self.indices], batch.states[self.indices]
+        tensors = [*batch.params[self.indices]]
         try:
-            grads, tensors = batch.grads[self.indices], self._tensors_in(batch)
+            for getter in self._getters:
+                tensors += map(getter, states)
         except KeyError:
             return False
-        if not _torch.guard_holds(self._guard, *grads, *tensors):
+        if self._joint_guard is not None:
+            if not _torch.guard_holds(self._joint_guard, *grads, *tensors):
+                return False
+        elif not self._own_guards_hold(grads, tensors):
             return False
         grad_addresses = batch.grad_addresses[self.indices] = [*map(_address_of, grads)]
         lowest = min(grad_addresses)
@@ -97,21 +106,18 @@ class _Block:
         written += tensors[: self._written_count]
         return True
 
-    def _tensors_in(self, batch: Batch) -> list[Tensor]:
-        tensors, states = [*batch.params[self.indices]], batch.states[self.indices]
-        for getter in self._getters:
-            tensors += map(getter, states)
-        return tensors
-
-
-def find_stale(params: Iterable[Param | None], batch: Batch, written: list[Tensor]) -> list[int]:
-    """Return the indices of the parameters that have no Param, or whose tensors no longer match it.
-
-    The tensors of all the others are added to `written`, and the addresses of their gradients are put in the
-    batch. Gradients are allocated anew on most steps, so they alone may move.
-    """
-    batch.grad_addresses = [0] * len(batch.params)
-    return _compare_each(params, 0, batch, written)
+    def _own_guards_hold(self, grads: Sequence[Tensor], tensors: list[Tensor]) -> bool:
+        """Check each Param by itself. When that succeeds for the second time, build the joint guard."""
+        count = len(grads)
+        columns = [tensors[start : start + count] for start in range(0, len(tensors), count)]
+        if not all(map(_torch.guard_holds, self._own_guards, grads, *columns)):
+            return False
+        if self._has_held:
+            if self._own_guards not in self._joint_guards:
+                self._joint_guards[self._own_guards] = _torch.guard(*grads, *tensors)
+            self._joint_guard = self._joint_guards[self._own_guards]
+        self._has_held = True
+        return True
 
 
 def _compare_each(

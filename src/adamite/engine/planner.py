@@ -10,8 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from adamite.engine import guard, routing, shards
+from adamite.engine import routing, shards
 from adamite.engine.examine import examination_for
+from adamite.engine.guard import Guard
 from adamite.engine.plan import Job, Plan
 from adamite.kernels import cpu, offload
 from adamite.kernels.batch import Batch, Options, State
@@ -88,7 +89,7 @@ class Planner:
             stale, has_packed = plan.guard.find_stale(batch, written), bool(plan.packed)
         else:
             plan, params = _EMPTY_PLAN, self._known_params(keys, batch)
-            stale = guard.find_stale(params, batch, written)
+            stale = Guard(params).find_stale(batch, written)
             has_packed = any(map(attrgetter("is_packed"), filter(None, params)))
         if has_packed:
             stale += sorted(_with_stray_moments(params, batch).difference(stale))
@@ -224,7 +225,7 @@ class SharedPlanner(Planner):
         self._watchers: dict[int, object] = {}
 
     def _keys(self, batch: Batch) -> Sequence[int]:
-        keys = []
+        keys: list[int] = []
         try:
             for state in batch.states:
                 last = next(reversed(state.values())) if state else batch.params[len(keys)]
