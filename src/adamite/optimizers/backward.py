@@ -217,45 +217,56 @@ class BackwardHandle:
         """Update these parameters together, and put stand-ins in place of their gradients."""
         if (optimizer := self._optimizer()) is None:
             return
-        groups, ready, names, places = optimizer.param_groups, [], [], []
+        groups = optimizer.param_groups
+        places: list[_Place] = []
         for param in params:
             # Another hook, or a backward inside this one, may have taken the gradient while it was waiting.
             if (grad := param.grad) is None or id(param) in self._updated:
                 continue
-            if its_places := self._locate(groups, param):
-                ready.append(param)
-                names.append(partial(describe, groups, its_places[0].position))
-                places += its_places
-                if is_stand_in(grad):
-                    raise RuntimeError(
-                        f"{names[-1]()}: another optimizer that steps in backward has taken its gradient"
-                    )
-        if not ready:
+            its_places = self._locate(groups, param)
+            if its_places and type(grad) is not Tensor and is_stand_in(grad):
+                raise RuntimeError(
+                    f"{describe(groups, its_places[0].position)}: another optimizer that steps in backward "
+                    "has taken its gradient"
+                )
+            places += its_places
+        if not places:
             return
         if not self._wrappers_checked:  # The model may have been wrapped since the handle was made.
             _refuse_conflicts(optimizer, self._model)
             self._wrappers_checked, self._model = True, None
             for hook in self._forward_hooks:
                 hook.remove()
-        self._step(optimizer, sorted(places))
-        self._updated.update(zip(map(id, ready), zip(ready, replace_gradients(ready, names))))
+        places.sort()
+        listed = [groups[group_id]["params"][index] for _, group_id, index in places]
+        positions, group_ids, _ = map(list, zip(*places))
+        norms = self._step(optimizer, listed, positions, group_ids)
+        # A parameter that is listed twice gets one stand-in, under the name of its first place.
+        ready = dict(zip(map(id, listed), listed))
+        names = [partial(describe, groups, self._places[key][0].position) for key in ready]
+        stand_ins = replace_gradients([*ready.values()], names, norms)
+        self._updated.update(zip(ready, zip(ready.values(), stand_ins)))
 
-    def _step(self, optimizer: Optimizer, places: list[_Place]) -> None:
-        """Collect, plan and run a step on the parameters in these places."""
-        groups, positions, group_ids = optimizer.param_groups, *[[x[i] for x in places] for i in (0, 1)]
+    def _step(
+        self, optimizer: Optimizer, params: list[Tensor], positions: list[int], group_ids: list[int]
+    ) -> Tensor | None:
+        """Collect, plan and run a step. Return each gradient's norm, if one kernel can find them all."""
+        groups = optimizer.param_groups
         its_groups = {group_id: groups[group_id] for group_id in group_ids}
         optimizer._add_derived_keys(its_groups.values())
         optimizer._prepare_groups_for_update([*its_groups.values()])
         options = dict(zip(its_groups, step.options_of_each(optimizer, [*its_groups.values()])))
-        params = [groups[group_id]["params"][index] for _, group_id, index in places]
         planned = step.plan(
             optimizer, step.batch_of(optimizer, params, positions, group_ids, options, groups)
         )
+        has_one_kernel = len(planned.jobs) == 1 and not planned.batch.shards
+        norms = planned.jobs[0].kernel.gradient_norms(planned.batch) if has_one_kernel else None
         step.run(optimizer, planned, NO_SAFEGUARDS, NO_SCALE_OR_SKIP)
         for group_id, checked in zip(group_ids, planned.checked_params):
             if group_id not in self._settings_used:
                 keys = {*optimizer._group_keys, *checked.program.setting_kinds} - {"params"}
                 self._settings_used[group_id] = keys, _snapshot(options[group_id], groups[group_id], keys)
+        return norms
 
     def _locate(self, groups: list[Group], param: Tensor) -> list[_Place]:
         """Find where the optimizer lists a parameter. It may do so more than once, or no longer.
