@@ -47,7 +47,7 @@ from adamite import optim  # isort: skip  (It re-exports the classes above.)
 
 old_pickles.register()
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "ASGD",

@@ -5,10 +5,14 @@ import pickle
 import pytest
 import record_whole_dicts
 import torch
-from helpers import RECORDINGS, assert_identical, in_train_mode, params_of, train, train_rows
+from helpers import RECORDINGS, assert_identical, params_of, train, train_rows
+from record_release import as_recorded, muon_groups_of
 
 import adamite
 from adamite.compat.caffe2 import AdamOptimizer
+from adamite.compat.transformers import Adafactor
+
+COMPAT_CLASSES = {"AdamOptimizer": AdamOptimizer, "TransformersAdafactor": Adafactor}
 
 
 def cases(pattern, **arguments):
@@ -21,20 +25,11 @@ def cases(pattern, **arguments):
     return pytest.mark.parametrize("case", found)
 
 
-def as_recorded(optimizer):
-    """The recordings of Muon have the rounding of the path that takes one matrix at a time."""
-    if isinstance(optimizer, adamite.Muon):
-        optimizer.param_groups[0]["foreach"] = False
-    return in_train_mode(optimizer)
-
-
 @cases("*[0-9].pt", weights_only=True)
 def test_loads_whole_and_continues(case):
-    kind = AdamOptimizer if case["class"] == "AdamOptimizer" else getattr(adamite, case["class"])
+    kind = COMPAT_CLASSES.get(case["class"]) or getattr(adamite, case["class"])
     params = [torch.nn.Parameter(param.clone()) for param in case["params"]]
-    if kind is adamite.Muon:
-        params = [{"params": params[:1]}, {"params": params[1:], "use_muon": False}]
-    optimizer = kind(params)
+    optimizer = kind(muon_groups_of(params) if kind is adamite.Muon else params)
     optimizer.load_state_dict(case["state_dict"])
     assert_identical(optimizer.state_dict()["state"], case["state_dict"]["state"])
     assert optimizer.state_dict()["param_groups"] == case["state_dict"]["param_groups"]

@@ -8,6 +8,7 @@ from helpers import RECORDINGS, ROWS, give_gradients, in_train_mode, parameters,
 import adamite
 from adamite.compat.caffe2 import AdamOptimizer
 from adamite.compat.timm import Nadam
+from adamite.compat.transformers import Adafactor as TransformersAdafactor
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
 DECAYS = {"cautious_weight_decay": True, "corrected_weight_decay": True}
@@ -42,6 +43,24 @@ SAVED = {
     "schedule_free_float16_eval": (adamite.AdamWScheduleFree, F16, {}),
     # Without matrix products, whose rounding depends on the processor.
     "Muon": (adamite.Muon, F32, {"ns_steps": 0, "ema_decay": 0.9}),
+    "Muon_shapes": (adamite.Muon, F32, {"ns_steps": 0}),
+    "Muon_shapes_master": (adamite.Muon, BF16, {"ns_steps": 0, "master_weights": True}),
+    "SGD": (adamite.SGD, F32, {}),
+    "SGD_momentum": (adamite.SGD, F32, {"momentum": 0.9, "dampening": 0.1}),
+    "SGD_bfloat16": (adamite.SGD, BF16, {"momentum": 0.9, "nesterov": True}),
+    "SGD_sparse": (adamite.SGD, F32, {"momentum": 0.9}),
+    "RMSprop": (adamite.RMSprop, F32, {"momentum": 0.9}),
+    "RMSprop_centered": (adamite.RMSprop, BF16, {"centered": True}),
+    "Adagrad": (adamite.Adagrad, BF16, {"lr_decay": 0.1}),
+    "Adagrad_sparse": (adamite.Adagrad, F32, {}),
+    "Adamax": (adamite.Adamax, BF16, {}),
+    "Adadelta": (adamite.Adadelta, BF16, {}),
+    "ASGD": (adamite.ASGD, BF16, {"t0": 1}),
+    "Rprop": (adamite.Rprop, F32, {}),
+    "Adafactor": (adamite.Adafactor, F32, {}),
+    "Adafactor_bfloat16": (adamite.Adafactor, BF16, {}),
+    "transformers_Adafactor": (TransformersAdafactor, F32, {"lr": None}),
+    "transformers_Adafactor_bfloat16": (TransformersAdafactor, BF16, {"relative_step": False, "beta1": 0.9}),
 }
 # A pickle also keeps what a state dict leaves to the live optimizer.
 PICKLED = SAVED | {
@@ -53,14 +72,39 @@ PICKLED = SAVED | {
 }
 
 
+MUON_SHAPES = {
+    "experts": (2, 4, 3),
+    "conv1d": (4, 3, 2),
+    "conv2d": (4, 2, 3, 3),
+    "c_fc": (3, 8),
+    "qkv": (6, 4),
+}
+MUON_LAYOUTS = {"conv1d": {"batched": False}, "c_fc": {"outputs": 1}, "qkv": {"parts": [4, 1, 1]}}
+
+
+def muon_groups_of(params):
+    """The last parameter is AdamW's. The cases with all of `MUON_SHAPES` have names and layouts too."""
+    if len(params) == 2:
+        return [{"params": params[:1]}, {"params": params[1:], "use_muon": False}]
+    *matrices, bias = zip([*MUON_SHAPES, "bias"], params)
+    return [
+        {"params": matrices, "use_muon": True, "layouts": MUON_LAYOUTS},
+        {"params": [bias], "use_muon": False},
+    ]
+
+
+def as_recorded(optimizer):
+    """The recordings of Muon have the rounding of the path that takes one matrix at a time."""
+    if isinstance(optimizer, adamite.Muon):
+        optimizer.param_groups[0]["foreach"] = False
+    return in_train_mode(optimizer)
+
+
 def recorded(name, kind, dtype, settings):
-    is_sparse = kind is adamite.SparseAdam or bool(settings.keys() & {"sparse", "use_smart_decay"})
-    advance, params = train_rows if is_sparse else train, parameters([(ROWS, 3), (ROWS,)], dtype)
-    groups = (
-        [{"params": params[:1]}, {"params": params[1:], "use_muon": False}]
-        if kind is adamite.Muon
-        else params
-    )
+    is_sparse = "sparse" in name.lower() or bool(settings.keys() & {"sparse", "use_smart_decay"})
+    shapes = [*MUON_SHAPES.values()] if name.startswith("Muon_shapes") else [(ROWS, 3)]
+    advance, params = train_rows if is_sparse else train, parameters([*shapes, (ROWS,)], dtype)
+    groups = muon_groups_of(params) if kind is adamite.Muon else params
     optimizer = in_train_mode(kind(groups, **{"alpha" if kind is AdamOptimizer else "lr": 0.05} | settings))
     if optimizer.skip_nonfinite:
         give_gradients(params, 0, torch.nan)
@@ -69,10 +113,11 @@ def recorded(name, kind, dtype, settings):
     if name.endswith("_eval"):
         optimizer.eval()
     saved = copy.deepcopy(optimizer)
-    case = {"class": kind.__name__, "sparse": is_sparse, "params": [x.detach().clone() for x in params]}
+    class_name = "TransformersAdafactor" if kind is TransformersAdafactor else kind.__name__
+    case = {"class": class_name, "sparse": is_sparse, "params": [x.detach().clone() for x in params]}
     case["state_dict"] = copy.deepcopy(optimizer.state_dict())
     pickled = {"optimizer": saved, "grad_norm": saved.grad_norm, "skipped_steps": saved.skipped_steps}
-    case["next_params"] = [param.detach() for param in params_of(advance(in_train_mode(optimizer), 1, 3))]
+    case["next_params"] = [param.detach() for param in params_of(advance(as_recorded(optimizer), 1, 3))]
     return case, case | pickled | {"next_grad_norm": optimizer.grad_norm}
 
 

@@ -14,6 +14,7 @@ from adamite.compat.caffe2 import AdamOptimizer
 from adamite.compat.timm import Nadam
 
 NAMES = "AdamW", "NAdam", "RAdam", "SparseAdam", "Lion", "AdEMAMix", "AdamWScheduleFree", "Muon"
+NAMES += "SGD", "RMSprop", "Adagrad", "Adamax", "Adadelta", "ASGD", "Rprop", "Adafactor"
 # An early release lacks some of them.
 BASES = [AdamOptimizer, Nadam, *(getattr(adamite, name) for name in NAMES if hasattr(adamite, name))]
 # LightningCLI finds optimizers by name, so these must not have the names of their bases.
@@ -79,6 +80,8 @@ def record():
         step(optimizer := kind([torch.ones(2, 2, requires_grad=True)], **settings))
         optimizer.own_attribute = 7
         saved = {"optimizer": copy.deepcopy(optimizer), "grad_norm": optimizer.grad_norm}
+        if name == "OwnMuon":  # The tests go on with this path too.
+            optimizer.param_groups[0]["foreach"] = False
         cases[name] = saved | {"next_weight": step(optimizer)}
     folder = Path(__file__).parents[1] / "recordings" / "adamite"
     with (folder / f"{adamite.__version__}.whole_dict.pt").open("xb") as file:
