@@ -81,8 +81,7 @@ def test_small_gradients_of_all_groups_share_a_call_of_the_kernel(monkeypatch):
     optimizer = adamite.AdamW([{"params": weights}, {"params": biases, "weight_decay": 0}])
     adamite.step_in_backward(optimizer)
     model(torch.ones(4)).sum().backward()
-    # One call finds the norms for the stand-ins, and one updates.
-    assert len(calls) == 2 and len(optimizer.state) == 12
+    assert len(calls) == 1 and len(optimizer.state) == 12
 
 
 def failing_backward(model):
@@ -458,12 +457,10 @@ def test_each_of_the_gradients_that_are_updated_together_keeps_its_own_norm(name
     optimizer = getattr(adamite, name)(params)
     # Backward finishes the gradients in another order than the optimizer lists them.
     loss = sum((index + 1) * param.abs().square().sum() for index, param in enumerate(params))
-    grads = torch.autograd.grad(loss, params, retain_graph=True)
-    # torch's own sum of 90,000 squares is off by 2e-6 in single precision.
-    expected = [grad.to(torch.complex128).norm().to(dtype.to_real()) for grad in grads]
+    expected = [grad.norm() for grad in torch.autograd.grad(loss, params, retain_graph=True)]
     adamite.step_in_backward(optimizer)
     loss.backward()
-    torch.testing.assert_close([param.grad.norm() for param in params], expected)
+    assert_identical([param.grad.norm() for param in params], expected)
 
 
 def test_a_sparse_gradient_has_its_norm_too():

@@ -104,10 +104,6 @@ class Kernel(ABC):
         """Return the L2 norm of all the gradients together, or None to leave that to tensor ops."""
         return None
 
-    def gradient_norms(self, batch: Batch) -> Tensor | None:
-        """Return a vector with the L2 norm of each gradient, or None to leave that to tensor ops."""
-        return None
-
     def can_apply(self, safeguards: Safeguards) -> bool:
         """Tell whether `run` can compute the norm, the scale and the skip itself, given all the gradients."""
         return False

@@ -240,17 +240,17 @@ class BackwardHandle:
         places.sort()
         listed = [groups[group_id]["params"][index] for _, group_id, index in places]
         positions, group_ids, _ = map(list, zip(*places))
-        norms = self._step(optimizer, listed, positions, group_ids)
+        self._step(optimizer, listed, positions, group_ids)
         # A parameter that is listed twice gets one stand-in, under the name of its first place.
         ready = dict(zip(map(id, listed), listed))
         names = [partial(describe, groups, self._places[key][0].position) for key in ready]
-        stand_ins = replace_gradients([*ready.values()], names, norms)
+        stand_ins = replace_gradients([*ready.values()], names)
         self._updated.update(zip(ready, zip(ready.values(), stand_ins)))
 
     def _step(
         self, optimizer: Optimizer, params: list[Tensor], positions: list[int], group_ids: list[int]
-    ) -> Tensor | None:
-        """Collect, plan and run a step. Return each gradient's norm, if one kernel can find them all."""
+    ) -> None:
+        """Collect, plan and run a step on these parameters."""
         groups = optimizer.param_groups
         its_groups = {group_id: groups[group_id] for group_id in group_ids}
         optimizer._add_derived_keys(its_groups.values())
@@ -259,14 +259,11 @@ class BackwardHandle:
         planned = step.plan(
             optimizer, step.batch_of(optimizer, params, positions, group_ids, options, groups)
         )
-        has_one_kernel = len(planned.jobs) == 1 and not planned.batch.shards
-        norms = planned.jobs[0].kernel.gradient_norms(planned.batch) if has_one_kernel else None
         step.run(optimizer, planned, NO_SAFEGUARDS, NO_SCALE_OR_SKIP)
         for group_id, checked in zip(group_ids, planned.checked_params):
             if group_id not in self._settings_used:
                 keys = {*optimizer._group_keys, *checked.program.setting_kinds} - {"params"}
                 self._settings_used[group_id] = keys, _snapshot(options[group_id], groups[group_id], keys)
-        return norms
 
     def _locate(self, groups: list[Group], param: Tensor) -> list[_Place]:
         """Find where the optimizer lists a parameter. It may do so more than once, or no longer.

@@ -30,27 +30,29 @@ class FreedGradient(Tensor):
     """Stands for a gradient that has been applied and freed. It knows only its 2-norm.
 
     Attributes:
-        norms: Its norm is the one at `place` among these. Few loops ask for it, so it is not picked sooner.
         name_of: Gives the parameter's name, for errors.
         factors: What it has been multiplied by. Reading those at once would make the host wait for each.
     """
 
-    norms: Sequence[Tensor] | Tensor
-    place: int
+    two_norm: Tensor
     name_of: Callable[[], str]
     factors: list[Any]
 
-    def _variant(
-        self, shape: torch.Size, dtype: torch.dtype, device: torch.device | None, factors: list[Any]
+    @classmethod
+    def create(
+        cls,
+        shape: torch.Size,
+        dtype: torch.dtype,
+        norm: Tensor,
+        name_of: Callable[[], str],
+        factors: list[Any],
     ) -> "FreedGradient":
-        """Make the stand-in for a view or a copy of this gradient."""
-        norm = self.norms[self.place].to(device)
-        freed = _without_memory(shape, dtype, norm.device).as_subclass(FreedGradient)
-        freed.norms, freed.place, freed.name_of, freed.factors = [norm], 0, self.name_of, factors
+        freed = _without_memory(shape, dtype, norm.device).as_subclass(cls)
+        freed.two_norm, freed.name_of, freed.factors = norm, name_of, factors
         return freed
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"FreedGradient(norm={self.norms[self.place]})"
+        return f"FreedGradient(norm={self.two_norm})"
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -63,13 +65,13 @@ class FreedGradient(Tensor):
             return None  # `step()` is about to refuse GradScaler, with advice of its own.
         if isinstance(first, cls):
             if name == "linalg_vector_norm" and _asks_for_two_norm(first, *rest):
-                return first.norms[first.place].to(keywords.get("dtype") or first.dtype.to_real(), copy=True)
+                return first.two_norm.to(keywords.get("dtype") or first.dtype.to_real(), copy=True)
             if name in ("detach", "alias", "view"):
                 shape = torch.empty(first.shape, device="meta").view(*rest).shape if rest else first.shape
-                return first._variant(shape, first.dtype, None, first.factors)
+                return cls.create(shape, first.dtype, first.two_norm, first.name_of, first.factors)
             if name == "_to_copy":
-                dtype = keywords.get("dtype") or first.dtype
-                return first._variant(first.shape, dtype, keywords.get("device"), [])
+                norm = first.two_norm.to(keywords.get("device"))
+                return cls.create(first.shape, keywords.get("dtype") or first.dtype, norm, first.name_of, [])
             if name in ("mul_", "zero_"):
                 first.factors.extend(rest or [0])
                 return first
@@ -83,36 +85,24 @@ def _without_memory(shape: torch.Size, dtype: torch.dtype, device: torch.device)
         return torch.empty((), dtype=dtype, device=device).expand(shape)
 
 
-def replace_gradients(
-    params: Sequence[Any], names: Sequence[Callable[[], str]], known_norms: Tensor | None
-) -> list[FreedGradient]:
-    """Give each parameter a stand-in for its gradient. Return those, or this rank's part of each.
-
-    `known_norms` has the norm of each gradient if a kernel has found them, in which case none is sharded.
-    """
-    if known_norms is None:
-        grads = [*map(_finished_gradient, params)]
-        parts = [*map(shards.local, grads)]
-    else:
-        parts = grads = [param.grad for param in params]
-    norms, all_freed = _norms_of(parts) if known_norms is None else known_norms, []
-    for place, (param, grad, part, name_of) in enumerate(zip(params, grads, parts, names)):
-        freed = stand_in = _without_memory(part.shape, part.dtype, part.device).as_subclass(FreedGradient)
-        freed.norms, freed.place, freed.name_of, freed.factors = norms, place, name_of, []
+def replace_gradients(params: Sequence[Any], names: Sequence[Callable[[], str]]) -> list[FreedGradient]:
+    """Give each parameter a stand-in for its gradient. Return those, or this rank's part of each."""
+    grads = [*map(_finished_gradient, params)]
+    parts = [*map(shards.local, grads)]
+    # torch's operator finds the norms, so that a trainer logs the same bits as in an ordinary loop.
+    norms: list[Tensor] = []
+    for dtype, run in groupby(parts, attrgetter("dtype")):
+        values = [sparse.coalesce_wide(part).values() if part.is_sparse else part for part in run]
+        norms += _torch.foreach.norm(values, 2, dtype=torch.float32 if dtype == torch.float16 else None)
+    all_freed = []
+    for param, grad, part, norm, name_of in zip(params, grads, parts, norms, names):
+        freed = stand_in = FreedGradient.create(part.shape, part.dtype, norm, name_of, [])
         if part is not grad:
             layout = {"shape": grad.shape, "stride": grad.stride()}
             stand_in = type(grad).from_local(freed, grad.device_mesh, grad.placements, **layout)
         param.grad = stand_in
         all_freed.append(freed)
     return all_freed
-
-
-def _norms_of(grads: Sequence[Tensor]) -> list[Tensor]:
-    norms: list[Tensor] = []
-    for dtype, run in groupby(grads, attrgetter("dtype")):
-        values = [sparse.coalesce_wide(grad).values() if grad.is_sparse else grad for grad in run]
-        norms += _torch.foreach.norm(values, 2, dtype=torch.float32 if dtype == torch.float16 else None)
-    return norms
 
 
 def _finished_gradient(param: Any) -> Any:

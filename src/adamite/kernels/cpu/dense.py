@@ -62,20 +62,11 @@ class Dense(Kernel):
         return sum_by_tensor(partial_sums, self._chunk_bounds) if sum_count else None
 
     def gradient_norm(self, batch: Batch) -> Tensor | None:
-        if (squares := self._gradient_squares(batch)) is None:
-            return None
-        return torch.from_numpy(np.asarray(np.sqrt(squares[:-1, 0].sum())))
-
-    def gradient_norms(self, batch: Batch) -> Tensor | None:
-        if (squares := self._gradient_squares(batch)) is None:
-            return None
-        return sum_by_tensor(squares, self._chunk_bounds).view(-1).sqrt_()
-
-    def _gradient_squares(self, batch: Batch) -> Any:
         if self.formats.grad == torch.float64:  # The squares could overflow, which tensor ops guard against.
             return None
         loop = loader.address("gradient_squares", (self.formats.grad,))
-        return self._call(loop, batch, None, NO_SCALE_OR_SKIP, 1)
+        partial_sums = self._call(loop, batch, None, NO_SCALE_OR_SKIP, 1)
+        return torch.from_numpy(np.asarray(np.sqrt(partial_sums[:-1, 0].sum())))
 
     def _loops_for(self, scalars: HostScalars) -> list[int]:
         """Compile `outer_loops.sums` and `outer_loops.update`, by name so that llvmlite loads late."""
