@@ -157,7 +157,8 @@ def _call_rule(
     dtype = widest_float(grad.device) if grad.dim() == 0 and traits.widens_0d_weights else formats.compute
     shard = UNSHARDED if traits.is_elementwise and traits.is_elementwise(group) else tensors.shard
     # A variable that is stored in another dtype has been copied already.
-    shared = [key for key, stored in formats.stored.items() if stored == formats.compute]
+    # Dynamo in torch 2.10 cannot iterate over `formats.stored`, because that is a NamedTuple's property.
+    shared = [key for key, stored in ((PARAM, formats.param), *formats.state) if stored == formats.compute]
     rule_state = {
         key: gather(value.to(dtype, copy=key in shared) if on_copies else value.detach().to(dtype), shard)
         for key, value in variables.items()
